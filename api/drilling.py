@@ -1,0 +1,140 @@
+"""Lets users prove exact resume for themselves, on their own config, store and hardware."""
+
+import json
+import logging
+import os
+import random
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from ..core.errors import BadInputError, MilepostError
+from ..core.records import Record
+from ..storage.run import layout
+from ..storage.store import Store, open_store
+from ..tasks.control.target import open_target
+from .inspection import metrics, status
+from .training import Path
+
+log = logging.getLogger(__name__)
+
+
+class Drill(Record):
+    identical: bool
+    """Whether the weights, and every step's loss, rate, gradient norm and tokens, equal the unbroken run's."""
+    first_difference: int | None
+    steps: int
+    chunk_steps: int
+    steps_lost: list[int]
+    """For each kill, the steps that had to be trained again."""
+    weights_sha256: str | None
+    unbroken_weights_sha256: str | None
+
+
+def drill(
+    target: Path,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    kills: int = 3,
+    chunk_steps: int = 5,
+    seed: int | None = None,
+    scratch: Path | None = None,
+) -> Drill:
+    """Trains a short copy of `target` twice: once unbroken, and once with `kills` SIGKILLs at random moments.
+
+    Both are made in a new folder under `scratch`, which may be in a bucket, and deleted afterwards.
+    """
+    from ..flows.deploy.temporary import prefect_server
+
+    if kills < 1 or chunk_steps < 1:
+        raise BadInputError("A drill needs at least one kill, and one step a chunk.", "Give positive numbers.")
+    opened, chance = open_target(os.fspath(target), overrides or {}), random.Random(seed)
+    steps = 2 * chunk_steps * (kills + 2)
+    with _scratch(scratch) as place, prefect_server() as api_url:
+        settings = opened.config.model_dump(mode="json")
+        settings["train"] |= {"steps": steps, "tokens": None, "epochs": None}
+        settings["train"]["schedule"] |= {"warmup_steps": chunk_steps, "warmup_ratio": None}
+        settings["evaluate"] = {"tokens": opened.config.train.batch_tokens}
+        settings["keep"], settings["log"] = {}, {"every_seconds": 0, "format": "json"}
+        prepared = opened.head.state and opened.head.state.plan
+        own_data = layout.data_store(opened.store, opened.config).url
+        settings["data"]["store"] = own_data if prepared or opened.config.data.store else f"{place.url}/data"
+        for name, chunk in (("unbroken", steps), ("killed", chunk_steps)):
+            run = {"run": f"{place.url}/{name}", "chunk": settings["chunk"] | {"steps": chunk}}
+            place.write(f"{name}.json", json.dumps(settings | run).encode())
+
+        log.info("Training %d steps unbroken.", steps)
+        _train(f"{place.url}/unbroken.json", api_url, kill_after_step=None, delay=0)
+        killed, unbroken, lost = f"{place.url}/killed", f"{place.url}/unbroken", []
+        step_seconds = min(row.seconds for row in metrics(unbroken))
+        committed = 0
+        for number in range(1, kills + 1):
+            moment = min(steps, committed + chance.randint(1, 2 * chunk_steps))
+            reached = _train(f"{killed}.json", api_url, moment, delay=chance.random() * step_seconds * 2)
+            committed = status(killed).step
+            lost.append(max(0, reached - committed))
+            log.info("Kill %d of %d came after step %d, with step %d committed.", number, kills, reached, committed)
+            if committed == steps:
+                break
+        _train(f"{killed}.json", api_url, kill_after_step=None, delay=0)
+        return _compare(killed, unbroken, steps, chunk_steps, lost)
+
+
+def _train(config: str, api_url: str, kill_after_step: int | None, delay: float) -> int:
+    """Returns the last step that it reported."""
+    command = [sys.executable, "-P", "-m", "milepost.cli.main", "train", config]
+    environment = os.environ | {"PREFECT_API_URL": api_url}
+    reached, killed, lines = 0, False, []
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as process:
+        assert process.stderr
+        try:
+            for line in process.stderr:
+                try:
+                    reached = json.loads(line).get("step", reached)
+                except (ValueError, AttributeError):
+                    lines.append(line)
+                if kill_after_step and reached >= kill_after_step and not killed:
+                    time.sleep(delay)
+                    os.killpg(process.pid, signal.SIGKILL)
+                    killed = True
+        except BaseException:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            raise
+    if process.returncode and not killed:
+        kind = BadInputError if process.returncode == BadInputError.exit_code else MilepostError
+        raise kind(f"The drill's run failed:\n{''.join(lines[-20:]).rstrip()}", "Mend that, then drill again.")
+    return reached
+
+
+def _compare(killed: str, unbroken: str, steps: int, chunk_steps: int, lost: list[int]) -> Drill:
+    exact = {"loss", "lr", "grad_norm", "tokens"}
+    pairs = zip(metrics(killed), metrics(unbroken), strict=True)
+    first = next((a.step for a, b in pairs if a.model_dump(include=exact) != b.model_dump(include=exact)), None)
+    weights, unbroken_weights = status(killed).weights_sha256, status(unbroken).weights_sha256
+    return Drill(
+        identical=first is None and weights == unbroken_weights,
+        first_difference=first,
+        steps=steps,
+        chunk_steps=chunk_steps,
+        steps_lost=lost,
+        weights_sha256=weights,
+        unbroken_weights_sha256=unbroken_weights,
+    )
+
+
+@contextmanager
+def _scratch(parent: Path | None) -> Iterator[Store]:
+    above, name = (open_store(os.fspath(parent or tempfile.gettempdir())), f"milepost-drill-{secrets.token_hex(8)}")
+    try:
+        yield open_store(f"{above.url}/{name}")
+    finally:
+        above.delete_folder(name)

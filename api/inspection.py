@@ -1,0 +1,55 @@
+"""Reads a run without changing it."""
+
+import os
+from collections.abc import Iterator
+
+from ..core.errors import BadInputError
+from ..core.records import IGNORE, Record, StepRow
+from ..storage.run import history, layout
+from ..storage.run.ledger import open_run
+from ..storage.run.status import Status, status_of
+from ..tasks.control.target import run_of
+from .training import Path
+
+
+class BatchRows(Record):
+    step: int
+    rows: list[list[int]]
+    """`seq_len` + 1 ids each."""
+    is_target: list[list[bool]]
+    """For each id but the first of its row, whether predicting it counts in the loss."""
+    texts: list[str] | None
+    """Null for a run without a tokenizer."""
+
+
+def status(run: Path) -> Status:
+    store = run_of(os.fspath(run))
+    return status_of(store, *open_run(store))
+
+
+def metrics(run: Path) -> Iterator[StepRow]:
+    """A row for each committed step, in order. They are streamed, so any number of them fits in memory."""
+    store = run_of(os.fspath(run))
+    return history.rows(store, history.lineage(store, open_run(store)[0]))
+
+
+def batch(run: Path, step: int) -> BatchRows:
+    """The rows that `step` trained on, or will train on."""
+    from ..storage.dataset.batches import Batches
+    from ..storage.tokenizer.tokenizer import Tokenizer
+
+    store = run_of(os.fspath(run))
+    state = open_run(store)[1]
+    if not (plan := state.plan):
+        raise BadInputError(f"The data of {store.url} is not prepared yet.", f"Run: milepost prepare {store.url}")
+    if not 1 <= step <= plan.total_steps:
+        raise BadInputError(f"{store.url} has no step {step}.", f"Give a step from 1 to {plan.total_steps}.")
+    data = layout.data_store(store, state.config)
+    batches = Batches(data, plan.segments)
+    try:
+        found = batches.at(step, read_ahead=False)
+    finally:
+        batches.close()
+    rows = found.rows.tolist()
+    texts = list(map(Tokenizer.fetch(data, plan.tokenizer).decode, rows)) if plan.tokenizer else None
+    return BatchRows(step=step, rows=rows, is_target=(found.targets != IGNORE).tolist(), texts=texts)

@@ -1,0 +1,42 @@
+"""Uses a checkpoint: `RUN` for the latest, `RUN@1200` or `RUN@best`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ..core.config.loading import validate_part
+from ..core.records import Evaluation, Sampling
+from .training import Path
+
+
+def evaluate(
+    checkpoint: Path,
+    data: Path | Mapping[str, Any] | None = None,
+    *,
+    tokens: int | str | None = None,
+    hardware: Mapping[str, Any] | None = None,
+) -> Evaluation:
+    """Scores `data`, a source as in a config, or else the run's validation split."""
+    from ..tasks.trainer import inference
+
+    source = os.fspath(data) if isinstance(data, os.PathLike) else data
+    return inference.evaluate(os.fspath(checkpoint), source, tokens, hardware)
+
+
+def sample(
+    checkpoint: Path,
+    prompt: str = "",
+    *,
+    max_tokens: int = 200,
+    temperature: float = 0.8,
+    top_k: int = 50,
+    top_p: float = 1.0,
+    seed: int = 0,
+    hardware: Mapping[str, Any] | None = None,
+) -> str:
+    """The text that follows `prompt`. A temperature of 0 is greedy, and a `top_k` of 0 is no limit."""
+    options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    sampling = validate_part(Sampling, options, "The sampling options")
+    from ..tasks.trainer import inference
+
+    return inference.sample(inference.open_checkpoint(os.fspath(checkpoint), hardware), prompt, sampling)

@@ -1,0 +1,130 @@
+"""Finds damage in a run, and takes a run back to an earlier checkpoint."""
+
+import os
+from collections.abc import Iterator
+
+from ..core.errors import BadInputError, DamagedError, FencedError
+from ..core.records import Record
+from ..storage.run import history, layout, ledger
+from ..storage.run.checkpoints import Manifest, Reference
+from ..storage.run.state import Checkpoint, Plan
+from ..storage.run.status import Status, released_status
+from ..storage.store import Store, StoredFile
+from ..storage.store.transfers import overlapped
+from ..tasks.control.target import run_of
+from .training import Path
+
+
+class Verification(Record):
+    files: int
+    bytes: int
+    damaged: list[str]
+    """A line for each file that is missing or fails its hash."""
+    intact_steps: list[int]
+    """Of the checkpoints that can be resumed from."""
+
+
+class _Audit:
+    def __init__(self) -> None:
+        self.files = self.bytes = 0
+        self.damaged: list[str] = []
+
+    def check(self, store: Store, files: list[StoredFile]) -> bool:
+        def problem(file: StoredFile) -> str | None:
+            try:
+                store.fetch(file)
+            except DamagedError as error:
+                return error.cause
+            return None
+
+        found = list(filter(None, overlapped(problem, files, at_once=4)))
+        self.files += len(files)
+        self.bytes += sum(file.size for file in files)
+        self.damaged += found
+        return not found
+
+
+def verify(run: Path) -> Verification:
+    """Hashes the ledger, checkpoints, metrics and data again. It changes nothing, and the run may be live."""
+    store, audit = run_of(os.fspath(run)), _Audit()
+    head, state = ledger.open_run(store)
+    try:
+        chunks = history.lineage(store, head, _checked_entries(store, head, audit))
+    except DamagedError:
+        chunks = list(state.checkpoints)  # the entries at fault are named already
+    audit.check(store, [chunk.metrics for chunk in chunks])
+    intact = [checkpoint.step for checkpoint in state.checkpoints if _check_checkpoint(store, checkpoint, audit)]
+    if state.plan:
+        _check_data(layout.data_store(store, state.config), state.plan, audit)
+    return Verification(files=audit.files, bytes=audit.bytes, damaged=audit.damaged, intact_steps=intact)
+
+
+def _checked_entries(store: Store, head: ledger.Head, audit: _Audit) -> Iterator[ledger.Read | None]:
+    hashes: dict[int | None, str] = {}
+    for slot, read in enumerate(ledger.entries(store, head)):
+        audit.files += 1
+        url = f"{store.url}/{layout.entry_path(slot)}"
+        if read is None:
+            audit.damaged.append(f"{url} is damaged: it fails its own hash.")
+        else:
+            hashes[slot] = read.sha256
+            if hashes.get(read.entry.previous_slot, read.entry.previous_sha256) != read.entry.previous_sha256:
+                audit.damaged.append(f"{url} follows another entry than the one before it: two histories are mixed.")
+        yield read
+
+
+def _check_checkpoint(store: Store, checkpoint: Checkpoint, audit: _Audit) -> bool:
+    own = _Audit()
+    try:
+        own.check(store, list(store.fetch_record(checkpoint.manifest, Manifest).saved.files))
+    except DamagedError as error:
+        own.damaged.append(error.cause)
+    # A live run may have pruned it meanwhile, which is no damage.
+    if own.damaged and checkpoint.id not in {kept.id for kept in ledger.open_run(store)[1].checkpoints}:
+        return False
+    audit.files += own.files + 1
+    audit.bytes += own.bytes
+    audit.damaged += own.damaged
+    return not own.damaged
+
+
+def _check_data(data: Store, plan: Plan, audit: _Audit) -> None:
+    from ..storage.dataset.manifest import read_manifest
+
+    audit.check(data, [plan.corpus, *filter(None, [plan.tokenizer])])
+    for path in dict.fromkeys(segment.dataset for segment in plan.segments):
+        try:
+            audit.check(data, read_manifest(data, path).shards)
+        except DamagedError as error:
+            audit.damaged.append(error.cause)
+
+
+def rollback(checkpoint: Path, *, skip_batches: int = 0, take_over: bool = False) -> Status:
+    """Makes `checkpoint` the latest, with its contract, and leaves the run paused.
+
+    Later checkpoints, metrics and evaluations are dropped. `skip_batches` passes over the data that came next.
+    """
+    from ..storage.run.rollback import rolled_back
+    from ..tasks.control.claim import claim, clean_up, require_free
+
+    if skip_batches < 0:
+        raise BadInputError(f"Cannot skip {skip_batches} batches.", "Give 0 or more.")
+    reference = Reference.parse(os.fspath(checkpoint))
+    store = run_of(reference.run)
+    while True:
+        head, state = ledger.open_run(store)
+        to_start = reference.which == "0" and state.plan and all(kept.step for kept in state.checkpoints)
+        target = None if to_start else reference.choose(state)
+        if not take_over:
+            require_free(store, head, keep_going=lambda: None)
+        # Checked before the claim, so that a damaged target changes nothing.
+        earlier = rolled_back(store, state, target, skip_batches)
+        try:
+            writer = claim(store, head, state.config, state.replace(phase="paused"))
+        except FencedError:
+            continue
+        note = f"From step {state.step} to {earlier.step}" + f", skipping {skip_batches} batches" * bool(skip_batches)
+        writer.append("rollback", earlier.replace(claim=writer.state.claim, phase="paused", error=None), note)
+        writer.append("release", writer.state.replace(claim=None), "paused")
+        clean_up(writer)
+        return released_status(store.url, writer.state)

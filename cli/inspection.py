@@ -1,0 +1,103 @@
+"""Commands that look at a run."""
+
+import csv
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from .. import api
+from ..core.errors import BadInputError
+from ..core.units import format_count, format_duration
+from .options import Json, Run
+from .output import say, show_fields, show_json
+
+_COLUMNS = {"step": "d", "loss": ".4f", "lr": ".3e", "grad_norm": ".4f", "tokens": "d", "tokens_per_second": ".0f"}
+
+
+def status(run: Run, /, *, as_json: Json = False) -> None:
+    """Show a run's state, progress and checkpoints."""
+    found = api.status(run)
+    if as_json:
+        show_json(found)
+        return
+    of_total = f" of {found.total_steps:,}" if found.total_steps else ""
+    ahead = f" committed, now at {found.live_step:,}" if (found.live_step or 0) > found.step else ""
+    spent = [
+        f"{format_duration(seconds)} {name.replace('_', '-')}" for name, seconds in found.seconds if seconds >= 0.05
+    ]
+    show_fields(
+        {
+            "run": found.run,
+            "state": found.state + (f" ({found.holder})" if found.holder else ""),
+            "error": found.error,
+            "step": f"{found.step:,}{of_total}{ahead}",
+            "tokens": format_count(found.tokens),
+            "validation loss": None if found.validation_loss is None else f"{found.validation_loss:.4f}",
+            "checkpoints": ", ".join(map(str, found.checkpoints)),
+            "weights": found.weights_sha256,
+            **(describe_dataset(found.dataset) if found.dataset else {}),
+            "machine": found.machine and f"{found.machine.device_name}, {found.machine.precision}",
+            "time": ", ".join(spent),
+        }
+    )
+
+
+def describe_dataset(dataset: api.DatasetSummary) -> dict[str, str]:
+    return {
+        "fingerprint": dataset.fingerprint,
+        "dataset": f"{dataset.documents:,} documents, {dataset.train_tokens:,} training "
+        f"and {dataset.validation_tokens:,} validation tokens",
+        "left out": ", ".join(f"{count:,} {what}" for what, count in dataset.skipped_by_reason.items()),
+    }
+
+
+def metrics(
+    run: Run,
+    /,
+    *,
+    as_json: Json = False,
+    as_csv: Annotated[bool, Parameter(name="--csv", help="Print CSV.", show_default=False)] = False,
+) -> None:
+    """Show a row for each committed step."""
+    if as_json and as_csv:
+        raise BadInputError("Both --json and --csv were given.", "Choose one.")
+    rows = api.metrics(run)
+    if as_json:
+        _stream_json(rows)
+    elif as_csv:
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerow(api.StepRow.model_fields)
+        writer.writerows(vars(row).values() for row in rows)
+    else:
+        print("  ".join(name.rjust(12) for name in _COLUMNS))
+        for row in rows:
+            values = ((name, getattr(row, name), style) for name, style in _COLUMNS.items())
+            cells = [
+                ("-" if value is None else format(value, style)).rjust(max(12, len(name)))
+                for name, value, style in values
+            ]
+            print("  ".join(cells) + (f"  skipped: {row.skipped}" if row.skipped else ""))
+
+
+def _stream_json(rows: Iterator[api.StepRow]) -> None:
+    sys.stdout.write("[")
+    for index, row in enumerate(rows):
+        sys.stdout.write(",\n" * bool(index) + row.model_dump_json())
+    sys.stdout.write("]\n")
+
+
+def batch(run: Run, step: int, /, *, as_json: Json = False) -> None:
+    """Show the rows that a step trains on.
+
+    Args:
+        step: Counted from 1, as in `metrics`.
+    """
+    found = api.batch(run, step)
+    if as_json:
+        show_json(found)
+        return
+    for number, row in enumerate(found.rows):
+        say(f"--- row {number + 1} of {len(found.rows)} ---")
+        say(found.texts[number] if found.texts else " ".join(map(str, row)))

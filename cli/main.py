@@ -1,0 +1,59 @@
+"""The `milepost` command: lists the subcommands, and turns errors into messages and exit codes."""
+
+import importlib.metadata
+import os
+import sys
+
+from cyclopts import App, CycloptsError, Group, Parameter
+
+from ..core.errors import RUN_AGAIN, BadInputError, MilepostError
+from . import inspection, models, repair, training
+from .output import set_up_logging, show_error
+
+app = App(
+    name="milepost",
+    help="Pretrain language models on machines that can vanish.",
+    version=lambda: importlib.metadata.version("milepost"),
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+)
+for title, commands in {
+    "Train": (training.demo, training.prepare, training.train),
+    "Look": (inspection.status, inspection.metrics, inspection.batch),
+    "Use": (models.evaluate, models.sample),
+    "Trust": (repair.verify, repair.rollback, repair.drill),
+}.items():
+    group = Group.create_ordered(title)
+    for place, command in enumerate(commands):
+        app.command(command, group=group, sort_key=place)
+app["--help"].group = app["--version"].group = Group.create_ordered("Help")
+
+
+def run(arguments: list[str]) -> int:
+    set_up_logging()
+    try:
+        return int(app(arguments, exit_on_error=False) or 0)
+    except CycloptsError:
+        return BadInputError.exit_code  # it has printed its own message
+    except MilepostError as error:
+        show_error(error)
+        return error.exit_code
+
+
+def main() -> None:
+    # Prefect reads these when it is imported. Its lines would repeat ours, with tracebacks for expected errors.
+    os.environ.setdefault("DO_NOT_TRACK", "1")
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    try:
+        code = run(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `milepost metrics RUN | head`
+        os._exit(0)
+    except KeyboardInterrupt:
+        print("Stopped at once.", file=sys.stderr, flush=True)
+        os._exit(RUN_AGAIN)
+    sys.exit(code)
+
+
+if __name__ == "__main__":
+    main()

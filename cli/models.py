@@ -1,0 +1,77 @@
+"""Commands that use a checkpoint."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from .. import api
+from ..core.config.loading import parse_yaml
+from .options import Checkpoint, Device, Json
+from .output import say, show_fields, show_json
+
+
+def evaluate(
+    checkpoint: Checkpoint,
+    /,
+    *,
+    data: str | None = None,
+    tokens: str | None = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Score a checkpoint: loss, perplexity and bits per byte.
+
+    Args:
+        data: A file, folder, glob or URL, or a source in braces. The default is the run's validation split.
+        tokens: At most this many, as in 1M, or "all".
+    """
+    source = parse_yaml(data, "--data") if data and data.startswith("{") else data
+    found = api.evaluate(checkpoint, source, tokens=tokens, hardware={"device": device})
+    if as_json:
+        show_json(found.model_dump(mode="json", exclude={"samples"}))
+        return
+    show_fields(
+        {
+            "loss": f"{found.loss:.4f}",
+            **{f"  on {name}": f"{loss:.4f}" for name, loss in found.loss_by_source.items()},
+            "perplexity": f"{found.perplexity:.5g}",
+            "bits per byte": found.bits_per_byte and f"{found.bits_per_byte:.4f}",
+            "tokens": f"{found.tokens:,}",
+        }
+    )
+
+
+def sample(
+    checkpoint: Checkpoint,
+    /,
+    *,
+    prompt: Annotated[str, Parameter(allow_leading_hyphen=True, show_default=False)] = "",
+    max_tokens: int = 200,
+    temperature: float = 0.8,
+    top_k: int = 50,
+    top_p: float = 1.0,
+    seed: int = 0,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Generate text.
+
+    Args:
+        prompt: The text to continue. Without one, a new document starts.
+        max_tokens: Stop after this many, if the document has not ended.
+        temperature: 0 always takes the likeliest token.
+        top_k: Choose among this many tokens. 0 is no limit.
+        top_p: Choose among the likeliest tokens that make up this much probability.
+        seed: The same seed gives the same text.
+    """
+    text = api.sample(
+        checkpoint,
+        prompt,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        hardware={"device": device},
+    )
+    show_json({"prompt": prompt, "text": text}) if as_json else say(prompt + text)

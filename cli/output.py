@@ -1,0 +1,86 @@
+"""Results go to stdout, and logs and progress to stderr. Users' text is never taken for markup or control codes."""
+
+import json
+import logging
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+from pydantic import BaseModel
+
+from ..core.errors import MilepostError
+from ..core.text import printable
+from ..tasks.history.events import Event, Started, Subscriber
+from ..tasks.history.lines import progress_log
+
+
+class _Log(logging.Handler):
+    as_json = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if self.as_json:
+            fields = fields.model_dump(mode="json") if (fields := getattr(record, "fields", None)) else {}
+            line = json.dumps({"time": record.created, "level": record.levelname.lower(), "message": message, **fields})
+        else:
+            stamp = "" if sys.stderr.isatty() else time.strftime("%H:%M:%S ", time.localtime(record.created))
+            line = f"{stamp}{'Warning: ' * (record.levelno >= logging.WARNING)}{printable(message)}"
+        try:
+            sys.stderr.write(line + "\n")
+            sys.stderr.flush()
+        except OSError:
+            pass  # a full log disk or a closed pipe is no reason to lose a chunk
+
+
+_log = _Log()
+
+
+def set_up_logging() -> None:
+    logger = logging.getLogger("milepost")
+    logger.addHandler(_log)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    _log.as_json = False
+
+
+@contextmanager
+def watching() -> Iterator[list[Subscriber]]:
+    """Subscribers for a job: a progress bar on a terminal, else the log's own lines."""
+    with ExitStack() as stack:
+        bars: list[Subscriber] = []
+
+        def subscriber(event: Event) -> None:
+            if isinstance(event, Started):
+                _log.as_json = event.config.log.format == "json"
+                if sys.stderr.isatty() and not _log.as_json:
+                    from rich.console import Console
+
+                    from ..tasks.history.bars import progress_bar
+
+                    bars.append(stack.enter_context(progress_bar(Console(stderr=True))))
+                    _log.addFilter(hide := lambda record: record.name != progress_log.name)
+                    stack.callback(_log.removeFilter, hide)
+            for bar in bars:
+                bar(event)
+
+        yield [subscriber]
+
+
+def say(text: str = "") -> None:
+    print(printable(text))
+
+
+def show_json(value: BaseModel | Mapping[str, object]) -> None:
+    print(json.dumps(value.model_dump(mode="json") if isinstance(value, BaseModel) else value))
+
+
+def show_fields(fields: Mapping[str, object]) -> None:
+    shown = {name: value for name, value in fields.items() if value not in (None, "")}
+    width = max(map(len, shown)) + 2
+    for name, value in shown.items():
+        say(name.ljust(width) + str(value).replace("\n", "\n" + " " * width))
+
+
+def show_error(error: MilepostError) -> None:
+    print(printable(f"Error: {error}"), file=sys.stderr)

@@ -1,0 +1,72 @@
+"""Commands that check a run, or take it back."""
+
+import shlex
+
+from .. import api
+from ..core.config.loading import parse_overrides
+from ..core.units import format_bytes
+from .options import Checkpoint, Json, Run, Set, TakeOver, Target
+from .output import say, show_json
+
+
+def verify(run: Run, /, *, as_json: Json = False) -> int:
+    """Hash a run's files again, and name each damaged one."""
+    found = api.verify(run)
+    if as_json:
+        show_json(found)
+    elif found.damaged:
+        say("\n".join(found.damaged))
+        say(f"\nDamaged: {len(found.damaged)} of {found.files:,} files.")
+        say(f"Intact checkpoints: {', '.join(map(str, found.intact_steps)) or 'none'}.")
+        say("Training falls back from a damaged checkpoint, and packs a damaged shard anew once you delete it.")
+    else:
+        say(f"All {found.files:,} files ({format_bytes(found.bytes)}) are intact.")
+    return int(bool(found.damaged))
+
+
+def rollback(
+    checkpoint: Checkpoint, /, *, skip_batches: int = 0, take_over: TakeOver = False, as_json: Json = False
+) -> None:
+    """Make an earlier checkpoint the latest, and drop those after it.
+
+    Args:
+        skip_batches: Pass over this many of the batches that came next.
+    """
+    status = api.rollback(checkpoint, skip_batches=skip_batches, take_over=take_over)
+    if as_json:
+        show_json(status)
+    else:
+        say(f"Paused at step {status.step:,}.\nContinue with: milepost train {shlex.quote(status.run)}")
+
+
+def drill(
+    target: Target,
+    /,
+    *,
+    settings: Set = None,
+    kills: int = 3,
+    chunk_steps: int = 5,
+    seed: int | None = None,
+    scratch: str | None = None,
+    as_json: Json = False,
+) -> int:
+    """Kill a short scratch copy of a run at random moments, and compare it with an unbroken one.
+
+    Args:
+        kills: How many times.
+        chunk_steps: Steps in each of its chunks.
+        seed: For the moments of the kills.
+        scratch: A folder or s3:// URL to work under. The default is the temporary folder.
+    """
+    overrides = parse_overrides(settings or ())
+    found = api.drill(target, overrides, kills=kills, chunk_steps=chunk_steps, seed=seed, scratch=scratch)
+    if as_json:
+        show_json(found)
+        return int(not found.identical)
+    if found.identical:
+        say(f"Identical: the weights, and the loss at all {found.steps} steps, equal the unbroken run's bit for bit.")
+    else:
+        say(f"Different, from {f'step {found.first_difference}' if found.first_difference else 'the last update'}.")
+        say("On a GPU, some kernels round differently each time, so even two unbroken runs may differ.")
+    say(f"Steps lost to each kill: {', '.join(map(str, found.steps_lost))} (a chunk is {found.chunk_steps}).")
+    return int(not found.identical)

@@ -1,0 +1,104 @@
+"""Commands that train."""
+
+import shlex
+import textwrap
+
+from .. import api
+from ..core.config.loading import parse_overrides
+from ..core.errors import RUN_AGAIN
+from ..core.units import format_count
+from .inspection import describe_dataset
+from .options import Amend, Json, Set, TakeOver, Target
+from .output import say, show_fields, show_json, watching
+
+_WHY = {"bound": "Stopped as asked", "signal": "Stopped by a signal", "paused": "Paused", "time_limit": "Out of time"}
+
+
+def train(
+    target: Target,
+    /,
+    *,
+    settings: Set = None,
+    stop_after_steps: int | None = None,
+    stop_after_chunks: int | None = None,
+    time_limit: str | None = None,
+    amend: Amend = False,
+    take_over: TakeOver = False,
+    as_json: Json = False,
+) -> int:
+    """Start a run, or continue it from its latest checkpoint.
+
+    Args:
+        stop_after_steps: Stop after this many more steps.
+        stop_after_chunks: Stop after this many more chunks.
+        time_limit: Commit and stop before this much time has passed, as in 11h30m.
+    """
+    with watching() as subscribers:
+        outcome = api.train(
+            target,
+            parse_overrides(settings or ()),
+            stop_after_steps=stop_after_steps,
+            stop_after_chunks=stop_after_chunks,
+            time_limit=time_limit,
+            amend=amend,
+            take_over=take_over,
+            subscribers=subscribers,
+        )
+    if as_json:
+        show_json({**(outcome.status.model_dump(mode="json") if outcome.status else {}), "reason": outcome.reason})
+    else:
+        say(_describe(outcome))
+    return RUN_AGAIN * outcome.cut_short
+
+
+def prepare(
+    target: Target, /, *, settings: Set = None, amend: Amend = False, take_over: TakeOver = False, as_json: Json = False
+) -> int:
+    """Tokenize, pack and fingerprint a run's data."""
+    with watching() as subscribers:
+        overrides = parse_overrides(settings or ())
+        outcome = api.prepare(target, overrides, amend=amend, take_over=take_over, subscribers=subscribers)
+    dataset = outcome.status.dataset if outcome.status and not outcome.cut_short else None
+    if as_json:
+        show_json(dataset or {"reason": outcome.reason})
+    elif dataset:
+        show_fields(describe_dataset(dataset))
+    else:
+        say(f"{_WHY[outcome.reason]}. What is tokenized is kept; run the same command to go on.")
+    return RUN_AGAIN * outcome.cut_short
+
+
+def demo(folder: str = "milepost-demo", /, *, settings: Set = None, as_json: Json = False) -> int:
+    """Train a small model offline on Python's standard library, and show samples.
+
+    Args:
+        folder: Where the corpus, the config and the run go.
+    """
+    with watching() as subscribers:
+        result = api.demo(folder, parse_overrides(settings or ()), subscribers=subscribers)
+    if as_json:
+        show_json(result)
+        return RUN_AGAIN * result.outcome.cut_short
+    for sample in result.samples:
+        say(f"\n{textwrap.indent((sample.prompt + sample.text).rstrip(), '  | ', lambda _: True)}")
+    say(f"\n{_describe(result.outcome)}")
+    if result.unigram_loss:
+        run, config = shlex.quote(f"{folder.rstrip('/')}/run"), shlex.quote(result.config)
+        say(f"Guessing by token frequency alone gives {result.unigram_loss:.4f}.\n\nTry next:")
+        say(f'  milepost sample {run} --prompt "def main("')
+        say(f"  milepost status {run}")
+        say(f"  milepost train {config} --set train.steps=2000 --amend")
+        say("    (kill it whenever you like, and run it again)")
+    return RUN_AGAIN * result.outcome.cut_short
+
+
+def _describe(outcome: api.Outcome) -> str:
+    if not (status := outcome.status):
+        return f"{_WHY[outcome.reason]}, before anything was changed."
+    loss = "" if status.validation_loss is None else f", with validation loss {status.validation_loss:.4f}"
+    if outcome.reason == "complete":
+        return f"Complete: {status.step:,} steps and {format_count(status.tokens)} tokens{loss}."
+    return (
+        f"{_WHY[outcome.reason]} at step {status.step:,}{loss}.\n"
+        f"Continue with: milepost train {shlex.quote(status.run)}"
+    )

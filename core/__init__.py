@@ -1,0 +1,1 @@
+"""The config schema, errors, and the records that the other layers share."""

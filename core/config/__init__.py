@@ -1,0 +1,22 @@
+"""The config schema. `loading` reads it from YAML and `contract` compares two of them."""
+
+from .data import Data, Reading, Source, TrainedTokenizer
+from .recipe import Model, Optimizer, Schedule, Train
+from .schema import Chunk, Config, Evaluate, Hardware, Keep, Log
+
+__all__ = [
+    "Chunk",
+    "Config",
+    "Data",
+    "Evaluate",
+    "Hardware",
+    "Keep",
+    "Log",
+    "Model",
+    "Optimizer",
+    "Reading",
+    "Schedule",
+    "Source",
+    "Train",
+    "TrainedTokenizer",
+]

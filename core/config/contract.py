@@ -1,0 +1,84 @@
+"""The contract: the settings that determine a run's result."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..errors import BadInputError
+from ..presets import round_up
+from .schema import Config
+
+CONTRACT_SECTIONS = ("seed", "data", "tokenizer", "model", "init_from", "train")
+
+# Saved weights and optimizer state would no longer fit, or would mean something else.
+_FIXED = {"tokenizer", "init_from", "data.store", "train.optimizer.name"} | {
+    f"model.{key}"
+    for key in ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab_size", "qk_norm", "tie_embeddings")
+}
+
+
+class Difference(NamedTuple):
+    key: str
+    change: str
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.change}"
+
+    @property
+    def amendable(self) -> bool:
+        return self.key not in _FIXED
+
+
+def differences(stored: Config, wanted: Config) -> list[Difference]:
+    """Differing settings. The corpus and the tokenizer are compared by content, not here by name."""
+    before, after = dict(_terms(stored)), dict(_terms(wanted))
+    return [
+        Difference(key, f"{json.dumps(before[key])} -> {json.dumps(after[key])}")
+        for key in before
+        if before[key] != after[key]
+    ]
+
+
+def _terms(config: Config) -> Iterator[tuple[str, Any]]:
+    yield "seed", config.seed
+    yield "data.validation", "sources" if config.data.validation_sources else config.data.validation_share
+    yield "data.train.weight", config.data.weights
+    yield "data.offset_tokens", config.data.offset_tokens
+    yield "data.isolate_documents", config.data.isolate_documents
+    yield from _flatten("model", config.model.model_dump(mode="json", exclude={"size"}))
+    yield from _flatten("train", config.train.model_dump(mode="json"))
+
+
+def _flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for name, child in value.items():
+            yield from _flatten(f"{key}.{name}", child)
+    else:
+        yield key, value
+
+
+def with_contract(config: Config, source: Config) -> Config:
+    return config.model_copy(update={name: getattr(source, name) for name in CONTRACT_SECTIONS})
+
+
+def resolve(config: Config, *, vocabulary: int, total_steps: int) -> Config:
+    """Fills in the defaults that depend on the data, so that the stored contract leaves nothing open."""
+    vocab_size = config.model.vocab_size or round_up(vocabulary, 64)
+    require_vocabulary_fits(config, vocabulary)
+    schedule = config.train.schedule
+    if schedule.warmup_steps is None and schedule.warmup_ratio is None:
+        schedule = schedule.model_copy(update={"warmup_steps": min(1000, total_steps // 50)})
+    return config.model_copy(
+        update={
+            "model": config.model.model_copy(update={"vocab_size": vocab_size}),
+            "train": config.train.model_copy(update={"schedule": schedule}),
+        }
+    )
+
+
+def require_vocabulary_fits(config: Config, vocabulary: int) -> None:
+    if config.model.vocab_size is not None and config.model.vocab_size < vocabulary:
+        raise BadInputError(
+            f"model.vocab_size is {config.model.vocab_size:,}, but the tokenizer has {vocabulary:,} ids.",
+            "Raise model.vocab_size, or leave it out.",
+        )

@@ -1,0 +1,107 @@
+"""Settings for the corpus and the tokenizer."""
+
+import codecs
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
+
+from .fields import BelowOne, Count, CountOrZero, Positive, Section, Text, as_list
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        b"a".decode(name, errors="replace")
+    except LookupError:
+        raise ValueError(f"{name!r} is not a text encoding such as cp1252 or shift_jis") from None
+    return codecs.lookup(name).name
+
+
+Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "bin", "npy", "llmc", "megatron"]
+
+
+class Reading(Section):
+    """How the bytes of a file become documents."""
+
+    format: Format | None = None
+    """Recognised from each file's name and content when left out."""
+    text_field: Text | None = None
+    """The field or column that holds the text. Needed only where it is ambiguous."""
+    separator: Text | None = None
+    """In text files, what stands between documents. Without it a file is one document."""
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    """For text that is not UTF-8 and has no byte-order mark."""
+    dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
+    """Of the ids in a headerless `.bin` file."""
+    bad_records: Literal["stop", "skip"] = "stop"
+    """With `skip`, malformed records are counted and left out."""
+
+
+class Source(Reading):
+    path: Text
+    """A file, folder, glob or URL."""
+    weight: Positive | None = None
+    """This source's share of the rows, relative to the others. Without weights, sources are pooled."""
+    mask: Text | None = None
+    """For a file of tokens, a file with a byte for each: 1 where the token is a target, else 0."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+
+Sources = Annotated[tuple[Source, ...], Field(min_length=1), BeforeValidator(as_list)]
+
+# Tags in angle brackets pick one branch of a union; error messages leave them out of the key.
+ShareOrSources = Annotated[
+    Annotated[BelowOne, Tag("<share>")] | Annotated[Sources, Tag("<sources>")],
+    Discriminator(lambda value: "<share>" if isinstance(value, int | float) else "<sources>"),
+]
+
+
+class Data(Section):
+    train: Sources
+    validation: ShareOrSources = 0.01
+    """The share of the training text to hold out, or sources of its own."""
+    offset_tokens: CountOrZero = 0
+    """Start this far into the order. A later stage with the same seed then begins on unseen data."""
+    isolate_documents: bool = False
+    """Keep attention from crossing from one document to the next."""
+    store: Text | None = None
+    """Where tokens are kept, so that runs can share them. The default is inside the run."""
+
+    @model_validator(mode="after")
+    def _weights_on_all_or_none(self) -> "Data":
+        if len({source.weight is None for source in self.train}) > 1:
+            raise ValueError("give a `weight` to every source of `train`, or to none")
+        if any(source.weight for source in self.validation_sources):
+            raise ValueError("sources of `validation` take no `weight`")
+        return self
+
+    @property
+    def validation_sources(self) -> tuple[Source, ...]:
+        return self.validation if isinstance(self.validation, tuple) else ()
+
+    @property
+    def validation_share(self) -> float:
+        return 0.0 if isinstance(self.validation, tuple) else self.validation
+
+    @property
+    def parts(self) -> tuple[tuple[Source, ...], ...]:
+        """Weighted sources are a part each. Without weights, all are pooled in one."""
+        return tuple((source,) for source in self.train) if self.train[0].weight else (self.train,)
+
+    @property
+    def weights(self) -> tuple[float, ...]:
+        return tuple(part[0].weight or 1.0 for part in self.parts)
+
+
+class TrainedTokenizer(Section):
+    vocab_size: Annotated[Count, Field(ge=257, le=1 << 20)]
+    """Entries of a byte-level BPE trained on the corpus, counting 256 bytes and the end-of-text token."""
+
+
+TokenizerChoice = Annotated[
+    Annotated[Text, Tag("<name>")] | Annotated[TrainedTokenizer, Tag("<trained>")],
+    Discriminator(lambda value: "<trained>" if isinstance(value, dict | TrainedTokenizer) else "<name>"),
+]

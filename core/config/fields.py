@@ -1,0 +1,50 @@
+"""The kinds of value that settings take."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+
+from ..units import parse_count
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_empty(cls, value: Any) -> Any:
+        # YAML reads a heading whose keys are all commented out as null.
+        return {} if value is None else value
+
+
+def _refuse_booleans(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {str(value).lower()}")
+    return value
+
+
+def _count_or(word: str) -> PlainValidator:
+    def parse(value: Any) -> int | str:
+        try:
+            if (parsed := word if value == word else parse_count(value)) == word or int(parsed) > 0:
+                return parsed
+        except ValueError:
+            pass
+        raise ValueError(f"expected a positive whole number or `{word}`, not {value!r}")
+
+    return PlainValidator(parse)
+
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Count = Annotated[int, Field(gt=0), BeforeValidator(parse_count)]
+CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(parse_count)]
+CountOrAuto = Annotated[int | Literal["auto"], _count_or("auto")]
+CountOrAll = Annotated[int | Literal["all"], _count_or("all")]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_refuse_booleans)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_refuse_booleans)]
+Ratio = Annotated[float, Field(ge=0, le=1), BeforeValidator(_refuse_booleans)]
+BelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_refuse_booleans)]
+Text = Annotated[str, Field(min_length=1)]

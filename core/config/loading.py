@@ -1,0 +1,185 @@
+"""From YAML text and `--set` overrides to a checked Config."""
+
+import copy
+import difflib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from ..errors import BadInputError
+from .recipe import LENGTH_KEYS, WARMUP_KEYS
+from .schema import Config
+
+# Settings as a user wrote them: nested, perhaps incomplete, and not yet checked.
+Settings = dict[str, Any]
+Part = TypeVar("Part", bound=BaseModel)
+
+MAX_CONFIG_BYTES = 4 << 20
+_MAX_VALUES = 200_000  # a few lines of YAML aliases can expand to billions
+
+# A section whose selector changes starts again from the defaults of the new choice.
+_SELECTORS = {"model": "size", "train.optimizer": "name", "train.schedule": "name"}
+_ALTERNATIVES = {"train": LENGTH_KEYS, "train.schedule": WARMUP_KEYS}
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    try:
+        # YAML 1.2 reads 3e-4 as a number, and this parser refuses a key given twice.
+        value = YAML(typ="safe", pure=True).load(text)
+        for count, _ in enumerate(_values(value)):
+            if count > _MAX_VALUES:
+                raise ValueError(f"it holds more than {_MAX_VALUES:,} values")
+    except (YAMLError, ValueError, RecursionError) as error:
+        problem = str(error).partition("\n")[0]
+        if isinstance(error, MarkedYAMLError) and error.problem_mark:
+            problem = f"line {error.problem_mark.line + 1}: {error.problem}"
+        raise BadInputError(
+            f"{origin} is not valid YAML: {problem}",
+            "Indent with spaces, give each key once, and put a value that holds any of * : # \\ in 'quotes'.",
+        ) from None
+    return value
+
+
+def _values(value: Any) -> Iterator[Any]:
+    yield value
+    if isinstance(value, dict | list):
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from _values(child)
+
+
+def parse_settings(text: str, origin: str) -> Settings:
+    if not isinstance(settings := parse_yaml(text, origin), dict):
+        raise BadInputError(
+            f"{origin} holds no settings.", "A config needs `run`, `data.train` and `train.steps`, in YAML."
+        )
+    return settings
+
+
+def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+    """`train.steps=100` becomes `{"train.steps": 100}`."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals or not key.strip():
+            raise BadInputError(f"--set {assignment} gives no value.", "Write it as --set train.steps=2000.")
+        overrides[key.strip()] = parse_yaml(value, f"The value of --set {key}")
+    return overrides
+
+
+def nest(overrides: Mapping[str, Any]) -> Settings:
+    """`{"train.steps": 100}` becomes `{"train": {"steps": 100}}`."""
+    settings: Settings = {}
+    for key, value in overrides.items():
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        settings = merge(settings, value)
+    return settings
+
+
+def merge(base: Settings, top: Settings, *, resolved: bool = False, section: str = "") -> Settings:
+    """`top` laid over `base`. A `resolved` base holds defaults, which a new size or name discards."""
+    merged = dict(base)
+    if resolved and (selector := _SELECTORS.get(section)) and top.get(selector, base[selector]) != base[selector]:
+        merged = {}
+    alternatives = _ALTERNATIVES.get(section, ())
+    if any(top.get(key) is not None for key in alternatives):
+        merged = {key: value for key, value in merged.items() if key not in alternatives}
+    for key, value in top.items():
+        below = merged.get(key)
+        if isinstance(below, dict) and isinstance(value, dict | None):
+            path = f"{section}.{key}".lstrip(".")
+            value = merge(below, value or {}, resolved=resolved, section=path)
+        merged[key] = value
+    return merged
+
+
+def anchor_paths(settings: Settings, anchor: Callable[[str], str], exists: Callable[[str], bool]) -> Settings:
+    """Passes every path through `anchor`, which makes it absolute."""
+
+    def anchored(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [anchored(item) for item in value]
+        if isinstance(value, dict):
+            return value | {key: anchored(value[key]) for key in ("path", "mask") if key in value}
+        return anchor(value) if isinstance(value, str) and value else value
+
+    settings = copy.deepcopy(settings)
+    if isinstance(settings.get("run"), str):
+        settings["run"] = anchored(settings["run"])
+    if isinstance(data := settings.get("data"), dict):
+        data |= {key: anchored(data[key]) for key in ("train", "validation", "store") if key in data}
+    # `name/model` may be a Hub name, so it is a path only if it looks like one or is there.
+    if isinstance(name := settings.get("tokenizer"), str) and name not in ("", "bytes"):
+        looks_like_path = name.startswith((".", "~", "/")) or name.lower().endswith((".json", ".model"))
+        if looks_like_path or exists(anchor(name)):
+            settings["tokenizer"] = anchor(name)
+    return settings
+
+
+def validate(settings: Settings, origin: str) -> Config:
+    return validate_part(Config, settings, origin)
+
+
+def validate_part(kind: type[Part], settings: Mapping[str, Any], origin: str) -> Part:
+    try:
+        return kind.model_validate(settings)
+    except ValidationError as error:
+        problems = error.errors()
+    # A misspelt key also shows up as a missing one, and a bad entry as an empty list: name only the cause.
+    unknown = [problem for problem in problems if problem["type"] == "extra_forbidden"]
+    causes = unknown or [problem for problem in problems if problem["type"] != "too_short"] or problems
+    lines = "".join(f"\n  {line}" for line in dict.fromkeys(map(_explain, causes)))
+    raise BadInputError(
+        f"{origin} cannot be used:{lines}", "Correct it and run again; docs/config.md lists every setting."
+    )
+
+
+def _explain(problem: ErrorDetails) -> str:
+    names = [str(name) for name in problem["loc"] if not str(name).startswith("<")]
+    key = ".".join(names) or "config"
+    match problem["type"]:
+        case "extra_forbidden":
+            guess = _closest_key([name for name in names if not name.isdigit()])
+            return f"{key}: unknown key" + (f". Did you mean {guess}?" if guess else "")
+        case "missing":
+            return f"{'data.train' if key == 'data' else key}: required"
+        case "value_error":
+            return f"{key}: {problem['msg'].removeprefix('Value error, ')}"
+        case "model_type":
+            return f"{key}: expected settings under this key, not {problem['input']!r:.60}"
+        case _:
+            return f"{key}: {problem['msg'].replace('Input should', 'should')}, not {problem['input']!r:.60}"
+
+
+# What other trainers call our settings.
+_SYNONYMS = {"learning_rate": "lr", "max_steps": "steps", "batch_size": "batch_tokens", "block_size": "seq_len"}
+
+
+def _closest_key(names: list[str]) -> str | None:
+    section, name = ".".join(names[:-1]), _SYNONYMS.get(names[-1], names[-1]).lower()
+
+    def closeness(key: str) -> tuple[float, bool]:
+        parent, _, leaf = key.rpartition(".")
+        spelling = difflib.SequenceMatcher(None, name.rpartition(".")[2], leaf).ratio()
+        return spelling + 0.15 * (parent == section), key.startswith("train")
+
+    best = max(config_keys(), key=closeness)
+    return best if closeness(best)[0] >= 0.75 else None
+
+
+def config_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for nested in _sections_in(field.annotation):
+            yield from config_keys(nested, f"{prefix}{name}.")
+
+
+def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _sections_in(argument)

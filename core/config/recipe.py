@@ -1,0 +1,142 @@
+"""Settings for the network and its training. All of them belong to a run's contract."""
+
+from typing import Any, Literal
+
+from pydantic import Field, TypeAdapter, model_validator
+
+from ..presets import SIZES, ffn_for, heads_for
+from .fields import BelowOne, Count, CountOrZero, NonNegative, Positive, Ratio, Section
+
+LENGTH_KEYS = ("steps", "tokens", "epochs")
+WARMUP_KEYS = ("warmup_steps", "warmup_ratio")
+
+
+class Model(Section):
+    size: Literal["nano", "micro", "small", "base", "large", "xl"] = "nano"
+    """Supplies whichever of the next five settings are left out."""
+    layers: Count
+    hidden: Count
+    heads: Count
+    kv_heads: Count
+    ffn: Count
+    vocab_size: Count | None = None
+    """The default is the tokenizer's, rounded up to a multiple of 64."""
+    qk_norm: bool = True
+    """RMSNorm on each head's queries and keys."""
+    tie_embeddings: bool = False
+    rope_theta: Positive = 10_000.0
+    norm_eps: Positive = 1e-5
+    init_std: Positive = 0.02
+    embedding_init_scale: Positive = 10.0
+    """How many times larger than `init_std` an untied embedding starts."""
+    zero_init_outputs: bool = True
+    """Start each block's two output projections at zero, so that the block starts as the identity."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_shape(cls, value: Any) -> Any:
+        if not isinstance(given := {} if value is None else value, dict):
+            return value
+        shape = SIZES.get(str(given.get("size")), SIZES["nano"])._asdict()
+        try:
+            hidden = TypeAdapter(Count).validate_python(given["hidden"]) if "hidden" in given else None
+        except ValueError:
+            hidden = None  # reported by the field itself
+        if hidden and hidden != shape["hidden"]:
+            shape |= {"heads": heads_for(hidden), "kv_heads": heads_for(hidden), "ffn": ffn_for(hidden)}
+        if given.get("heads", shape["heads"]) != shape["heads"]:
+            shape["kv_heads"] = given["heads"]
+        return shape | given
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> "Model":
+        if self.hidden % (2 * self.heads):
+            raise ValueError(f"`hidden` ({self.hidden}) must be an even multiple of `heads` ({self.heads})")
+        if self.heads % self.kv_heads:
+            raise ValueError(f"`heads` ({self.heads}) must be a multiple of `kv_heads` ({self.kv_heads})")
+        return self
+
+    @property
+    def head_width(self) -> int:
+        return self.hidden // self.heads
+
+
+_OPTIMIZER_DEFAULTS: dict[str, dict[str, float]] = {
+    "muon": {"lr": 0.02, "embedding_lr": 0.1, "head_lr": 0.004, "weight_decay": 0.0},
+    "adamw": {"lr": 3e-4, "weight_decay": 0.1},
+}
+
+
+class Optimizer(Section):
+    name: Literal["muon", "adamw"] = "muon"
+    """Muon trains the blocks' matrices, and leaves the embedding, head and norms to AdamW."""
+    lr: Positive
+    embedding_lr: Positive | None = None
+    """Null means `lr`."""
+    head_lr: Positive | None = None
+    """Also for the norms, and for an embedding that is tied to the head. Null means `lr`."""
+    weight_decay: NonNegative
+    """Decoupled, on the blocks' matrices."""
+    momentum: BelowOne = 0.95
+    """Muon's."""
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
+    eps: Positive = 1e-8
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_rates(cls, value: Any) -> Any:
+        if not isinstance(given := {} if value is None else value, dict):
+            return value
+        if "lr" in given and "name" not in given:
+            raise ValueError("`lr` needs `name: muon` (rates near 0.02) or `name: adamw` (rates near 3e-4)")
+        return _OPTIMIZER_DEFAULTS.get(str(given.get("name")), _OPTIMIZER_DEFAULTS["muon"]) | given
+
+
+class Schedule(Section):
+    name: Literal["wsd", "cosine", "linear", "constant"] = "wsd"
+    warmup_steps: CountOrZero | None = None
+    """The default is 2% of the run, and at most 1,000 steps."""
+    warmup_ratio: Ratio | None = None
+    decay_ratio: Ratio = 0.6
+    """For `wsd`, the share of the run over which the rate decays."""
+    decay_shape: Literal["linear", "cosine"] = "linear"
+    """For `wsd`."""
+    min_lr_ratio: Ratio = 0.0
+    """The floor, as a share of the peak rate."""
+
+    @model_validator(mode="after")
+    def _one_warmup(self) -> "Schedule":
+        if self.warmup_steps is not None and self.warmup_ratio is not None:
+            raise ValueError("give `warmup_steps` or `warmup_ratio`, not both")
+        return self
+
+
+class Train(Section):
+    steps: Count | None = None
+    tokens: Count | None = None
+    """Rounded up to whole steps."""
+    epochs: Positive | None = None
+    """Passes over the training tokens, rounded up to whole steps."""
+    seq_len: Count
+    batch_tokens: Count
+    """Tokens in a step, over all devices."""
+    optimizer: Optimizer = Field(default_factory=lambda: Optimizer.model_validate({}))
+    schedule: Schedule = Field(default_factory=Schedule)
+    clip_norm: NonNegative = 1.0
+    """The gradient is scaled down to this norm. 0 means no clipping."""
+    spike_sigmas: Positive | None = None
+    """Skip a step whose loss or gradient norm is this many standard deviations above its recent mean."""
+    max_skipped_steps: Count = 10
+    """Fail when this many steps in a row have been skipped."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Train":
+        if sum(getattr(self, key) is not None for key in LENGTH_KEYS) != 1:
+            raise ValueError("give exactly one of `steps`, `tokens` and `epochs`")
+        if self.batch_tokens % self.seq_len:
+            raise ValueError(f"`batch_tokens` ({self.batch_tokens}) must be a multiple of `seq_len` ({self.seq_len})")
+        return self
+
+    @property
+    def batch_rows(self) -> int:
+        return self.batch_tokens // self.seq_len

@@ -1,0 +1,112 @@
+"""The whole config, and the settings that may change at any resume."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+
+from ..presets import SIZES, round_up, scale_for
+from ..units import parse_count
+from .data import Data, TokenizerChoice
+from .fields import Count, CountOrAll, CountOrAuto, CountOrZero, NonNegative, Positive, Section, Text, as_list
+from .recipe import Model, Train
+
+
+class Chunk(Section):
+    steps: Count = 500
+    minutes: Positive = 10.0
+    """A chunk ends at whichever bound comes first."""
+    retries: CountOrZero = 3
+    """How often a chunk is tried again after its trainer crashed, hung or ran out of memory."""
+    stall_minutes: Positive = 20.0
+    """A trainer that makes no progress for this long counts as hung."""
+    outage_minutes: NonNegative = 15.0
+    """How long a request to the store is retried."""
+
+
+def _switch_or_auto(value: Any) -> Any:
+    if value != "auto" and not isinstance(value, bool):
+        raise ValueError(f"expected true, false or `auto`, not {value!r}")
+    return value
+
+
+class Hardware(Section):
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    processes: Literal["auto", 1] = "auto"
+    parallel: Literal["auto"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of the forward and backward passes. Weights and optimizer state are always fp32."""
+    micro_batch_rows: CountOrAuto = "auto"
+    """Rows in one forward pass. Gradients accumulate up to `train.batch_tokens`."""
+    compile: Annotated[bool | Literal["auto"], PlainValidator(_switch_or_auto)] = "auto"
+    threads: CountOrAuto = "auto"
+    """CPU threads of the trainer."""
+    cache_gb: NonNegative = 10.0
+    """Disk space for blocks of tokens fetched from a bucket. 0 keeps them in memory only."""
+    only_writer: bool = False
+    """Accept a store without create-if-absent. Nothing then stops two processes from forking the run."""
+
+
+class Evaluate(Section):
+    tokens: CountOrAll = 1_000_000
+    """At most this many validation tokens are scored."""
+    every_steps: Count | None = None
+    """The default is after every chunk. The last step is always evaluated."""
+    prompts: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    """Each evaluation continues these, and keeps the samples."""
+    sample_tokens: Count = 64
+
+
+def _count_or_switch(value: Any) -> Any:
+    return int(value) if isinstance(value, bool) else value
+
+
+class Keep(Section):
+    last: Annotated[Count, Field(ge=2)] = 3
+    """At least 2, so that a damaged checkpoint has one to fall back to."""
+    best: Annotated[CountOrZero, BeforeValidator(_count_or_switch)] = 0
+    """How many checkpoints with the lowest validation loss to keep."""
+    every_steps: Count | None = None
+    milestones: Annotated[tuple[Count, ...], BeforeValidator(as_list)] = ()
+    """Steps whose checkpoints are kept."""
+
+
+class Log(Section):
+    every_seconds: NonNegative = 10.0
+    """Time between progress lines, where there is no terminal for a progress bar."""
+    format: Literal["text", "json"] = "text"
+    """With `json`, each line of the log is one object."""
+
+
+class Config(Section):
+    run: Text
+    """A folder, or `s3://bucket/prefix`."""
+    seed: CountOrZero = 0
+    data: Data
+    tokenizer: TokenizerChoice
+    """`bytes`, a Hugging Face name, a `tokenizer.json` or its folder, or `{vocab_size: N}` to train one."""
+    model: Model
+    init_from: None = None
+    train: Train
+    chunk: Chunk = Field(default_factory=Chunk)
+    hardware: Hardware = Field(default_factory=Hardware)
+    evaluate: Evaluate = Field(default_factory=Evaluate)
+    keep: Keep = Field(default_factory=Keep)
+    log: Log = Field(default_factory=Log)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_from_width(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        try:
+            scale = scale_for(Model.model_validate(value.get("model")).hidden)
+        except ValueError:
+            scale = scale_for(SIZES["nano"].hidden)  # reported by the field itself
+        filled = {"model": {}, "tokenizer": {"vocab_size": scale.vocab_size}} | value
+        if isinstance(train := value.get("train") or {}, dict):
+            try:
+                seq_len = max(1, parse_count(train.get("seq_len", scale.seq_len)))
+            except ValueError:
+                seq_len = scale.seq_len
+            filled["train"] = {"seq_len": seq_len, "batch_tokens": round_up(scale.batch_tokens, seq_len)} | train
+        return filled

@@ -1,0 +1,52 @@
+"""Model sizes, and the defaults that follow from a model's width."""
+
+from typing import NamedTuple
+
+
+class Shape(NamedTuple):
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    ffn: int
+
+
+SIZES = {
+    "nano": Shape(layers=4, hidden=128, heads=4, kv_heads=2, ffn=384),
+    "micro": Shape(layers=6, hidden=384, heads=6, kv_heads=2, ffn=1024),
+    "small": Shape(layers=12, hidden=768, heads=12, kv_heads=4, ffn=2048),
+    "base": Shape(layers=24, hidden=1024, heads=16, kv_heads=4, ffn=2816),
+    "large": Shape(layers=24, hidden=2048, heads=16, kv_heads=8, ffn=5632),
+    "xl": Shape(layers=28, hidden=3072, heads=24, kv_heads=8, ffn=8192),
+}
+
+
+class Scale(NamedTuple):
+    vocab_size: int
+    seq_len: int
+    batch_tokens: int
+
+
+def scale_for(hidden: int) -> Scale:
+    if hidden <= 256:
+        return Scale(vocab_size=4096, seq_len=256, batch_tokens=8192)
+    if hidden <= 512:
+        return Scale(vocab_size=16_384, seq_len=512, batch_tokens=32_768)
+    if hidden <= 1024:
+        return Scale(vocab_size=32_768, seq_len=1024, batch_tokens=131_072)
+    return Scale(vocab_size=32_768, seq_len=2048, batch_tokens=524_288)
+
+
+def heads_for(hidden: int) -> int:
+    """The most heads that are at least 64 wide, or 32 in a narrow model."""
+    most = max(1, hidden // (64 if hidden >= 256 else 32))
+    return next((heads for heads in range(most, 0, -1) if hidden % (2 * heads) == 0), 1)
+
+
+def ffn_for(hidden: int) -> int:
+    """8/3 of the width, which gives SwiGLU the parameters of a plain FFN four times as wide."""
+    return round_up(8 * hidden // 3, 64)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

@@ -1,0 +1,123 @@
+"""Frozen records that cross between the model, the store and the stages."""
+
+import math
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+IGNORE = -100
+"""A target that takes no part in the loss."""
+
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+class Record(BaseModel):
+    # Schemas are built on first use, which keeps `milepost status` quick to start.
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+class StepRow(Record):
+    """What one training step measured. Steps count from 1."""
+
+    step: int
+    loss: float | None
+    """Null where it was not finite."""
+    lr: float
+    grad_norm: float | None
+    """Before clipping."""
+    tokens: int
+    """Trained on so far, this step included."""
+    seq_len: int
+    targets: int
+    """Tokens of this step that took part in the loss."""
+    skipped: str | None
+    """Why the weights were left as they were, if they were."""
+    seconds: float
+    tokens_per_second: float
+    peak_memory_bytes: int
+
+
+class Sample(Record):
+    prompt: str
+    text: str
+
+
+class Evaluation(Record):
+    loss: float
+    """Nats a token."""
+    perplexity: float
+    bits_per_byte: float | None
+    """Null without a tokenizer."""
+    tokens: int
+    loss_by_source: dict[str, float] = {}
+    """Where there are several."""
+    samples: tuple[Sample, ...] = ()
+
+    @classmethod
+    def from_sums(cls, nats: float, tokens: int, text_bytes: int) -> Self:
+        return cls(
+            loss=nats / tokens,
+            perplexity=perplexity(nats / tokens),
+            bits_per_byte=nats / math.log(2) / text_bytes if text_bytes else None,
+            tokens=tokens,
+        )
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700.0))  # a float overflows past e^709
+
+
+class Machine(Record):
+    """Everything outside the contract that can change the rounding of a step."""
+
+    device: str
+    device_name: str
+    threads: int
+    precision: Precision
+    micro_batch_rows: int
+    seq_len: int
+    """The length that `micro_batch_rows` was fitted to."""
+    compile: bool
+    torch_version: str
+    milepost_version: str
+    code_sha256: str
+
+
+class RunningMoments(Record):
+    count: int = 0
+    mean: float = 0.0
+    variance: float = 0.0
+
+
+class GuardState(Record):
+    """The state, besides tensors, that carries from one step to the next."""
+
+    loss_scale: float = 2.0**16
+    """Used under fp16 only, and carried unchanged through other precisions."""
+    steps_at_scale: int = 0
+    skipped_in_a_row: int = 0
+    loss: RunningMoments = RunningMoments()
+    grad_norm: RunningMoments = RunningMoments()
+
+
+class DatasetSummary(Record):
+    fingerprint: str
+    documents: int
+    train_tokens: int
+    validation_tokens: int
+    skipped: int
+    """Records and files that were left out."""
+    skipped_by_reason: dict[str, int]
+
+
+class Sampling(Record):
+    max_tokens: int = Field(200, ge=1)
+    temperature: float = Field(0.8, ge=0, allow_inf_nan=False)
+    """0 always takes the likeliest token."""
+    top_k: int = Field(50, ge=0)
+    """0 means no limit."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    seed: int = Field(0, ge=0, lt=2**63)

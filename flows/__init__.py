@@ -1,0 +1,6 @@
+"""The Prefect flows."""
+
+from .pipeline import continue_run, prepare, pretrain
+from .scoring import evaluate
+
+__all__ = ["continue_run", "evaluate", "prepare", "pretrain"]

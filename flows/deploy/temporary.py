@@ -1,0 +1,87 @@
+"""Runs Prefect's temporary server when no other is configured.
+
+Prefect would start one by itself, but that one dies of a Ctrl-C meant for the run, outlives a killed parent,
+and is stopped before it has recorded the last task runs.
+"""
+
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from uuid import UUID
+
+import httpx
+from prefect import get_client
+from prefect.client.schemas.filters import TaskRunFilter, TaskRunFilterId
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
+from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+
+from ...core.errors import MilepostError
+from ...tasks.control.children import spawn
+from ...tasks.stage import recent_task_runs
+
+NO_ANALYTICS = {"DO_NOT_TRACK": "1", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
+
+_START_SECONDS = 300
+_RECORD_SECONDS = 20
+_POLL_SECONDS = 0.1
+
+
+@contextmanager
+def prefect_server(keep_going: Callable[[], None] = lambda: None) -> Iterator[str]:
+    """Yields the address of the API. The history stays in Prefect's usual database."""
+    settings = get_current_settings()
+    if settings.api.url:
+        yield settings.api.url
+        return
+    environment = settings.to_environment_variables(exclude_unset=True) | NO_ANALYTICS
+    with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.TemporaryFile() as output:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+        server = spawn(f"{__package__}.temporary_process", listener.fileno(), environment, output)
+        try:
+            if not await_api(url, server, keep_going):
+                output.seek(0)
+                raise MilepostError(
+                    f"Prefect's temporary server did not start:\n{output.read().decode(errors='replace')[-1500:]}",
+                    "Set PREFECT_HOME to a new folder on a local disk, or PREFECT_API_URL to a running server.",
+                )
+            with temporary_settings({PREFECT_API_URL: url}):
+                recent_task_runs.clear()
+                try:
+                    yield url
+                except Exception:
+                    _await_history()
+                    raise
+                _await_history()
+        finally:
+            server.kill()  # SQLite has committed everything that it reported
+            server.wait()
+
+
+def await_api(url: str, server: subprocess.Popen[bytes], keep_going: Callable[[], None]) -> bool:
+    deadline = time.monotonic() + _START_SECONDS
+    with httpx.Client(timeout=1, trust_env=False) as client:
+        while server.poll() is None and time.monotonic() < deadline:
+            keep_going()
+            with suppress(httpx.HTTPError):
+                if client.get(f"{url}/health").is_success:
+                    return True
+            time.sleep(_POLL_SECONDS)
+    return False
+
+
+def _await_history() -> None:
+    """The server learns of task runs from events, which are sent and recorded in the background."""
+    APILogWorker.drain_all(timeout=_RECORD_SECONDS, at_exit=False)
+    EventsWorker.drain_all(timeout=_RECORD_SECONDS, at_exit=False)
+    wanted = TaskRunFilter(id=TaskRunFilterId(any_=[UUID(run) for run in recent_task_runs]))
+    deadline = time.monotonic() + _RECORD_SECONDS
+    with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+        while recent_task_runs and time.monotonic() < deadline:
+            runs = client.read_task_runs(task_run_filter=wanted)
+            if sum(bool(run.state and run.state.is_final()) for run in runs) == len(recent_task_runs):
+                return
+            time.sleep(_POLL_SECONDS)

@@ -1,0 +1,35 @@
+"""The temporary server's entry point. It serves on the socket that it is given."""
+
+import asyncio
+import fcntl
+import os
+import socket
+import sys
+from contextlib import suppress
+
+from ...tasks.control.children import die_with_parent
+
+
+async def serve(listener: socket.socket) -> None:
+    import uvicorn
+    from prefect.server.api.server import create_app
+    from prefect.settings import get_current_settings
+
+    parent = os.getppid()
+    server = uvicorn.Server(uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error", lifespan="on"))
+    (home := get_current_settings().home).mkdir(parents=True, exist_ok=True)
+    # Two servers that start at once would both migrate the database.
+    with open(home / "milepost-start.lock", "w") as lock:
+        with suppress(OSError):  # some network mounts have no locks
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        serving = asyncio.create_task(server.serve([listener]))
+        while not server.started and not serving.done():
+            await asyncio.sleep(0.05)
+    while not serving.done() and os.getppid() == parent:
+        await asyncio.wait([serving], timeout=1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    die_with_parent()
+    asyncio.run(serve(socket.socket(fileno=int(sys.argv[1]))))

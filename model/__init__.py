@@ -1,0 +1,1 @@
+"""The network and how it is trained. Knows neither storage nor Prefect."""

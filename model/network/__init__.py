@@ -1,0 +1,1 @@
+"""A Llama-family network, its loss, and generation."""

@@ -1,0 +1,79 @@
+"""Grouped-query attention with rotary positions."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...core.config import Model
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.to(self.weight.dtype), self.weight.shape, self.weight, self.eps)
+
+
+class Rotation(NamedTuple):
+    cos: Tensor  # [positions, 1, head width]
+    sin: Tensor
+
+    @classmethod
+    def at(cls, model: Model, positions: Tensor) -> "Rotation":
+        exponents = torch.arange(0, model.head_width, 2, device=positions.device).float() / model.head_width
+        angles = positions.float()[:, None, None] * (1.0 / model.rope_theta**exponents)
+        return cls(angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], dim=-1))
+
+    def apply(self, x: Tensor) -> Tensor:
+        """Pairs each channel with the one half a head away, as Hugging Face checkpoints do."""
+        first, second = x.chunk(2, dim=-1)
+        return torch.addcmul(x * self.cos, torch.cat([second, first], dim=-1), self.sin)
+
+
+class KVCache:
+    """One block's keys and values so far, for generation."""
+
+    def __init__(self, capacity: int) -> None:
+        self.length = 0
+        self._capacity = capacity
+        self._stored: Tensor | None = None
+
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        rows, heads, new, width = keys.shape
+        if self._stored is None:
+            self._stored = keys.new_empty(2, rows, heads, self._capacity, width)
+        self._stored[:, :, :, self.length : self.length + new] = torch.stack([keys, values])
+        self.length += new
+        return self._stored[0, :, :, : self.length], self._stored[1, :, :, : self.length]
+
+
+class Attention(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        width = model.head_width
+        self.head_counts = [model.heads, model.kv_heads, model.kv_heads]
+        self.qkv = nn.Linear(model.hidden, sum(self.head_counts) * width, bias=False)
+        self.out = nn.Linear(model.heads * width, model.hidden, bias=False)
+        self.q_norm = RMSNorm(width, model.norm_eps) if model.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(width, model.norm_eps) if model.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, rotation: Rotation, visible: Tensor | None, cache: KVCache | None) -> Tensor:
+        """`visible` says which keys each query sees. None means all those up to itself."""
+        q, k, v = self.qkv(x).unflatten(-1, (sum(self.head_counts), -1)).split(self.head_counts, dim=2)
+        q, k = rotation.apply(self.q_norm(q)), rotation.apply(self.k_norm(k))
+        q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (q, k, v))  # [rows, heads, positions, width]
+        if cache is not None:
+            k, v = cache.extend(k, v)
+        if not q.is_cpu and (visible is not None or q.dtype != torch.bfloat16):
+            # Only the flash kernel shares key heads; the others would fall back to quadratic memory.
+            k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], dim=1) for part in (k, v))
+        mixed = F.scaled_dot_product_attention(
+            q, k, v, visible, is_causal=visible is None and q.shape[2] > 1, enable_gqa=q.shape[1] != k.shape[1]
+        )
+        output: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
+        return output

@@ -1,0 +1,63 @@
+"""The head and cross-entropy, a few tokens at a time, so that the logits never exist all at once."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.records import IGNORE
+
+# A CPU wants the logits of a piece to stay near its caches; a GPU wants large matrix products.
+_CPU_PIECE_TOKENS = 512
+_GPU_PIECE_LOGITS = 1 << 28
+
+
+def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    """Nats over all targets. hidden: [tokens, width], head: [vocabulary, width], targets: [tokens]."""
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+    with torch.autocast(device, enabled=False):
+        loss: Tensor = _HeadLoss.apply(hidden, head, targets, dtype, torch.is_grad_enabled())
+    return loss
+
+
+class _HeadLoss(torch.autograd.Function):
+    """Makes both gradients in the forward pass, while each piece's logits are at hand."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype, train: bool) -> Tensor:
+        size = _CPU_PIECE_TOKENS if hidden.is_cpu else max(1, _GPU_PIECE_LOGITS // len(head))
+        weight = head.to(dtype)
+        total = hidden.new_zeros((), dtype=torch.float32)
+        hidden_gradients = []
+        head_gradient = torch.zeros_like(head) if train else head
+        for piece, piece_targets in zip(hidden.to(dtype).split(size), targets.split(size), strict=True):
+            loss, logit_gradient = _cross_entropy(piece @ weight.T, piece_targets, train)
+            total += loss
+            if train:
+                hidden_gradients.append(logit_gradient @ weight)
+                if dtype == head.dtype:
+                    head_gradient.addmm_(logit_gradient.T, piece)
+                else:
+                    head_gradient += logit_gradient.T @ piece
+        if train:
+            ctx.gradients = torch.cat(hidden_gradients).to(hidden.dtype), head_gradient
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_gradient, head_gradient = ctx.gradients
+        del ctx.gradients
+        return hidden_gradient.mul_(upstream[0]), head_gradient.mul_(upstream[0]), None, None, None
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor, train: bool) -> tuple[Tensor, Tensor]:
+    """The summed loss, and when training its gradient with respect to the logits."""
+    counts = (targets != IGNORE)[:, None]
+    index = targets.clamp(min=0)[:, None]
+    log_probabilities = torch.log_softmax(logits, dim=1, dtype=torch.float32)
+    loss = -(log_probabilities.gather(1, index) * counts).sum()
+    if not train:
+        return loss, logits
+    gradient = log_probabilities.exp_().mul_(counts).scatter_add_(1, index, -counts.float())
+    return loss, gradient.to(logits.dtype)

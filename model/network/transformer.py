@@ -1,0 +1,100 @@
+"""A Llama-family network."""
+
+import hashlib
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...core.config import Model
+from .attention import Attention, KVCache, RMSNorm, Rotation
+from .loss import summed_loss
+
+
+class FeedForward(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.gate_up = nn.Linear(model.hidden, 2 * model.ffn, bias=False)
+        self.down = nn.Linear(model.ffn, model.hidden, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up(x).chunk(2, dim=-1)
+        output: Tensor = self.down(F.silu(gate) * up)
+        return output
+
+
+class Block(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.attention_norm = RMSNorm(model.hidden, model.norm_eps)
+        self.attention = Attention(model)
+        self.ffn_norm = RMSNorm(model.hidden, model.norm_eps)
+        self.ffn = FeedForward(model)
+
+    def forward(self, x: Tensor, rotation: Rotation, visible: Tensor | None, cache: KVCache | None) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), rotation, visible, cache)
+        output: Tensor = x + self.ffn(self.ffn_norm(x))
+        return output
+
+
+class Transformer(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        assert model.vocab_size
+        self.model = model
+        # from_pretrained skips the default initialisation, which on the meta device imports the compiler.
+        self.embedding = nn.Embedding.from_pretrained(torch.empty(model.vocab_size, model.hidden), freeze=False)
+        self.blocks = nn.ModuleList(Block(model) for _ in range(model.layers))
+        self.norm = RMSNorm(model.hidden, model.norm_eps)
+        self.head = None if model.tie_embeddings else nn.Linear(model.hidden, model.vocab_size, bias=False)
+
+    @classmethod
+    def empty(cls, model: Model, device: torch.device | str) -> "Transformer":
+        """With weights that are allocated, and still to be initialised or loaded."""
+        with torch.device("meta"):
+            network = cls(model)
+        return network.to_empty(device=device)
+
+    def forward(
+        self,
+        ids: Tensor,
+        targets: Tensor | None = None,
+        documents: Tensor | None = None,
+        caches: Sequence[KVCache] | None = None,
+    ) -> Tensor:
+        """Logits, or with `targets` the summed loss. With `documents`, attention stays inside each one.
+
+        With `caches`, `ids` is a whole prompt or the one token after it, and only the last logits are made.
+        """
+        first = caches[0].length if caches else 0
+        rotation = Rotation.at(self.model, torch.arange(first, first + ids.shape[1], device=ids.device))
+        visible = None if documents is None else (documents[:, None, :, None] == documents[:, None, None]).tril()
+        x = self.embedding(ids)
+        for index, block in enumerate(self.blocks):
+            x = block(x, rotation, visible, caches[index] if caches else None)
+        x = self.norm(x[:, -1:] if caches else x)
+        head = (self.head or self.embedding).weight
+        return F.linear(x, head) if targets is None else summed_loss(x.flatten(0, 1), head, targets.flatten())
+
+    def initial_value(self, name: str, shape: torch.Size, seed: int) -> Tensor:
+        """Drawn on the CPU from the seed and the name, so every machine starts from the same weights."""
+        model = self.model
+        if len(shape) == 1:
+            return torch.ones(shape)
+        if model.zero_init_outputs and name.endswith(("attention.out.weight", "ffn.down.weight")):
+            return torch.zeros(shape)
+        scale = model.embedding_init_scale if name == "embedding.weight" and self.head else 1.0
+        generator = torch.Generator().manual_seed(seed_for(seed, name))
+        return torch.randn(shape, generator=generator).mul_(model.init_std * scale)
+
+    def matrix_parts(self, name: str) -> list[int] | None:
+        """For a fused projection, the rows of each matrix in it."""
+        if name.endswith("attention.qkv.weight"):
+            return [heads * self.model.head_width for heads in (self.model.heads, *[self.model.kv_heads] * 2)]
+        return [self.model.ffn] * 2 if name.endswith("ffn.gate_up.weight") else None
+
+
+def seed_for(*purpose: object) -> int:
+    """A seed that is unrelated to that of any other purpose."""
+    return int.from_bytes(hashlib.sha256(repr(purpose).encode()).digest()[:7])

@@ -1,0 +1,46 @@
+"""Decides whether a step is applied. A pure function of the steps before it, so a resume decides the same."""
+
+import math
+
+from ...core.config import Train
+from ...core.records import GuardState, RunningMoments
+
+_MEMORY_STEPS = 50
+_STEPS_BEFORE_JUDGING = 20
+_SCALE_GROWTH_STEPS = 1000
+
+
+def judge(
+    state: GuardState, train: Train, loss: float, grad_norm: float, *, scaled: bool
+) -> tuple[GuardState, str | None]:
+    """The next state, and the reason to skip this step if there is one. `scaled` is true under fp16."""
+    if scaled and math.isfinite(loss) and not math.isfinite(grad_norm) and state.loss_scale > 1:
+        # This is how the scale finds its level, so it does not count towards divergence.
+        return state.replace(loss_scale=state.loss_scale / 2, steps_at_scale=0), "fp16 overflow"
+    if reason := _fault(state, train.spike_sigmas, loss, grad_norm):
+        return state.replace(skipped_in_a_row=state.skipped_in_a_row + 1), reason
+    if scaled:
+        grown, steps = divmod(state.steps_at_scale + 1, _SCALE_GROWTH_STEPS)
+        state = state.replace(loss_scale=state.loss_scale * 2**grown, steps_at_scale=steps)
+    moments = {"loss": _including(state.loss, loss), "grad_norm": _including(state.grad_norm, grad_norm)}
+    return state.replace(skipped_in_a_row=0, **moments), None
+
+
+def _fault(state: GuardState, sigmas: float | None, loss: float, grad_norm: float) -> str | None:
+    for name, value, recent in (("loss", loss, state.loss), ("gradient", grad_norm, state.grad_norm)):
+        if not math.isfinite(value):
+            return f"non-finite {name}"
+        judging = sigmas and recent.count >= _STEPS_BEFORE_JUDGING
+        if judging and value > recent.mean + (sigmas or 0) * math.sqrt(recent.variance):
+            return f"{name} spike"
+    return None
+
+
+def _including(moments: RunningMoments, value: float) -> RunningMoments:
+    weight = 1 / min(moments.count + 1, _MEMORY_STEPS)
+    distance = value - moments.mean
+    return RunningMoments(
+        count=moments.count + 1,
+        mean=moments.mean + weight * distance,
+        variance=(1 - weight) * (moments.variance + weight * distance**2),
+    )

@@ -1,0 +1,1 @@
+"""Everything kept in a folder or a bucket. Knows neither torch nor Prefect."""

@@ -1,0 +1,58 @@
+"""Plain text: a file is a document, or is split on a separator."""
+
+import itertools
+import re
+from collections.abc import Iterator
+
+from .documents import SURROGATE, Passage, Tally, passages
+from .streams import TextStream
+
+NOT_UTF8 = "this is not valid UTF-8 (for another encoding, set `encoding` on the source, as in cp1252)"
+
+_READ_CHARACTERS = 1 << 20
+
+
+def read_text(stream: TextStream, separator: str | None, tally: Tally) -> Iterator[Passage]:
+    pieces = _valid_pieces(stream, tally)
+    if separator is None:
+        yield from passages(pieces, tally)
+        return
+    for _, group in itertools.groupby(_split(pieces, separator), key=lambda numbered: numbered[0]):
+        yield from passages((text for _, text in group), tally)
+
+
+def _valid_pieces(stream: TextStream, tally: Tally) -> Iterator[str]:
+    """In plain text, the record that can be bad is a line."""
+    while True:
+        first_line = stream.line
+        if not (piece := stream.read(_READ_CHARACTERS) + stream.readline(_READ_CHARACTERS)):
+            return
+        if not piece.isascii() and SURROGATE.search(piece):
+            kept = []
+            for number, line in enumerate(re.split("(?<=\n)", piece), first_line):
+                if SURROGATE.search(line):
+                    tally.bad_record(f"line {number}", NOT_UTF8)
+                else:
+                    kept.append(line)
+            piece = "".join(kept)
+        yield piece
+
+
+def _split(pieces: Iterator[str], separator: str) -> Iterator[tuple[int, str]]:
+    """Text with the number of its document. A separator takes the line break on each side with it."""
+    pattern = re.compile(f"\n?{re.escape(separator)}\n?")
+    longest = len(separator) + 2
+    number, rest = 0, ""
+    for piece in itertools.chain(pieces, [None]):
+        rest += piece or ""
+        # A match near the end may go on in the next piece, so that part waits.
+        settled = len(rest) if piece is None else max(0, len(rest) - longest)
+        start = 0
+        for match in pattern.finditer(rest):
+            if match.start() >= settled:
+                break
+            yield number, rest[start : match.start()]
+            number, start = number + 1, match.end()
+        if start < settled:
+            yield number, rest[start:settled]
+        rest = rest[max(start, settled) :]

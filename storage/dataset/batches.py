@@ -1,0 +1,124 @@
+"""The batches of a run: for training by step, and for validation."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...core.records import IGNORE
+from ..store import Store
+from .blocks import BlockReader, DiskCache
+from .manifest import read_manifest
+from .order import Segment, Segments, segment_of
+from .shuffle import Shuffle
+from .tokens import Tokens
+
+_LOOKAHEAD_TOKENS = 4 << 20
+_VALIDATION_STRETCHES = 64
+
+
+class Batch(NamedTuple):
+    rows: NDArray[np.int64]
+    """[rows, seq_len + 1]. All but the last column are the inputs."""
+    targets: NDArray[np.int64]
+    """[rows, seq_len], with IGNORE where there is no loss."""
+    documents: NDArray[np.int64]
+    """[rows, seq_len]. Inputs of the same document have the same number."""
+
+    @classmethod
+    def of(cls, rows: Sequence[Tokens], seq_len: int) -> "Batch":
+        """Short rows are padded with tokens that are not targets."""
+        ids = np.zeros((len(rows), seq_len + 1), np.int64)
+        ends, is_target = np.zeros_like(ids, bool), np.zeros_like(ids, bool)
+        for index, row in enumerate(rows):
+            ids[index, : len(row)], ends[index, : len(row)] = row.ids, row.ends
+            is_target[index, : len(row)] = row.targets
+        documents = (np.cumsum(ends, axis=1) - ends)[:, :-1]
+        return cls(ids, np.where(is_target, ids, IGNORE)[:, 1:], documents)
+
+
+class Batches:
+    def __init__(self, data: Store, segments: Segments, disk: DiskCache | None = None) -> None:
+        self._data, self._segments, self._disk = data, segments, disk
+        self._segment: Segment | None = None
+        self._parts: list[_Part] = []
+
+    def at(self, step: int, *, read_ahead: bool = True) -> Batch:
+        segment = segment_of(self._segments, step)
+        if segment is not self._segment:
+            self.close()
+            streams = read_manifest(self._data, segment.dataset).train
+            readers = [BlockReader(self._data, stream, self._disk) for stream in streams]
+            self._segment, self._parts = (
+                segment,
+                [_Part(reader, segment, part) for part, reader in enumerate(readers)],
+            )
+        ranges = zip(self._parts, segment.positions_after(step - 1), segment.positions_after(step), strict=True)
+        starts = [(part, part.request(first, stop - first, read_ahead)) for part, first, stop in ranges]
+        rows = [part.reader.read(start, segment.seq_len + 1) for part, row_starts in starts for start in row_starts]
+        return Batch.of(rows, segment.seq_len)
+
+    def close(self) -> None:
+        for part in self._parts:
+            part.reader.close()
+
+
+class _Part:
+    """One part of the mixture, in its shuffled order."""
+
+    def __init__(self, reader: BlockReader, segment: Segment, part: int) -> None:
+        self.reader = reader
+        self._seq_len = segment.seq_len
+        rows_per_block = max(1, reader.stream.block_tokens // segment.seq_len)
+        self._shuffle = Shuffle(f"{segment.seed}/{part}", segment.epoch_rows[part], rows_per_block)
+        share = segment.weights[part] / sum(segment.weights)
+        self._lookahead = min(segment.epoch_rows[part], 1 + int(share * _LOOKAHEAD_TOKENS / segment.seq_len))
+        self._fetched = range(0)
+
+    def request(self, position: int, count: int, read_ahead: bool) -> list[int]:
+        """The first token of each row. Their blocks, and those of the rows to come, start to arrive."""
+        starts = self._starts(position, count)
+        self.reader.prefetch(starts, self._seq_len + 1)
+        stop = position + count
+        if read_ahead and stop + self._lookahead * 3 // 4 not in self._fetched:
+            first = self._fetched.stop if stop in self._fetched else stop
+            self._fetched = range(position, stop + self._lookahead)
+            self.reader.prefetch(self._starts(first, self._fetched.stop - first), self._seq_len + 1)
+        return starts
+
+    def _starts(self, position: int, count: int) -> list[int]:
+        starts: list[int] = (self._shuffle.take(position, count) * self._seq_len).tolist()
+        return starts
+
+
+def validation_rows(reader: BlockReader, seq_len: int, most_tokens: int | None) -> Iterator[Tokens]:
+    """Rows that score each token once. Under a limit, they come in stretches spread over the stream."""
+    targets = max(0, reader.stream.tokens - 1)
+    rows = -(-targets // seq_len)
+    left = targets if most_tokens is None else min(targets, most_tokens)
+    wanted = -(-left // seq_len)
+    stretch = max(1, -(-wanted // _VALIDATION_STRETCHES))
+    # Each stretch moves forward by its share of the rows that are left out.
+    chosen = [row + (row // stretch * stretch) * (rows - wanted) // wanted for row in range(wanted)]
+    for index, row in enumerate(chosen):
+        length = min(seq_len, targets - row * seq_len, left)
+        if index % 256 == 0:
+            reader.prefetch((later * seq_len for later in chosen[index : index + 512]), 2)
+        yield reader.read(row * seq_len, length + 1)
+        left -= length
+
+
+def rows_of(runs: Iterable[Tokens], seq_len: int, most_tokens: int | None) -> Iterator[Tokens]:
+    """Consecutive rows of tokens that are not in the store."""
+    rest = Tokens.join([])
+    left = float("inf") if most_tokens is None else most_tokens
+    for run in runs:
+        rest = Tokens.join([rest, run])
+        while len(rest) > (length := int(min(seq_len, left))):
+            yield rest[: length + 1]
+            rest, left = rest[length:], left - length
+            if not left:
+                return
+    if len(rest) > 1:
+        yield rest

@@ -1,0 +1,62 @@
+"""A dataset: packed streams of tokens, and their identity."""
+
+from ...core.errors import DamagedError
+from ...core.records import DatasetSummary, Record
+from ..corpus.inventory import Corpus
+from ..store import Store, StoredFile, digest_of
+from ..tokenizer.tokenizer import Tokenizer
+from .shards import SHARD_FOLDER, Stream
+
+
+class Dataset(Record):
+    tokenizer: StoredFile | None
+    tokenizer_sha256: str | None
+    vocabulary: int
+    train: tuple[Stream, ...]
+    """One for each part of the mixture."""
+    validation: tuple[Stream, ...]
+    """One for each part, or for each validation source."""
+    validation_share: float
+    contents: tuple[str, ...]
+    """A hash of the documents of each part and validation source, in any order."""
+    documents: int
+    skipped: dict[str, int]
+
+    @property
+    def shards(self) -> list[StoredFile]:
+        return [shard for stream in self.train + self.validation for shard in stream.shards]
+
+    def missing_shards(self, data: Store) -> list[StoredFile]:
+        present = {f"{SHARD_FOLDER}/{name}" for name in data.names(SHARD_FOLDER)}
+        return [shard for shard in self.shards if shard.path not in present]
+
+    def open_tokenizer(self, data: Store) -> Tokenizer | None:
+        return Tokenizer.fetch(data, self.tokenizer) if self.tokenizer else None
+
+
+def summarise(dataset: Dataset, corpus: Corpus) -> DatasetSummary:
+    """The fingerprint covers the documents, the tokenizer and the split, but no file's name, time or format."""
+    skipped = dataset.skipped | corpus.passed_over
+    return DatasetSummary(
+        fingerprint=digest_of(
+            [dataset.tokenizer_sha256, dataset.contents, len(dataset.train), dataset.validation_share]
+        ),
+        documents=dataset.documents,
+        train_tokens=sum(stream.tokens for stream in dataset.train),
+        validation_tokens=sum(stream.tokens for stream in dataset.validation),
+        skipped=sum(skipped.values()),
+        skipped_by_reason=skipped,
+    )
+
+
+def manifest_path(corpus: Corpus, tokenizer_sha256: str | None, validation_share: float) -> str:
+    """Where the dataset made from these inputs is published."""
+    return f"datasets/{digest_of([corpus.keys, tokenizer_sha256, validation_share])}.json"
+
+
+def read_manifest(data: Store, path: str) -> Dataset:
+    if not (dataset := data.read_record(path, Dataset)):
+        raise DamagedError(
+            f"{data.url}/{path} is missing or damaged.", "Run `milepost prepare` on the run to rebuild it."
+        )
+    return dataset

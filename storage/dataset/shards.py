@@ -1,0 +1,91 @@
+"""The packed form of a stream of tokens: shards made of blocks that each carry a checksum."""
+
+import hashlib
+from collections.abc import Container
+
+from ...core.records import Record
+from ..store import Store, StoredFile
+from .tokens import Tokens, stored_size
+
+BLOCK_TOKENS = 1 << 16
+SHARD_BLOCKS = 128
+SHARD_FOLDER = "shards"
+_CHECKSUM_BYTES = 16
+
+
+class Stream(Record):
+    """Block N holds the tokens from N * block_tokens, and one more, so a row that ends with it needs no other."""
+
+    tokens: int
+    targets: int
+    dtype: str
+    block_tokens: int
+    shard_blocks: int
+    shards: tuple[StoredFile, ...]
+
+    def tokens_in(self, block: int) -> int:
+        return min(self.block_tokens + 1, self.tokens - block * self.block_tokens)
+
+    def locate(self, block: int) -> tuple[StoredFile, int, int]:
+        """The shard and the range of its bytes."""
+        shard, place = divmod(block, self.shard_blocks)
+        start = place * (stored_size(self.block_tokens + 1, self.dtype) + _CHECKSUM_BYTES)
+        return (self.shards[shard], start, start + stored_size(self.tokens_in(block), self.dtype) + _CHECKSUM_BYTES)
+
+
+def _checksum(block: int, payload: bytes) -> bytes:
+    return hashlib.sha256(block.to_bytes(8, "little") + payload).digest()[:_CHECKSUM_BYTES]
+
+
+def is_intact(block: int, data: bytes) -> bool:
+    return _checksum(block, data[:-_CHECKSUM_BYTES]) == data[-_CHECKSUM_BYTES:]
+
+
+class StreamWriter:
+    """Shards are named by content, so those in `stored` are not sent again."""
+
+    def __init__(self, data: Store, dtype: str, stored: Container[str]) -> None:
+        self._data, self._dtype, self._stored = data, dtype, stored
+        self._waiting: list[Tokens] = []
+        self._tokens = self._targets = self._blocks = 0
+        self._shard = bytearray()
+        self._shards: list[StoredFile] = []
+
+    def add(self, tokens: Tokens) -> None:
+        self._waiting.append(tokens)
+        self._tokens += len(tokens)
+        if self._tokens > (self._blocks + 1) * BLOCK_TOKENS:
+            rest = Tokens.join(self._waiting)
+            while len(rest) > BLOCK_TOKENS:
+                self._add_block(rest[: BLOCK_TOKENS + 1])
+                rest = rest[BLOCK_TOKENS:]
+            self._waiting = [rest]
+
+    def finish(self) -> Stream:
+        if len(rest := Tokens.join(self._waiting)) > 1:
+            self._add_block(rest)
+        if self._shard:
+            self._upload()
+        return Stream(
+            tokens=self._tokens,
+            targets=self._targets,
+            dtype=self._dtype,
+            block_tokens=BLOCK_TOKENS,
+            shard_blocks=SHARD_BLOCKS,
+            shards=tuple(self._shards),
+        )
+
+    def _add_block(self, tokens: Tokens) -> None:
+        payload = tokens.to_bytes(self._dtype)
+        self._shard += payload + _checksum(self._blocks, payload)
+        self._blocks += 1
+        self._targets += int(tokens.targets[1:].sum())
+        if self._blocks % SHARD_BLOCKS == 0:
+            self._upload()
+
+    def _upload(self) -> None:
+        shard, self._shard = bytes(self._shard), bytearray()
+        sha256 = hashlib.sha256(shard).hexdigest()
+        if (name := f"{sha256}.bin") not in self._stored:
+            self._data.write(f"{SHARD_FOLDER}/{name}", shard)
+        self._shards.append(StoredFile(path=f"{SHARD_FOLDER}/{name}", size=len(shard), sha256=sha256))

@@ -1,0 +1,1 @@
+"""A run in the store: its ledger, checkpoints, metrics and heartbeats."""

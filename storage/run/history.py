@@ -1,0 +1,53 @@
+"""The chunks that led to the latest checkpoint, and their metrics. These outlive the checkpoints themselves."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from ...core.errors import DamagedError
+from ...core.records import Record, StepRow
+from ..store import Store, StoredFile, seal
+from ..store.transfers import overlapped
+from . import layout
+from .ledger import Head, Read, entries
+from .state import Checkpoint
+
+
+class Metrics(Record):
+    """A chunk's rows, by column."""
+
+    columns: dict[str, list[Any]]
+
+
+def save_rows(store: Store, checkpoint_id: str, rows: Sequence[StepRow]) -> StoredFile:
+    columns = {name: [getattr(row, name) for row in rows] for name in StepRow.model_fields}
+    return store.put(layout.metrics_path(checkpoint_id), seal(Metrics(columns=columns)))
+
+
+def lineage(store: Store, head: Head, reads: Iterable[Read | None] | None = None) -> list[Checkpoint]:
+    """Oldest first. Following parents leaves out whatever a rollback dropped."""
+    known: dict[str, Checkpoint] = {}
+    for read in filter(None, entries(store, head) if reads is None else reads):
+        # The entry after a commit repeats its checkpoint, so one unreadable entry loses nothing.
+        for checkpoint in filter(None, (*read.entry.state.checkpoints[-2:], read.entry.checkpoint)):
+            known[checkpoint.id] = checkpoint
+    chain = []
+    wanted = head.state.latest.id if head.state and head.state.latest else None
+    while wanted:
+        if wanted not in known:
+            raise DamagedError(
+                f"{store.url}/{layout.entry_path(layout.slot_of(wanted))} and the entries after it are damaged.",
+                "Restore them from a copy to see the whole history. Training does not need them.",
+            )
+        chain.append(known[wanted])
+        wanted = chain[-1].parent
+    return chain[::-1]
+
+
+def chunk_metrics(store: Store, chunks: Iterable[Checkpoint]) -> Iterator[Metrics]:
+    return overlapped(lambda checkpoint: store.fetch_record(checkpoint.metrics, Metrics), chunks, at_once=4)
+
+
+def rows(store: Store, chunks: Iterable[Checkpoint]) -> Iterator[StepRow]:
+    for metrics in chunk_metrics(store, chunks):
+        for values in zip(*metrics.columns.values(), strict=True):
+            yield StepRow.model_validate(dict(zip(metrics.columns, values, strict=True)))

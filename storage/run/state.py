@@ -1,0 +1,120 @@
+"""What a ledger entry holds. Each has the whole state of the run, so the newest is enough to resume."""
+
+from typing import Literal
+
+from ...core.config import Config
+from ...core.records import DatasetSummary, Evaluation, Machine, Record
+from ..dataset.order import Segments
+from ..store import StoredFile
+
+Phase = Literal["stopped", "paused", "failed", "complete"]
+Kind = Literal["claim", "plan", "amend", "commit", "evaluation", "fault", "discard", "rollback", "release"]
+
+
+class Claim(Record):
+    token: str
+    host: str
+    boot: str
+    """With `host`, the scope within which `pid` names one process."""
+    pid: int
+    process_started: float
+
+
+class Plan(Record):
+    """What the config comes to, once its data is prepared."""
+
+    corpus: StoredFile
+    tokenizer: StoredFile | None
+    tokenizer_sha256: str | None
+    dataset: DatasetSummary
+    can_evaluate: bool
+    segments: Segments
+    total_steps: int
+
+    @property
+    def manifest(self) -> str:
+        return self.segments[-1].dataset
+
+
+class Checkpoint(Record):
+    id: str
+    """`<slot>-<random>`, also the name of its folder. A step does not identify one: rollbacks repeat steps."""
+    parent: str | None
+    step: int
+    tokens: int
+    weights_sha256: str
+    manifest: StoredFile
+    metrics: StoredFile
+    """The rows of the steps since its parent."""
+    evaluation_due: bool
+    evaluation: Evaluation | None = None
+
+    @property
+    def awaits_evaluation(self) -> bool:
+        return self.evaluation_due and self.evaluation is None
+
+
+class TimeSpent(Record):
+    """In seconds."""
+
+    steps: float = 0.0
+    start_up: float = 0.0
+    preparation: float = 0.0
+    saving: float = 0.0
+    evaluation: float = 0.0
+    redone: float = 0.0
+    """In steps that a kill, a fault or a rollback undid."""
+
+    def plus(self, **seconds: float) -> "TimeSpent":
+        return self.replace(**{name: getattr(self, name) + more for name, more in seconds.items()})
+
+
+class RunState(Record):
+    config: Config
+    phase: Phase = "stopped"
+    """What the run is when nobody holds it."""
+    claim: Claim | None = None
+    plan: Plan | None = None
+    checkpoints: tuple[Checkpoint, ...] = ()
+    """Those that are kept, oldest first."""
+    machine: Machine | None = None
+    """Of the latest commit."""
+    faults: int = 0
+    """Trainer faults since the latest commit."""
+    unclean_stops: int = 0
+    """Claims since the latest commit that ended without a release."""
+    error: str | None = None
+    error_may_pass: bool = False
+    upload_seconds: float = 0.0
+    step_seconds: float = 0.0
+    time: TimeSpent = TimeSpent()
+
+    @property
+    def latest(self) -> Checkpoint | None:
+        return self.checkpoints[-1] if self.checkpoints else None
+
+    @property
+    def step(self) -> int:
+        return self.latest.step if self.latest else 0
+
+    @property
+    def trained(self) -> bool:
+        return self.plan is not None and self.step >= self.plan.total_steps
+
+    @property
+    def finished(self) -> bool:
+        return self.trained and not any(checkpoint.awaits_evaluation for checkpoint in self.checkpoints)
+
+
+class Entry(Record):
+    slot: int
+    kind: Kind
+    writer: str
+    time: float
+    """Unix time by the writer's clock. For people; nothing is decided by it."""
+    previous_slot: int | None
+    previous_sha256: str | None
+    note: str = ""
+    checkpoint: Checkpoint | None = None
+    """The one that was committed or evaluated, which `state` may no longer keep."""
+    state: RunState

@@ -1,0 +1,30 @@
+"""The few operations that a store is built from."""
+
+from typing import Protocol
+
+
+class TransientError(Exception):
+    """The request failed in a way that may pass. It may or may not have taken effect."""
+
+
+class Backend(Protocol):
+    """Paths are relative to the store. A file is visible whole or not at all."""
+
+    def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
+        """Raises FileNotFoundError only when the store itself says so."""
+
+    def write(self, path: str, data: bytes) -> None: ...
+
+    def create(self, path: str, data: bytes) -> None:
+        """Raises FileExistsError if `path` is taken."""
+
+    def names(self, folder: str) -> list[str]:
+        """What is directly inside `folder`. The names of folders end in a slash."""
+
+    def delete(self, path: str) -> None:
+        """Does nothing if `path` is not there."""
+
+    def age(self, path: str) -> float:
+        """Seconds since `path` was written, by the store's clock."""
+
+    def discard_partial_writes(self) -> None: ...

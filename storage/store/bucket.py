@@ -1,0 +1,121 @@
+"""A store under a prefix of an S3 bucket.
+
+Every object goes up in one request. There is never a multipart upload for a kill to leave behind.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from botocore import exceptions as boto
+from s3fs import S3FileSystem
+
+from ...core.errors import BadInputError, StoreError
+from .backend import TransientError
+
+_CREDENTIALS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, and AWS_ENDPOINT_URL."
+_FULL = {"XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "InsufficientStorage"}
+_RETRY = {"RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch", "ExpiredToken"}
+_MISCONFIGURED = (
+    boto.NoCredentialsError,
+    boto.PartialCredentialsError,
+    boto.ProfileNotFound,
+    boto.ConfigParseError,
+    boto.ParamValidationError,
+    ValueError,  # a malformed endpoint
+)
+
+
+class Bucket:
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
+        self._prefix = f"{prefix}/" if prefix else ""
+        # The Store does the retrying, so that it knows when a create was sent twice.
+        self._s3 = S3FileSystem(
+            use_listings_cache=False,
+            skip_instance_cache=True,
+            config_kwargs={
+                "retries": {"total_max_attempts": 1},
+                "connect_timeout": 5,
+                "read_timeout": 60,
+                "max_pool_connections": 32,
+            },
+        )
+        self._s3.retries = 1
+
+    def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
+        with self._errors(path):
+            return bytes(self._s3.cat_file(f"{self._bucket}/{self._prefix}{path}", start=start, end=end))
+
+    def write(self, path: str, data: bytes) -> None:
+        self._call("put_object", path, Body=data)
+
+    def create(self, path: str, data: bytes) -> None:
+        self._call("put_object", path, Body=data, IfNoneMatch="*")
+
+    def names(self, folder: str) -> list[str]:
+        prefix = f"{self._prefix}{folder}/" if folder else self._prefix
+        found: list[str] = []
+        page: dict[str, Any] = {"IsTruncated": True}
+        while page["IsTruncated"]:
+            after = {"ContinuationToken": token} if (token := page.get("NextContinuationToken")) else {}
+            with self._errors(folder):
+                page = self._s3.call_s3("list_objects_v2", Bucket=self._bucket, Prefix=prefix, Delimiter="/", **after)
+            found += [item["Key"] for item in page.get("Contents", ())]
+            found += [item["Prefix"] for item in page.get("CommonPrefixes", ())]
+        return [key.removeprefix(prefix) for key in found if key != prefix]
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self._call("delete_object", path)
+
+    def age(self, path: str) -> float:
+        reply = self._call("head_object", path)
+        now = parsedate_to_datetime(reply["ResponseMetadata"]["HTTPHeaders"]["date"])
+        return float((now - reply["LastModified"]).total_seconds())
+
+    def discard_partial_writes(self) -> None:
+        """The server drops a request that was cut short."""
+
+    def _call(self, method: str, path: str, **arguments: Any) -> Any:
+        with self._errors(path):
+            return self._s3.call_s3(method, Bucket=self._bucket, Key=self._prefix + path, **arguments)
+
+    @contextmanager
+    def _errors(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            # s3fs turns replies into OSErrors that differ between servers, so go by the reply itself.
+            reply = error if isinstance(error, boto.ClientError) else error.__cause__
+            if isinstance(reply, boto.ClientError):
+                raise self._translate(reply.response, path) from error
+            if isinstance(error, _MISCONFIGURED):
+                raise BadInputError(f"Cannot open {self._url}: {error}", _CREDENTIALS) from error
+            raise TransientError(str(error) or type(error).__name__) from error
+
+    def _translate(self, response: Any, path: str) -> Exception:
+        code = response.get("Error", {}).get("Code", "")
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+        if code in ("NoSuchBucket", "InvalidBucketName"):
+            return BadInputError(
+                f"The bucket {self._bucket!r} does not exist.",
+                "Create it, or correct its name. For a store other than AWS, set AWS_ENDPOINT_URL.",
+            )
+        if code == "NoSuchKey" or (status == 404 and response.get("Error", {}).get("Message") == "Not Found"):
+            return FileNotFoundError(path)
+        if status == 412:
+            return FileExistsError(path)
+        if status == 416:
+            return EOFError(path)
+        if status == 501:
+            return NotImplementedError(code)
+        if code in _FULL or status == 507:
+            return StoreError(f"{self._url} is full ({code}).", "Free some space or raise the quota.")
+        if status >= 500 or status in (404, 408, 409, 429) or code in _RETRY:
+            return TransientError(f"{status} {code}")
+        if status in (401, 403):
+            return BadInputError(f"{self._url} refused access ({code}).", _CREDENTIALS)
+        return StoreError(f"{self._url} refused a request for {path!r} ({status} {code}).", _CREDENTIALS)

@@ -1,0 +1,142 @@
+"""A store in a folder. fsspec's local writes are neither atomic, exclusive nor synced, so this uses `os`."""
+
+import errno
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ...core.errors import StoreError
+from .backend import TransientError
+
+PARTIAL = ".partial"
+"""Files are written here, and given their name once they are whole."""
+
+_TRANSIENT = {errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EAGAIN, errno.EHOSTDOWN}
+_UNSUPPORTED = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EINVAL}
+
+
+class Folder:
+    def __init__(self, root: str) -> None:
+        self._root = Path(root)
+
+    def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
+        with self._errors(), open(self._root / path, "rb") as file:
+            file.seek(start or 0)
+            return file.read(-1 if end is None else end - (start or 0))
+
+    def write(self, path: str, data: bytes) -> None:
+        with self._errors(), self._staged(data, self._root / path) as staged:
+            os.replace(staged, self._root / path)
+
+    def create(self, path: str, data: bytes) -> None:
+        target = self._root / path
+        with self._errors(), self._staged(data, target) as staged:
+            try:
+                os.link(staged, target)
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED:
+                    raise
+                # Without hard links, O_EXCL still picks one winner. A kill can leave its file torn,
+                # which readers notice from the hash that every such file carries.
+                _write_new(target, data)
+
+    def names(self, folder: str) -> list[str]:
+        with self._errors():
+            try:
+                with os.scandir(self._root / folder) as entries:
+                    return [entry.name + "/" * entry.is_dir() for entry in entries]
+            except (FileNotFoundError, NotADirectoryError):
+                return []
+
+    def delete(self, path: str) -> None:
+        with self._errors(), suppress(FileNotFoundError):
+            if not path.endswith("/"):
+                os.unlink(self._root / path)
+                return
+            with suppress(OSError):  # it still holds files that are not ours
+                os.rmdir(self._root / path)
+
+    def age(self, path: str) -> float:
+        with self._errors():
+            written = os.stat(self._root / path).st_mtime
+        return self._now() - written
+
+    def discard_partial_writes(self) -> None:
+        for name in self.names(PARTIAL):
+            if re.fullmatch("[0-9a-f]{32}", name):
+                self.delete(f"{PARTIAL}/{name}")
+
+    def _now(self) -> float:
+        """A network mount stamps files with the server's clock, so a new file tells the time."""
+        probe = self._root / PARTIAL / secrets.token_hex(16)
+        try:
+            probe.touch(exist_ok=False)
+            now = probe.stat().st_mtime
+            probe.unlink()
+        except OSError:  # read-only
+            return time.time()
+        return now
+
+    @contextmanager
+    def _staged(self, data: bytes, target: Path) -> Iterator[Path]:
+        staged = self._root / PARTIAL / secrets.token_hex(16)
+        try:
+            _make_folder(staged.parent)
+            _write_new(staged, data)
+            _make_folder(target.parent)
+            yield staged
+            _sync_folder(target.parent)
+        except FileNotFoundError as error:
+            raise TransientError(f"another process cleaned up {error.filename}") from error
+        finally:
+            with suppress(OSError):
+                staged.unlink()
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, FileExistsError):
+            raise
+        except OSError as error:
+            if error.errno in _TRANSIENT:
+                raise TransientError(str(error)) from error
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise StoreError(
+                    f"The disk that holds {self._root} is full.",
+                    "Free some space, or lower keep.last, and run again. Every commit so far is intact.",
+                ) from error
+            raise StoreError(
+                f"Cannot use {error.filename or self._root}: {error.strerror}.",
+                f"Check that {self._root} is a folder that you may read and write.",
+            ) from error
+
+
+def _write_new(path: Path, data: bytes) -> None:
+    with open(path, "xb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _make_folder(folder: Path) -> None:
+    """Like `mkdir -p`, but each new folder survives a power cut."""
+    if not folder.exists():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync_folder(folder.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,175 @@
+"""What the rest of Milepost asks of a folder or a bucket, with retries and hashes."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_delay, wait_exponential
+
+from ...core.errors import BadInputError, DamagedError, UnreachableError
+from ...core.records import Record
+from . import urls
+from .backend import Backend, TransientError
+from .folder import Folder
+from .sealed import R, seal, unseal
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# Long enough for a blip, and short enough that a mistyped endpoint is reported at once.
+FIRST_CONTACT_SECONDS = 3.0
+
+
+class StoredFile(Record):
+    path: str
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: str, data: bytes) -> "StoredFile":
+        return cls(path=path, size=len(data), sha256=hashlib.sha256(data).hexdigest())
+
+
+class Store:
+    def __init__(self, url: str, backend: Backend, patience: float, prefix: str = "") -> None:
+        self.url = url
+        self.backend = backend
+        self.patience = patience
+        """Seconds for which a failing request is retried."""
+        self._prefix = prefix
+
+    def below(self, folder: str) -> "Store":
+        return Store(f"{self.url}/{folder}", self.backend, self.patience, f"{self._prefix}{folder}/")
+
+    def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes | None:
+        """None if the store says there is no such file."""
+        try:
+            return self._retry(lambda: self.backend.read(self._prefix + path, start, end))
+        except FileNotFoundError:
+            return None
+        except EOFError:
+            return b""
+
+    def write(self, path: str, data: bytes) -> None:
+        self._retry(lambda: self.backend.write(self._prefix + path, data))
+
+    def create(self, path: str, data: bytes) -> bytes:
+        """Writes `path` unless it exists, and returns what it then holds: `data`, if this call won."""
+
+        def attempt() -> bytes:
+            try:
+                self.backend.create(self._prefix + path, data)
+            except FileExistsError:
+                # The winner may be our own earlier try, whose reply was lost.
+                if (winner := self.read(path)) is None:
+                    raise TransientError(f"{path} exists but cannot be read yet") from None
+                return winner
+            except NotImplementedError:  # reached only under hardware.only_writer
+                self.backend.write(self._prefix + path, data)
+            return data
+
+        return self._retry(attempt)
+
+    def creates_exclusively(self, probe: str) -> bool:
+        """Some S3-compatible servers accept the create-if-absent header and ignore it."""
+        self.create(probe, b"first")
+        exclusive = self.create(probe, b"second") == b"first"
+        self.delete(probe)
+        return exclusive
+
+    def names(self, folder: str = "") -> list[str]:
+        """What is directly inside `folder`, sorted. The names of folders end in a slash."""
+        return sorted(self._retry(lambda: self.backend.names((self._prefix + folder).rstrip("/"))))
+
+    def delete(self, path: str) -> None:
+        self._retry(lambda: self.backend.delete(self._prefix + path))
+
+    def delete_folder(self, folder: str) -> None:
+        """With everything in it, so only for a folder that the caller made under a random name."""
+        for name in self.names(folder):
+            self.delete_folder(f"{folder}/{name[:-1]}") if name.endswith("/") else self.delete(f"{folder}/{name}")
+        self.delete(f"{folder}/")
+
+    def age(self, path: str) -> float | None:
+        """Seconds since `path` was written, by the store's clock. None if there is no such file."""
+        try:
+            return self._retry(lambda: self.backend.age(self._prefix + path))
+        except FileNotFoundError:
+            return None
+
+    def discard_partial_writes(self) -> None:
+        self._retry(self.backend.discard_partial_writes)
+
+    def put(self, path: str, data: bytes) -> StoredFile:
+        self.write(path, data)
+        return StoredFile.of(path, data)
+
+    def fetch(self, file: StoredFile) -> bytes:
+        """The file's bytes, checked. One bad transfer is not damage, so a failed check fetches again."""
+        for _ in range(2):
+            data = self.read(file.path)
+            if data is not None and StoredFile.of(file.path, data) == file:
+                return data
+        problem = "is missing" if data is None else "is damaged: it fails its hash"
+        raise DamagedError(
+            f"{self.url}/{file.path} {problem}.", "Restore it from a copy. `milepost verify` checks a whole run."
+        )
+
+    def fetch_record(self, file: StoredFile, kind: type[R]) -> R:
+        return unseal(self.fetch(file), kind, f"{self.url}/{file.path}")
+
+    def read_record(self, path: str, kind: type[R]) -> R | None:
+        """None if the record is missing, or fails its own hash in two fetches."""
+        for _ in range(2):
+            if (data := self.read(path)) is None:
+                return None
+            try:
+                return unseal(data, kind, f"{self.url}/{path}")
+            except DamagedError:
+                continue
+        return None
+
+    def publish(self, path: str, record: R) -> R:
+        """Stores a result under the key of its inputs. If another's is there first, that one is returned."""
+        if self.create(path, data := seal(record)) == data:
+            return record
+        if winner := self.read_record(path, type(record)):
+            return winner
+        self.write(path, data)  # what is there is torn, so nobody can be using it
+        return record
+
+    def _retry(self, request: Callable[[], T]) -> T:
+        def announce(state: RetryCallState) -> None:
+            if state.attempt_number > 1 and self.patience > FIRST_CONTACT_SECONDS and state.outcome:
+                log.warning("%s does not answer (%s). Trying again.", self.url, state.outcome.exception())
+
+        retrying = Retrying(
+            retry=retry_if_exception_type(TransientError),
+            stop=stop_after_delay(self.patience),
+            wait=wait_exponential(multiplier=0.1, max=10),
+            before_sleep=announce,
+            reraise=True,
+        )
+        try:
+            return retrying(request)
+        except TransientError as error:
+            raise UnreachableError(
+                f"{self.url} cannot be reached: {error}",
+                "Check the network and AWS_ENDPOINT_URL, then run again. Every commit so far is intact.",
+            ) from error
+
+
+def open_store(url: str, patience: float = FIRST_CONTACT_SECONDS) -> Store:
+    url = urls.absolute(url)
+    if urls.is_local(url):
+        return Store(url, Folder(url), patience)
+    if url.startswith("s3://"):
+        from .bucket import Bucket  # botocore takes half a second to import
+
+        return Store(url, Bucket(url), patience)
+    raise BadInputError(
+        f"{url} is neither a folder nor an s3:// URL.",
+        "Use one of those. Most object stores have an S3 interface, chosen with AWS_ENDPOINT_URL.",
+    )

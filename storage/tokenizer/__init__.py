@@ -1,0 +1,1 @@
+"""Loads, trains and stores tokenizers."""

@@ -1,0 +1,143 @@
+"""A tokenizer, and the form in which it is stored."""
+
+import base64
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from ...core.errors import missing_extra
+from ...core.records import Record
+from ..store import Store, StoredFile, digest_of, seal
+
+END_OF_TEXT = "<|endoftext|>"
+
+Ids = NDArray[np.uint32]
+
+
+class TokenizerRecord(Record):
+    kind: Literal["bytes", "tokenizers", "sentencepiece"]
+    definition: str
+    """The text of a `tokenizer.json`, or a SentencePiece model in base 64."""
+    end_of_text: int
+    begin_of_text: str | None = None
+    """Used by chat templates only."""
+    chat_template: str | None = None
+
+
+class Tokenizer:
+    """Text that spells a special token stays text, and no token is added unasked."""
+
+    def __init__(self, record: TokenizerRecord) -> None:
+        self.record = record
+        self.end_of_text = record.end_of_text
+        self._engine = (_SentencePiece if record.kind == "sentencepiece" else _HuggingFace)(record.definition)
+
+    @cached_property
+    def sha256(self) -> str:
+        return digest_of(self.record.model_dump(exclude_defaults=True))
+
+    @cached_property
+    def vocabulary(self) -> int:
+        """One more than the largest id. Added tokens count."""
+        return max(self._engine.pieces()) + 1
+
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        return self._engine.special_tokens()
+
+    @cached_property
+    def byte_lengths(self) -> NDArray[np.int64]:
+        """How many bytes of text each id stands for. Special tokens stand for none."""
+        lengths = np.zeros(self.vocabulary, np.int64)
+        for token, piece in self._engine.pieces().items():
+            if self._engine.byte_level:
+                lengths[token] = len(piece)
+            else:
+                is_byte = re.fullmatch("<0x[0-9A-F]{2}>", piece)
+                lengths[token] = 1 if is_byte else len(piece.replace("▁", " ").encode())
+        lengths[list(self.special_tokens.values())] = 0
+        return lengths
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        if self.record.kind == "bytes":
+            return [np.frombuffer(text.encode(), np.uint8).astype(np.uint32) for text in texts]
+        return [np.array(ids, np.uint32) for ids in self._engine.encode(list(texts))]
+
+    def encode_with_ends(self, text: str) -> tuple[list[int], list[int]]:
+        """The ids, and the character at which each one ends."""
+        return self._engine.encode_with_ends(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._engine.decode(list(ids))
+
+    def save(self, data: Store) -> StoredFile:
+        sealed = seal(self.record)
+        path = f"tokenizers/{self.sha256}.json"
+        return StoredFile.of(path, sealed) if data.read(path) == sealed else data.put(path, sealed)
+
+    @classmethod
+    def fetch(cls, data: Store, file: StoredFile) -> "Tokenizer":
+        return cls(data.fetch_record(file, TokenizerRecord))
+
+
+class _HuggingFace:
+    def __init__(self, definition: str) -> None:
+        self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+        self._tokenizer.encode_special_tokens = True
+        self.byte_level = "ByteLevel" in json.dumps(json.loads(definition).get("decoder"))
+
+    def pieces(self) -> dict[int, str]:
+        return {token: piece for piece, token in self._tokenizer.get_vocab(with_added_tokens=True).items()}
+
+    def special_tokens(self) -> dict[str, int]:
+        added = self._tokenizer.get_added_tokens_decoder()
+        return {piece.content: token for token, piece in added.items() if piece.special}
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_with_ends(self, text: str) -> tuple[list[int], list[int]]:
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        return encoding.ids, [end for _, end in encoding.offsets]
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+
+class _SentencePiece:
+    byte_level = False
+
+    def __init__(self, definition: str) -> None:
+        self._model = open_sentencepiece(base64.b64decode(definition))
+
+    def pieces(self) -> dict[int, str]:
+        return {token: self._model.id_to_piece(token) for token in range(len(self._model))}
+
+    def special_tokens(self) -> dict[str, int]:
+        return {piece: token for token, piece in self.pieces().items() if self._model.is_control(token)}
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        return list(self._model.encode(texts))
+
+    def encode_with_ends(self, text: str) -> tuple[list[int], list[int]]:
+        ids = self._model.encode(text)
+        lengths = [len(self._model.id_to_piece(token)) for token in ids]
+        # Pieces spell the normalised text, so their lengths are scaled back to the original's.
+        return ids, [round(end * len(text) / sum(lengths)) for end in np.cumsum(lengths).tolist()]
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._model.decode([token for token in ids if token < len(self._model)]))
+
+
+def open_sentencepiece(model: bytes) -> Any:
+    try:
+        import sentencepiece
+    except ImportError:
+        raise missing_extra("sentencepiece", "A SentencePiece tokenizer") from None
+    return sentencepiece.SentencePieceProcessor(model_proto=model)

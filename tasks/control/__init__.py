@@ -1,0 +1,1 @@
+"""What one process needs to hold a run: its checks, claim, heartbeat and stop policy."""

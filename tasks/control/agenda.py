@@ -1,0 +1,124 @@
+"""What a job does next, and how it gets past a crashed trainer or a damaged checkpoint."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from ...core.config.contract import differences
+from ...core.errors import BadInputError, DamagedCheckpointError, OutOfMemoryError, TrainerError
+from ...core.records import Machine
+from ...storage.run.rollback import fallen_back
+from ...storage.run.state import Checkpoint
+from ..trainer.protocol import Load, Loaded
+from .chunking import chunk_end, chunk_seconds
+from .job import Job
+
+log = logging.getLogger(__name__)
+
+
+class Bounds(NamedTuple):
+    after_step: int
+    until_step: int
+    seconds: float
+
+
+def has_work(job: Job) -> bool:
+    job.require_claim()
+    return next_chunk(job) is not None or any(unevaluated(job))
+
+
+def next_chunk(job: Job) -> Bounds | None:
+    state, stop = job.state, job.stop
+    if state.trained or stop.reason or stop.bound_reached:
+        return None
+    # An evaluation that a kill cost comes first, while its weights are loaded, unless machines keep dying in it.
+    if state.unclean_stops < 2 and any(unevaluated(job)):
+        return None
+    if (seconds_left := stop.seconds_left(state.upload_seconds)) <= state.step_seconds:
+        stop.out_of_time = True
+        return None
+    seconds = chunk_seconds(state.config, job.chunks_committed if job.follows_a_kill else None)
+    if not job.chunks_committed:
+        seconds = min(seconds, seconds_left / 2)  # measures an upload from this machine while there is time
+    return Bounds(state.step, chunk_end(state.config, job.plan, state.step, stop.steps_left), seconds)
+
+
+def unevaluated(job: Job) -> Iterator[Checkpoint]:
+    """Newest first, since that is the one in memory."""
+    for checkpoint in reversed(job.state.checkpoints):
+        put_off = job.evaluations_put_off and not job.state.trained
+        if checkpoint.awaits_evaluation and not job.stop.reason and not put_off:
+            yield checkpoint
+
+
+def load(job: Job, checkpoint: Checkpoint | None) -> Loaded:
+    """Has the trainer hold `checkpoint`. That costs nothing when it already does."""
+    state = job.state
+    job.loading = checkpoint
+    config = state.config.model_copy(update={"run": job.store.url})
+    loaded = job.trainer.ask(Load(config, job.plan, checkpoint, job.machine or state.machine))
+    if loaded.machine != job.machine:
+        job.machine = loaded.machine
+        log.info("%s", describe(loaded))
+        if change := machine_change(state.machine, loaded.machine):
+            log.warning("%s The batches are the same, but results may differ in rounding.", change)
+    return loaded
+
+
+def describe(loaded: Loaded) -> str:
+    machine = loaded.machine
+    return (
+        f"{loaded.parameters:,} parameters on {machine.device_name}, in {machine.precision}, "
+        f"{machine.micro_batch_rows} rows a pass{', compiled' * machine.compile}."
+    )
+
+
+def machine_change(before: Machine | None, after: Machine) -> str:
+    old, new = (before or after).model_dump(exclude={"seq_len"}), after.model_dump()
+    changes = [f"{name} {old[name]!s:.40} -> {new[name]!s:.40}" for name in old if old[name] != new[name]]
+    return f"Changed since the last commit: {'; '.join(changes)}." if changes else ""
+
+
+@contextmanager
+def recovering(job: Job) -> Iterator[None]:
+    """Records a fault and swallows it, so that the loop goes on from the latest commit."""
+    try:
+        yield
+    except TrainerError as error:
+        _after_fault(job, error)
+    except DamagedCheckpointError as error:
+        _after_damage(job, error)
+
+
+def _after_fault(job: Job, error: TrainerError) -> None:
+    config, machine = job.state.config, job.machine
+    shrinks = isinstance(error, OutOfMemoryError) and config.hardware.micro_batch_rows == "auto"
+    if shrinks and machine and machine.micro_batch_rows > 1:
+        job.machine = machine.replace(micro_batch_rows=machine.micro_batch_rows // 2)
+        faults, plan = job.state.faults, f"with {job.machine.micro_batch_rows} rows a pass"
+    elif (faults := job.state.faults + 1) > config.chunk.retries:
+        raise error
+    else:
+        plan = f"(retry {faults} of {config.chunk.retries})"
+    log.warning("%s Starting again from step %d %s.", error.cause, job.state.step, plan)
+    # This entry also takes the slot of any upload that the trainer left unfinished.
+    job.writer.append("fault", job.booked(redone=job.uncommitted_seconds()).replace(faults=faults), error.cause)
+    job.rows.clear()
+
+
+def _after_damage(job: Job, error: DamagedCheckpointError) -> None:
+    state, damaged = job.state, job.loading
+    if damaged != state.latest:
+        log.warning("%s That checkpoint is no longer kept.", error.cause)
+        kept = tuple(checkpoint for checkpoint in state.checkpoints if checkpoint != damaged)
+        job.writer.append("discard", state.replace(checkpoints=kept), error.cause)
+        return
+    job.writer.append("rollback", fallen_back(job.store, state), error.cause)
+    log.warning("%s Rolled back to step %d.", error.cause, job.state.step)
+    undone = differences(job.state.config, state.config) or job.plan.manifest != (state.plan or job.plan).manifest
+    if undone:
+        raise BadInputError(
+            f"Rolling back to step {job.state.step} also undid a later --amend.",
+            "Run again to continue with the earlier settings, or give the change again with --amend.",
+        )

@@ -1,0 +1,36 @@
+"""What a caller asks of a run, and what came of it."""
+
+import time
+from typing import Any, Literal
+
+from pydantic import Field
+
+from ...core.records import Record
+from ...storage.run.status import Status
+
+Reason = Literal["complete", "prepared", "bound", "signal", "paused", "time_limit"]
+
+
+class Request(Record):
+    target: str
+    overrides: dict[str, Any] = Field(default_factory=dict)
+    purpose: Literal["train", "prepare", "continue"] = "train"
+    """`continue` is a scheduled start, which leaves alone a run that is paused or has failed for good."""
+    stop_after_steps: int | None = None
+    stop_after_chunks: int | None = None
+    time_limit: str | None = None
+    take_over: bool = False
+    amend: bool = False
+    asked_at: float = Field(default_factory=time.time)
+    """When the time limit starts."""
+
+
+class Outcome(Record):
+    reason: Reason
+    """Why the call returned. `bound` is a limit on its steps or chunks."""
+    status: Status | None
+    """Null if it was stopped before the run existed."""
+
+    @property
+    def cut_short(self) -> bool:
+        return self.reason in ("signal", "paused", "time_limit")

@@ -1,0 +1,48 @@
+"""What a job tells its subscribers. Anything meant only to be read goes through `logging` instead."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ...core.config import Config
+from ...core.records import DatasetSummary, StepRow
+from ...storage.run.state import Checkpoint
+
+
+class Started(NamedTuple):
+    """The run is claimed."""
+
+    config: Config
+
+
+class Advanced(NamedTuple):
+    """A stage of preparation has done some of its work."""
+
+    stage: str
+    done: int
+    total: int
+
+
+class Prepared(NamedTuple):
+    dataset: DatasetSummary
+
+
+class Stepped(NamedTuple):
+    """A kill may still undo this step."""
+
+    row: StepRow
+    total_steps: int
+
+
+class Committed(NamedTuple):
+    checkpoint: Checkpoint
+    rows: tuple[StepRow, ...]
+    size: int
+    seconds: float
+
+
+class Evaluated(NamedTuple):
+    checkpoint: Checkpoint
+
+
+Event = Started | Advanced | Prepared | Stepped | Committed | Evaluated
+Subscriber = Callable[[Event], None]

@@ -1,0 +1,35 @@
+"""Makes a function one of the pipeline's Prefect tasks."""
+
+import functools
+from collections import deque
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from prefect import Task, task
+from prefect.cache_policies import NO_CACHE
+from prefect.runtime import task_run
+from prefect.states import Completed
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+recent_task_runs: deque[str] = deque(maxlen=100)
+"""Their ids. A temporary server is kept up until it has recorded them."""
+
+
+def stage(name: str, run_name: str | None = None) -> Callable[[Callable[Parameters, Result]], Task[Parameters, Result]]:
+    """A result with `reused` set ends in the state Reused, so that the UI shows what was not done again."""
+
+    def decorate(function: Callable[Parameters, Result]) -> Task[Parameters, Result]:
+        @functools.wraps(function)
+        def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
+            if task_run.id:
+                recent_task_runs.append(task_run.id)
+            result = function(*args, **kwargs)
+            reused = getattr(result, "reused", False)
+            return Completed(name="Reused", message="Found in the store.", data=result) if reused else result
+
+        # The store decides what is done, so Prefect neither caches nor keeps results.
+        return task(run, name=name, task_run_name=run_name or name, cache_policy=NO_CACHE, persist_result=False)
+
+    return decorate

@@ -1,0 +1,25 @@
+"""Stage 4: trains a bounded number of steps from the latest commit."""
+
+from ..core.records import Record
+from .control.agenda import Bounds, load
+from .control.job import Job
+from .stage import stage
+from .trainer.protocol import Train
+
+
+class Chunk(Record):
+    """Steps that are in the trainer's memory, and not yet in the store."""
+
+    after_step: int
+    step: int
+
+
+@stage("train-chunk", "train-chunk {bounds.after_step}-{bounds.until_step}")
+def train_chunk(job: Job, bounds: Bounds) -> Chunk:
+    if job.writer.is_fenced(job.store):
+        raise job.writer.fenced()
+    load(job, job.state.latest)
+    limit = job.stop.seconds_left(job.state.upload_seconds)
+    job.stop.out_of_time = job.trainer.ask(Train(bounds.until_step, bounds.seconds, limit)).out_of_time
+    job.require_claim()
+    return Chunk(after_step=bounds.after_step, step=bounds.after_step + len(job.rows))

@@ -1,0 +1,69 @@
+"""The messages between the flow's process and the trainer. None of them holds a tensor."""
+
+from typing import NamedTuple
+
+from ...core.config import Config
+from ...core.records import Machine
+from ...storage.run.state import Checkpoint, Plan
+
+
+class Load(NamedTuple):
+    """Hold this checkpoint, or with None the initial weights. Answered with Loaded."""
+
+    config: Config
+    plan: Plan
+    checkpoint: Checkpoint | None
+    previous: Machine | None
+
+
+class Loaded(NamedTuple):
+    machine: Machine
+    parameters: int
+
+
+class Train(NamedTuple):
+    """Answered with Trained, after a StepRow for each step."""
+
+    until_step: int
+    seconds: float
+    """No step starts after this, though the first always does."""
+    limit_seconds: float
+    """No step starts that would end after this."""
+
+
+class Trained(NamedTuple):
+    out_of_time: bool
+
+
+class Save(NamedTuple):
+    """Upload what is in memory as this checkpoint. Answered with Saved."""
+
+    checkpoint_id: str
+
+
+class Evaluate(NamedTuple):
+    """Answered with an Evaluation, or with None if it was cut short."""
+
+    limit_seconds: float
+
+
+class Halt(NamedTuple):
+    """End training or evaluation, now and from now on, at the next step. Saving goes on."""
+
+
+class Alive(NamedTuple):
+    """Some progress was made."""
+
+
+class Note(NamedTuple):
+    level: int
+    text: str
+
+
+class Reply(NamedTuple):
+    """The last message for a request: its result, or the error to raise."""
+
+    value: object
+
+
+Request = Load | Train | Save | Evaluate
