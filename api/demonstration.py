@@ -24,9 +24,9 @@ data:
   train: stdlib.jsonl
   validation: 0.02
 tokenizer: {vocab_size: 2048}
-model: {size: nano}
-train: {steps: 500, seq_len: 128, batch_tokens: 2048}
-chunk: {steps: 125}
+model: {size: nano, layers: 3}
+train: {steps: 300, seq_len: 128, batch_tokens: 2048}
+chunk: {steps: 100}
 evaluate:
   tokens: 32k
   prompts: ["def parse(", "class File", "import os\\n"]

@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import sys
+from collections.abc import Callable
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
@@ -17,12 +18,13 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_value",
 )
-for title, commands in {
-    "Train": (training.demo, training.prepare, training.train),
-    "Look": (inspection.status, inspection.metrics, inspection.batch),
-    "Use": (models.evaluate, models.sample),
-    "Trust": (repair.verify, repair.rollback, repair.drill),
-}.items():
+_COMMANDS: dict[str, list[Callable[..., int | None]]] = {
+    "Train": [training.demo, training.prepare, training.train],
+    "Look": [inspection.status, inspection.metrics, inspection.batch],
+    "Use": [models.evaluate, models.sample],
+    "Trust": [repair.verify, repair.rollback, repair.drill],
+}
+for title, commands in _COMMANDS.items():
     group = Group.create_ordered(title)
     for place, command in enumerate(commands):
         app.command(command, group=group, sort_key=place)

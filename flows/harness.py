@@ -24,7 +24,7 @@ _STATE_NAMES = {"bound": "Stopped", "signal": "Stopped", "time_limit": "Stopped"
 
 
 class _RunFlow(Flow[Parameters, Result]):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         urls.refuse_secrets(repr((args, kwargs)))  # Prefect would record them as parameters
         with prefect_server():
             return super().__call__(*args, **kwargs)

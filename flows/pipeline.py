@@ -14,10 +14,14 @@ from ..tasks.train_chunk import train_chunk
 from .harness import ended, holding, run_flow
 
 
+def prepare_data(job: Job) -> object:
+    return fingerprint(job, pack(job, tokenize(job)))
+
+
 def train(job: Job) -> None:
     """The pipeline. Each stage finds its finished work in the store, and does only the rest."""
     job.trainer.start()
-    previous: object = fingerprint(job, pack(job, tokenize(job)))
+    previous = prepare_data(job)
     while has_work(job):
         with recovering(job):
             if bounds := next_chunk(job):
@@ -87,5 +91,5 @@ def prepare(target: str, overrides: dict[str, Any] | None = None, amend: bool = 
         amend: Accept and record a change to the run's contract.
     """
     with holding(Request(target=target, overrides=overrides or {}, purpose="prepare", amend=amend)) as job:
-        fingerprint(job, pack(job, tokenize(job)))
+        prepare_data(job)
     return ended(job)

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from prefect import Task, task
+from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import task_run
 from prefect.states import Completed
@@ -30,6 +30,6 @@ def stage(name: str, run_name: str | None = None) -> Callable[[Callable[Paramete
             return Completed(name="Reused", message="Found in the store.", data=result) if reused else result
 
         # The store decides what is done, so Prefect neither caches nor keeps results.
-        return task(run, name=name, task_run_name=run_name or name, cache_policy=NO_CACHE, persist_result=False)
+        return Task(run, name=name, task_run_name=run_name or name, cache_policy=NO_CACHE, persist_result=False)
 
     return decorate

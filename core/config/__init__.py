@@ -1,8 +1,9 @@
 """The config schema. `loading` reads it from YAML and `contract` compares two of them."""
 
 from .data import Data, Reading, Source, TrainedTokenizer
+from .log import Log
 from .recipe import Model, Optimizer, Schedule, Train
-from .schema import Chunk, Config, Evaluate, Hardware, Keep, Log
+from .schema import Chunk, Config, Evaluate, Hardware, Keep
 
 __all__ = [
     "Chunk",

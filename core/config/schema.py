@@ -8,6 +8,7 @@ from ..presets import SIZES, round_up, scale_for
 from ..units import parse_count
 from .data import Data, TokenizerChoice
 from .fields import Count, CountOrAll, CountOrAuto, CountOrZero, NonNegative, Positive, Section, Text, as_list
+from .log import Log
 from .recipe import Model, Train
 
 
@@ -68,13 +69,6 @@ class Keep(Section):
     every_steps: Count | None = None
     milestones: Annotated[tuple[Count, ...], BeforeValidator(as_list)] = ()
     """Steps whose checkpoints are kept."""
-
-
-class Log(Section):
-    every_seconds: NonNegative = 10.0
-    """Time between progress lines, where there is no terminal for a progress bar."""
-    format: Literal["text", "json"] = "text"
-    """With `json`, each line of the log is one object."""
 
 
 class Config(Section):

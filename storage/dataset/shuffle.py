@@ -54,4 +54,5 @@ class Shuffle:
         # A last, partial block keeps its place, so that all the others are the same size.
         full = block < (full_blocks := self.rows // self.rows_per_block)
         block[full] = _permutation(full_blocks, f"{self.key}/{epoch}")[block[full]]
-        return block * self.rows_per_block + row
+        rows: NDArray[np.int64] = block * self.rows_per_block + row
+        return rows

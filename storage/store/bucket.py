@@ -47,7 +47,9 @@ class Bucket:
 
     def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
         with self._errors(path):
-            return bytes(self._s3.cat_file(f"{self._bucket}/{self._prefix}{path}", start=start, end=end))
+            # With more concurrency s3fs first asks for the size, which doubles the requests.
+            key = f"{self._bucket}/{self._prefix}{path}"
+            return bytes(self._s3.cat_file(key, start=start, end=end, max_concurrency=1))
 
     def write(self, path: str, data: bytes) -> None:
         self._call("put_object", path, Body=data)

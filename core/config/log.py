@@ -1,0 +1,12 @@
+"""Settings for what a run prints and where else it reports."""
+
+from typing import Literal
+
+from .fields import NonNegative, Section
+
+
+class Log(Section):
+    every_seconds: NonNegative = 10.0
+    """Time between progress lines, where there is no terminal for a progress bar."""
+    format: Literal["text", "json"] = "text"
+    """With `json`, each line of the log is one object."""

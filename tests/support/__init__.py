@@ -1,0 +1,1 @@
+"""Servers, configs and fault injection for the tests."""

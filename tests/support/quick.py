@@ -1,0 +1,63 @@
+"""Runs the real stages in one process, with no Prefect engine and no child process, for tests that need many runs."""
+
+import inspect
+from concurrent.futures import Future
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from prefect import Task
+
+from milepost.core.records import StepRow
+from milepost.flows import pipeline
+from milepost.tasks.trainer.worker import Worker
+
+
+class LocalTrainer:
+    def __init__(self, should_halt, on_row, *_):
+        self._should_halt, self._on_row = should_halt, on_row
+        self._worker = None
+
+    def start(self):
+        pass
+
+    def close(self):
+        self._worker = None
+
+    def ask(self, request):
+        self._worker = self._worker or Worker(self._receive)
+        return self._worker.handle(request)
+
+    def _receive(self, message):
+        if isinstance(message, StepRow):
+            self._on_row(message)
+        if self._should_halt():
+            self._worker.halted.set()
+
+
+def _call(task, *arguments, wait_for=None):
+    return inspect.unwrap(task.fn)(*arguments)
+
+
+def _submit(task, *arguments):
+    future = Future()
+    try:
+        future.set_result(_call(task, *arguments))
+    except Exception as error:
+        future.set_exception(error)
+    return SimpleNamespace(result=future.result, wait=lambda: None)
+
+
+def _launch(job):
+    (pipeline.prepare_data if job.request.purpose == "prepare" else pipeline.train)(job)
+
+
+@contextmanager
+def in_one_process():
+    with (
+        patch.object(Task, "__call__", _call),
+        patch.object(Task, "submit", _submit),
+        patch("milepost.flows.launch.launch", _launch),
+        patch("milepost.tasks.control.job.Trainer", LocalTrainer),
+    ):
+        yield

@@ -1,0 +1,85 @@
+"""Tiny configs on real text, and ways to compare and copy runs."""
+
+import functools
+import json
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from milepost import api
+from milepost.core.config.loading import merge, nest
+from milepost.storage.store import open_store
+
+# Python's language reference, which every installation has.
+DOCUMENTS = list(
+    dict.fromkeys(part for name in sorted(topics)[:12] for part in topics[name].split("\n\n") if len(part) > 80)
+)
+
+TINY = {
+    "run": "run",
+    "data": {"train": "corpus.jsonl", "validation": 0.05},
+    "tokenizer": "bytes",
+    "model": {"layers": 2, "hidden": 32, "heads": 2, "kv_heads": 1, "ffn": 64},
+    "train": {"steps": 40, "seq_len": 32, "batch_tokens": 128, "schedule": {"warmup_steps": 4}},
+    "chunk": {"outage_minutes": 0.5},
+    "evaluate": {"tokens": 256},
+    "hardware": {"device": "cpu"},
+    "log": {"every_seconds": 0},
+}
+
+
+def write_jsonl(path, texts):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def write_config(folder, overrides=None, name="config.yaml", **top_level):
+    """TINY with changes such as {"train.steps": 8}, beside its corpus."""
+    if not (folder / "corpus.jsonl").exists():
+        write_jsonl(folder / "corpus.jsonl", DOCUMENTS)
+    (folder / name).write_text(json.dumps(merge(TINY, nest((overrides or {}) | top_level)), default=str))
+    return folder / name
+
+
+def result_of(run):
+    """What must not depend on interruptions."""
+    rows = [(row.step, row.loss, row.lr, row.grad_norm, row.tokens, row.skipped) for row in api.metrics(run)]
+    return api.status(run).weights_sha256, rows
+
+
+def unbroken(overrides=None):
+    """The result of TINY with `overrides`, trained in a single chunk."""
+    return _unbroken(json.dumps(overrides or {}, default=str))
+
+
+@functools.cache
+def _unbroken(overrides):
+    from .quick import in_one_process
+
+    with tempfile.TemporaryDirectory() as folder, in_one_process():
+        config = write_config(Path(folder), json.loads(overrides) | {"chunk.steps": 10**6})
+        api.train(config)
+        return result_of(config)
+
+
+def files_of(url, folder=""):
+    """Every file of a folder or prefix, with its bytes."""
+    store, files = open_store(str(url)), {}
+    for name in store.names(folder):
+        files |= files_of(url, folder + name) if name.endswith("/") else {folder + name: store.read(folder + name)}
+    return files
+
+
+def copy_files(source, target, keep=lambda path: True):
+    store = open_store(str(target))
+    for path, data in files_of(source).items():
+        if keep(path):
+            store.write(path, data)
+
+
+def flip_a_byte(url, path):
+    store = open_store(str(url))
+    data = bytearray(store.read(path))
+    data[len(data) // 2] ^= 1
+    store.write(path, bytes(data))
