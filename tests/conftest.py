@@ -83,6 +83,15 @@ def quick():
 
 
 @pytest.fixture
+def real_trainer():
+    """Runs the stages in this process without Prefect, and the trainer in a child."""
+    from support.quick import without_prefect
+
+    with without_prefect():
+        yield
+
+
+@pytest.fixture
 def cli(quick, capsys):
     """Calls the command line in this process."""
     import logging

@@ -21,7 +21,7 @@ class Request(Record):
     time_limit: str | None = None
     take_over: bool = False
     amend: bool = False
-    asked_at: float = Field(default_factory=time.time)
+    asked_at: float = Field(default_factory=lambda: time.time())
     """When the time limit starts."""
 
 

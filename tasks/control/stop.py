@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ...core.errors import BadInputError
@@ -26,7 +26,7 @@ class StoppedError(Exception):
 
 
 class Stop:
-    def __init__(self, request: Request, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, request: Request) -> None:
         for name in ("stop_after_steps", "stop_after_chunks"):
             if (bound := getattr(request, name)) is not None and bound < 1:
                 raise BadInputError(f"{name} is {bound}.", "Give a positive number, or leave it out.")
@@ -35,7 +35,6 @@ class Stop:
         self.warning: signal.Signals | None = None
         self.paused = False
         self.out_of_time = False
-        self._clock = clock
         self._deadline = _deadline(request)
 
     @property
@@ -51,7 +50,7 @@ class Stop:
 
     def seconds_left(self, upload_seconds: float = 0.0) -> float:
         """For work after which an upload that last took `upload_seconds` must still fit."""
-        return self._deadline - self._clock() - _EXIT_SECONDS - _UPLOAD_MARGIN * upload_seconds
+        return self._deadline - time.time() - _EXIT_SECONDS - _UPLOAD_MARGIN * upload_seconds
 
     def count_chunk(self, steps: int) -> None:
         self.steps_left -= steps

@@ -53,11 +53,16 @@ def _launch(job):
 
 
 @contextmanager
-def in_one_process():
+def without_prefect():
     with (
         patch.object(Task, "__call__", _call),
         patch.object(Task, "submit", _submit),
         patch("milepost.flows.launch.launch", _launch),
-        patch("milepost.tasks.control.job.Trainer", LocalTrainer),
     ):
+        yield
+
+
+@contextmanager
+def in_one_process():
+    with without_prefect(), patch("milepost.tasks.control.job.Trainer", LocalTrainer):
         yield

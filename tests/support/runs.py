@@ -8,6 +8,7 @@ from pydoc_data.topics import topics
 
 from milepost import api
 from milepost.core.config.loading import merge, nest
+from milepost.storage.run import ledger
 from milepost.storage.store import open_store
 
 # Python's language reference, which every installation has.
@@ -83,3 +84,25 @@ def flip_a_byte(url, path):
     data = bytearray(store.read(path))
     data[len(data) // 2] ^= 1
     store.write(path, bytes(data))
+
+
+def entries_of(run):
+    store = open_store(str(run))
+    return [read.entry for read in ledger.entries(store, ledger.read_head(store)) if read]
+
+
+def garbage_in(run):
+    """Files that the ledger does not account for."""
+    entries = entries_of(run)
+    kept = {checkpoint.id for entry in entries[-2:] for checkpoint in entry.state.checkpoints}
+    committed = {f"metrics/{entry.checkpoint.id}.json" for entry in entries if entry.checkpoint}
+    return [
+        path
+        for path in files_of(run)
+        if not (path.startswith(("ledger/", "data/")) or path in committed or path.split("/")[1] in kept)
+    ]
+
+
+def checkpoint_file(run, step, name):
+    checkpoint = next(kept for kept in entries_of(run)[-1].state.checkpoints if kept.step == step)
+    return f"checkpoints/{checkpoint.id}/{name}"

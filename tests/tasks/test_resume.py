@@ -7,6 +7,7 @@ from milepost import api
 from milepost.storage.dataset.blocks import cache_folder
 from support.processes import is_gone, wait_until
 from support.runs import copy_files, result_of, unbroken, write_config
+from support.trainer_faults import Fault
 
 ADAMW = {"train.optimizer.name": "adamw", "train.optimizer.lr": 0.003, "model.tie_embeddings": True}
 
@@ -30,15 +31,16 @@ def test_chunks_of_any_size_give_the_same_result(quick, tmp_path, place, chunk_s
 
 def test_a_sigkill_and_a_restart_from_the_url_alone_give_the_same_result(start, tmp_path, place):
     home = tmp_path / "home"
-    first = start("train", write_config(home, {"chunk.steps": 7}, run=place))
-    first.await_log("Step 10/40")
+    fault = Fault(tmp_path, "wait", step=18)
+    first = start("train", write_config(home, {"chunk.steps": 7}, run=place), env=fault.env)
+    fault.await_strike(first)
     trainers = first.trainers()
     first.signal(signal.SIGKILL)
     assert first.result().code == -signal.SIGKILL
     wait_until(lambda: all(map(is_gone, trainers)))
     status = api.status(place)
     assert status.state == "interrupted"
-    assert 7 <= status.step < 40
+    assert status.step == 14
 
     shutil.rmtree(home)
     shutil.rmtree(cache_folder(), ignore_errors=True)

@@ -1,0 +1,73 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from milepost.core.records import Sampling
+from milepost.model.network.generation import choose, generate
+from milepost.model.network.loss import summed_loss
+from support.networks import VOCABULARY, in_transformers_names, learner_for, random_batch, transformers_twin
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model.qk_norm": False},
+        {"model.qk_norm": False, "model.tie_embeddings": True, "model.kv_heads": 4, "model.rope_theta": 500_000},
+        {"model.qk_norm": True},
+    ],
+    ids=["llama", "tied-llama", "qwen3"],
+)
+def test_logits_and_gradients_equal_those_of_transformers(options):
+    learner = learner_for(options)
+    twin = transformers_twin(learner)
+    rows, targets, _ = map(torch.from_numpy, random_batch(rows=20, masked=True))  # more than one piece of the loss
+
+    expected = twin(rows[:, :-1]).logits
+    torch.testing.assert_close(learner.network(rows[:, :-1]), expected, atol=2e-5, rtol=1e-5)
+
+    expected_loss = F.cross_entropy(expected.flatten(0, 1), targets.flatten())
+    loss = learner.network(rows[:, :-1], targets) / (targets >= 0).sum()
+    torch.testing.assert_close(loss, expected_loss)
+    (expected_loss + loss).backward()
+    ours = in_transformers_names({name: weight.grad for name, weight in learner.weights.items()}, learner.config.model)
+    torch.testing.assert_close(ours, {name: w.grad for name, w in twin.named_parameters()}, atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_loss_in_half_precision_stays_near_fp32(dtype):
+    torch.manual_seed(0)
+    hidden, head = torch.randn(40, 16, requires_grad=True), torch.randn(50, 16, requires_grad=True)
+    targets = torch.randint(50, (40,))
+    expected = torch.autograd.grad(F.cross_entropy(hidden @ head.T, targets, reduction="sum"), (hidden, head))
+    with torch.autocast("cpu", dtype):
+        loss = summed_loss(hidden, head, targets)
+    torch.testing.assert_close(torch.autograd.grad(loss, (hidden, head)), expected, atol=0.1, rtol=0.05)
+
+
+def test_isolated_documents_give_the_logits_that_each_has_alone():
+    network, ids = learner_for().network, torch.from_numpy(random_batch(rows=1, seq_len=15)[0])
+    together = network(ids, documents=(torch.arange(16) >= 6)[None].long())
+    torch.testing.assert_close(together, torch.cat([network(ids[:, :6]), network(ids[:, 6:])], 1), atol=1e-4, rtol=0)
+
+
+def test_greedy_generation_with_the_cache_equals_that_of_transformers():
+    learner, prompt = learner_for(), [5, 9, 2]
+    ours = generate(learner.network, prompt, Sampling(max_tokens=20, temperature=0), context=32, vocabulary=VOCABULARY)
+    theirs = transformers_twin(learner).generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)
+    assert prompt + list(ours) == theirs[0].tolist()
+
+
+def test_generation_goes_on_past_the_context_and_never_picks_padding():
+    sampling = Sampling(max_tokens=50, temperature=5, top_k=0)
+    tokens = list(generate(learner_for().network, list(range(20)), sampling, context=8, vocabulary=30))
+    assert len(tokens) == 50
+    assert max(tokens) < 30
+
+
+@pytest.mark.parametrize(
+    ("options", "possible"),
+    [({"top_k": 2}, {1, 3}), ({"top_p": 0.85}, {1, 3, 0}), ({"top_p": 0.1}, {1}), ({"top_k": 0}, {0, 1, 2, 3})],
+)
+def test_top_k_and_top_p_limit_the_choice(options, possible):
+    logits, generator = torch.tensor([0.2, 0.4, 0.1, 0.3]).log(), torch.Generator().manual_seed(0)
+    assert {choose(logits, Sampling(temperature=1, **options), generator) for _ in range(200)} == possible

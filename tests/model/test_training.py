@@ -1,0 +1,119 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from milepost.core.config import Schedule
+from milepost.core.records import GuardState
+from milepost.model.training.guard import judge
+from milepost.model.training.muon import Muon, orthogonalise
+from milepost.model.training.schedule import rate_factor
+from support.networks import in_transformers_names, learner_for, random_batch, transformers_twin
+
+ADAMW = {"train.optimizer": {"name": "adamw", "lr": 1e-3, "eps": 1e-4}, "train.schedule.warmup_steps": 0}
+
+
+def step(learner, batch, number=1):
+    return learner.step(number, 100, *batch, on_pass=lambda: None)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("micro_batch_rows", [1, 4])
+def test_accumulation_equals_one_large_batch(micro_batch_rows, masked):
+    sized = ADAMW | {"train.batch_tokens": 6 * 32}
+    whole = learner_for(sized | {"hardware.micro_batch_rows": 6})
+    cut = learner_for(sized | {"hardware.micro_batch_rows": micro_batch_rows})
+    batch = random_batch(rows=6, masked=masked)
+    assert step(cut, batch) == pytest.approx(step(whole, batch), rel=1e-5)
+    # After one step, AdamW's first moment is the gradient times a constant.
+    torch.testing.assert_close(cut.optimizer.state, whole.optimizer.state, atol=1e-8, rtol=1e-4)
+
+
+def test_adamw_steps_equal_those_of_torch_on_transformers():
+    learner = learner_for(ADAMW | {"train.schedule.name": "constant"})
+    twin = transformers_twin(learner)
+    decayed = [weight for name, weight in twin.named_parameters() if "proj" in name]
+    others = [weight for name, weight in twin.named_parameters() if "proj" not in name]
+    groups = [{"params": decayed, "weight_decay": 0.1}, {"params": others, "weight_decay": 0}]
+    optimizer = torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95), eps=1e-4)
+    for number in range(1, 4):
+        batch = random_batch(seed=number)
+        rows, targets, _ = map(torch.from_numpy, batch)
+        F.cross_entropy(twin(rows[:, :-1]).logits.flatten(0, 1), targets.flatten()).backward()
+        norm = torch.nn.utils.clip_grad_norm_(twin.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert step(learner, batch, number).grad_norm == pytest.approx(float(norm), rel=1e-5)
+        assert norm > 1
+    ours = in_transformers_names(learner.weights, learner.config.model)
+    torch.testing.assert_close(ours, dict(twin.named_parameters()), atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
+def test_orthogonalising_keeps_directions_and_levels_singular_values(shape):
+    torch.manual_seed(0)
+    matrices = torch.randn(3, *shape)
+    left, _, right = torch.linalg.svd(matrices, full_matrices=False)
+    in_their_basis = left.mT @ orthogonalise(matrices) @ right.mT
+    torch.testing.assert_close(in_their_basis, torch.eye(16).expand(3, -1, -1), atol=0.35, rtol=0)
+
+
+def test_muon_on_a_fused_matrix_follows_that_of_torch_on_its_parts():
+    torch.manual_seed(0)
+    fused = torch.zeros(40, 16)
+    parts = [torch.zeros(32, 16), torch.zeros(8, 16)]
+    ours = Muon({"w": fused}, {"w": [32, 8]}, torch.float32)
+    theirs = torch.optim.Muon(parts, lr=0.02, momentum=0.95, weight_decay=0.5)
+    for _ in range(3):
+        fused.grad = torch.randn(40, 16)
+        parts[0].grad, parts[1].grad = fused.grad.clone().split([32, 8])
+        ours.step(lr=0.02, momentum=0.95, weight_decay=0.5)
+        theirs.step()
+    assert (fused - torch.cat(parts)).norm() < 0.03 * fused.norm()  # torch iterates in bf16
+
+
+def test_a_batch_without_targets_changes_nothing():
+    learner, (rows, targets, documents) = learner_for(), random_batch()
+    assert step(learner, (rows, targets * 0 - 100, documents)).skipped == "no targets"
+    torch.testing.assert_close(learner.weights, learner_for().weights, atol=0, rtol=0)
+
+
+def cosine(x):
+    return (1 + math.cos(math.pi * x)) / 2
+
+
+W, T, R, D = 10, 200, 0.1, 160
+
+
+@pytest.mark.parametrize(
+    ("settings", "formula"),
+    [
+        ({"name": "constant"}, lambda s: 1),
+        ({"name": "linear"}, lambda s: max(R, 1 - (s - W) / (T - W) * (1 - R))),
+        ({"name": "cosine"}, lambda s: R + (1 - R) * cosine((s - W) / (T - W))),
+        ({"decay_ratio": 0.2, "decay_shape": "cosine"}, lambda s: R + (1 - R) * cosine(max(0, s - D) / (T - D))),
+        ({"decay_ratio": 0.9}, lambda s: 1 - (1 - R) * max(0, s - 20) / 180),
+    ],
+)
+@pytest.mark.parametrize("warmup", [{"warmup_steps": W}, {"warmup_ratio": W / T}])
+def test_each_schedule_equals_its_formula(settings, formula, warmup):
+    schedule = Schedule(min_lr_ratio=R, **warmup, **settings)
+    expected = [(s + 1) / W if s < W else formula(s) for s in range(T)]
+    assert [rate_factor(schedule, s + 1, T) for s in range(T)] == pytest.approx(expected, abs=1e-12)
+
+
+def test_spikes_are_skipped_only_on_request_and_do_not_enter_the_statistics():
+    train, state = learner_for({"train.spike_sigmas": 6}).config.train, GuardState()
+    for number in range(30):
+        state, skipped = judge(state, train, 3 + 0.1 * (number % 2), 1 + 0.1 * (number % 3), scaled=False)
+        assert skipped is None
+    after, skipped = judge(state, train, 9.0, 1.0, scaled=False)
+    assert (skipped, after) == ("loss spike", state.replace(skipped_in_a_row=1))
+    assert judge(state, train, 3.0, 50.0, scaled=False)[1] == "gradient spike"
+    assert judge(state, learner_for().config.train, 9.0, 50.0, scaled=False)[1] is None
+
+
+def test_an_fp16_overflow_halves_the_scale_without_counting_as_divergence():
+    state, skipped = judge(GuardState(), learner_for().config.train, 3.0, math.inf, scaled=True)
+    assert (skipped, state.loss_scale, state.skipped_in_a_row) == ("fp16 overflow", 2**15, 0)

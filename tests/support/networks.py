@@ -1,0 +1,84 @@
+"""Small networks, and their twins in transformers."""
+
+import numpy as np
+import torch
+
+from milepost.core.config import Config
+from milepost.core.config.loading import merge, nest
+from milepost.model.training.hardware import detect
+from milepost.model.training.learner import Learner
+
+from .runs import TINY
+
+VOCABULARY = 96
+
+
+def learner_for(overrides=None):
+    """With random weights everywhere: zeroed outputs and unit norms would hide mistakes."""
+    base = {"model.vocab_size": VOCABULARY, "model.heads": 4, "model.kv_heads": 2}
+    config = Config.model_validate(merge(TINY, nest(base | (overrides or {}))))
+    learner = Learner(config, detect(config))
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for weight in learner.weights.values():
+            weight.copy_(torch.randn(weight.shape, generator=generator) * 0.2 + (weight.ndim == 1))
+    return learner
+
+
+def random_batch(rows=4, seq_len=32, seed=0, masked=False):
+    chance = np.random.default_rng(seed)
+    ids = chance.integers(0, VOCABULARY, (rows, seq_len + 1))
+    targets = ids[:, 1:].copy()
+    if masked:  # from nearly all of a row to none of it
+        targets[chance.random(targets.shape) < np.linspace(0.1, 1, rows)[:, None]] = -100
+    return ids, targets, np.zeros_like(targets)
+
+
+def in_transformers_names(tensors, model):
+    renamed = {}
+    for name, tensor in tensors.items():
+        for ours, theirs in {
+            "embedding": "model.embed_tokens",
+            "head": "lm_head",
+            "blocks": "model.layers",
+            "attention_norm": "input_layernorm",
+            "ffn_norm": "post_attention_layernorm",
+            "attention.": "self_attn.",
+            "ffn.": "mlp.",
+            ".out.": ".o_proj.",
+            ".down.": ".down_proj.",
+        }.items():
+            name = name.replace(ours, theirs)
+        if ".qkv." in name:
+            parts = tensor.split([model.hidden, *[model.kv_heads * model.head_width] * 2])
+            renamed |= {name.replace("qkv", f"{letter}_proj"): part for letter, part in zip("qkv", parts, strict=True)}
+        elif ".gate_up." in name:
+            parts = zip(("gate_proj", "up_proj"), tensor.chunk(2), strict=True)
+            renamed |= {name.replace("gate_up", half): part for half, part in parts}
+        else:
+            renamed["model.norm.weight" if name == "norm.weight" else name] = tensor
+    return renamed
+
+
+def transformers_twin(learner):
+    import transformers
+
+    model = learner.config.model
+    kind = transformers.Qwen3Config if model.qk_norm else transformers.LlamaConfig
+    twin = transformers.AutoModelForCausalLM.from_config(
+        kind(
+            vocab_size=model.vocab_size,
+            hidden_size=model.hidden,
+            intermediate_size=model.ffn,
+            num_hidden_layers=model.layers,
+            num_attention_heads=model.heads,
+            num_key_value_heads=model.kv_heads,
+            head_dim=model.head_width,
+            rms_norm_eps=model.norm_eps,
+            rope_parameters={"rope_type": "default", "rope_theta": model.rope_theta},
+            tie_word_embeddings=model.tie_embeddings,
+        )
+    )
+    missing, unexpected = twin.load_state_dict(in_transformers_names(learner.weights, model), strict=False)
+    assert (missing, unexpected) == (["lm_head.weight"] * model.tie_embeddings, [])
+    return twin
