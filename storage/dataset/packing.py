@@ -9,8 +9,9 @@ from ..tokenizer.tokenizer import Tokenizer
 from .manifest import Dataset
 from .pieces import Pieces, count_skipped
 from .shards import SHARD_FOLDER, Stream, StreamWriter
-from .split import Census, choose_split, divide, take_census
+from .split import Census, divide, take_census
 from .tokens import Tokens, dtype_for
+from .words import WordCounter
 
 
 def pack(
@@ -39,14 +40,19 @@ def pack(
         nonlocal done
         for run in pieces.tokens(keys):
             yield run
-            on_progress(done := done + len(run), total)
+            on_progress(done := min(done + len(run), total), total)
+
+    counter = WordCounter(tokenizer.spellings) if tokenizer else None
+    foreign = {file.key for file in corpus.files if file.holds_tokens}
 
     def pack_part(keys: list[str], share: float) -> tuple[Census, Stream, Stream]:
-        census = take_census(runs(keys), share)
-        kept, held_out = (StreamWriter(data, dtype_for(vocabulary), stored) for _ in range(2))
-        for tokens, is_held_out in divide(runs(keys), census, choose_split(census, share)):
-            (held_out if is_held_out else kept).add(tokens)
-        return census, kept.finish(), held_out.finish()
+        census = take_census(lambda: runs(keys), share)
+        words = counter if foreign.isdisjoint(keys) else None
+        train, validation = (StreamWriter(data, dtype_for(vocabulary), stored, words) for _ in range(2))
+        for kept, held_out in divide(runs(keys), census.held_out):
+            train.add(kept)
+            validation.add(held_out)
+        return census, train.finish(), validation.finish()
 
     train_keys, validation_keys = corpus.keys
     parts = [pack_part(keys, validation_share) for keys in train_keys]

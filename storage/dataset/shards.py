@@ -6,6 +6,7 @@ from collections.abc import Container
 from ...core.records import Record
 from ..store import Store, StoredFile
 from .tokens import Tokens, stored_size
+from .words import WordCounter
 
 BLOCK_TOKENS = 1 << 16
 SHARD_BLOCKS = 128
@@ -18,6 +19,8 @@ class Stream(Record):
 
     tokens: int
     targets: int
+    words: int | None = None
+    """Separated by white space, in the text that the tokens spell. None with tokens made elsewhere."""
     dtype: str
     block_tokens: int
     shard_blocks: int
@@ -44,10 +47,10 @@ def is_intact(block: int, data: bytes) -> bool:
 class StreamWriter:
     """Shards are named by content, so those in `stored` are not sent again."""
 
-    def __init__(self, data: Store, dtype: str, stored: Container[str]) -> None:
-        self._data, self._dtype, self._stored = data, dtype, stored
+    def __init__(self, data: Store, dtype: str, stored: Container[str], words: WordCounter | None = None) -> None:
+        self._data, self._dtype, self._stored, self._word_counter = data, dtype, stored, words
         self._waiting: list[Tokens] = []
-        self._tokens = self._targets = self._blocks = 0
+        self._tokens = self._targets = self._words = self._blocks = 0
         self._shard = bytearray()
         self._shards: list[StoredFile] = []
 
@@ -69,6 +72,7 @@ class StreamWriter:
         return Stream(
             tokens=self._tokens,
             targets=self._targets,
+            words=self._words if self._word_counter else None,
             dtype=self._dtype,
             block_tokens=BLOCK_TOKENS,
             shard_blocks=SHARD_BLOCKS,
@@ -78,6 +82,8 @@ class StreamWriter:
     def _add_block(self, tokens: Tokens) -> None:
         payload = tokens.to_bytes(self._dtype)
         self._shard += payload + _checksum(self._blocks, payload)
+        if self._word_counter:
+            self._words += self._word_counter.count(tokens.ids, continued=self._blocks > 0)
         self._blocks += 1
         self._targets += int(tokens.targets[1:].sum())
         if self._blocks % SHARD_BLOCKS == 0:

@@ -1,11 +1,12 @@
 """Chooses the validation tokens by the content of each document."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from array import array
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .tokens import Tokens
 
@@ -15,111 +16,66 @@ LONG_TOKENS = 1 << 20
 _DRAWS = 1 << 64
 
 
-def _stretches(runs: Iterable[Tokens]) -> Iterator[tuple[Tokens, bool]]:
-    """Cuts at the end of each document, and says whether the stretch ends one."""
-    for run in runs:
-        start = 0
-        for stop in (np.flatnonzero(run.ends) + 1).tolist():
-            yield run[start:stop], True
-            start = stop
-        if start < len(run):
-            yield run[start:], False
-
-
-class _Identity:
-    """The hash of a document, whatever the stretches it arrives in."""
-
-    def __init__(self) -> None:
-        self._hash = hashlib.sha256()
-
-    def update(self, stretch: Tokens) -> None:
-        self._hash.update(stretch.ids.astype("<u4") << 1 | stretch.targets)
-
-    def value(self) -> int:
-        return int.from_bytes(self._hash.digest())
-
-
-@dataclass
-class Census:
+class Census(NamedTuple):
     """What one pass over the documents learns."""
 
-    documents: int = 0
-    tokens: int = 0
-    content: int = 0
+    documents: int
+    content: int
     """The sum of the documents' hashes, which does not depend on their order."""
-    drawn_tokens: int = 0
-    """In the documents whose hash falls within the share."""
-    lowest: tuple[int, int] = (_DRAWS, 0)
-    """The lowest draw, and the tokens of the documents that have it."""
-    long_lengths: list[int] = field(default_factory=list)
+    held_out: NDArray[np.int64]
+    """The start and stop of each stretch of validation tokens, in one ascending list."""
 
 
-def take_census(runs: Iterable[Tokens], share: float) -> Census:
-    census, identity, length = Census(), _Identity(), 0
-    for stretch, ends_document in _stretches(runs):
-        identity.update(stretch)
-        length += len(stretch)
-        if not ends_document:
-            continue
-        census.documents += 1
-        census.tokens += length
-        census.content = (census.content + identity.value()) % (1 << 256)
-        if length > LONG_TOKENS:
-            census.long_lengths.append(length)
-        else:
-            draw = identity.value() % _DRAWS
-            census.drawn_tokens += length * (draw < share * _DRAWS)
-            if draw <= census.lowest[0]:
-                census.lowest = draw, length + census.lowest[1] * (draw == census.lowest[0])
-        identity, length = _Identity(), 0
-    return census
+def _documents(runs: Iterable[Tokens]) -> Iterator[tuple[int, int, int]]:
+    """The start, stop and hash of each document, whatever the runs it arrives in."""
+    digest, start, offset = hashlib.sha256(), 0, 0
+    for run in runs:
+        content, hashed = (run.ids.astype("<u4") << 1 | run.targets).data, 0
+        for stop in (np.flatnonzero(run.ends) + 1).tolist():
+            digest.update(content[hashed:stop])
+            yield start, offset + stop, int.from_bytes(digest.digest())
+            digest, start, hashed = hashlib.sha256(), offset + stop, stop
+        digest.update(content[hashed:])
+        offset += len(run)
 
 
-class Split(NamedTuple):
-    share: float
-    below: float | None
-    """Documents whose draw is below this are held out whole. None means that each gives its tail."""
+def take_census(runs: Callable[[], Iterable[Tokens]], share: float) -> Census:
+    """A document is held out if its hash falls within the share, so its copies all land on one side."""
 
-    def tail(self, length: int) -> int:
-        return min(length - 1, max(2, round(self.share * length))) if self.share else 0
+    def tail(start: int, stop: int) -> tuple[int, int]:
+        return max(start + 1, stop - max(2, round(share * (stop - start)))), stop
+
+    documents = content = stop = 0
+    drawn, lowest, lowest_draw = array("q"), array("q"), _DRAWS
+    for start, stop, digest in _documents(runs()):
+        documents, content = documents + 1, content + digest
+        if share and stop - start > LONG_TOKENS:
+            drawn.extend(tail(start, stop))
+        elif share:
+            if (draw := digest % _DRAWS) < share * _DRAWS:
+                drawn.extend((start, stop))
+            if draw < lowest_draw:
+                lowest, lowest_draw = array("q"), draw
+            if draw == lowest_draw:
+                lowest.extend((start, stop))
+
+    # With few documents the draw may take nothing or far too much. Then take one document, or every tail.
+    most = stop * min(max(5 * share, 0.1), (1 + share) / 2)
+    held_out = next((edges for edges in (drawn, lowest) if 0 < sum(edges[1::2]) - sum(edges[::2]) <= most), array("q"))
+    if share and not held_out:
+        held_out.extend(edge for start, stop, _ in _documents(runs()) for edge in tail(start, stop))
+    return Census(documents, content % (1 << 256), np.array(held_out, np.int64))
 
 
-def choose_split(census: Census, share: float) -> Split:
-    """With few documents the draw may take nothing or far too much. Then take one document, or tails."""
-    most = census.tokens * min(max(5 * share, 0.1), (1 + share) / 2)
-    if not share or (census.drawn_tokens <= most and (census.drawn_tokens or census.long_lengths)):
-        return Split(share, share * _DRAWS)
-    draw, tokens = census.lowest
-    return Split(share, draw + 1 if 0 < tokens <= most else None)
-
-
-def divide(runs: Iterable[Tokens], census: Census, split: Split) -> Iterator[tuple[Tokens, bool]]:
-    """The tokens in order, each stretch with whether it is for validation."""
-    long_lengths = iter(census.long_lengths)
-    waiting: list[Tokens] = []
-    waiting_tokens = 0
-    head_left = None  # of a long document, the training tokens still to come
-    for stretch, ends_document in _stretches(runs):
-        if head_left is None:
-            waiting.append(stretch)
-            waiting_tokens += len(stretch)
-            if not ends_document and waiting_tokens <= LONG_TOKENS:
-                continue
-            stretch, length = Tokens.join(waiting), waiting_tokens
-            waiting, waiting_tokens = [], 0
-            if length <= LONG_TOKENS and split.below is not None:
-                (identity := _Identity()).update(stretch)
-                yield stretch, identity.value() % _DRAWS < split.below
-                continue
-            length = next(long_lengths) if length > LONG_TOKENS else length
-            head_left = length - split.tail(length)
-        head, tail = stretch[:head_left], stretch[head_left:]
-        head_left -= len(head)
-        if len(head):
-            ends = head.ends.copy()
-            ends[-1] |= head_left == 0
-            yield Tokens(head.ids, ends, head.targets), False
-        if len(tail):
-            yield tail, True
-        if ends_document:
-            head_left = None
+def divide(runs: Iterable[Tokens], held_out: NDArray[np.int64]) -> Iterator[tuple[Tokens, Tokens]]:
+    """Each run's training tokens and validation tokens."""
+    offset = 0
+    for run in runs:
+        first, last = np.searchsorted(held_out, (offset, offset + len(run)), side="right")
+        edges = held_out[first:last] - offset
+        ends = run.ends.copy()
+        ends[edges - 1] = True  # a document that gives its tail ends early
+        is_held_out = np.repeat(np.arange(first, last + 1) % 2 == 1, np.diff(edges, prepend=0, append=len(run)))
+        whole = Tokens(run.ids, ends, run.targets)
+        yield whole[~is_held_out], whole[is_held_out]
+        offset += len(run)

@@ -8,7 +8,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from ..corpus.documents import Conversation, Passage
 from ..corpus.inventory import CorpusFile
 from ..corpus.reading import read_file, tally_for
-from .tokenizer import END_OF_TEXT, Tokenizer, TokenizerRecord
+from .tokenizer import BYTE_LETTERS, END_OF_TEXT, Tokenizer, TokenizerRecord
 
 SAMPLE_CHARACTERS = 32_000_000
 _SAMPLE_FILES = 4000
@@ -17,11 +17,7 @@ _LONGEST_WORD = 256  # training is quadratic in a word's length
 
 def bytes_tokenizer() -> Tokenizer:
     """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a document."""
-    # ByteLevel spells each printable byte as itself, and the others as the characters from 256 up.
-    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
-    spare = iter(range(256, 512))
-    vocabulary = {chr(byte) if chr(byte) in alphabet else chr(next(spare)): byte for byte in range(256)}
-    tokenizer = _byte_level(models.BPE(vocabulary, []))
+    tokenizer = _byte_level(models.BPE({letter: byte for byte, letter in enumerate(BYTE_LETTERS)}, []))
     tokenizer.add_special_tokens([END_OF_TEXT])
     return Tokenizer(TokenizerRecord(kind="bytes", definition=tokenizer.to_str(), end_of_text=256))
 

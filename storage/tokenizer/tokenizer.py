@@ -1,7 +1,6 @@
 """A tokenizer, and the form in which it is stored."""
 
 import base64
-import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -18,6 +17,16 @@ from ..store import Store, StoredFile, digest_of, seal
 END_OF_TEXT = "<|endoftext|>"
 
 Ids = NDArray[np.uint32]
+
+
+def _byte_letters() -> list[str]:
+    """ByteLevel spells each printable byte as itself, and the others as the characters from 256 up."""
+    alphabet, spare = set(tokenizers.pre_tokenizers.ByteLevel.alphabet()), iter(range(256, 512))
+    return [chr(byte) if chr(byte) in alphabet else chr(next(spare)) for byte in range(256)]
+
+
+BYTE_LETTERS = _byte_letters()
+_BYTE_OF_LETTER = {ord(letter): byte for byte, letter in enumerate(BYTE_LETTERS)}
 
 
 class TokenizerRecord(Record):
@@ -52,17 +61,14 @@ class Tokenizer:
         return self._engine.special_tokens()
 
     @cached_property
+    def spellings(self) -> list[bytes]:
+        """The text that each id stands for. Special tokens stand for none."""
+        spelt = self._engine.spellings() | dict.fromkeys(self.special_tokens.values(), b"")
+        return [spelt.get(token, b"") for token in range(self.vocabulary)]
+
+    @cached_property
     def byte_lengths(self) -> NDArray[np.int64]:
-        """How many bytes of text each id stands for. Special tokens stand for none."""
-        lengths = np.zeros(self.vocabulary, np.int64)
-        for token, piece in self._engine.pieces().items():
-            if self._engine.byte_level:
-                lengths[token] = len(piece)
-            else:
-                is_byte = re.fullmatch("<0x[0-9A-F]{2}>", piece)
-                lengths[token] = 1 if is_byte else len(piece.replace("▁", " ").encode())
-        lengths[list(self.special_tokens.values())] = 0
-        return lengths
+        return np.array([len(text) for text in self.spellings], np.int64)
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         if self.record.kind == "bytes":
@@ -90,10 +96,21 @@ class _HuggingFace:
     def __init__(self, definition: str) -> None:
         self._tokenizer = tokenizers.Tokenizer.from_str(definition)
         self._tokenizer.encode_special_tokens = True
-        self.byte_level = "ByteLevel" in json.dumps(json.loads(definition).get("decoder"))
+        self._decoder = repr(self._tokenizer.decoder)
 
     def pieces(self) -> dict[int, str]:
         return {token: piece for piece, token in self._tokenizer.get_vocab(with_added_tokens=True).items()}
+
+    def spellings(self) -> dict[int, bytes]:
+        def spell(piece: str) -> bytes:
+            if "ByteLevel" in self._decoder:
+                return piece.translate(_BYTE_OF_LETTER).encode("latin-1", "replace")
+            if "WordPiece" in self._decoder:
+                return (piece[2:] if piece.startswith("##") else f" {piece}").encode()
+            return _spell_piece(piece)
+
+        added = {token: piece.content.encode() for token, piece in self._tokenizer.get_added_tokens_decoder().items()}
+        return {token: spell(piece) for token, piece in self.pieces().items()} | added
 
     def special_tokens(self) -> dict[str, int]:
         added = self._tokenizer.get_added_tokens_decoder()
@@ -111,13 +128,14 @@ class _HuggingFace:
 
 
 class _SentencePiece:
-    byte_level = False
-
     def __init__(self, definition: str) -> None:
         self._model = open_sentencepiece(base64.b64decode(definition))
 
     def pieces(self) -> dict[int, str]:
         return {token: self._model.id_to_piece(token) for token in range(len(self._model))}
+
+    def spellings(self) -> dict[int, bytes]:
+        return {token: _spell_piece(piece) for token, piece in self.pieces().items()}
 
     def special_tokens(self) -> dict[str, int]:
         return {piece: token for token, piece in self.pieces().items() if self._model.is_control(token)}
@@ -133,6 +151,11 @@ class _SentencePiece:
 
     def decode(self, ids: list[int]) -> str:
         return str(self._model.decode([token for token in ids if token < len(self._model)]))
+
+
+def _spell_piece(piece: str) -> bytes:
+    is_byte = re.fullmatch("<0x([0-9A-F]{2})>", piece)
+    return bytes.fromhex(is_byte[1]) if is_byte else piece.replace("▁", " ").encode()
 
 
 def open_sentencepiece(model: bytes) -> Any:

@@ -1,0 +1,94 @@
+"""Prepares a corpus, and reads back what was packed."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from milepost import api
+from milepost.core.config import Data
+from milepost.storage.corpus.documents import Conversation
+from milepost.storage.corpus.inventory import list_sources, survey
+from milepost.storage.corpus.reading import read_file, tally_for
+from milepost.storage.dataset.blocks import BlockReader
+from milepost.storage.dataset.manifest import Dataset, read_manifest
+from milepost.storage.dataset.tokens import Tokens
+from milepost.storage.run import layout
+from milepost.storage.run.ledger import open_run
+from milepost.storage.run.state import Plan
+from milepost.storage.store import Store
+from milepost.storage.tokenizer.loading import load_tokenizer
+from milepost.tasks.control.target import run_of
+
+from .runs import write_config
+
+
+class Prepared(NamedTuple):
+    data: Store
+    plan: Plan
+    dataset: Dataset
+
+    @property
+    def summary(self):
+        return self.plan.dataset
+
+    @property
+    def tokenizer(self):
+        return self.dataset.open_tokenizer(self.data)
+
+    def tokens(self, stream):
+        reader = BlockReader(self.data, stream)
+        try:
+            return reader.read(0, stream.tokens) if stream.tokens else Tokens.join([])
+        finally:
+            reader.close()
+
+    def documents(self, streams=None):
+        """The ids of each document, its end-of-text token included."""
+        runs = map(self.tokens, streams or self.dataset.train + self.dataset.validation)
+        return [ids.tolist() for run in runs for ids in np.split(run.ids, np.flatnonzero(run.ends) + 1)[:-1]]
+
+    def texts(self, streams=None):
+        tokenizer = self.tokenizer
+        return [tokenizer.decode(ids[:-1]) for ids in self.documents(streams)]
+
+
+def opened(target):
+    store = run_of(str(target))
+    state = open_run(store)[1]
+    data = layout.data_store(store, state.config)
+    return Prepared(data, state.plan, read_manifest(data, state.plan.segments[-1].dataset))
+
+
+def prepare(folder, train="corpus.jsonl", overrides=None, **top_level):
+    api.prepare(config := write_config(folder, {"data.train": train} | (overrides or {}), **top_level))
+    return opened(config)
+
+
+def read_source(path, **options):
+    """The documents of a source, as text or as (role, content) pairs, and the count of what was left out."""
+    corpus = survey(list_sources(Data(train={"path": str(path), **options})))
+    documents, text, skipped = [], "", dict(corpus.passed_over)
+    for file in corpus.files:
+        for item in read_file(file, tally := tally_for(file)):
+            if isinstance(item, Conversation):
+                documents.append([tuple(turn) for turn in item.turns])
+                continue
+            text += item.text
+            if item.ends_document:
+                documents.append(text)
+                text = ""
+        skipped |= {reason: skipped.get(reason, 0) + count for reason, count in tally.skipped.items()}
+    return documents, skipped
+
+
+def hub_tokenizer(name):
+    """Ours, and the one that transformers makes of the same files."""
+    from huggingface_hub import hf_hub_download
+    from transformers import PreTrainedTokenizerFast
+
+    try:
+        hf_hub_download(name, "tokenizer.json")
+    except Exception as error:
+        pytest.skip(f"the Hugging Face Hub cannot be reached ({type(error).__name__})")
+    return load_tokenizer(name), PreTrainedTokenizerFast.from_pretrained(name)
