@@ -5,10 +5,14 @@ from ..core.records import DatasetSummary, Evaluation, StepRow
 from ..storage.run.status import Status
 from ..tasks.control.request import Outcome
 from .demonstration import Demo, demo
+from .deploying import Schedule, Serving, schedule, serve, unschedule
 from .drilling import Drill, drill
 from .inspection import BatchRows, batch, metrics, status
 from .models import evaluate, sample
+from .planning import RunPlan, plan
 from .repair import Verification, rollback, verify
+from .reporting import Report, report
+from .starting import init
 from .training import prepare, train
 
 __all__ = [
@@ -23,6 +27,10 @@ __all__ = [
     "Evaluation",
     "MilepostError",
     "Outcome",
+    "Report",
+    "RunPlan",
+    "Schedule",
+    "Serving",
     "Status",
     "StepRow",
     "StoreError",
@@ -31,11 +39,17 @@ __all__ = [
     "demo",
     "drill",
     "evaluate",
+    "init",
     "metrics",
+    "plan",
     "prepare",
+    "report",
     "rollback",
     "sample",
+    "schedule",
+    "serve",
     "status",
     "train",
+    "unschedule",
     "verify",
 ]

@@ -3,13 +3,13 @@
 import csv
 import sys
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
 from .. import api
 from ..core.errors import BadInputError
-from ..core.units import format_count, format_duration
+from ..core.units import format_bytes, format_count, format_duration
 from .options import Json, Run
 from .output import say, show_fields, show_json
 
@@ -24,8 +24,11 @@ def status(run: Run, /, *, as_json: Json = False) -> None:
         return
     of_total = f" of {found.total_steps:,}" if found.total_steps else ""
     ahead = f" committed, now at {found.live_step:,}" if (found.live_step or 0) > found.step else ""
+    total = sum(seconds for _, seconds in found.seconds)
     spent = [
-        f"{format_duration(seconds)} {name.replace('_', '-')}" for name, seconds in found.seconds if seconds >= 0.05
+        f"{format_duration(seconds)} {name.replace('_', '-')} ({seconds / total:.0%})"
+        for name, seconds in found.seconds
+        if seconds >= 0.05
     ]
     show_fields(
         {
@@ -101,3 +104,24 @@ def batch(run: Run, step: int, /, *, as_json: Json = False) -> None:
     for number, row in enumerate(found.rows):
         say(f"--- row {number + 1} of {len(found.rows)} ---")
         say(found.texts[number] if found.texts else " ".join(map(str, row)))
+
+
+def report(
+    run: Run,
+    /,
+    *more: Annotated[str, Parameter(help="Other runs to overlay.")],
+    output: Annotated[str, Parameter(name=["--output", "-o"])] = "report.html",
+    by: Literal["step", "tokens"] = "step",
+    as_json: Json = False,
+) -> None:
+    """Write one offline HTML page with curves, samples, interruptions and where the time went.
+
+    Args:
+        output: A file or an s3:// URL.
+        by: What the curves are plotted against.
+    """
+    written = api.report([run, *more], output, by=by)
+    if as_json:
+        show_json(written)
+    else:
+        say(f"Wrote {written.path} ({format_bytes(written.size)}).")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from cyclopts import App, CycloptsError, Group, Parameter
 
 from ..core.errors import RUN_AGAIN, BadInputError, MilepostError
-from . import inspection, models, repair, training
+from . import deploying, inspection, models, repair, starting, training
 from .output import set_up_logging, show_error
 
 app = App(
@@ -19,8 +19,9 @@ app = App(
     result_action="return_value",
 )
 _COMMANDS: dict[str, list[Callable[..., int | None]]] = {
-    "Train": [training.demo, training.prepare, training.train],
-    "Look": [inspection.status, inspection.metrics, inspection.batch],
+    "Train": [training.demo, starting.init, starting.plan, training.prepare, training.train],
+    "Run from Prefect": [deploying.serve, deploying.schedule],
+    "Look": [inspection.status, inspection.metrics, inspection.batch, inspection.report],
     "Use": [models.evaluate, models.sample],
     "Trust": [repair.verify, repair.rollback, repair.drill],
 }

@@ -1,39 +1,71 @@
 """What every flow needs around its tasks: a server, a name, logs, and a state that says how it ended."""
 
-import logging
+import functools
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any, ParamSpec, TypeVar, cast
 
-from prefect import Flow, get_run_logger
-from prefect.exceptions import MissingContextError
+from prefect import Flow, tags
+from prefect.context import FlowRunContext, TagsContext
 from prefect.runtime import flow_run
-from prefect.states import Completed
+from prefect.settings import PREFECT_FLOWS_HEARTBEAT_FREQUENCY, temporary_settings
+from prefect.states import Cancelled, Completed
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from ..core.text import printable
+from ..core.config.loading import nest
+from ..core.errors import BadInputError
 from ..storage.store import urls
 from ..tasks.control.job import Job, hold
 from ..tasks.control.request import Outcome, Request
+from ..tasks.control.stop import Stop, StoppedError
+from ..tasks.control.target import anchored, run_of
+from ..tasks.history.names import label
 from .deploy.temporary import prefect_server
+from .deploy.turns import turn
+from .logs import logging_to_prefect
+from .recording import cancelled_jobs, recording
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
+TAG = "milepost"
+HEARTBEAT_SECONDS = 30
+
 _STATE_NAMES = {"bound": "Stopped", "signal": "Stopped", "time_limit": "Stopped", "paused": "RunPaused"}
+
+
+class EarlyEnd(Exception):
+    """Ends a flow that has nothing to do, in a named state that is no failure."""
+
+    def __init__(self, name: str, message: str, outcome: Outcome | None = None) -> None:
+        super().__init__(message)
+        self.state = Completed(name=name, message=message, data=outcome)
 
 
 class _RunFlow(Flow[Parameters, Result]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         urls.refuse_secrets(repr((args, kwargs)))  # Prefect would record them as parameters
-        with prefect_server():
+        with prefect_server(), tags(TAG), temporary_settings({PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT_SECONDS}):
             return super().__call__(*args, **kwargs)
 
 
 def run_flow(name: str) -> Callable[[Callable[Parameters, Result]], Flow[Parameters, Result]]:
     def decorate(function: Callable[Parameters, Result]) -> Flow[Parameters, Result]:
+        @functools.wraps(function)
+        def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
+            try:
+                # A task with tags asks the server for a slot before it starts, which an outage would hold up.
+                with logging_to_prefect(), TagsContext(current_tags=set()):
+                    return function(*args, **kwargs)
+            except EarlyEnd as end:
+                return end.state
+            except StoppedError as stopped:  # before the claim
+                outcome = Outcome(reason=stopped.reason, status=None)
+                return Completed(name="Stopped", message="Stopped before anything was changed.", data=outcome)
+
         return _RunFlow(
-            function,
+            run,
             name=name,
             flow_run_name=_flow_run_name,
             description=(function.__doc__ or "").partition("\n")[0],
@@ -46,13 +78,42 @@ def run_flow(name: str) -> Callable[[Callable[Parameters, Result]], Flow[Paramet
 
 
 def _flow_run_name() -> str:
-    return f"{flow_run.flow_name} {urls.basename(str(next(iter(flow_run.parameters.values()))).rstrip('/'))}"
+    """Until the run is known: the target may be a config file."""
+    given = flow_run.parameters
+    return f"{flow_run.flow_name} {label(str(given.get('target') or given.get('run') or given.get('checkpoint')))}"
+
+
+def on_a_worker() -> bool:
+    context = FlowRunContext.get()
+    return bool(context and context.flow_run and context.flow_run.deployment_id)
+
+
+def require_absolute(*paths: str | None, overrides: dict[str, Any] | None = None) -> None:
+    """A worker starts each flow in a temporary folder, and would delete a run that was put there."""
+    if not on_a_worker():
+        return
+    relative = [path for path in paths if path and urls.absolute(path) != urls.absolute(path, "/")]
+    if anchored(settings := nest(overrides or {}), None) != anchored(settings, "/"):
+        relative.append("A path in the overrides")
+    if relative:
+        raise BadInputError(
+            f"{relative[0]} is a relative path, and a worker starts each flow in an empty folder.",
+            "Give an absolute path or an s3:// URL.",
+        )
 
 
 @contextmanager
 def holding(request: Request) -> Iterator[Job]:
-    with logging_to_prefect(), hold(request) as job:
-        yield job
+    require_absolute(request.target, overrides=request.overrides)
+    with ExitStack() as after_release:
+        if on_a_worker() and request.purpose != "prepare":
+            run = run_of(request.target, request.overrides).url
+            # The time limit is for work, so it starts when the wait is over.
+            with (waiting := Stop(request.replace(time_limit=None))).listening():
+                after_release.enter_context(turn(run, waiting.keep_going, take_over=request.take_over))
+            request = request.replace(asked_at=time.time())
+        with hold(request) as job, recording(job, after_release):
+            yield job
 
 
 def ended(job: Job) -> Outcome:
@@ -61,29 +122,6 @@ def ended(job: Job) -> Outcome:
     assert outcome
     assert outcome.status
     message = f"{outcome.status.run} is {outcome.status.state} at step {outcome.status.step}."
+    if job in cancelled_jobs:
+        return cast(Outcome, Cancelled(message=message))
     return cast(Outcome, Completed(name=_STATE_NAMES.get(outcome.reason, "Completed"), message=message, data=outcome))
-
-
-@contextmanager
-def logging_to_prefect() -> Iterator[None]:
-    """Our log, the trainer's lines included, goes to the log of the task that is running."""
-    flow_logger = get_run_logger()
-
-    class Forward(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            logger = flow_logger
-            with suppress(MissingContextError):  # on a thread of our own
-                logger = get_run_logger()
-            logger.log(record.levelno, "%s", printable(record.getMessage()))
-
-    ours, handler = logging.getLogger("milepost"), Forward()
-    level, propagate = ours.level, ours.propagate
-    ours.addHandler(handler)
-    ours.setLevel(level or logging.INFO)
-    ours.propagate = False  # Prefect's console would print each line twice
-    try:
-        yield
-    finally:
-        ours.removeHandler(handler)
-        ours.setLevel(level)
-        ours.propagate = propagate

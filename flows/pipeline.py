@@ -12,6 +12,7 @@ from ..tasks.pack import pack
 from ..tasks.tokenize import tokenize
 from ..tasks.train_chunk import train_chunk
 from .harness import ended, holding, run_flow
+from .ticks import tick
 
 
 def prepare_data(job: Job) -> object:
@@ -67,7 +68,7 @@ def pretrain(
 
 
 @run_flow("continue")
-def continue_run(run: str, stop_after_chunks: int | None = None, time_limit: str | None = None) -> Outcome:
+def continue_run(run: str, stop_after_chunks: int | None = None, time_limit: str | None = None) -> Outcome | None:
     """Continue a run, unless it is live elsewhere or paused. This is the flow to schedule.
 
     Args:
@@ -76,7 +77,7 @@ def continue_run(run: str, stop_after_chunks: int | None = None, time_limit: str
         time_limit: Commit and stop before this much time has passed, as in 25m.
     """
     request = Request(target=run, purpose="continue", stop_after_chunks=stop_after_chunks, time_limit=time_limit)
-    with holding(request) as job:
+    with tick(request), holding(request) as job:
         train(job)
     return ended(job)
 

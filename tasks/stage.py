@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
-from prefect.runtime import task_run
+from prefect.context import TaskRunContext
 from prefect.states import Completed
 
 Parameters = ParamSpec("Parameters")
@@ -18,14 +18,19 @@ recent_task_runs: deque[str] = deque(maxlen=100)
 
 
 def stage(name: str, run_name: str | None = None) -> Callable[[Callable[Parameters, Result]], Task[Parameters, Result]]:
-    """A result with `reused` set ends in the state Reused, so that the UI shows what was not done again."""
+    """A result with `reused` set ends in the state Reused, so that the UI shows what was not done again.
+
+    A result with a `run_name` renames its task run, as a chunk does that ended before its last step.
+    """
 
     def decorate(function: Callable[Parameters, Result]) -> Task[Parameters, Result]:
         @functools.wraps(function)
         def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
-            if task_run.id:
-                recent_task_runs.append(task_run.id)
+            if context := TaskRunContext.get():
+                recent_task_runs.append(str(context.task_run.id))
             result = function(*args, **kwargs)
+            if context:
+                context.task_run.name = getattr(result, "run_name", context.task_run.name)
             reused = getattr(result, "reused", False)
             return Completed(name="Reused", message="Found in the store.", data=result) if reused else result
 

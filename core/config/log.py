@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from .fields import NonNegative, Section
+from .fields import NonNegative, Section, Text
 
 
 class Log(Section):
@@ -10,3 +10,7 @@ class Log(Section):
     """Time between progress lines, where there is no terminal for a progress bar."""
     format: Literal["text", "json"] = "text"
     """With `json`, each line of the log is one object."""
+    tensorboard: bool = False
+    """Keep TensorBoard event files in the run's `tensorboard` folder."""
+    wandb_project: Text | None = None
+    """Send metrics to this Weights & Biases project. The account and the mode come from W&B's own variables."""

@@ -1,4 +1,4 @@
-"""Runs Prefect's temporary server when no other is configured.
+"""Runs a Prefect server, for as long as it is needed, when no other is configured.
 
 Prefect would start one by itself, but that one dies of a Ctrl-C meant for the run, outlives a killed parent,
 and is stopped before it has recorded the last task runs.
@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from uuid import UUID
 
 import httpx
@@ -19,7 +20,7 @@ from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
-from ...core.errors import MilepostError
+from ...core.errors import BadInputError, MilepostError
 from ...tasks.control.children import spawn
 from ...tasks.stage import recent_task_runs
 
@@ -31,21 +32,26 @@ _POLL_SECONDS = 0.1
 
 
 @contextmanager
-def prefect_server(keep_going: Callable[[], None] = lambda: None) -> Iterator[str]:
-    """Yields the address of the API. The history stays in Prefect's usual database."""
+def prefect_server(keep_going: Callable[[], None] = lambda: None, *, port: int | None = None) -> Iterator[str]:
+    """Yields the address of the API. The history stays in Prefect's usual database.
+
+    With a `port`, the server is a whole one, with the UI, the scheduler and automations.
+    """
     settings = get_current_settings()
     if settings.api.url:
         yield settings.api.url
         return
-    environment = settings.to_environment_variables(exclude_unset=True) | NO_ANALYTICS
-    with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.TemporaryFile() as output:
+    with _listen(port or 0) as listener, tempfile.TemporaryFile() as output:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+        environment = {} if port is None else _whole_server(settings.home)
+        environment |= settings.to_environment_variables(exclude_unset=True) | NO_ANALYTICS
         server = spawn(f"{__package__}.temporary_process", listener.fileno(), environment, output)
+        listener.close()  # else a dead server's port would go on accepting connections
         try:
             if not await_api(url, server, keep_going):
                 output.seek(0)
                 raise MilepostError(
-                    f"Prefect's temporary server did not start:\n{output.read().decode(errors='replace')[-1500:]}",
+                    f"Prefect's server did not start:\n{output.read().decode(errors='replace')[-1500:]}",
                     "Set PREFECT_HOME to a new folder on a local disk, or PREFECT_API_URL to a running server.",
                 )
             with temporary_settings({PREFECT_API_URL: url}):
@@ -59,6 +65,27 @@ def prefect_server(keep_going: Callable[[], None] = lambda: None) -> Iterator[st
         finally:
             server.kill()  # SQLite has committed everything that it reported
             server.wait()
+
+
+def _listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", port))
+    except (OSError, OverflowError) as error:
+        raise BadInputError(
+            f"Port {port} cannot be used: {str(error).partition(' (')[0]}.",
+            f"Give another with --port. If Prefect is there already: export PREFECT_API_URL=http://127.0.0.1:{port}/api",
+        ) from None
+
+
+def _whole_server(home: Path) -> dict[str, str]:
+    """Defaults, which the user's own settings override."""
+    return {
+        "MILEPOST_WHOLE_SERVER": "1",
+        "PREFECT_SERVER_UI_API_URL": "/api",  # relative, so that the UI also works through an SSH tunnel
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),  # the default, in site-packages, may be read-only
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "10",
+    }
 
 
 def await_api(url: str, server: subprocess.Popen[bytes], keep_going: Callable[[], None]) -> bool:

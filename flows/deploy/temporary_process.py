@@ -16,8 +16,9 @@ async def serve(listener: socket.socket) -> None:
     from prefect.settings import get_current_settings
 
     parent = os.getppid()
-    server = uvicorn.Server(uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error", lifespan="on"))
     (home := get_current_settings().home).mkdir(parents=True, exist_ok=True)
+    app = create_app(ephemeral="MILEPOST_WHOLE_SERVER" not in os.environ, final=True)
+    server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on"))
     # Two servers that start at once would both migrate the database.
     with open(home / "milepost-start.lock", "w") as lock:
         with suppress(OSError):  # some network mounts have no locks

@@ -1,0 +1,87 @@
+"""What a run will take, found out before it is started."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ...core.config import Config
+from ...core.config.contract import resolve
+from ...core.records import Machine, Record
+from ...core.units import format_bytes
+from ...storage.run.state import RunState
+from ...tasks.control.target import open_target
+from ..training import Path
+from .store_check import StoreCheck, check_store
+
+_MANY_EPOCHS = 4
+
+
+class RunPlan(Record):
+    run: str
+    parameters: int
+    step: int
+    """The last one that is committed, for a run that exists."""
+    steps: int
+    tokens: int
+    epochs: float
+    dataset_tokens: int
+    """For training."""
+    dataset_is_estimated: bool
+    """From a sample, until the data is prepared. `epochs` then is too, or `steps` where epochs were asked for."""
+    machine: Machine
+    peak_memory_bytes: int
+    tokens_per_second: float
+    seconds: float
+    """Of the steps that are left, on this machine. Saving and evaluation come on top."""
+    checkpoint_bytes: int
+    store: StoreCheck
+    warnings: tuple[str, ...]
+
+
+def plan(target: Path, overrides: Mapping[str, Any] | None = None) -> RunPlan:
+    """Takes a few real optimizer steps. It creates no run, and changes none."""
+    from ...storage.dataset.order import continued, segment_of, total_steps
+    from ...tasks.control.checks import check
+    from ...tasks.trainer.probe import measure
+    from .data_size import data_size
+
+    opened = open_target(os.fspath(target), overrides or {})
+    setup = check(opened, amend=True, keep_going=lambda: None)
+    config, state = setup.config, opened.head.state or RunState(config=setup.config)
+    store = check_store(opened.store)
+    data = data_size(opened, setup)
+    earlier = state.plan.segments if state.plan and state.checkpoints else ()
+    segments = continued(earlier, state.step, config, data.manifest or "estimate", data.part_tokens)
+    steps = total_steps(config, segments)
+    measured = measure(resolve(config, vocabulary=data.vocabulary, total_steps=steps), state.machine)
+    last = segment_of(segments, steps)
+    found = RunPlan(
+        run=opened.store.url,
+        parameters=measured.parameters,
+        step=state.step,
+        steps=steps,
+        tokens=last.tokens_after(steps),
+        epochs=last.epochs_after(steps),
+        dataset_tokens=sum(data.part_tokens),
+        dataset_is_estimated=data.manifest is None,
+        machine=measured.machine,
+        peak_memory_bytes=measured.peak_memory_bytes,
+        tokens_per_second=config.train.batch_tokens / measured.step_seconds,
+        seconds=max(0, steps - state.step) * measured.step_seconds,
+        checkpoint_bytes=measured.checkpoint_bytes,
+        store=store,
+        warnings=tuple(f"This needs --amend. {change}" for change in setup.changes),
+    )
+    return found.replace(warnings=(*found.warnings, *_warnings(found, config, len(state.checkpoints))))
+
+
+def _warnings(found: RunPlan, config: Config, stored: int) -> list[str]:
+    warnings = [found.store.problem] if found.store.problem else []
+    if found.epochs > _MANY_EPOCHS:
+        warnings.append(f"The run passes over its data {found.epochs:,.1f} times. Watch the validation loss.")
+    keep = config.keep
+    kept = keep.last + keep.best + len(keep.milestones) + (found.steps // keep.every_steps if keep.every_steps else 0)
+    needed = (kept + 2 - stored) * found.checkpoint_bytes  # one on its way in, and one on its way out
+    if (free := found.store.free_bytes) is not None and needed > free:
+        warnings.append(f"Checkpoints will take {format_bytes(needed)}, and the store has {format_bytes(free)} free.")
+    return warnings

@@ -1,0 +1,103 @@
+"""How many tokens a corpus has: exactly once it is prepared, and before that from a sample."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ...core.config import TrainedTokenizer
+from ...core.errors import BadInputError
+from ...storage.corpus.inventory import Corpus, CorpusFile, Files
+from ...storage.corpus.reading import Item, read_file, tally_for
+from ...storage.corpus.streams import open_raw
+from ...storage.dataset.encoding import encode, size_of
+from ...storage.dataset.manifest import Dataset, manifest_path
+from ...storage.run import layout
+from ...storage.store import urls
+from ...storage.tokenizer.bpe import train_bpe
+from ...storage.tokenizer.tokenizer import Tokenizer
+from ...tasks.control.checks import Setup
+from ...tasks.control.target import Target
+
+SAMPLE_BYTES = 16 << 20
+"""Of each part of the mixture."""
+_SAMPLE_FILES = 200
+_SMALLEST_START = 2 << 20  # compressed files are read in blocks, and the last one of a start is lost
+_ENCODED_CHARACTERS = 4 << 20
+_STREAMS = ("text", "json", "jsonl", "csv", "tsv", "bin")
+
+
+class DataSize(NamedTuple):
+    part_tokens: list[int]
+    vocabulary: int
+    manifest: str | None
+    """None for an estimate."""
+
+
+def data_size(target: Target, setup: Setup) -> DataSize:
+    config, state, corpus = setup.config, target.head.state, setup.corpus
+    data, tokenizer = layout.data_store(target.store, config), setup.tokenizer
+    if state and (plan := state.plan) and (state.checkpoints or state.config.tokenizer == config.tokenizer):
+        tokenizer = tokenizer or (Tokenizer.fetch(data, plan.tokenizer) if plan.tokenizer else None)
+        path = manifest_path(corpus, tokenizer.sha256 if tokenizer else None, config.data.validation_share)
+        if dataset := data.read_record(path, Dataset):
+            return DataSize([part.tokens for part in dataset.train], dataset.vocabulary, path)
+    with tempfile.TemporaryDirectory() as folder:
+        samples = [_sample(part, Path(folder, str(number))) for number, part in enumerate(corpus.train)]
+        if not tokenizer and isinstance(config.tokenizer, TrainedTokenizer) and not _holds_tokens(corpus):
+            tokenizer = train_bpe(
+                [file for part in corpus.train for file in part], config.tokenizer.vocab_size, lambda: None
+            )
+        counts = [
+            [_count(*file, tokenizer, _ENCODED_CHARACTERS // len(sample)) for file in sample] for sample in samples
+        ]
+    part_tokens = []
+    for part, sample, counted in zip(corpus.train, samples, counts, strict=True):
+        scale = sum(file.blob.size for file in part) / max(1, sum(file.blob.size for file, _ in sample))
+        part_tokens.append(round(sum(tokens for tokens, _ in counted) * scale * (1 - config.data.validation_share)))
+    largest_id = max(largest for counted in counts for _, largest in counted)
+    return DataSize(part_tokens, tokenizer.vocabulary if tokenizer else 1 + largest_id, None)
+
+
+def _holds_tokens(corpus: Corpus) -> bool:
+    return any(file.holds_tokens for file in corpus.files)
+
+
+def _sample(part: Files, folder: Path) -> list[tuple[CorpusFile, bool]]:
+    """Files from all over the part. A long one stands in as a copy of its start, and is marked as cut."""
+    mean_size = max(1, sum(file.blob.size for file in part) // len(part))
+    cost = min(mean_size, _SMALLEST_START) if part[0].reading.format in _STREAMS else mean_size
+    count = max(1, min(len(part), _SAMPLE_FILES, SAMPLE_BYTES // cost))
+    by_size = sorted(part, key=lambda file: file.blob.size)
+    chosen = [by_size[(2 * place + 1) * len(part) // (2 * count)] for place in range(count)]
+    limit = max(_SMALLEST_START, SAMPLE_BYTES // count)
+    return [_start_of(file, limit, folder / str(number)) for number, file in enumerate(chosen)]
+
+
+def _start_of(file: CorpusFile, limit: int, folder: Path) -> tuple[CorpusFile, bool]:
+    if file.blob.size <= limit or file.reading.format not in _STREAMS:
+        return file, False
+    folder.mkdir(parents=True)
+    with open_raw(file.blob.url) as source:
+        (copy := folder / urls.basename(file.blob.url)).write_bytes(source.read(limit - limit % 8))
+    start = file.replace(blob=file.blob.replace(url=str(copy), size=copy.stat().st_size), mask=None)
+    return (start, True) if next(_items(start, cut=True), None) else (file, False)
+
+
+def _items(file: CorpusFile, cut: bool) -> Iterator[Item]:
+    with suppress(*[BadInputError] * cut):  # a start ends in mid-record
+        yield from read_file(file, tally_for(file))
+
+
+def _count(file: CorpusFile, cut: bool, tokenizer: Tokenizer | None, most_characters: int) -> tuple[float, int]:
+    """Its tokens and its largest id. Beyond `most_characters`, text is only measured."""
+    encoded, characters, rest = [], 0, 0
+    for item in _items(file, cut):
+        if characters < most_characters:
+            encoded.append(item)
+            characters += size_of(item)
+        else:
+            rest += size_of(item)
+    runs = [(len(run), int(run.ids.max(initial=0))) for run in encode(encoded, tokenizer, tally_for(file))]
+    return sum(tokens for tokens, _ in runs) * (1 + rest / max(1, characters)), max((top for _, top in runs), default=0)

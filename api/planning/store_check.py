@@ -1,0 +1,52 @@
+"""Tries the store out beside a run, and leaves nothing there."""
+
+import secrets
+import shutil
+import time
+from pathlib import Path
+
+from ...core.errors import MilepostError
+from ...core.records import Record
+from ...storage.store import Store, open_store, urls
+
+_TRIAL_BYTES = 4 << 20
+
+
+class StoreCheck(Record):
+    writable: bool
+    exclusive: bool
+    """Whether create-if-absent works, which is what keeps two processes from forking a run."""
+    upload_bytes_per_second: float | None = None
+    """Of one small file. Checkpoints go up in parallel, and may be faster."""
+    free_bytes: int | None = None
+    """Null for a bucket."""
+    problem: str | None = None
+
+
+def check_store(run: Store) -> StoreCheck:
+    place, free = _beside(run.url), None
+    if urls.is_local(place):
+        free = shutil.disk_usage(place).free
+    parent, name = open_store(place), f"milepost-plan-{secrets.token_hex(6)}"
+    trial = open_store(f"{place.rstrip('/')}/{name}")
+    try:
+        data, started = secrets.token_bytes(_TRIAL_BYTES), time.perf_counter()
+        trial.write("trial", data)
+    except MilepostError as error:
+        return StoreCheck(writable=False, exclusive=False, free_bytes=free, problem=error.cause)
+    speed = _TRIAL_BYTES / (time.perf_counter() - started)
+    try:
+        exclusive = trial.creates_exclusively("probe")
+    finally:
+        parent.delete_folder(name)
+    problem = None if exclusive else "The store ignores create-if-absent, so training needs hardware.only_writer."
+    return StoreCheck(
+        writable=True, exclusive=exclusive, upload_bytes_per_second=speed, free_bytes=free, problem=problem
+    )
+
+
+def _beside(url: str) -> str:
+    """Inside, where the run is a whole bucket or disk and there is no beside."""
+    if not urls.is_local(url):
+        return urls.parent(url) if url.count("/") > 2 else url
+    return url if Path(url).is_mount() else str(next(folder for folder in Path(url).parents if folder.is_dir()))

@@ -1,0 +1,41 @@
+"""One HTML page about one or more runs, which needs no network and holds no script."""
+
+import os
+from collections.abc import Sequence
+from typing import Literal
+
+from ...core.errors import BadInputError
+from ...core.records import Record
+from ...storage.store import open_store, urls
+from ...tasks.control.target import run_of
+from ..files import write_file
+from ..training import Path
+
+
+class Report(Record):
+    path: str
+    size: int
+    runs: tuple[str, ...]
+
+
+def report(
+    runs: Path | Sequence[Path], output: Path = "report.html", *, by: Literal["step", "tokens"] = "step"
+) -> Report:
+    """Overlays the runs' curves, with `by` along the bottom. `output` may be an s3:// URL."""
+    from .page import MARK, render
+    from .story import read_story
+
+    given = [runs] if isinstance(runs, str | os.PathLike) else runs
+    stores = {store.url: store for store in (run_of(os.fspath(run)) for run in given)}
+    if not stores or by not in ("step", "tokens"):
+        raise BadInputError("A report needs a run, and plots by step or by tokens.", "Try: milepost report RUN")
+    path = urls.absolute(os.fspath(output))
+    folder, name = open_store(urls.parent(path)), urls.basename(path)
+    is_page = name.lower().endswith((".html", ".htm"))
+    if urls.exists_locally(path) and not urls.is_local_file(path):
+        raise BadInputError(f"{path} is not a file.", "Name one, as in -o report.html.")
+    if not is_page and (start := folder.read(name, 0, 1000)) and MARK.encode() not in start:
+        raise BadInputError(f"{path} exists, and is not a report.", "Give -o a name that ends in .html.")
+    page = render([read_story(store, by) for store in stores.values()], by).encode()
+    write_file(path, page)
+    return Report(path=path, size=len(page), runs=tuple(stores))

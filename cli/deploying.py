@@ -1,0 +1,90 @@
+"""Commands that hand runs to Prefect."""
+
+import shlex
+import sys
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from .. import api
+from ..core.config.loading import parse_overrides
+from ..core.errors import BadInputError
+from .options import Json, Set, Target
+from .output import say, show_json
+
+
+def serve(*, port: int = 4200) -> None:
+    """Run a Prefect server, Milepost's deployments and a worker, until Ctrl-C.
+
+    Args:
+        port: On 127.0.0.1. With PREFECT_API_URL set, that server is used instead.
+    """
+    api.serve(port, on_ready=_announce)
+    say("Stopped. Schedules are kept, and go on at the next `milepost serve`.")
+
+
+def _announce(serving: api.Serving) -> None:
+    say(f"Milepost is serving. The Prefect UI is at {serving.ui_url}\n\nIn another terminal:")
+    say(f"  export PREFECT_API_URL={shlex.quote(serving.api_url)}")
+    say('  prefect deployment run pretrain/run -p target="$PWD/config.yaml"')
+    say("or, to train a slice every half hour until the run is complete:")
+    say("  milepost schedule config.yaml --every 30m\n\nCtrl-C lets running chunks commit, then stops.")
+    sys.stdout.flush()
+
+
+def schedule(
+    target: Target,
+    /,
+    *,
+    every: str | None = None,
+    cron: str | None = None,
+    timezone: str | None = None,
+    time_limit: str | None = None,
+    stop_after_chunks: int | None = None,
+    off: Annotated[bool, Parameter(show_default=False)] = False,
+    settings: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Have Prefect continue a run, a slice at a time, until it is complete.
+
+    Args:
+        every: Time between ticks, from now on. The default is 30m.
+        cron: When to tick, as in '0 22 * * *'.
+        timezone: For --cron, as in Europe/Paris. The default is UTC.
+        time_limit: For each tick. The default is 90% of the time between ticks, and at least 5m.
+        stop_after_chunks: End each tick after this many chunks.
+        off: Switch the run's schedule off.
+    """
+    overrides = parse_overrides(settings or ())
+    if not off:
+        found = api.schedule(
+            target,
+            overrides,
+            every=every,
+            cron=cron,
+            timezone=timezone,
+            time_limit=time_limit,
+            stop_after_chunks=stop_after_chunks,
+        )
+    elif any(option is not None for option in (every, cron, timezone, time_limit, stop_after_chunks)):
+        raise BadInputError("--off was given with options for a schedule.", "Give one or the other.")
+    else:
+        found = api.unschedule(target, overrides)
+    if as_json:
+        show_json(found)
+    elif off:
+        say(f"The schedule of {found.run} is off. A tick that is training goes on to its bound.")
+    else:
+        _describe(found, timezone or "UTC")
+
+
+def _describe(found: api.Schedule, timezone: str) -> None:
+    when = f"now and every {found.every}" if found.every else f"at '{found.cron}' ({timezone})"
+    bounds = [found.time_limit, found.stop_after_chunks and f"{found.stop_after_chunks} chunk(s)"]
+    say(f"{found.run} continues {when}, for up to {' or '.join(str(bound) for bound in bounds if bound)} each time.")
+    if found.paused:
+        say(
+            f"It is paused, so ticks leave it alone until: milepost train {shlex.quote(found.run)} --stop-after-steps 1"
+        )
+    if not found.worker_online:
+        say("No worker is online. Start one with: milepost serve")

@@ -1,0 +1,76 @@
+"""Commands for before a run starts."""
+
+import shlex
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from .. import api
+from ..core.config.loading import parse_overrides
+from ..core.units import format_bytes, format_count, format_duration
+from .options import Json, Set, Target
+from .output import say, show_fields, show_json
+
+
+def init(
+    path: str = "config.yaml",
+    /,
+    *,
+    data: Annotated[list[str], Parameter(json_list=False, consume_multiple=True)],
+    run: str | None = None,
+    size: str = "nano",
+    tokenizer: str | None = None,
+    steps: str | None = None,
+    tokens: str | None = None,
+    epochs: float | None = None,
+    force: Annotated[bool, Parameter(show_default=False)] = False,
+) -> None:
+    """Write a short, commented config.
+
+    Args:
+        path: Where to write it.
+        data: Your text: files, folders, globs or URLs.
+        run: A folder or s3:// URL. The default is in `runs`, beside the config.
+        size: nano, micro, small, base, large or xl.
+        tokenizer: A Hugging Face name, a tokenizer.json, or bytes. The default is to train one.
+        steps: Train for this many steps.
+        tokens: Train on this many tokens, as in 2B.
+        epochs: Pass over the data this many times. The default is once.
+        force: Replace the file if it exists.
+    """
+    api.init(
+        path, data=data, run=run, size=size, tokenizer=tokenizer, steps=steps, tokens=tokens, epochs=epochs, force=force
+    )
+    say(f"Wrote {path}. Next:\n  milepost plan {shlex.quote(path)}\n  milepost train {shlex.quote(path)}")
+
+
+def plan(target: Target, /, *, settings: Set = None, as_json: Json = False) -> None:
+    """Measure the memory and time that a run will take, without starting it."""
+    found = api.plan(target, parse_overrides(settings or ()))
+    if as_json:
+        show_json(found)
+        return
+    machine, store, about = found.machine, found.store, "about " * found.dataset_is_estimated
+    facts = [
+        "writable" if store.writable else "NOT writable",
+        store.exclusive and "safe from two writers",
+        store.upload_bytes_per_second and f"{format_bytes(store.upload_bytes_per_second)}/s",
+        store.free_bytes is not None and f"{format_bytes(store.free_bytes)} free",
+    ]
+    show_fields(
+        {
+            "run": found.run,
+            "parameters": f"{found.parameters:,}",
+            "dataset": f"{about}{format_count(found.dataset_tokens)} training tokens",
+            "steps": f"{found.steps:,}" + (f", of which {found.step:,} are done" if found.step else ""),
+            "tokens": f"{format_count(found.tokens)}, {found.tokens / found.parameters:.3g} for each parameter",
+            "epochs": f"{about}{found.epochs:,.2f}",
+            "machine": f"{machine.device_name}, {machine.precision}, {machine.micro_batch_rows} rows a pass",
+            "peak memory": format_bytes(found.peak_memory_bytes),
+            "time": f"about {format_duration(found.seconds)} at {format_count(found.tokens_per_second)} tokens/s",
+            "checkpoint": format_bytes(found.checkpoint_bytes),
+            "store": ", ".join(str(fact) for fact in facts if fact),
+        }
+    )
+    for warning in found.warnings:
+        say(f"Warning: {warning}")

@@ -1,0 +1,46 @@
+"""Talks to Prefect without ever waiting long for it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import httpx
+from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.exceptions import PrefectException
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
+
+from ...core.errors import MilepostError
+
+API_ERRORS = (httpx.HTTPError, PrefectException)
+
+
+class PrefectUnavailableError(MilepostError):
+    """The server did not answer, or refused."""
+
+
+@contextmanager
+def brief_client(seconds: float = 10) -> Iterator[SyncPrefectClient]:
+    """Each request is tried once. Prefect's own client retries for minutes."""
+    try:
+        with (
+            temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),
+            get_client({"timeout": seconds}, sync_client=True) as client,
+        ):
+            yield client
+    except API_ERRORS as error:
+        raise unavailable(error) from None
+
+
+def unavailable(error: Exception) -> PrefectUnavailableError:
+    """The error's own text is left out, since it can quote an address with a password in it."""
+    problem = f"does not answer ({type(error).__name__})"
+    if isinstance(error, httpx.HTTPStatusError):
+        problem = f"answered {error.response.status_code} {error.response.reason_phrase}"
+    return PrefectUnavailableError(
+        f"The Prefect server at {shown(get_current_settings().api.url or '')} {problem}.",
+        "Check PREFECT_API_URL and its credentials, or start a server with `milepost serve`.",
+    )
+
+
+def shown(url: str) -> str:
+    return str(httpx.URL(url).copy_with(userinfo=b"", query=None))

@@ -1,0 +1,46 @@
+"""Sends our log to Prefect's."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from prefect import get_run_logger
+from prefect.exceptions import MissingContextError
+
+from ..core.errors import MilepostError
+from ..core.text import printable
+from ..tasks.control.stop import StoppedError
+
+
+def _without_expected_tracebacks(record: logging.LogRecord) -> bool:
+    if record.exc_info and isinstance(error := record.exc_info[1], MilepostError | StoppedError):
+        text = f"Stopped: {error}." if isinstance(error, StoppedError) else printable(str(error))
+        record.msg, record.args, record.exc_info = "%s", (text,), None
+    return True
+
+
+@contextmanager
+def logging_to_prefect() -> Iterator[None]:
+    """Our log, the trainer's lines included, goes to the log of the task that is running."""
+    flow_logger = get_run_logger()
+    for name in ("prefect.flow_runs", "prefect.task_runs"):
+        logging.getLogger(name).addFilter(_without_expected_tracebacks)  # it stays: Prefect logs after we have left
+
+    class Forward(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            logger = flow_logger
+            with suppress(MissingContextError):  # on a thread of our own
+                logger = get_run_logger()
+            logger.log(record.levelno, "%s", printable(record.getMessage()))
+
+    ours, handler = logging.getLogger("milepost"), Forward()
+    level, propagate = ours.level, ours.propagate
+    ours.addHandler(handler)
+    ours.setLevel(level or logging.INFO)
+    ours.propagate = False  # Prefect's console would print each line twice
+    try:
+        yield
+    finally:
+        ours.removeHandler(handler)
+        ours.setLevel(level)
+        ours.propagate = propagate

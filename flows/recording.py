@@ -1,0 +1,115 @@
+"""Keeps Prefect and the other onlookers up to date with a job, and hears Cancel. Training waits for none of it."""
+
+import logging
+import re
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from weakref import WeakSet
+
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import ArtifactCreate
+from prefect.client.schemas.objects import FlowRun
+from prefect.context import FlowRunContext
+from prefect.runtime import flow_run as this_flow_run
+
+from ..core.records import Evaluation
+from ..storage.store import Store, urls
+from ..tasks.control.job import Job
+from ..tasks.history import names
+from ..tasks.history.artifacts import Artifacts, describe_evaluation
+from ..tasks.history.background import Background
+from ..tasks.history.events import Committed, Evaluated, Event, Prepared
+from ..tasks.history.mirrors import TensorBoard, WeightsAndBiases
+from ..tasks.history.trail import Trail
+from .deploy.client import PrefectUnavailableError, brief_client
+
+log = logging.getLogger(__name__)
+
+cancelled_jobs: WeakSet[Job] = WeakSet()
+
+_PREFECT_SECONDS = 5
+_MIRROR_RETRY_SECONDS = 60
+_CATCH_UP_SECONDS = 60
+_HURRIED_SECONDS = 3
+
+
+def current_flow_run() -> FlowRun:
+    context = FlowRunContext.get()
+    assert context
+    assert context.flow_run
+    return context.flow_run
+
+
+def name_after(client: SyncPrefectClient, run: str) -> None:
+    flow_run = current_flow_run()
+    name, tags = f"{this_flow_run.flow_name} {names.label(run)}", {*flow_run.tags, f"run:{names.label(run)}"}
+    client.update_flow_run(flow_run.id, name=name, tags=sorted(tags))
+
+
+@contextmanager
+def recording(job: Job, after_release: ExitStack) -> Iterator[None]:
+    """The onlookers' last round comes after the release, which a machine that is going down needs first."""
+    config, flow_run_id = job.setup.config, current_flow_run().id
+    trail = Trail(Store(job.store.url, job.store.backend, patience=0))
+    artifacts, named = Artifacts(trail, flow_run_id), False
+
+    def hear_cancel(client: SyncPrefectClient) -> None:
+        state = client.read_flow_run(flow_run_id).state
+        if state and (state.is_cancelling() or state.is_cancelled()):
+            cancelled_jobs.add(job)
+            job.stop.paused, job.stop.warning = True, job.stop.warning or signal.SIGTERM
+
+    def update_prefect() -> None:
+        nonlocal named
+        with brief_client() as client:
+            hear_cancel(client)  # without a worker, nobody sends a signal
+            if not named:
+                name_after(client, job.store.url)
+                named = True
+            artifacts.send(client, job.state, last=job.outcome is not None)
+
+    def wake(event: Event) -> None:
+        for onlooker in onlookers if isinstance(event, Prepared | Committed | Evaluated) else ():
+            onlooker.wake()
+
+    def finish() -> None:
+        seconds = 0 if job.stop.warning and not job.stop.paused else min(_CATCH_UP_SECONDS, job.stop.seconds_left())
+        deadline = time.monotonic() + max(_HURRIED_SECONDS, seconds)
+        for onlooker in onlookers:
+            onlooker.end()
+        for onlooker in onlookers:
+            onlooker.join(deadline - time.monotonic())
+
+    onlookers = [Background("Prefect", update_prefect, _PREFECT_SECONDS)]
+    if config.log.tensorboard:
+        onlookers.append(Background("TensorBoard", TensorBoard(trail).catch_up, _MIRROR_RETRY_SECONDS))
+    if config.log.wandb_project:
+        wandb = WeightsAndBiases(trail, config)
+        onlookers.append(Background("Weights & Biases", wandb.catch_up, _MIRROR_RETRY_SECONDS, then=wandb.close))
+    job.subscribers += [trail, artifacts, wake]
+    after_release.callback(finish)
+    try:
+        yield
+    finally:
+        # A worker passes Cancel on as a SIGTERM, like that of a machine going down. Only the server knows which.
+        if job.stop.warning and not job.stop.paused:
+            with suppress(PrefectUnavailableError), brief_client(_HURRIED_SECONDS) as client:
+                hear_cancel(client)
+
+
+def record_evaluation(checkpoint: str, evaluation: Evaluation) -> None:
+    run = urls.absolute(re.sub(r"@\w+$", "", checkpoint))
+    artifact = ArtifactCreate(
+        key=f"score-{names.key(run)}",
+        type="markdown",
+        data=describe_evaluation(checkpoint, evaluation),
+        flow_run_id=current_flow_run().id,
+    )
+    try:
+        with brief_client() as client:
+            name_after(client, run)
+            client.create_artifact(artifact)
+    except PrefectUnavailableError as error:
+        log.warning("%s The result is in this log only.", error.cause)

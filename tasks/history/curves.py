@@ -1,0 +1,82 @@
+"""Reduces any number of steps to a curve that can be drawn, and draws it."""
+
+import io
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...core.units import format_count
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Values = NDArray[np.float64]
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
+
+
+class Curve(NamedTuple):
+    """A point for each stretch of steps. The extremes are kept, so that a spike of one step still shows."""
+
+    x: Values
+    mean: Values
+    low: Values
+    high: Values
+
+
+class Reducer:
+    """Takes values in any number of parts, in constant memory."""
+
+    def __init__(self, last_x: float, points: int) -> None:
+        self._width = max(last_x, 1) / points
+        self._count, self._x, self._sum = np.zeros((3, points))
+        self._low, self._high = np.full(points, np.inf), np.full(points, -np.inf)
+
+    def add(self, xs: Sequence[float] | Values, values: Sequence[float | None] | Values) -> None:
+        x, y = np.asarray(xs, float), np.asarray(values, float)
+        x, y = x[np.isfinite(y)], y[np.isfinite(y)]
+        points = np.clip(np.ceil(x / self._width).astype(int) - 1, 0, len(self._count) - 1)
+        np.add.at(self._count, points, 1)
+        np.add.at(self._x, points, x)
+        np.add.at(self._sum, points, y)
+        np.minimum.at(self._low, points, y)
+        np.maximum.at(self._high, points, y)
+
+    def curve(self) -> Curve:
+        used = self._count > 0
+        count = self._count[used]
+        return Curve(self._x[used] / count, self._sum[used] / count, self._low[used], self._high[used])
+
+
+def new_axes(x_label: str, inches: tuple[float, float]) -> "Axes":
+    """Without pyplot, which keeps global state and wants the main thread."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    axes = Figure(figsize=inches, layout="constrained").subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(color="#e6e6e6", linewidth=0.8)
+    axes.set_axisbelow(True)
+    axes.set_xlabel(x_label)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(lambda value, _: format_count(value))
+    return axes
+
+
+def draw(axes: "Axes", curve: Curve, colour: str, **style: Any) -> None:
+    if (curve.low < curve.high).any():
+        axes.fill_between(curve.x, curve.low, curve.high, color=colour, alpha=0.18, linewidth=0)
+    marker = "o" if len(curve.x) == 1 else None  # a line through one point is invisible
+    axes.plot(curve.x, curve.mean, **{"color": colour, "linewidth": 1.3, "marker": marker, "markersize": 4} | style)
+
+
+def picture(axes: "Axes", format: str) -> bytes:
+    axes.set_xlim(left=0)
+    figure, file = axes.get_figure(root=True), io.BytesIO()
+    assert figure
+    unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type")) if format == "svg" else None
+    figure.savefig(file, format=format, dpi=110, metadata=unsigned)
+    return file.getvalue()
