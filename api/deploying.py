@@ -158,7 +158,7 @@ def _timetable(
             raise BadInputError(f"The interval {error}.", "Write it as in --every 30m.") from None
         return IntervalSchedule(interval=timedelta(seconds=seconds), anchor_date=datetime.now(UTC)), seconds
 
-    from prefect._vendor.croniter import croniter
+    from prefect._vendor.croniter.croniter import croniter
 
     try:
         when = CronSchedule(cron=str(cron), timezone=timezone or "UTC")

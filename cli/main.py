@@ -46,7 +46,8 @@ def run(arguments: list[str]) -> int:
 def main() -> None:
     # Prefect reads these when it is imported. Its lines would repeat ours, with tracebacks for expected errors.
     os.environ.setdefault("DO_NOT_TRACK", "1")
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    if sys.argv[1:2] != ["serve"]:  # there they are the only ones
+        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     try:
         code = run(sys.argv[1:])
         sys.stdout.flush()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, ParamSpec, TypeVar, cast
 
-from prefect import Flow, tags
+from prefect import Flow, State, tags
 from prefect.context import FlowRunContext, TagsContext
 from prefect.runtime import flow_run
 from prefect.settings import PREFECT_FLOWS_HEARTBEAT_FREQUENCY, temporary_settings
@@ -40,7 +40,7 @@ class EarlyEnd(Exception):
 
     def __init__(self, name: str, message: str, outcome: Outcome | None = None) -> None:
         super().__init__(message)
-        self.state = Completed(name=name, message=message, data=outcome)
+        self.state: State[Any] = Completed(name=name, message=message, data=outcome)
 
 
 class _RunFlow(Flow[Parameters, Result]):

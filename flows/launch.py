@@ -5,7 +5,13 @@ import logging
 from contextlib import ExitStack
 
 from prefect.exceptions import CancelledRun, TerminationSignal
-from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.settings import (
+    PREFECT_API_REQUEST_TIMEOUT,
+    PREFECT_API_URL,
+    PREFECT_CLIENT_MAX_RETRIES,
+    get_current_settings,
+    temporary_settings,
+)
 
 from ..core.errors import MilepostError
 from ..tasks.control.job import Job
@@ -15,6 +21,8 @@ from .pipeline import prepare, pretrain
 
 log = logging.getLogger(__name__)
 
+_IMPATIENT = {PREFECT_CLIENT_MAX_RETRIES: 1, PREFECT_API_REQUEST_TIMEOUT: 20}
+
 
 def launch(job: Job) -> None:
     flow = prepare if job.request.purpose == "prepare" else pretrain
@@ -22,6 +30,9 @@ def launch(job: Job) -> None:
     with ExitStack() as stack:
         if not _configured_server_answers():
             stack.enter_context(temporary_settings({PREFECT_API_URL: None}))
+        else:
+            # The command cannot exit until Prefect has given up on recording its end.
+            stack.enter_context(temporary_settings(set_defaults=_IMPATIENT))
         stack.enter_context(prefect_server(job.keep_going))
         try:
             flow(**parameters)

@@ -94,8 +94,7 @@ def _chart(stories: Sequence[Story], key: str, by: str) -> str | None:
         return None
     axes = curves.new_axes(by, (6, 3.2) if key in ("loss", "validation") else (4, 2.6))
     for curve, colour in drawn:
-        dotted = {"marker": "o"} if key == "validation" and len(curve.x) <= 60 else {}
-        curves.draw(axes, curve, colour, **dotted)
+        curves.draw(axes, curve, colour, dots=key == "validation")
     lows, highs = (np.concatenate([getattr(curve, end) for curve, _ in drawn]) for end in ("low", "high"))
     if key in ("loss", "grad_norm") and 0 < lows.min() < highs.max() / 30:
         axes.set_yscale("log")  # else one spike flattens all the rest

@@ -64,20 +64,25 @@ class Artifacts:
     def _contents(self, state: RunState, last: bool) -> Iterator[tuple[str, _Content]]:
         if not self._dataset or not state.plan:
             return
-        yield "dataset", _Content("markdown", "The prepared data.", _describe(self._dataset))
+        # A flow run's page shows only the descriptions, so they carry the main figures.
+        summary = f"{self._dataset.documents:,} documents, {format_count(self._dataset.train_tokens)} training tokens."
+        yield "dataset", _Content("markdown", summary, _describe(self._dataset))
         step, total = max(state.step, 0 if last else self._live_step), state.plan.total_steps
         if not step:
             return
         yield "progress", _Content("progress", f"Step {step:,} of {total:,}.", round(100 * step / total, 1))
         if not (chunks := self._trail.chunks()):
             return
-        yield "checkpoints", _Content("markdown", "Those that are kept.", _checkpoints(state.checkpoints))
+        summary = f"{len(state.checkpoints)} kept, the latest of step {state.step:,}."
+        yield "checkpoints", _Content("markdown", summary, _checkpoints(state.checkpoints))
         if evaluated := [(chunk.step, chunk.evaluation) for chunk in reversed(chunks) if chunk.evaluation]:
-            yield "evaluations", _Content("markdown", "On the validation split.", _evaluations(evaluated))
-            if evaluated[0][1].samples:
-                yield "samples", _Content("markdown", f"From step {evaluated[0][0]:,}.", _samples(evaluated[0][1]))
+            step, latest = evaluated[0]
+            summary = f"Validation loss {latest.loss:.4f} at step {step:,}."
+            yield "evaluations", _Content("markdown", summary, _evaluations(evaluated))
+            if latest.samples:
+                yield "samples", _Content("markdown", f"Text generated at step {step:,}.", _samples(latest))
         if chunks != self._drawn[1] and (last or time.monotonic() - self._drawn[0] > _REDRAW_SECONDS):
-            yield "loss", _Content("image", f"Up to step {chunks[-1].step:,}.", self._draw(chunks))
+            yield "loss", _Content("image", f"The loss curve up to step {chunks[-1].step:,}.", self._draw(chunks))
             self._drawn = time.monotonic(), chunks
 
     def _draw(self, chunks: Sequence[Checkpoint]) -> str:
@@ -91,13 +96,12 @@ class Artifacts:
         training, validation = (curves.Reducer(chunks[-1].step, _CURVE_POINTS) for _ in range(2))
         for steps, losses in self._losses.values():
             training.add(steps, losses)
-        validation.add(
-            [chunk.step for chunk in chunks], [chunk.evaluation and chunk.evaluation.loss for chunk in chunks]
-        )
+        scores = {chunk.step: chunk.evaluation.loss for chunk in chunks if chunk.evaluation}
+        validation.add(list(scores), list(scores.values()))
         axes = curves.new_axes("step", (7, 3.6))
         curves.draw(axes, training.curve(), curves.COLOURS[0], label="training loss")
         if len((curve := validation.curve()).x):
-            curves.draw(axes, curve, curves.COLOURS[1], label="validation loss", marker="o")
+            curves.draw(axes, curve, curves.COLOURS[1], label="validation loss", dots=True)
         axes.legend(frameon=False, loc="upper right")
         return "data:image/png;base64," + base64.b64encode(curves.picture(axes, "png")).decode()
 

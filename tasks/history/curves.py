@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ Values = NDArray[np.float64]
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
+_MOST_DOTS = 60
 
 
 class Curve(NamedTuple):
@@ -66,11 +67,11 @@ def new_axes(x_label: str, inches: tuple[float, float]) -> "Axes":
     return axes
 
 
-def draw(axes: "Axes", curve: Curve, colour: str, **style: Any) -> None:
+def draw(axes: "Axes", curve: Curve, colour: str, *, dots: bool = False, label: str = "") -> None:
     if (curve.low < curve.high).any():
         axes.fill_between(curve.x, curve.low, curve.high, color=colour, alpha=0.18, linewidth=0)
-    marker = "o" if len(curve.x) == 1 else None  # a line through one point is invisible
-    axes.plot(curve.x, curve.mean, **{"color": colour, "linewidth": 1.3, "marker": marker, "markersize": 4} | style)
+    marker = "o" if len(curve.x) <= (_MOST_DOTS if dots else 1) else None  # a line through one point is invisible
+    axes.plot(curve.x, curve.mean, color=colour, linewidth=1.3, markersize=4, marker=marker, label=label)
 
 
 def picture(axes: "Axes", format: str) -> bytes:
