@@ -4,9 +4,12 @@ from ..core.errors import BadInputError, BusyError, DamagedError, DivergedError,
 from ..core.records import DatasetSummary, Evaluation, StepRow
 from ..storage.run.status import Status
 from ..tasks.control.request import Outcome
+from .branching import branch
 from .demonstration import Demo, demo
 from .deploying import Schedule, Serving, schedule, serve, unschedule
 from .drilling import Drill, drill
+from .exporting import Export, export
+from .importing import import_checkpoint
 from .inspection import BatchRows, batch, metrics, status
 from .models import evaluate, sample
 from .planning import RunPlan, plan
@@ -25,6 +28,7 @@ __all__ = [
     "DivergedError",
     "Drill",
     "Evaluation",
+    "Export",
     "MilepostError",
     "Outcome",
     "Report",
@@ -36,9 +40,12 @@ __all__ = [
     "StoreError",
     "Verification",
     "batch",
+    "branch",
     "demo",
     "drill",
     "evaluate",
+    "export",
+    "import_checkpoint",
     "init",
     "metrics",
     "plan",

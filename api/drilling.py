@@ -19,6 +19,7 @@ from ..core.records import Record
 from ..storage.run import layout
 from ..storage.store import Store, open_store
 from ..tasks.control.target import open_target
+from ..tasks.control.trust import require_trust
 from .inspection import metrics, status
 from .training import Path
 
@@ -55,11 +56,13 @@ def drill(
     if kills < 1 or chunk_steps < 1:
         raise BadInputError("A drill needs at least one kill, and one step a chunk.", "Give positive numbers.")
     opened, chance = open_target(os.fspath(target), overrides or {}), random.Random(seed)
+    if opened.config.model.factory and not opened.names_own_code:
+        require_trust(opened.store.url, trust_code=False)
     steps = 2 * chunk_steps * (kills + 2)
     with _scratch(scratch) as place, prefect_server() as api_url:
         settings = opened.config.model_dump(mode="json")
-        settings["train"] |= {"steps": steps, "tokens": None, "epochs": None}
-        settings["train"]["schedule"] |= {"warmup_steps": chunk_steps, "warmup_ratio": None}
+        settings["train"] |= {"steps": steps, "tokens": None, "epochs": None, "words": None}
+        settings["train"]["schedule"] |= {"anneal": None, "warmup_steps": chunk_steps, "warmup_ratio": None}
         settings["evaluate"] = {"tokens": opened.config.train.batch_tokens}
         settings["keep"], settings["log"] = {}, {"every_seconds": 0, "format": "json"}
         prepared = opened.head.state and opened.head.state.plan
@@ -88,7 +91,7 @@ def drill(
 
 def _train(config: str, api_url: str, kill_after_step: int | None, delay: float) -> int:
     """Returns the last step that it reported."""
-    command = [sys.executable, "-P", "-m", "milepost.cli.main", "train", config]
+    command = [sys.executable, "-P", "-m", "milepost.cli.main", "train", config, "--trust-code"]
     environment = os.environ | {"PREFECT_API_URL": api_url}
     reached, killed, lines = 0, False, []
     with subprocess.Popen(

@@ -42,8 +42,8 @@ def batch(run: Path, step: int) -> BatchRows:
     state = open_run(store)[1]
     if not (plan := state.plan):
         raise BadInputError(f"The data of {store.url} is not prepared yet.", f"Run: milepost prepare {store.url}")
-    if not 1 <= step <= plan.total_steps:
-        raise BadInputError(f"{store.url} has no step {step}.", f"Give a step from 1 to {plan.total_steps}.")
+    if not (first := plan.segments[0].after_step + 1) <= step <= plan.total_steps:
+        raise BadInputError(f"{store.url} has no step {step}.", f"Give a step from {first} to {plan.total_steps}.")
     data = layout.data_store(store, state.config)
     batches = Batches(data, plan.segments)
     try:

@@ -1,4 +1,4 @@
-"""Uses a checkpoint: `RUN` for the latest, `RUN@1200` or `RUN@best`."""
+"""Uses a checkpoint: `RUN` for the latest, `RUN@1200`, `RUN@best` or `RUN@average`."""
 
 import os
 from collections.abc import Mapping
@@ -15,12 +15,13 @@ def evaluate(
     *,
     tokens: int | str | None = None,
     hardware: Mapping[str, Any] | None = None,
+    trust_code: bool = False,
 ) -> Evaluation:
     """Scores `data`, a source as in a config, or else the run's validation split."""
     from ..tasks.trainer import inference
 
     source = os.fspath(data) if isinstance(data, os.PathLike) else data
-    return inference.evaluate(os.fspath(checkpoint), source, tokens, hardware)
+    return inference.evaluate(os.fspath(checkpoint), source, tokens, hardware, trust_code)
 
 
 def sample(
@@ -33,10 +34,11 @@ def sample(
     top_p: float = 1.0,
     seed: int = 0,
     hardware: Mapping[str, Any] | None = None,
+    trust_code: bool = False,
 ) -> str:
     """The text that follows `prompt`. A temperature of 0 is greedy, and a `top_k` of 0 is no limit."""
     options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     sampling = validate_part(Sampling, options, "The sampling options")
     from ..tasks.trainer import inference
 
-    return inference.sample(inference.open_checkpoint(os.fspath(checkpoint), hardware), prompt, sampling)
+    return inference.sample(inference.open_checkpoint(os.fspath(checkpoint), hardware, trust_code), prompt, sampling)

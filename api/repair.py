@@ -55,6 +55,7 @@ def verify(run: Path) -> Verification:
     audit.check(store, [chunk.metrics for chunk in chunks])
     intact = [checkpoint.step for checkpoint in state.checkpoints if _check_checkpoint(store, checkpoint, audit)]
     if state.plan:
+        audit.check(store, list(filter(None, [state.plan.network_source])))
         _check_data(layout.data_store(store, state.config), state.plan, audit)
     return Verification(files=audit.files, bytes=audit.bytes, damaged=audit.damaged, intact_steps=intact)
 
@@ -110,10 +111,12 @@ def rollback(checkpoint: Path, *, skip_batches: int = 0, take_over: bool = False
     if skip_batches < 0:
         raise BadInputError(f"Cannot skip {skip_batches} batches.", "Give 0 or more.")
     reference = Reference.parse(os.fspath(checkpoint))
+    reference.require_resumable()
     store = run_of(reference.run)
     while True:
         head, state = ledger.open_run(store)
-        to_start = reference.which == "0" and state.plan and all(kept.step for kept in state.checkpoints)
+        to_start = reference.which == "0" and state.plan and not state.starts_midway
+        to_start = to_start and all(kept.step for kept in state.checkpoints)
         target = None if to_start else reference.choose(state)
         if not take_over:
             require_free(store, head, keep_going=lambda: None)

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..tasks.control.request import Outcome, Request
 from ..tasks.history.events import Subscriber
+from ..tasks.trainer.ranks import is_follower
 
 Path = str | os.PathLike[str]
 
@@ -19,22 +20,29 @@ def train(
     time_limit: str | None = None,
     amend: bool = False,
     take_over: bool = False,
+    trust_code: bool = False,
     subscribers: Sequence[Subscriber] = (),
 ) -> Outcome:
     """Trains the run of `target`, a config file or a run, from its latest checkpoint.
 
     `overrides` has keys such as "train.steps". Raises BusyError if another process holds the run.
     """
+    if is_follower():
+        from ..tasks.trainer.process import follow
+
+        follow()
+        return Outcome(reason="followed", status=None)
     request = Request(
         target=os.fspath(target),
         overrides=dict(overrides or {}),
+        trust_code=trust_code,
         stop_after_steps=stop_after_steps,
         stop_after_chunks=stop_after_chunks,
         time_limit=time_limit,
         amend=amend,
         take_over=take_over,
     )
-    return _run(request, subscribers)
+    return run_request(request, subscribers)
 
 
 def prepare(
@@ -49,10 +57,10 @@ def prepare(
     request = Request(
         target=os.fspath(target), overrides=dict(overrides or {}), purpose="prepare", amend=amend, take_over=take_over
     )
-    return _run(request, subscribers)
+    return run_request(request, subscribers)
 
 
-def _run(request: Request, subscribers: Sequence[Subscriber]) -> Outcome:
+def run_request(request: Request, subscribers: Sequence[Subscriber]) -> Outcome:
     """Bad input is refused, and the trainer is importing torch, before Prefect is so much as imported."""
     from ..tasks.control.job import hold
     from ..tasks.control.stop import StoppedError

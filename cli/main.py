@@ -8,7 +8,7 @@ from collections.abc import Callable
 from cyclopts import App, CycloptsError, Group, Parameter
 
 from ..core.errors import RUN_AGAIN, BadInputError, MilepostError
-from . import deploying, inspection, models, repair, starting, training
+from . import deploying, exchange, inspection, models, repair, starting, training
 from .output import set_up_logging, show_error
 
 app = App(
@@ -23,6 +23,7 @@ _COMMANDS: dict[str, list[Callable[..., int | None]]] = {
     "Run from Prefect": [deploying.serve, deploying.schedule],
     "Look": [inspection.status, inspection.metrics, inspection.batch, inspection.report],
     "Use": [models.evaluate, models.sample],
+    "Bring in and take out": [exchange.import_, exchange.branch, exchange.export],
     "Trust": [repair.verify, repair.rollback, repair.drill],
 }
 for title, commands in _COMMANDS.items():

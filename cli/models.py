@@ -6,7 +6,7 @@ from cyclopts import Parameter
 
 from .. import api
 from ..core.config.loading import parse_yaml
-from .options import Checkpoint, Device, Json
+from .options import Checkpoint, Device, Json, TrustCode
 from .output import say, show_fields, show_json
 
 
@@ -17,6 +17,7 @@ def evaluate(
     data: str | None = None,
     tokens: str | None = None,
     device: Device = "auto",
+    trust_code: TrustCode = False,
     as_json: Json = False,
 ) -> None:
     """Score a checkpoint: loss, perplexity and bits per byte.
@@ -26,7 +27,7 @@ def evaluate(
         tokens: At most this many, as in 1M, or "all".
     """
     source = parse_yaml(data, "--data") if data and data.startswith("{") else data
-    found = api.evaluate(checkpoint, source, tokens=tokens, hardware={"device": device})
+    found = api.evaluate(checkpoint, source, tokens=tokens, hardware={"device": device}, trust_code=trust_code)
     if as_json:
         show_json(found.model_dump(mode="json", exclude={"samples"}))
         return
@@ -52,6 +53,7 @@ def sample(
     top_p: float = 1.0,
     seed: int = 0,
     device: Device = "auto",
+    trust_code: TrustCode = False,
     as_json: Json = False,
 ) -> None:
     """Generate text.
@@ -73,5 +75,6 @@ def sample(
         top_p=top_p,
         seed=seed,
         hardware={"device": device},
+        trust_code=trust_code,
     )
     show_json({"prompt": prompt, "text": text}) if as_json else say(prompt + text)

@@ -6,11 +6,12 @@ from cyclopts import Parameter
 
 Target = Annotated[str, Parameter(help="A config file, or a run.")]
 Run = Annotated[str, Parameter(help="A run's folder or s3:// URL, or its config file.")]
-Checkpoint = Annotated[str, Parameter(help="RUN for its latest, RUN@1200 or RUN@best.")]
+Checkpoint = Annotated[str, Parameter(help="RUN for its latest, RUN@1200, RUN@best or RUN@average.")]
 Set = Annotated[
     list[str] | None, Parameter(name="--set", help="Change a setting, as in train.steps=100.", json_list=False)
 ]
 Json = Annotated[bool, Parameter(name="--json", help="Print one JSON value.", show_default=False)]
 Amend = Annotated[bool, Parameter(help="Accept and record a change to the contract.", show_default=False)]
 TakeOver = Annotated[bool, Parameter(help="Fence a process that still holds the run.", show_default=False)]
-Device = Annotated[str, Parameter(help="auto, cpu, cuda or mps.")]
+Device = Annotated[str, Parameter(help="auto, cpu, cuda, mps or xla.")]
+TrustCode = Annotated[bool, Parameter(help="Run the network's source that is stored with the run.", show_default=False)]

@@ -8,7 +8,7 @@ from ..core.config.loading import parse_overrides
 from ..core.errors import RUN_AGAIN
 from ..core.units import format_count
 from .inspection import describe_dataset
-from .options import Amend, Json, Set, TakeOver, Target
+from .options import Amend, Json, Set, TakeOver, Target, TrustCode
 from .output import say, show_fields, show_json, watching
 
 _WHY = {"bound": "Stopped as asked", "signal": "Stopped by a signal", "paused": "Paused", "time_limit": "Out of time"}
@@ -24,6 +24,7 @@ def train(
     time_limit: str | None = None,
     amend: Amend = False,
     take_over: TakeOver = False,
+    trust_code: TrustCode = False,
     as_json: Json = False,
 ) -> int:
     """Start a run, or continue it from its latest checkpoint.
@@ -42,8 +43,11 @@ def train(
             time_limit=time_limit,
             amend=amend,
             take_over=take_over,
+            trust_code=trust_code,
             subscribers=subscribers,
         )
+    if outcome.reason == "followed":
+        return 0
     if as_json:
         show_json({**(outcome.status.model_dump(mode="json") if outcome.status else {}), "reason": outcome.reason})
     else:

@@ -33,10 +33,18 @@ class StepRow(Record):
     seq_len: int
     targets: int
     """Tokens of this step that took part in the loss."""
+    epochs: float
+    words: int | None
+    """Trained on so far, from the dataset's words per token. Null for tokens made elsewhere."""
+    dropout: float
+    auxiliary_loss: float | None
+    """Of a user's network. It is trained on, and is no part of `loss`."""
     skipped: str | None
     """Why the weights were left as they were, if they were."""
     seconds: float
     tokens_per_second: float
+    mfu: float | None
+    """The share of the devices' peak arithmetic that the model used, where that peak is known."""
     peak_memory_bytes: int
 
 
@@ -75,15 +83,20 @@ class Machine(Record):
 
     device: str
     device_name: str
+    processes: int = 1
+    parallel: Literal["ddp", "fsdp"] | None = None
     threads: int
     precision: Precision
     micro_batch_rows: int
     seq_len: int
     """The length that `micro_batch_rows` was fitted to."""
     compile: bool
+    deterministic: bool = False
     torch_version: str
     milepost_version: str
     code_sha256: str
+    network_sha256: str | None = None
+    """Of the source of `model.factory`."""
 
 
 class RunningMoments(Record):
@@ -92,13 +105,15 @@ class RunningMoments(Record):
     variance: float = 0.0
 
 
-class GuardState(Record):
+class StepState(Record):
     """The state, besides tensors, that carries from one step to the next."""
 
     loss_scale: float = 2.0**16
     """Used under fp16 only, and carried unchanged through other precisions."""
     steps_at_scale: int = 0
     skipped_in_a_row: int = 0
+    averaged: int = 0
+    """Copies of the weights in their average."""
     loss: RunningMoments = RunningMoments()
     grad_norm: RunningMoments = RunningMoments()
 

@@ -11,6 +11,8 @@ def hub_file(repository: str, name: str) -> str | None:
         return str(hf_hub_download(repository, name))
     except Exception as error:
         offline = isinstance(error, errors.LocalEntryNotFoundError)
+        if offline and getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+            return None  # a mirror's plain 404, without the Hub's own error header
         if offline and try_to_load_from_cache(repository, name) is not None:
             return None  # the cache remembers that there is none
         if not offline and isinstance(error, errors.EntryNotFoundError):

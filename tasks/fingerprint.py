@@ -1,16 +1,17 @@
 """Stage 3: gives the dataset its identity, and binds the run to it and to its contract."""
 
+import hashlib
 import logging
 import time
 
-from ..core.config.contract import resolve
-from ..core.errors import BadInputError
 from ..core.records import DatasetSummary, Record
 from ..storage.corpus.inventory import Corpus
 from ..storage.dataset.manifest import read_manifest, summarise
-from ..storage.dataset.order import continued, total_steps
+from ..storage.run import layout
 from ..storage.run.state import Plan
+from ..storage.store import StoredFile
 from .control.job import Job
+from .control.planning import planned
 from .history.events import Prepared
 from .pack import Packed
 from .stage import stage
@@ -28,23 +29,17 @@ def fingerprint(job: Job, packed: Packed) -> Fingerprinted:
     state, config, tokenized = job.state, job.setup.config, packed.tokenized
     dataset = read_manifest(job.data, tokenized.manifest)
     summary = summarise(dataset, job.data.fetch_record(tokenized.corpus, Corpus))
-    earlier = state.plan.segments if state.plan and _keeps_its_order(job) else ()
-    segments = continued(earlier, state.step, config, tokenized.manifest, [part.tokens for part in dataset.train])
-    plan = Plan(
+    unplanned = Plan(
         corpus=tokenized.corpus,
         tokenizer=dataset.tokenizer,
         tokenizer_sha256=dataset.tokenizer_sha256,
         dataset=summary,
         can_evaluate=any(stream.targets for stream in dataset.validation),
-        segments=segments,
-        total_steps=total_steps(config, segments),
+        segments=state.plan.segments if state.plan and _keeps_its_order(job) else (),
+        total_steps=0,
+        network_source=_store_network_source(job),
     )
-    if plan.total_steps < state.step:
-        raise BadInputError(
-            f"The run would end at step {plan.total_steps}, and is at step {state.step} already.",
-            "Make it longer, or go back first with `milepost rollback`.",
-        )
-    config = resolve(config, vocabulary=dataset.vocabulary, total_steps=plan.total_steps)
+    config, plan = planned(config, unplanned, state.step, tokenized.manifest, dataset)
     if changed := (config, plan) != (state.config, state.plan):
         note = "; ".join(map(str, job.setup.changes))
         state = job.booked(preparation=time.time() - tokenized.started).replace(config=config, plan=plan)
@@ -57,4 +52,15 @@ def fingerprint(job: Job, packed: Packed) -> Fingerprinted:
 
 def _keeps_its_order(job: Job) -> bool:
     """Before the first checkpoint a changed config starts afresh, and an unchanged one keeps skipped batches."""
-    return bool(job.state.checkpoints) or job.state.config.data.offset_tokens == job.setup.config.data.offset_tokens
+    stored, wanted = job.state.config, job.setup.config
+    if job.state.checkpoints:
+        return True
+    return stored.data.offset_tokens == wanted.data.offset_tokens and not job.state.starts_midway
+
+
+def _store_network_source(job: Job) -> StoredFile | None:
+    stored = job.state.plan.network_source if job.state.plan and job.setup.config.model.factory else None
+    if (source := job.setup.network_source) is None:
+        return stored
+    file = StoredFile.of(f"{layout.DATA}/networks/{hashlib.sha256(source).hexdigest()}.py", source)
+    return file if file == stored else job.store.put(file.path, source)

@@ -1,5 +1,7 @@
 """Stage 4: trains a bounded number of steps from the latest commit."""
 
+import signal
+
 from ..core.records import Record
 from .control.agenda import Bounds, load
 from .control.job import Job
@@ -12,6 +14,11 @@ class Chunk(Record):
 
     after_step: int
     step: int
+    worth_saving: bool
+
+    @property
+    def run_name(self) -> str:
+        return f"train-chunk {self.after_step}-{self.step}"
 
 
 @stage("train-chunk", "train-chunk {bounds.after_step}-{bounds.until_step}")
@@ -20,6 +27,13 @@ def train_chunk(job: Job, bounds: Bounds) -> Chunk:
         raise job.writer.fenced()
     load(job, job.state.latest)
     limit = job.stop.seconds_left(job.state.upload_seconds)
-    job.stop.out_of_time = job.trainer.ask(Train(bounds.until_step, bounds.seconds, limit)).out_of_time
+    trained = job.trainer.ask(Train(bounds.until_step, bounds.seconds, limit))
+    job.stop.out_of_time = trained.out_of_time
+    if trained.halted and not job.stop.warning:
+        job.stop.warning = signal.SIGTERM  # another machine of the team was warned
     job.require_claim()
-    return Chunk(after_step=bounds.after_step, step=bounds.after_step + len(job.rows))
+    return Chunk(
+        after_step=bounds.after_step,
+        step=bounds.after_step + len(job.rows),
+        worth_saving=bool(job.rows) or not bounds.until_step,
+    )

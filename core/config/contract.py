@@ -11,10 +11,21 @@ from .schema import Config
 CONTRACT_SECTIONS = ("seed", "data", "tokenizer", "model", "init_from", "train")
 
 # Saved weights and optimizer state would no longer fit, or would mean something else.
-_FIXED = {"tokenizer", "init_from", "data.store", "train.optimizer.name"} | {
-    f"model.{key}"
-    for key in ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab_size", "qk_norm", "tie_embeddings")
-}
+FIXED_MODEL_KEYS = (
+    "layers",
+    "hidden",
+    "heads",
+    "kv_heads",
+    "head_dim",
+    "ffn",
+    "vocab_size",
+    "qk_norm",
+    "tie_embeddings",
+    "attention_gate",
+    "factory",
+)
+_FIXED = {"tokenizer", "init_from", "data.store", "data.offset_tokens", "train.optimizer.name"}
+_FIXED |= {f"model.{key}" for key in FIXED_MODEL_KEYS}
 
 
 class Difference(NamedTuple):
@@ -33,9 +44,9 @@ def differences(stored: Config, wanted: Config) -> list[Difference]:
     """Differing settings. The corpus and the tokenizer are compared by content, not here by name."""
     before, after = dict(_terms(stored)), dict(_terms(wanted))
     return [
-        Difference(key, f"{json.dumps(before[key])} -> {json.dumps(after[key])}")
-        for key in before
-        if before[key] != after[key]
+        Difference(key, f"{json.dumps(before.get(key))} -> {json.dumps(after.get(key))}")
+        for key in before | after
+        if before.get(key) != after.get(key)
     ]
 
 
@@ -45,7 +56,8 @@ def _terms(config: Config) -> Iterator[tuple[str, Any]]:
     yield "data.train.weight", config.data.weights
     yield "data.offset_tokens", config.data.offset_tokens
     yield "data.isolate_documents", config.data.isolate_documents
-    yield from _flatten("model", config.model.model_dump(mode="json", exclude={"size"}))
+    yield from _flatten("model", config.model.model_dump(mode="json", exclude={"size", "factory"}))
+    yield "model.factory", config.model.factory and config.model.factory.rpartition(":")[2]  # its file may move
     yield from _flatten("train", config.train.model_dump(mode="json"))
 
 

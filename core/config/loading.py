@@ -112,11 +112,15 @@ def anchor_paths(settings: Settings, anchor: Callable[[str], str], exists: Calla
         settings["run"] = anchored(settings["run"])
     if isinstance(data := settings.get("data"), dict):
         data |= {key: anchored(data[key]) for key in ("train", "validation", "store") if key in data}
+    if isinstance(model := settings.get("model"), dict) and isinstance(factory := model.get("factory"), str):
+        path, colon, function = factory.rpartition(":")
+        model["factory"] = anchored(path) + colon + function
     # `name/model` may be a Hub name, so it is a path only if it looks like one or is there.
-    if isinstance(name := settings.get("tokenizer"), str) and name not in ("", "bytes"):
-        looks_like_path = name.startswith((".", "~", "/")) or name.lower().endswith((".json", ".model"))
-        if looks_like_path or exists(anchor(name)):
-            settings["tokenizer"] = anchor(name)
+    for key in ("tokenizer", "init_from"):
+        if isinstance(name := settings.get(key), str) and name not in ("", "bytes"):
+            looks_like_path = name.startswith((".", "~", "/")) or name.lower().endswith((".json", ".model"))
+            if looks_like_path or "@" in name or exists(anchor(name)):
+                settings[key] = anchor(name)
     return settings
 
 

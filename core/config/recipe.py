@@ -1,14 +1,25 @@
 """Settings for the network and its training. All of them belong to a run's contract."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, TypeAdapter, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, TypeAdapter, model_validator
 
 from ..presets import SIZES, ffn_for, heads_for
-from .fields import BelowOne, Count, CountOrZero, NonNegative, Positive, Ratio, Section
+from .fields import BelowOne, Count, CountOrZero, NonNegative, Positive, Ratio, Section, as_list
 
-LENGTH_KEYS = ("steps", "tokens", "epochs")
+LENGTH_KEYS = ("steps", "tokens", "epochs", "words")
 WARMUP_KEYS = ("warmup_steps", "warmup_ratio")
+
+Role = Literal["matrices", "embedding", "head", "vectors"]
+
+
+class RopeScaling(Section):
+    """Llama 3's: long wavelengths are stretched by `factor`, and short ones are left alone."""
+
+    factor: Positive
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    original_max_position_embeddings: Count = 8192
 
 
 class Model(Section):
@@ -19,18 +30,32 @@ class Model(Section):
     heads: Count
     kv_heads: Count
     ffn: Count
+    head_dim: Count | None = None
+    """The width of a head. The default is `hidden` / `heads`."""
     vocab_size: Count | None = None
     """The default is the tokenizer's, rounded up to a multiple of 64."""
     qk_norm: bool = True
     """RMSNorm on each head's queries and keys."""
     tie_embeddings: bool = False
     rope_theta: Positive = 10_000.0
+    rope_scaling: RopeScaling | None = None
+    attention_softcap: Positive | None = None
+    """Squashes attention scores to this size with tanh. That rules out the fast attention kernels."""
+    logit_softcap: Positive | None = None
+    attention_gate: bool = False
+    """A sigmoid gate on the attention's output."""
     norm_eps: Positive = 1e-5
     init_std: Positive = 0.02
     embedding_init_scale: Positive = 10.0
     """How many times larger than `init_std` an untied embedding starts."""
     zero_init_outputs: bool = True
     """Start each block's two output projections at zero, so that the block starts as the identity."""
+    expected_parameters: Count | None = None
+    """Refuse to train a network with any other number."""
+    factory: Annotated[str, Field(pattern=r"^.+\.py:\w+$")] | None = None
+    """`my_model.py:build` uses your own network. Of the settings above only `vocab_size` then applies."""
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keyword arguments for `factory`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -50,7 +75,11 @@ class Model(Section):
 
     @model_validator(mode="after")
     def _heads_fit(self) -> "Model":
-        if self.hidden % (2 * self.heads):
+        if self.options and not self.factory:
+            raise ValueError("`options` are for a `factory`")
+        if (self.head_dim or 0) % 2:
+            raise ValueError("`head_dim` must be even")
+        if not self.head_dim and self.hidden % (2 * self.heads):
             raise ValueError(f"`hidden` ({self.hidden}) must be an even multiple of `heads` ({self.heads})")
         if self.heads % self.kv_heads:
             raise ValueError(f"`heads` ({self.heads}) must be a multiple of `kv_heads` ({self.kv_heads})")
@@ -58,7 +87,7 @@ class Model(Section):
 
     @property
     def head_width(self) -> int:
-        return self.hidden // self.heads
+        return self.head_dim or self.hidden // self.heads
 
 
 _OPTIMIZER_DEFAULTS: dict[str, dict[str, float]] = {
@@ -76,7 +105,8 @@ class Optimizer(Section):
     head_lr: Positive | None = None
     """Also for the norms, and for an embedding that is tied to the head. Null means `lr`."""
     weight_decay: NonNegative
-    """Decoupled, on the blocks' matrices."""
+    decay: Annotated[tuple[Role, ...], BeforeValidator(as_list)] = ("matrices",)
+    """The weights that decay. `vectors` are norms and biases, and a tied embedding counts as the `head`."""
     momentum: BelowOne = 0.95
     """Muon's."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
@@ -92,6 +122,11 @@ class Optimizer(Section):
         return _OPTIMIZER_DEFAULTS.get(str(given.get("name")), _OPTIMIZER_DEFAULTS["muon"]) | given
 
 
+class Anneal(Section):
+    after_step: CountOrZero
+    from_ratio: Ratio
+
+
 class Schedule(Section):
     name: Literal["wsd", "cosine", "linear", "constant"] = "wsd"
     warmup_steps: CountOrZero | None = None
@@ -103,6 +138,8 @@ class Schedule(Section):
     """For `wsd`."""
     min_lr_ratio: Ratio = 0.0
     """The floor, as a share of the peak rate."""
+    anneal: Anneal | None = None
+    """Set by `milepost branch --anneal`: a straight line from there to the floor at the last step."""
 
     @model_validator(mode="after")
     def _one_warmup(self) -> "Schedule":
@@ -111,19 +148,45 @@ class Schedule(Section):
         return self
 
 
+class LengthStage(Section):
+    seq_len: Count
+    after_steps: Count | None = None
+    after_epochs: Positive | None = None
+
+    @model_validator(mode="after")
+    def _one_start(self) -> "LengthStage":
+        if (self.after_steps is None) == (self.after_epochs is None):
+            raise ValueError("give one of `after_steps` and `after_epochs`")
+        return self
+
+
+class Average(Section):
+    every_steps: Count = 100
+    last_ratio: Annotated[Ratio, Field(gt=0)] = 0.2
+    """The share of the run, at its end, over which the weights are averaged."""
+
+
 class Train(Section):
     steps: Count | None = None
     tokens: Count | None = None
     """Rounded up to whole steps."""
     epochs: Positive | None = None
-    """Passes over the training tokens, rounded up to whole steps."""
+    """Each sees every row once and ends with a step, so its last batch may be short."""
+    words: Count | None = None
+    """As many epochs as hold this many white-space-separated words."""
     seq_len: Count
+    seq_len_schedule: tuple[LengthStage, ...] = ()
+    """Later lengths. Tokens in a step stay the same."""
     batch_tokens: Count
     """Tokens in a step, over all devices."""
     optimizer: Optimizer = Field(default_factory=lambda: Optimizer.model_validate({}))
     schedule: Schedule = Field(default_factory=Schedule)
     clip_norm: NonNegative = 1.0
     """The gradient is scaled down to this norm. 0 means no clipping."""
+    ffn_dropout: Annotated[tuple[BelowOne, ...], Field(min_length=1), BeforeValidator(as_list)] = (0.0,)
+    """One rate, or several that are spread evenly over the run and joined by straight lines."""
+    average: Average | None = None
+    """Keeps a mean of late weights, as the checkpoint `RUN@average`."""
     spike_sigmas: Positive | None = None
     """Skip a step whose loss or gradient norm is this many standard deviations above its recent mean."""
     max_skipped_steps: Count = 10
@@ -132,11 +195,22 @@ class Train(Section):
     @model_validator(mode="after")
     def _consistent(self) -> "Train":
         if sum(getattr(self, key) is not None for key in LENGTH_KEYS) != 1:
-            raise ValueError("give exactly one of `steps`, `tokens` and `epochs`")
-        if self.batch_tokens % self.seq_len:
-            raise ValueError(f"`batch_tokens` ({self.batch_tokens}) must be a multiple of `seq_len` ({self.seq_len})")
+            raise ValueError("give exactly one of `steps`, `tokens`, `epochs` and `words`")
+        for seq_len in self.seq_lens:
+            if self.batch_tokens % seq_len:
+                raise ValueError(f"`batch_tokens` ({self.batch_tokens}) must be a multiple of `seq_len` ({seq_len})")
+        starts = [
+            (stage.after_steps is None, stage.after_steps or stage.after_epochs) for stage in self.seq_len_schedule
+        ]
+        if starts != sorted(set(starts)) or len({by_epochs for by_epochs, _ in starts}) > 1:
+            raise ValueError("the stages of `seq_len_schedule` must be in order, and all by steps or all by epochs")
         return self
 
     @property
+    def seq_lens(self) -> list[int]:
+        return [self.seq_len, *(stage.seq_len for stage in self.seq_len_schedule)]
+
+    @property
     def batch_rows(self) -> int:
+        """At the first length."""
         return self.batch_tokens // self.seq_len

@@ -31,14 +31,24 @@ def _switch_or_auto(value: Any) -> Any:
 
 
 class Hardware(Section):
-    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    processes: Literal["auto", 1] = "auto"
-    parallel: Literal["auto"] = "auto"
+    device: Literal["auto", "cpu", "cuda", "mps", "xla"] = "auto"
+    """`cuda` covers ROCm, and `xla` is a TPU."""
+    processes: CountOrAuto = "auto"
+    """On this machine. The default is one for each GPU."""
+    parallel: Literal["auto", "ddp", "fsdp"] = "auto"
+    """The default is `ddp` while the model's state fits one device."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Of the forward and backward passes. Weights and optimizer state are always fp32."""
     micro_batch_rows: CountOrAuto = "auto"
     """Rows in one forward pass. Gradients accumulate up to `train.batch_tokens`."""
     compile: Annotated[bool | Literal["auto"], PlainValidator(_switch_or_auto)] = "auto"
+    activation_checkpointing: bool = False
+    deterministic: bool = False
+    """Use only kernels that repeat exactly. A GPU needs this for a bitwise resume, and it costs speed."""
+    max_memory_gb: Positive | None = None
+    """Fail when a trainer process has used more than this on its device."""
+    strict_code: bool = False
+    """Refuse to resume under other training code, or another source of `model.factory`."""
     threads: CountOrAuto = "auto"
     """CPU threads of the trainer."""
     cache_gb: NonNegative = 10.0
@@ -67,8 +77,12 @@ class Keep(Section):
     best: Annotated[CountOrZero, BeforeValidator(_count_or_switch)] = 0
     """How many checkpoints with the lowest validation loss to keep."""
     every_steps: Count | None = None
-    milestones: Annotated[tuple[Count, ...], BeforeValidator(as_list)] = ()
-    """Steps whose checkpoints are kept."""
+    milestones: Annotated[tuple[CountOrZero, ...], BeforeValidator(as_list)] = ()
+    """Steps whose checkpoints are kept. 0 is the initial weights."""
+    token_milestones: Annotated[tuple[Count, ...], BeforeValidator(as_list)] = ()
+    """Keeps the first step that reaches each."""
+    epochs: bool = False
+    """Keeps the step that ends each epoch."""
 
 
 class Config(Section):
@@ -79,7 +93,8 @@ class Config(Section):
     tokenizer: TokenizerChoice
     """`bytes`, a Hugging Face name, a `tokenizer.json` or its folder, or `{vocab_size: N}` to train one."""
     model: Model
-    init_from: None = None
+    init_from: Text | None = None
+    """A Hugging Face name or folder, or a checkpoint. It supplies the weights, `model` and `tokenizer`."""
     train: Train
     chunk: Chunk = Field(default_factory=Chunk)
     hardware: Hardware = Field(default_factory=Hardware)
@@ -104,3 +119,9 @@ class Config(Section):
                 seq_len = scale.seq_len
             filled["train"] = {"seq_len": seq_len, "batch_tokens": round_up(scale.batch_tokens, seq_len)} | train
         return filled
+
+    @model_validator(mode="after")
+    def _fits_a_users_network(self) -> "Config":
+        if self.model.factory and (self.data.isolate_documents or any(self.train.ffn_dropout)):
+            raise ValueError("data.isolate_documents and train.ffn_dropout need our own network, not a model.factory")
+        return self

@@ -1,5 +1,6 @@
 """Grouped-query attention with rotary positions."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -26,7 +27,12 @@ class Rotation(NamedTuple):
     @classmethod
     def at(cls, model: Model, positions: Tensor) -> "Rotation":
         exponents = torch.arange(0, model.head_width, 2, device=positions.device).float() / model.head_width
-        angles = positions.float()[:, None, None] * (1.0 / model.rope_theta**exponents)
+        frequencies = 1.0 / model.rope_theta**exponents
+        if scaling := model.rope_scaling:
+            turns = frequencies * scaling.original_max_position_embeddings / (2 * math.pi)
+            kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
+            frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept.clamp(0, 1))
+        angles = positions.float()[:, None, None] * frequencies
         return cls(angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], dim=-1))
 
     def apply(self, x: Tensor) -> Tensor:
@@ -59,6 +65,8 @@ class Attention(nn.Module):
         self.head_counts = [model.heads, model.kv_heads, model.kv_heads]
         self.qkv = nn.Linear(model.hidden, sum(self.head_counts) * width, bias=False)
         self.out = nn.Linear(model.heads * width, model.hidden, bias=False)
+        self.gate = nn.Linear(model.hidden, model.heads * width, bias=False) if model.attention_gate else None
+        self.softcap = model.attention_softcap
         self.q_norm = RMSNorm(width, model.norm_eps) if model.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(width, model.norm_eps) if model.qk_norm else nn.Identity()
 
@@ -69,11 +77,19 @@ class Attention(nn.Module):
         q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (q, k, v))  # [rows, heads, positions, width]
         if cache is not None:
             k, v = cache.extend(k, v)
-        if not q.is_cpu and (visible is not None or q.dtype != torch.bfloat16):
-            # Only the flash kernel shares key heads; the others would fall back to quadratic memory.
-            k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], dim=1) for part in (k, v))
-        mixed = F.scaled_dot_product_attention(
-            q, k, v, visible, is_causal=visible is None and q.shape[2] > 1, enable_gqa=q.shape[1] != k.shape[1]
-        )
-        output: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
+        mixed = _attend(q, k, v, visible, self.softcap).transpose(1, 2).flatten(2)
+        output: Tensor = self.out(mixed if self.gate is None else mixed * self.gate(x).sigmoid())
         return output
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, softcap: float | None) -> Tensor:
+    causal = visible is None and q.shape[2] > 1
+    # On a GPU only the flash kernel shares key heads. The others would fall back to quadratic memory.
+    if softcap or (not q.is_cpu and (visible is not None or q.dtype != torch.bfloat16)):
+        k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], dim=1) for part in (k, v))
+    if not softcap:
+        return F.scaled_dot_product_attention(q, k, v, visible, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
+    scores = softcap * torch.tanh((q @ k.mT).float() / (softcap * math.sqrt(q.shape[3])))
+    if causal:
+        visible = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).tril()
+    return (scores if visible is None else scores.masked_fill(~visible, -math.inf)).softmax(-1).to(v.dtype) @ v

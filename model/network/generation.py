@@ -1,31 +1,37 @@
 """Continues a prompt, one token at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from ...core.records import Sampling
 from .attention import KVCache
-from .transformer import Transformer
 
 
-@torch.no_grad()
 def generate(
-    network: Transformer, prompt: Sequence[int], sampling: Sampling, *, context: int, vocabulary: int
+    logits: Callable[..., Tensor],
+    prompt: Sequence[int],
+    sampling: Sampling,
+    *,
+    context: int,
+    vocabulary: int,
+    layers: int,
 ) -> Iterator[int]:
-    """`context` is the length that the network was trained on. Ids from `vocabulary` up are only padding."""
-    device = next(network.parameters()).device
+    """`context` is the length that the network was trained on. Ids from `vocabulary` up are only padding.
+
+    `layers` is how many KV caches it takes. With none, it reads the whole context for every token.
+    """
     generator = torch.Generator().manual_seed(sampling.seed)
     ids = list(prompt)
-    unread, caches = ids[-context:], [KVCache(context) for _ in network.blocks]
+    unread, caches = ids[-context:], [KVCache(context) for _ in range(layers)]
     for _ in range(sampling.max_tokens):
-        if caches[0].length == context:
+        if caches and caches[0].length == context:
             # Positions past the context were never trained, so start again from its later half.
-            unread, caches = ids[-max(1, context // 2) :], [KVCache(context) for _ in network.blocks]
-        logits = network(torch.tensor([unread], device=device), caches=caches)
-        ids.append(choose(logits[0, -1, :vocabulary].float().cpu(), sampling, generator))
-        unread = ids[-1:]
+            unread, caches = ids[-max(1, context // 2) :], [KVCache(context) for _ in range(layers)]
+        scores = logits(torch.tensor([unread]), caches=caches)[0, -1, :vocabulary]
+        ids.append(choose(scores.float().cpu(), sampling, generator))
+        unread = ids[-1:] if caches else ids[-context:]
         yield ids[-1]
 
 

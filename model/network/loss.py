@@ -12,12 +12,16 @@ _CPU_PIECE_TOKENS = 512
 _GPU_PIECE_LOGITS = 1 << 28
 
 
-def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+def capped(logits: Tensor, softcap: float | None) -> Tensor:
+    return softcap * torch.tanh(logits.float() / softcap) if softcap else logits
+
+
+def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor, softcap: float | None = None) -> Tensor:
     """Nats over all targets. hidden: [tokens, width], head: [vocabulary, width], targets: [tokens]."""
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     with torch.autocast(device, enabled=False):
-        loss: Tensor = _HeadLoss.apply(hidden, head, targets, dtype, torch.is_grad_enabled())
+        loss: Tensor = _HeadLoss.apply(hidden, head, targets, softcap, dtype, torch.is_grad_enabled())
     return loss
 
 
@@ -25,14 +29,16 @@ class _HeadLoss(torch.autograd.Function):
     """Makes both gradients in the forward pass, while each piece's logits are at hand."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype, train: bool) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, softcap: float | None, dtype: torch.dtype, train: bool
+    ) -> Tensor:
         size = _CPU_PIECE_TOKENS if hidden.is_cpu else max(1, _GPU_PIECE_LOGITS // len(head))
         weight = head.to(dtype)
         total = hidden.new_zeros((), dtype=torch.float32)
         hidden_gradients = []
         head_gradient = torch.zeros_like(head) if train else head
         for piece, piece_targets in zip(hidden.to(dtype).split(size), targets.split(size), strict=True):
-            loss, logit_gradient = _cross_entropy(piece @ weight.T, piece_targets, train)
+            loss, logit_gradient = _cross_entropy(piece @ weight.T, piece_targets, softcap, train)
             total += loss
             if train:
                 hidden_gradients.append(logit_gradient @ weight)
@@ -48,16 +54,19 @@ class _HeadLoss(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden_gradient, head_gradient = ctx.gradients
         del ctx.gradients
-        return hidden_gradient.mul_(upstream[0]), head_gradient.mul_(upstream[0]), None, None, None
+        return hidden_gradient.mul_(upstream[0]), head_gradient.mul_(upstream[0]), None, None, None, None
 
 
-def _cross_entropy(logits: Tensor, targets: Tensor, train: bool) -> tuple[Tensor, Tensor]:
+def _cross_entropy(logits: Tensor, targets: Tensor, softcap: float | None, train: bool) -> tuple[Tensor, Tensor]:
     """The summed loss, and when training its gradient with respect to the logits."""
     counts = (targets != IGNORE)[:, None]
     index = targets.clamp(min=0)[:, None]
-    log_probabilities = torch.log_softmax(logits, dim=1, dtype=torch.float32)
+    scores = capped(logits, softcap)
+    log_probabilities = torch.log_softmax(scores, dim=1, dtype=torch.float32)
     loss = -(log_probabilities.gather(1, index) * counts).sum()
     if not train:
         return loss, logits
     gradient = log_probabilities.exp_().mul_(counts).scatter_add_(1, index, -counts.float())
+    if softcap:
+        gradient *= 1 - (scores / softcap) ** 2
     return loss, gradient.to(logits.dtype)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...core.config import Model
 from .attention import Attention, KVCache, RMSNorm, Rotation
-from .loss import summed_loss
+from .loss import capped, summed_loss
 
 
 class FeedForward(nn.Module):
@@ -18,9 +18,13 @@ class FeedForward(nn.Module):
         self.gate_up = nn.Linear(model.hidden, 2 * model.ffn, bias=False)
         self.down = nn.Linear(model.ffn, model.hidden, bias=False)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, dropout: Tensor | None) -> Tensor:
+        """The rate is a tensor, so that a schedule does not recompile the block at every step."""
         gate, up = self.gate_up(x).chunk(2, dim=-1)
-        output: Tensor = self.down(F.silu(gate) * up)
+        inner = F.silu(gate) * up
+        if dropout is not None:
+            inner = inner * (torch.rand_like(inner, dtype=torch.float32) >= dropout) / (1 - dropout)
+        output: Tensor = self.down(inner)
         return output
 
 
@@ -32,9 +36,11 @@ class Block(nn.Module):
         self.ffn_norm = RMSNorm(model.hidden, model.norm_eps)
         self.ffn = FeedForward(model)
 
-    def forward(self, x: Tensor, rotation: Rotation, visible: Tensor | None, cache: KVCache | None) -> Tensor:
+    def forward(
+        self, x: Tensor, rotation: Rotation, visible: Tensor | None, cache: KVCache | None, dropout: Tensor | None
+    ) -> Tensor:
         x = x + self.attention(self.attention_norm(x), rotation, visible, cache)
-        output: Tensor = x + self.ffn(self.ffn_norm(x))
+        output: Tensor = x + self.ffn(self.ffn_norm(x), dropout)
         return output
 
 
@@ -43,6 +49,7 @@ class Transformer(nn.Module):
         super().__init__()
         assert model.vocab_size
         self.model = model
+        self._dropout: Tensor | None = None
         # from_pretrained skips the default initialisation, which on the meta device imports the compiler.
         self.embedding = nn.Embedding.from_pretrained(torch.empty(model.vocab_size, model.hidden), freeze=False)
         self.blocks = nn.ModuleList(Block(model) for _ in range(model.layers))
@@ -50,11 +57,16 @@ class Transformer(nn.Module):
         self.head = None if model.tie_embeddings else nn.Linear(model.hidden, model.vocab_size, bias=False)
 
     @classmethod
-    def empty(cls, model: Model, device: torch.device | str) -> "Transformer":
+    def empty(cls, model: Model, device: str, *, dropout: bool = False) -> "Transformer":
         """With weights that are allocated, and still to be initialised or loaded."""
         with torch.device("meta"):
             network = cls(model)
+        network._dropout = torch.zeros(()) if dropout else None
         return network.to_empty(device=device)
+
+    def set_dropout(self, rate: float) -> None:
+        if self._dropout is not None:
+            self._dropout = torch.full((), rate, device=self.norm.weight.device)
 
     def forward(
         self,
@@ -72,10 +84,12 @@ class Transformer(nn.Module):
         visible = None if documents is None else (documents[:, None, :, None] == documents[:, None, None]).tril()
         x = self.embedding(ids)
         for index, block in enumerate(self.blocks):
-            x = block(x, rotation, visible, caches[index] if caches else None)
+            x = block(x, rotation, visible, caches[index] if caches else None, self._dropout if self.training else None)
         x = self.norm(x[:, -1:] if caches else x)
         head = (self.head or self.embedding).weight
-        return F.linear(x, head) if targets is None else summed_loss(x.flatten(0, 1), head, targets.flatten())
+        if targets is None:
+            return capped(F.linear(x, head), self.model.logit_softcap)
+        return summed_loss(x.flatten(0, 1), head, targets.flatten(), self.model.logit_softcap)
 
     def initial_value(self, name: str, shape: torch.Size, seed: int) -> Tensor:
         """Drawn on the CPU from the seed and the name, so every machine starts from the same weights."""

@@ -3,7 +3,7 @@
 import math
 
 from ...core.config import Train
-from ...core.records import GuardState, RunningMoments
+from ...core.records import RunningMoments, StepState
 
 _MEMORY_STEPS = 50
 _STEPS_BEFORE_JUDGING = 20
@@ -11,8 +11,8 @@ _SCALE_GROWTH_STEPS = 1000
 
 
 def judge(
-    state: GuardState, train: Train, loss: float, grad_norm: float, *, scaled: bool
-) -> tuple[GuardState, str | None]:
+    state: StepState, train: Train, loss: float, grad_norm: float, *, scaled: bool
+) -> tuple[StepState, str | None]:
     """The next state, and the reason to skip this step if there is one. `scaled` is true under fp16."""
     if scaled and math.isfinite(loss) and not math.isfinite(grad_norm) and state.loss_scale > 1:
         # This is how the scale finds its level, so it does not count towards divergence.
@@ -26,7 +26,7 @@ def judge(
     return state.replace(skipped_in_a_row=0, **moments), None
 
 
-def _fault(state: GuardState, sigmas: float | None, loss: float, grad_norm: float) -> str | None:
+def _fault(state: StepState, sigmas: float | None, loss: float, grad_norm: float) -> str | None:
     for name, value, recent in (("loss", loss, state.loss), ("gradient", grad_norm, state.grad_norm)):
         if not math.isfinite(value):
             return f"non-finite {name}"

@@ -1,21 +1,28 @@
 """Detects the device, and fits precision and micro-batch to it."""
 
 import ctypes
-import hashlib
 import importlib.metadata
+import importlib.util
+import logging
+import os
 import platform
 import resource
+import shutil
 import sys
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cache
-from importlib.resources import files
 from pathlib import Path
+from typing import Any, Literal
 
 import torch
 
+from ...core.code import code_sha256
 from ...core.config import Config, Hardware
-from ...core.errors import BadInputError
+from ...core.errors import BadInputError, missing_extra
 from ...core.records import Machine, Precision
+from .cost import activation_bytes_per_token, state_bytes
+from .team import Team
+
+log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -25,6 +32,9 @@ _CPU_MICRO_BATCH_TOKENS = 4096
 
 
 def choose_device(hardware: Hardware) -> str:
+    if hardware.device == "xla" or (hardware.device == "auto" and _has_tpu()):
+        _xla()
+        return "xla"
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if hardware.device == "auto":
         return next(name for name, is_present in present.items() if is_present)
@@ -36,50 +46,107 @@ def choose_device(hardware: Hardware) -> str:
     return hardware.device
 
 
-def detect(config: Config, previous: Machine | None = None) -> Machine:
+def _xla() -> Any:
+    try:
+        return importlib.import_module("torch_xla")
+    except ImportError:
+        raise missing_extra("xla", "A TPU") from None
+
+
+def _has_tpu() -> bool:
+    return bool(importlib.util.find_spec("torch_xla")) and _xla().runtime.device_type() == "TPU"
+
+
+def detect(config: Config, previous: Machine | None = None, team: Team | None = None) -> Machine:
     """On the hardware of `previous`, `auto` chooses what it chose then, which keeps a resume bitwise."""
-    hardware = config.hardware
+    hardware, team, seq_len = config.hardware, team or Team(), max(config.train.seq_lens)
     device = choose_device(hardware)
-    name = torch.cuda.get_device_name() if device == "cuda" else _processor()
+    if team.size > 1 and device not in ("cpu", "cuda"):
+        raise BadInputError(f"Several processes cannot train on {device}.", "Set hardware.processes to 1.")
+    name = _device_name(device)
     precision = _native_precision(device) if hardware.precision == "auto" else hardware.precision
     same = previous if previous and (previous.device, previous.device_name) == (device, name) else None
+    parallel = _parallel(config, device, team)
     rows = hardware.micro_batch_rows
     if rows == "auto":
-        reusable = same and (same.precision, same.seq_len) == (precision, config.train.seq_len)
-        rows = same.micro_batch_rows if same and reusable else _rows_that_fit(config, device, precision)
+        alike = same and (same.precision, same.seq_len, same.processes, same.parallel) == (
+            precision,
+            seq_len,
+            team.size,
+            parallel,
+        )
+        rows = same.micro_batch_rows if same and alike else _rows_that_fit(config, device, precision, team, parallel)
+    wants_compile = (
+        (same.compile if same else _compile_repays(config, device)) if hardware.compile == "auto" else hardware.compile
+    )
     return Machine(
         device=device,
         device_name=name,
-        threads=_DEFAULT_THREADS if hardware.threads == "auto" else hardware.threads,
+        processes=team.size,
+        parallel=parallel,
+        threads=max(1, _DEFAULT_THREADS // team.local_size) if hardware.threads == "auto" else hardware.threads,
         precision=precision,
-        micro_batch_rows=min(rows, config.train.batch_rows),
-        seq_len=config.train.seq_len,
-        compile=(same.compile if same else device == "cuda") if hardware.compile == "auto" else hardware.compile,
+        micro_batch_rows=min(rows, config.train.batch_tokens // seq_len),
+        seq_len=seq_len,
+        compile=wants_compile and _can_compile(device),
+        deterministic=hardware.deterministic,
         torch_version=str(torch.__version__),
         milepost_version=importlib.metadata.version("milepost"),
         code_sha256=code_sha256(),
     )
 
 
+def _device_name(device: str) -> str:
+    if device == "xla":
+        return f"XLA {_xla().runtime.device_type()}"
+    return torch.cuda.get_device_name() if device == "cuda" else _processor()
+
+
 def _native_precision(device: str) -> Precision:
-    if device != "cuda":
-        return "fp32"
-    # A T4 reports bf16 that it only emulates.
-    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-
-
-def _rows_that_fit(config: Config, device: str, precision: Precision) -> int:
-    model, train = config.model, config.train
-    token_bytes = model.layers * (18 * model.hidden + 5 * model.ffn) * (4 if precision == "fp32" else 3)
     if device == "cuda":
-        parameters = model.layers * model.hidden * (4 * model.hidden + 3 * model.ffn)
-        parameters += 2 * model.hidden * (model.vocab_size or 0)
-        room = 0.85 * torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
-        tokens = int(room - 18 * parameters - 3e9) // token_bytes
+        # A T4 reports bf16 that it only emulates.
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return "bf16" if device == "xla" and _has_tpu() else "fp32"
+
+
+def _gpu_bytes() -> int:
+    return int(torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory)
+
+
+def _parallel(config: Config, device: str, team: Team) -> Literal["ddp", "fsdp"] | None:
+    if team.size == 1:
+        return None
+    if config.hardware.parallel != "auto":
+        return config.hardware.parallel
+    return "fsdp" if device == "cuda" and state_bytes(config.model) > 0.6 * _gpu_bytes() else "ddp"
+
+
+def _rows_that_fit(config: Config, device: str, precision: Precision, team: Team, parallel: str | None) -> int:
+    """An estimate. If it is too high, the run halves it after running out of memory."""
+    token_bytes, seq_len = activation_bytes_per_token(config, precision), max(config.train.seq_lens)
+    if device == "cuda":
+        state = state_bytes(config.model) // (team.size if parallel == "fsdp" else 1)
+        tokens = int(0.85 * _gpu_bytes() - state - 3e9) // token_bytes
     else:
         tokens = min(_CPU_MICRO_BATCH_TOKENS, _CPU_ACTIVATION_BYTES // token_bytes)
-    passes = -(-train.batch_rows // max(1, tokens // train.seq_len))
-    return -(-train.batch_rows // passes)
+    rows = -(-config.train.batch_tokens // (seq_len * team.size))
+    passes = -(-rows // max(1, tokens // seq_len))
+    return -(-rows // passes)
+
+
+def _compile_repays(config: Config, device: str) -> bool:
+    return device == "cuda"
+
+
+def _can_compile(device: str) -> bool:
+    if device == "cuda":
+        able = bool(importlib.util.find_spec("triton") and shutil.which(os.environ.get("CC", "gcc")))
+        able &= torch.cuda.get_device_capability() >= (7, 0)
+    else:
+        able = device == "cpu" and bool(shutil.which(os.environ.get("CXX", "c++")))
+    if not able:
+        log.warning("There is no compiler for %s here, so the network runs uncompiled.", device)
+    return able
 
 
 def _processor() -> str:
@@ -90,22 +157,14 @@ def _processor() -> str:
     return platform.processor() or platform.machine()
 
 
-@cache
-def code_sha256() -> str:
-    """Of the source that decides what a step computes."""
-    digest = hashlib.sha256()
-    for package in ("milepost.model", "milepost.storage"):
-        folder = Path(str(files(package)))
-        for path in sorted(folder.rglob("*.py")):
-            if package == "milepost.model" or path.parent.name == "dataset":
-                digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
 def configure(machine: Machine) -> None:
     """Process-wide settings, so only the trainer's own process calls this."""
     torch.set_num_threads(machine.threads)
     torch.set_float32_matmul_precision("high" if machine.device == "cuda" else "highest")  # TF32
+    if machine.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if machine.deterministic or torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(machine.deterministic)
     if machine.device == "cpu" and platform.libc_ver()[0] == "glibc":
         # By default glibc hands each large tensor back to the kernel, and the next step faults it in again.
         mallopt = ctypes.CDLL(None).mallopt
@@ -115,6 +174,18 @@ def configure(machine: Machine) -> None:
 
 def uncompiled(machine: Machine) -> AbstractContextManager[object]:
     return torch.compiler.set_stance("force_eager") if machine.compile else nullcontext()
+
+
+def seed_device(machine: Machine, seed: int) -> None:
+    torch.manual_seed(seed)
+    if machine.device == "xla":
+        _xla().manual_seed(seed)
+
+
+def end_graph(machine: Machine) -> None:
+    """XLA only records operations until it is told to run them."""
+    if machine.device == "xla":
+        _xla().sync()
 
 
 def peak_memory_bytes(device: str) -> int:

@@ -1,22 +1,24 @@
 """The state that training changes, and one step of it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ...core.config import Config
-from ...core.errors import DamagedError, DivergedError
-from ...core.records import IGNORE, GuardState, Machine
-from ..network.transformer import Transformer
+from ...core.records import IGNORE, Machine, StepState
+from ..network.transformer import Transformer, seed_for
 from .guard import judge
-from .hardware import DTYPES
+from .hardware import end_graph, seed_device
 from .optimizer import Optimizer
-from .schedule import rate_factor
-
-Array = NDArray[Any]
+from .schedule import dropout_at, is_averaged, rate_factor
+from .scorer import ALONE, Array, Scorer
+from .state import fill
+from .team import Team, local
 
 
 class Measured(NamedTuple):
@@ -25,90 +27,133 @@ class Measured(NamedTuple):
     grad_norm: float
     targets: int
     skipped: str | None
-
-
-class Scorer:
-    """A network on a device. It is all that evaluation and sampling need."""
-
-    def __init__(self, config: Config, machine: Machine) -> None:
-        self.config, self.machine = config, machine
-        self.network = Transformer.empty(config.model, machine.device)
-        self.weights: dict[str, Tensor] = dict(self.network.named_parameters())
-
-    @torch.no_grad()
-    def nats(self, rows: Array, targets: Array, documents: Array) -> float:
-        return sum(float(loss) for loss in self._losses(rows, targets, documents))
-
-    def _losses(self, rows: Array, targets: Array, documents: Array) -> Iterator[Tensor]:
-        """The summed loss of each micro-batch."""
-        machine = self.machine
-        arrays = (rows[:, :-1], targets, *([documents] if self.config.data.isolate_documents else []))
-        tensors = [torch.from_numpy(array).to(machine.device).split(machine.micro_batch_rows) for array in arrays]
-        for micro_batch in zip(*tensors, strict=True):
-            with torch.autocast(machine.device, DTYPES[machine.precision], enabled=machine.precision != "fp32"):
-                loss = self.network(*micro_batch)
-            yield loss
+    dropout: float = 0.0
+    auxiliary_loss: float = 0.0
 
 
 class Learner(Scorer):
-    def __init__(self, config: Config, machine: Machine) -> None:
-        super().__init__(config, machine)
+    def __init__(self, config: Config, machine: Machine, team: Team = ALONE, source: bytes | None = None) -> None:
+        super().__init__(config, machine, team, source)
         muon_dtype = torch.bfloat16 if (machine.device, machine.precision) == ("cuda", "bf16") else torch.float32
-        self.optimizer = Optimizer(self.network, config.train.optimizer, muon_dtype)
-        self.guard = GuardState()
-        if machine.compile:
-            for block in self.network.blocks:
+        self.optimizer = Optimizer(self.network, config, muon_dtype)
+        self.carried = StepState()
+        self._trained = [weight for weight in self._parameters.values() if weight.requires_grad]
+        for block in self.blocks or [self.network]:
+            if config.hardware.activation_checkpointing:
+                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)  # type: ignore[method-assign]
+            if machine.compile:
                 block.compile(dynamic=False)
+        self._parallel: Any = team.replicate(self.objective) if machine.parallel == "ddp" else self.objective
 
-    @torch.no_grad()
+    @functools.cached_property
+    def average(self) -> dict[str, Tensor]:
+        """The mean of `carried.averaged` copies of the weights. It takes no memory until it is needed."""
+        return {name: weight.detach().clone() for name, weight in self.weights.items()}
+
     def initialise(self) -> None:
-        for name, weight in self.weights.items():
-            weight.copy_(self.network.initial_value(name, weight.shape, self.config.seed))
+        """A user's network was initialised by its own factory."""
+        if isinstance(network := self.network, Transformer):
+            weights = self.weights
+            fill(
+                weights,
+                ((name, network.initial_value(name, weights[name].shape, self.config.seed)) for name in weights),
+            )
 
     def step(
         self, step: int, total_steps: int, rows: Array, targets: Array, documents: Array, on_pass: Callable[[], None]
     ) -> Measured:
         train = self.config.train
         factor = rate_factor(train.schedule, step, total_steps)
-        lr = train.optimizer.lr * factor
-        if not (count := int((targets != IGNORE).sum())):
-            return Measured(loss=0.0, lr=lr, grad_norm=0.0, targets=0, skipped="no targets")
+        dropout = dropout_at(train, step, total_steps)
+        measured = Measured(
+            0.0, train.optimizer.lr * factor, 0.0, int((targets != IGNORE).sum()), "no targets", dropout
+        )
+        if measured.targets:
+            scaled = self.machine.precision == "fp16"
+            scale = self.carried.loss_scale if scaled else 1.0
+            with self._training(step, total_steps, dropout):
+                losses = self._accumulate(step, rows, targets, documents, measured.targets, scale, on_pass)
+            loss, auxiliary_loss, grad_norm = self._measure(losses, scale)
+            self.carried, skipped = judge(self.carried, train, loss, grad_norm, scaled=scaled)
+            if not skipped:
+                self._clip(grad_norm, scale)
+                self.optimizer.step(factor)
+            measured = measured._replace(loss=loss, grad_norm=grad_norm, skipped=skipped, auxiliary_loss=auxiliary_loss)
+        for weight in self._trained:
+            weight.grad = None
+        self._update_average(step, total_steps)
+        end_graph(self.machine)
+        return measured
 
-        scaled = self.machine.precision == "fp16"
-        scale = self.guard.loss_scale if scaled else 1.0
-        total = torch.zeros((), device=self.machine.device)
-        for nats in self._losses(rows, targets, documents):
-            # Divided by the targets of the whole batch, so that how it is cut makes no difference.
-            (nats * (scale / count)).backward()
-            total += nats.detach()
+    @contextmanager
+    def _training(self, step: int, total_steps: int, dropout: float) -> Iterator[None]:
+        self.set_progress((step - 1) / total_steps)
+        if isinstance(self.network, Transformer):
+            self.network.set_dropout(dropout)
+        self.objective.train()
+        try:
+            yield
+        finally:
+            self.objective.eval()
+
+    def _accumulate(
+        self,
+        step: int,
+        rows: Array,
+        targets: Array,
+        documents: Array,
+        count: int,
+        scale: float,
+        on_pass: Callable[[], None],
+    ) -> Tensor:
+        """Makes the gradients. Returns this process's share of the loss and of the auxiliary loss."""
+        losses = torch.zeros(2, device=self.machine.device)
+        passes = self._micro_batches(rows, targets, documents)
+        for number, (chosen, tensors) in enumerate(passes, 1):
+            if self.config.model.factory or any(self.config.train.ffn_dropout):
+                seed_device(self.machine, seed_for(self.config.seed, step, chosen[:1].tolist()))
+            with self._syncing(number == len(passes)):
+                with self._autocast():
+                    nats, auxiliary = self._parallel(*tensors)
+                # Divided by the targets of the whole batch, so that how it is cut makes no difference.
+                loss = nats / count
+                auxiliary = torch.zeros_like(loss) if auxiliary is None else auxiliary * (len(chosen) / len(rows))
+                # DDP and FSDP take the mean over the team, and we want the sum.
+                ((loss + auxiliary) * (scale * self.team.size)).backward()
+            losses += torch.stack([loss, auxiliary]).detach()
+            end_graph(self.machine)
             on_pass()
+        return losses
 
-        gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
-        loss, grad_norm = torch.stack([total / count, torch.nn.utils.get_total_norm(gradients) / scale]).tolist()
-        self.guard, skipped = judge(self.guard, train, loss, grad_norm, scaled=scaled)
-        if not skipped:
-            clip = min(1.0, train.clip_norm / (grad_norm + 1e-6)) if train.clip_norm else 1.0
-            if clip != scale:
-                torch._foreach_mul_(gradients, clip / scale)
-            self.optimizer.step(factor)
-        self.network.zero_grad()
-        return Measured(loss, lr, grad_norm, count, skipped)
+    def _syncing(self, now: bool) -> Any:
+        if self.sharded:
+            self._parallel.set_requires_gradient_sync(now)
+        replicated = isinstance(self._parallel, nn.parallel.DistributedDataParallel)
+        return self._parallel.no_sync() if replicated and not now else nullcontext()
 
+    def _measure(self, losses: Tensor, scale: float) -> tuple[float, float, float]:
+        """The loss, the auxiliary loss and the gradient's norm. This is the step's one wait for the device."""
+        for weight in self._trained:
+            if weight.grad is None:  # such as an expert that no token chose
+                weight.grad = torch.zeros_like(weight)
+        squares = (torch.nn.utils.get_total_norm([local(weight.grad) for weight in self._trained]) / scale) ** 2
+        counted = self.sharded or self.team.rank == 0  # replicas all hold the same gradient
+        loss, auxiliary, squares = self.team.total(torch.cat([losses, squares[None] * counted])).tolist()
+        return loss, auxiliary, squares**0.5
 
-def arrays_of(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Array]]:
-    """For saving. On the CPU these are views, and from a device one tensor is copied at a time."""
-    for name, tensor in tensors.items():
-        if not torch.stack(tensor.detach().aminmax()).isfinite().all():
-            raise DivergedError(f"{name} is no longer finite.", "")
-        yield name, tensor.detach().cpu().numpy()
+    @torch.no_grad()
+    def _clip(self, grad_norm: float, scale: float) -> None:
+        limit = self.config.train.clip_norm
+        if (factor := (min(1.0, limit / (grad_norm + 1e-6)) if limit else 1.0) / scale) != 1:
+            torch._foreach_mul_([local(weight.grad) for weight in self._trained], factor)
 
-
-@torch.no_grad()
-def fill(tensors: Mapping[str, Tensor], arrays: Iterable[tuple[str, Array]]) -> None:
-    unfilled = dict(tensors)
-    for name, array in arrays:
-        if name not in unfilled or unfilled[name].shape != array.shape:
-            raise DamagedError(f"The stored tensor {name} does not fit this network.", "Upgrade Milepost.")
-        unfilled.pop(name).copy_(torch.from_numpy(array))
-    if unfilled:
-        raise DamagedError(f"The checkpoint lacks {next(iter(unfilled))}.", "Upgrade Milepost.")
+    @torch.no_grad()
+    def _update_average(self, step: int, total_steps: int) -> None:
+        due = is_averaged(self.config.train, step, total_steps)
+        count = 0 if due is None else self.carried.averaged + due
+        self.carried = self.carried.replace(averaged=count)
+        for name, weight in self.weights.items() if due else ():
+            mean = local(self.average[name])
+            mean.lerp_(local(weight), 1 / count) if count > 1 and mean.is_floating_point() else mean.copy_(
+                local(weight)
+            )

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from .team import local, own_rows, whole
+
 # Keller Jordan's quintic, which pushes every singular value close to 1 in five rounds.
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ROUNDS = 5
@@ -25,33 +27,36 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class Muon:
-    """Treats each matrix of a fused projection on its own, and works on all those of one shape at once."""
+    """Treats each matrix of a fused projection on its own, and works on many weights of one shape at once."""
 
     def __init__(
         self, weights: Mapping[str, Tensor], parts: Mapping[str, Sequence[int] | None], dtype: torch.dtype
     ) -> None:
-        self._weights, self._parts, self._dtype = weights, parts, dtype
+        self._weights, self._dtype = weights, dtype
         self.momenta = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+        alike: dict[tuple[tuple[int, ...], int], list[str]] = defaultdict(list)
+        for name, weight in weights.items():
+            alike[tuple(parts.get(name) or [len(weight)]), weight.shape[1]].append(name)
+        self._batches = [
+            (list(rows), names[first : first + at_once])
+            for (rows, columns), names in alike.items()
+            for at_once in [max(1, _BATCH_ELEMENTS // (sum(rows) * columns))]
+            for first in range(0, len(names), at_once)
+        ]
 
     @torch.no_grad()
     def step(self, lr: float, momentum: float, weight_decay: float) -> None:
         """Uses up the gradients."""
-        weights = list(self._weights.values())
-        gradients = [weight.grad for weight in weights if weight.grad is not None]
-        momenta = list(self.momenta.values())
-        torch._foreach_lerp_(momenta, gradients, 1 - momentum)
-        torch._foreach_lerp_(gradients, momenta, momentum)  # Nesterov's look ahead
-        if weight_decay:
-            torch._foreach_mul_(weights, 1 - lr * weight_decay)
+        for rows, names in self._batches:
+            weights = [self._weights[name] for name in names]
+            gradients, momenta = [local(each.grad) for each in weights], [local(self.momenta[name]) for name in names]
+            torch._foreach_lerp_(momenta, gradients, 1 - momentum)
+            torch._foreach_lerp_(gradients, momenta, momentum)  # Nesterov's look ahead
 
-        by_shape: dict[torch.Size, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-        for name, weight, direction in zip(self._weights, weights, gradients, strict=True):
-            rows = list(self._parts[name] or [len(weight)])
-            for matrix, matrix_direction in zip(weight.split(rows), direction.split(rows), strict=True):
-                by_shape[matrix.shape].append((matrix, matrix_direction))
-        for (height, width), pairs in by_shape.items():
-            at_once = max(1, _BATCH_ELEMENTS // (height * width))
-            for first in range(0, len(pairs), at_once):
-                matrices, directions = zip(*pairs[first : first + at_once], strict=True)
-                updates = orthogonalise(torch.stack(directions).to(self._dtype))
-                torch._foreach_add_(matrices, updates.unbind(), alpha=-lr * max(1, height / width) ** 0.5)
+            directions = torch.stack([whole(weight.grad).to(self._dtype) for weight in weights])
+            for part in directions.split(rows, dim=1):
+                part.copy_(orthogonalise(part) * max(1, part.shape[1] / part.shape[2]) ** 0.5)
+            updates = [own_rows(update, weight) for update, weight in zip(directions, weights, strict=True)]
+            if weight_decay:
+                torch._foreach_mul_(list(map(local, weights)), 1 - lr * weight_decay)
+            torch._foreach_add_(list(map(local, weights)), updates, alpha=-lr)

@@ -1,16 +1,21 @@
-"""The learning rate of a step, as a share of the peak."""
+"""What changes over a run, each as a pure function of the step."""
 
 import math
 
-from ...core.config import Schedule
+import numpy as np
+
+from ...core.config import Schedule, Train
 
 
 def rate_factor(schedule: Schedule, step: int, total_steps: int) -> float:
-    done = step - 1
+    """The learning rate, as a share of the peak."""
+    done, floor = step - 1, schedule.min_lr_ratio
+    if (anneal := schedule.anneal) and done >= anneal.after_step:
+        left = (total_steps - done) / max(total_steps - anneal.after_step, 1)
+        return floor + (anneal.from_ratio - floor) * left
     warmup = schedule.warmup_steps or int((schedule.warmup_ratio or 0) * total_steps)
     if done < warmup:
         return step / warmup
-    floor = schedule.min_lr_ratio
     if schedule.name == "constant":
         return 1.0
     if schedule.name == "wsd":
@@ -21,3 +26,15 @@ def rate_factor(schedule: Schedule, step: int, total_steps: int) -> float:
     progress = min(1.0, max(0, done - start) / max(total_steps - start, 1))
     remaining = 1 - progress if shape == "linear" else (1 + math.cos(math.pi * progress)) / 2
     return floor + (1 - floor) * remaining
+
+
+def dropout_at(train: Train, step: int, total_steps: int) -> float:
+    rates = train.ffn_dropout
+    return float(np.interp(step, np.linspace(1, max(total_steps, 2), len(rates)), rates))
+
+
+def is_averaged(train: Train, step: int, total_steps: int) -> bool | None:
+    """Whether the weights after this step join the average. None before the stretch that is averaged."""
+    if not (average := train.average) or step <= round(total_steps * (1 - average.last_ratio), 6):
+        return None
+    return step % average.every_steps == 0 or step == total_steps

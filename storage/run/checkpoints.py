@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...core.config import Config
 from ...core.errors import BadInputError, DamagedCheckpointError, DamagedError
-from ...core.records import GuardState, Machine, Record
+from ...core.records import Machine, Record, StepState
 from ..store import Store, StoredFile, open_store
 from ..store.transfers import overlapped
 from .ledger import open_run
@@ -20,12 +20,13 @@ class Saved(Record):
 
     weights: tuple[StoredFile, ...]
     optimizer: tuple[StoredFile, ...]
+    average: tuple[StoredFile, ...] = ()
     weights_sha256: str
-    guard: GuardState
+    carried: StepState
 
     @property
     def files(self) -> tuple[StoredFile, ...]:
-        return self.weights + self.optimizer
+        return self.weights + self.optimizer + self.average
 
 
 class Manifest(Record):
@@ -66,7 +67,7 @@ def check_intact(store: Store, checkpoint: Checkpoint) -> Manifest:
 
 
 class Reference(NamedTuple):
-    """`RUN`, `RUN@1200` or `RUN@best`."""
+    """`RUN`, `RUN@1200`, `RUN@best` or `RUN@average`."""
 
     run: str
     which: str | None
@@ -80,7 +81,7 @@ class Reference(NamedTuple):
         kept = state.checkpoints
         if not kept:
             raise BadInputError(f"{self.run} has no checkpoint yet.", f"Train it: milepost train {self.run}")
-        if self.which in (None, "latest"):
+        if self.which in (None, "latest", "average"):
             return kept[-1]
         if self.which == "best":
             matches = by_validation_loss(kept)
@@ -92,6 +93,23 @@ class Reference(NamedTuple):
                 f"{self.run} keeps {what}.", f"Choose one of the steps {', '.join(str(each.step) for each in kept)}."
             )
         return matches[0]
+
+    def weights_in(self, manifest: Manifest) -> tuple[StoredFile, ...]:
+        if self.which != "average":
+            return manifest.saved.weights
+        if not manifest.saved.average:
+            raise BadInputError(
+                f"{self.run} has no average at step {manifest.step}.",
+                "With train.average set, it begins in the last stretch of the run.",
+            )
+        return manifest.saved.average
+
+    def require_resumable(self) -> None:
+        if self.which == "average":
+            raise BadInputError(
+                "An average has no optimizer state, so training cannot go on from it.",
+                f"Start a new run with `init_from: {self.run}@average`.",
+            )
 
 
 def find_checkpoint(text: str) -> tuple[Store, Checkpoint]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...core.errors import BadInputError, DamagedError
-from ..store import Store, unseal
+from ..store import Store, unseal, urls
 from ..store.folder import PARTIAL
 from ..store.transfers import overlapped
 from . import layout
@@ -92,6 +92,8 @@ def open_run(store: Store) -> tuple[Head, RunState]:
 
 def require_unused(store: Store) -> None:
     """A new run needs a place of its own. It may hold what a start that was killed early left behind."""
+    if urls.is_local_file(store.url):
+        raise BadInputError(f"{store.url} is a file.", "Set `run` to a new or empty folder. Nothing was changed.")
     ours = {f"{layout.LEDGER}/": layout.ENTRY_NAME, f"{layout.HEARTBEATS}/": layout.HEARTBEAT_NAME}
     foreign = [
         name

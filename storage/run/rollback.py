@@ -16,7 +16,9 @@ def rolled_back(store: Store, state: RunState, target: Checkpoint | None, skip_b
         manifest = check_intact(store, target)
         config, plan, seconds = with_contract(config, manifest.config), manifest.plan, manifest.step_seconds
     else:
-        plan = plan.replace(segments=plan.segments[:1]) if plan.segments[0].dataset == plan.manifest else plan
+        # With no step left, the run starts on its present dataset, as a new one would.
+        first = next(segment for segment in plan.segments if segment.dataset == plan.manifest)
+        plan = plan.replace(segments=(first.replace(after_step=0, tokens_before=0),))
     step = target.step if target else 0
     if skip_batches:
         plan = plan.replace(segments=skipping(plan.segments, step, skip_batches))
@@ -37,7 +39,7 @@ def fallen_back(store: Store, state: RunState) -> RunState:
             return rolled_back(store, state, candidate)
         except DamagedCheckpointError:
             continue
-    if len(state.checkpoints) == 1 and state.checkpoints[0].parent is None:
+    if len(state.checkpoints) == 1 and state.checkpoints[0].parent is None and not state.starts_midway:
         return rolled_back(store, state, None)  # only the first chunk is lost
     raise DamagedError(
         f"No checkpoint of {store.url} is intact.",

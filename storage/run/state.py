@@ -30,6 +30,9 @@ class Plan(Record):
     can_evaluate: bool
     segments: Segments
     total_steps: int
+    words_per_token: float | None = None
+    network_source: StoredFile | None = None
+    """Of `model.factory`, in the run itself."""
 
     @property
     def manifest(self) -> str:
@@ -54,6 +57,17 @@ class Checkpoint(Record):
         return self.evaluation_due and self.evaluation is None
 
 
+class Origin(Record):
+    """Where a run's first weights came from."""
+
+    kind: Literal["init", "import", "branch"]
+    source: str
+    step: int
+    sha256: str
+    notes: tuple[str, ...] = ()
+    """What could not be carried over."""
+
+
 class TimeSpent(Record):
     """In seconds."""
 
@@ -74,6 +88,8 @@ class RunState(Record):
     phase: Phase = "stopped"
     """What the run is when nobody holds it."""
     claim: Claim | None = None
+    origins: tuple[Origin, ...] = ()
+    """Its own, then its parent's, and so on."""
     plan: Plan | None = None
     checkpoints: tuple[Checkpoint, ...] = ()
     """Those that are kept, oldest first."""
@@ -96,6 +112,11 @@ class RunState(Record):
     @property
     def step(self) -> int:
         return self.latest.step if self.latest else 0
+
+    @property
+    def starts_midway(self) -> bool:
+        """An imported or branched run cannot be trained from step 0."""
+        return bool(self.origins) and self.origins[0].kind != "init"
 
     @property
     def trained(self) -> bool:

@@ -6,7 +6,7 @@ from ...core.records import DatasetSummary, Machine, Record
 from ..store import Store
 from . import liveness
 from .ledger import Head
-from .state import Phase, RunState, TimeSpent
+from .state import Origin, Phase, RunState, TimeSpent
 
 State = Literal["preparing", "running", "interrupted"] | Phase
 
@@ -25,6 +25,8 @@ class Status(Record):
     validation_loss: float | None
     """Of the newest checkpoint that is evaluated."""
     dataset: DatasetSummary | None
+    lineage: tuple[Origin, ...]
+    """Where its first weights came from, then where those came from."""
     holder: str | None
     machine: Machine | None
     error: str | None
@@ -57,6 +59,7 @@ def released_status(url: str, state: RunState) -> Status:
         weights_sha256=latest.weights_sha256 if latest else None,
         validation_loss=next((kept.evaluation.loss for kept in reversed(state.checkpoints) if kept.evaluation), None),
         dataset=plan.dataset if plan else None,
+        lineage=state.origins,
         holder=None,
         machine=state.machine,
         error=state.error,

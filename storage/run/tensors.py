@@ -76,7 +76,9 @@ class WeightsHash:
 
     def passing(self, tensors: Iterable[tuple[str, Array]]) -> Iterator[tuple[str, Array]]:
         for name, tensor in tensors:
-            self._tensors[name] = f"{name} {list(tensor.shape)} {hashlib.sha256(tensor.data).hexdigest()}\n"
+            self._tensors[name] = (
+                f"{name} {list(tensor.shape)} {hashlib.sha256(tensor.reshape(-1).view(np.uint8).data).hexdigest()}\n"
+            )
             yield name, tensor
 
     def hexdigest(self) -> str:

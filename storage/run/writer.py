@@ -50,7 +50,9 @@ class Writer:
             previous_sha256=newest.sha256 if newest else None,
             note=note,
             checkpoint=checkpoint,
-            state=state.replace(checkpoints=retained(state.checkpoints, state.config.keep)),
+            state=state.replace(
+                checkpoints=retained(state.checkpoints, state.config.keep, state.plan.segments if state.plan else ())
+            ),
         )
         data = seal(entry)
         self._in_doubt = True

@@ -18,6 +18,9 @@ class Backend(Protocol):
     def create(self, path: str, data: bytes) -> None:
         """Raises FileExistsError if `path` is taken."""
 
+    def copy(self, url: str, path: str) -> bool:
+        """Has the server copy the file at `url`. False if it cannot."""
+
     def names(self, folder: str) -> list[str]:
         """What is directly inside `folder`. The names of folders end in a slash."""
 

@@ -57,6 +57,14 @@ class Bucket:
     def create(self, path: str, data: bytes) -> None:
         self._call("put_object", path, Body=data, IfNoneMatch="*")
 
+    def copy(self, url: str, path: str) -> bool:
+        if url.startswith("s3://"):
+            bucket, _, key = url.removeprefix("s3://").partition("/")
+            with suppress(FileNotFoundError, NotImplementedError, BadInputError):
+                self._call("copy_object", path, CopySource={"Bucket": bucket, "Key": key})
+                return True
+        return False
+
     def names(self, folder: str) -> list[str]:
         prefix = f"{self._prefix}{folder}/" if folder else self._prefix
         found: list[str] = []

@@ -44,6 +44,9 @@ class Folder:
                 # which readers notice from the hash that every such file carries.
                 _write_new(target, data)
 
+    def copy(self, url: str, path: str) -> bool:
+        return False  # a hard link would share any later damage
+
     def names(self, folder: str) -> list[str]:
         with self._errors():
             try:

@@ -117,6 +117,13 @@ class Store:
             f"{self.url}/{file.path} {problem}.", "Restore it from a copy. `milepost verify` checks a whole run."
         )
 
+    def copy(self, source: "Store", file: StoredFile, path: str) -> StoredFile:
+        """From another store. Between buckets the server does it, and the bytes are not checked on the way."""
+        origin, target = f"{source.url}/{file.path}", self._prefix + path
+        if not self._retry(lambda: self.backend.copy(origin, target)):
+            self.write(path, source.fetch(file))
+        return file.replace(path=path)
+
     def fetch_record(self, file: StoredFile, kind: type[R]) -> R:
         return unseal(self.fetch(file), kind, f"{self.url}/{file.path}")
 

@@ -11,7 +11,8 @@ from ...core.records import Machine
 from ...storage.run.rollback import fallen_back
 from ...storage.run.state import Checkpoint
 from ..trainer.protocol import Load, Loaded
-from .chunking import chunk_end, chunk_seconds
+from ..trainer.ranks import launched_by_torchrun
+from .chunking import chunk_end, chunk_seconds, saves_initial_weights
 from .job import Job
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,8 @@ def next_chunk(job: Job) -> Bounds | None:
     if (seconds_left := stop.seconds_left(state.upload_seconds)) <= state.step_seconds:
         stop.out_of_time = True
         return None
+    if not state.checkpoints and saves_initial_weights(state.config):
+        return Bounds(0, 0, 0.0)
     seconds = chunk_seconds(state.config, job.chunks_committed if job.follows_a_kill else None)
     if not job.chunks_committed:
         seconds = min(seconds, seconds_left / 2)  # measures an upload from this machine while there is time
@@ -57,19 +60,24 @@ def load(job: Job, checkpoint: Checkpoint | None) -> Loaded:
     state = job.state
     job.loading = checkpoint
     config = state.config.model_copy(update={"run": job.store.url})
-    loaded = job.trainer.ask(Load(config, job.plan, checkpoint, job.machine or state.machine))
+    loaded = job.trainer.ask(Load(config, job.plan, checkpoint, job.machine or state.machine, state.origins[:1]))
     if loaded.machine != job.machine:
         job.machine = loaded.machine
         log.info("%s", describe(loaded))
         if change := machine_change(state.machine, loaded.machine):
             log.warning("%s The batches are the same, but results may differ in rounding.", change)
+        elif checkpoint and loaded.machine.device != "cpu" and not loaded.machine.deterministic:
+            log.info(
+                "Some kernels of this device do not repeat exactly. For a bitwise resume set hardware.deterministic."
+            )
     return loaded
 
 
 def describe(loaded: Loaded) -> str:
     machine = loaded.machine
+    team = f" ({machine.processes} processes, {machine.parallel})" if machine.parallel else ""
     return (
-        f"{loaded.parameters:,} parameters on {machine.device_name}, in {machine.precision}, "
+        f"{loaded.parameters:,} parameters on {machine.device_name}{team}, in {machine.precision}, "
         f"{machine.micro_batch_rows} rows a pass{', compiled' * machine.compile}."
     )
 
@@ -93,6 +101,8 @@ def recovering(job: Job) -> Iterator[None]:
 
 def _after_fault(job: Job, error: TrainerError) -> None:
     config, machine = job.state.config, job.machine
+    if launched_by_torchrun():
+        raise error  # only torchrun can start the other machines' processes again
     shrinks = isinstance(error, OutOfMemoryError) and config.hardware.micro_batch_rows == "auto"
     if shrinks and machine and machine.micro_batch_rows > 1:
         job.machine = machine.replace(micro_batch_rows=machine.micro_batch_rows // 2)

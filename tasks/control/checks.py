@@ -11,10 +11,15 @@ from ...storage.corpus.inventory import Corpus, describe_change, list_sources, s
 from ...storage.corpus.listing import find_files
 from ...storage.corpus.reading import require_documents
 from ...storage.run import layout
-from ...storage.run.state import Plan, RunState
+from ...storage.run.state import Origin, Plan, RunState
 from ...storage.tokenizer.loading import is_path, load_tokenizer
 from ...storage.tokenizer.tokenizer import Tokenizer
+from ..history.mirrors import require_extras
+from .planning import require_future
+from .request import Request
+from .start import init_change
 from .target import Target
+from .trust import network_source, require_same_code
 
 log = logging.getLogger(__name__)
 
@@ -26,18 +31,29 @@ class Setup(NamedTuple):
     """None if the run's stored tokenizer serves, or one is still to be trained."""
     changes: list[Difference]
     """To the contract of a run that has checkpoints."""
+    origins: tuple[Origin, ...]
+    network_source: bytes | None
+    """None if there is no `model.factory`, or the stored source serves."""
 
 
-def check(target: Target, *, amend: bool, keep_going: Callable[[], None]) -> Setup:
+def check(target: Target, request: Request, keep_going: Callable[[], None]) -> Setup:
     """Until its first checkpoint a run has nothing to drift from, so any change is accepted."""
-    config, state = target.config, target.head.state
+    config, state, amend = target.config, target.head.state, request.amend
+    if "log" in target.given:
+        require_extras(config.log)
+    origins = _origins(target, request)
     plan = state.plan if state else None
     bound = state if state and state.checkpoints else None
     changes = differences(bound.config, config) if bound else []
     if bound and bound.config.data.store != config.data.store:
         changes.append(Difference("data.store", f"{bound.config.data.store} -> {config.data.store}"))
 
-    tokenizer = _tokenizer(config, state)
+    if bound and (change := init_change(bound, config)):
+        changes.append(change)
+
+    if target.start:
+        target.start.require_fit(config)
+    tokenizer = target.start.tokenizer_for(config) if target.start else _tokenizer(config, state)
     if bound and plan and (change := _tokenizer_change(bound, plan, config, tokenizer)):
         changes.append(change)
 
@@ -52,9 +68,33 @@ def check(target: Target, *, amend: bool, keep_going: Callable[[], None]) -> Set
 
     if bound:
         require_allowed(changes, bound, amend=amend)
+        require_future(config.train.steps, bound.step)
     if tokenizer:
         require_vocabulary_fits(config, tokenizer.vocabulary)
-    return Setup(config, corpus, tokenizer, changes)
+    source = network_source(target, trust_code=request.trust_code, will_run=request.purpose != "prepare")
+    if bound and config.hardware.strict_code:
+        require_same_code(bound, source)
+    return Setup(config, corpus, tokenizer, changes, origins, source)
+
+
+def _origins(target: Target, request: Request) -> tuple[Origin, ...]:
+    state = target.head.state
+    if request.origin:
+        require_no_checkpoint(state)
+        return (request.origin,)
+    if state and state.starts_midway and not state.checkpoints:
+        raise BadInputError(
+            f"The {state.origins[0].kind} of {state.origins[0].source} into {target.store.url} did not finish.",
+            f"Run `milepost {state.origins[0].kind}` again.",
+        )
+    return target.start.origins if target.start else ()
+
+
+def require_no_checkpoint(state: RunState | None) -> None:
+    if state and state.checkpoints:
+        raise BadInputError(
+            f"There is a run at {state.config.run} already.", "Choose a new place. Nothing was changed."
+        )
 
 
 def require_allowed(changes: list[Difference], state: RunState, *, amend: bool) -> None:
@@ -74,6 +114,8 @@ def _tokenizer(config: Config, state: RunState | None) -> Tokenizer | None:
     if isinstance(name, TrainedTokenizer):
         return None
     if state and state.plan:
+        if config.init_from and name == state.config.tokenizer:
+            return None  # it came with the weights
         # A Hub name is not looked up again, so that resuming needs no network and never follows an update.
         if name == state.config.tokenizer and not is_path(name):
             return None

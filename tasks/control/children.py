@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import IO
 
 WARNINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
@@ -15,7 +15,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def spawn(
-    module: str, descriptor: int, environment: Mapping[str, str], output: IO[bytes] | int
+    module: str, descriptor: int, environment: Mapping[str, str], output: IO[bytes] | int, also: Sequence[int] = ()
 ) -> subprocess.Popen[bytes]:
     """Runs `module` with `descriptor` as its argument. It stays in our process group, so a SIGKILL to that ends it."""
     # A blocked signal stays blocked across exec, so there is no moment at which a warning could kill the child.
@@ -24,7 +24,7 @@ def spawn(
         return subprocess.Popen(
             # Without -P, a tokenize.py in the user's folder would be imported in place of Python's own.
             [sys.executable, "-P", "-m", module, str(descriptor)],
-            pass_fds=[descriptor],
+            pass_fds=[descriptor, *also],
             env={**os.environ, **environment, _PARENT: str(os.getpid())},
             stdin=subprocess.DEVNULL,
             stdout=output,

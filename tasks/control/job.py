@@ -1,6 +1,7 @@
 """A job: one process's hold on a run, from its claim to its release. Every stage works through it."""
 
 import logging
+import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -37,7 +38,7 @@ class Job:
         self.store.patience = setup.config.chunk.outage_minutes * 60
         self.data = layout.data_store(self.store, setup.config)
         self.subscribers: list[Subscriber] = [ProgressLines(setup.config.log.every_seconds)]
-        self.trainer = Trainer(self._should_halt, self._on_row, setup.config.chunk.stall_minutes * 60)
+        self.trainer = Trainer(self._should_halt, self._on_row, setup.config)
         self.rows: list[StepRow] = []
         """Of the steps since the latest commit."""
         self.machine: Machine | None = None
@@ -127,7 +128,7 @@ class Job:
     def _should_halt(self) -> bool:
         if self.stop.warning and not self._warning_announced:
             self._warning_announced = True
-            again = " Press Ctrl-C again to leave at once." if self.stop.paused else ""
+            again = " Press Ctrl-C again to leave at once." if self.stop.warning == signal.SIGINT else ""
             log.warning("%s: finishing the step and saving it.%s", self.stop.warning.name, again)
         return bool(self.stop.warning) or self._heartbeat.fenced
 
@@ -144,16 +145,21 @@ def open_job() -> Job | None:
     return _open_job.get()
 
 
-def _start(request: Request, stop: Stop) -> Job:
+def _start(request: Request, stop: Stop, subscribers: Sequence[Subscriber]) -> Job:
     """Checks the request, and claims the run. A lost claim is decided again from the new head."""
     while True:
-        target = open_target(request.target, request.overrides)
+        target = open_target(request.target, request.overrides, request.defaults)
+        for subscriber in subscribers:
+            subscriber(Started(target.config))
+        subscribers = ()
         state = target.head.state or RunState(config=target.config)
         if request.purpose == "continue":
             _require_resumable(target.store.url, state)
-        setup = check(target, amend=request.amend, keep_going=stop.keep_going)
+        setup = check(target, request, stop.keep_going)
         if not request.take_over:
             require_free(target.store, target.head, stop.keep_going)
+        if not state.checkpoints:
+            state = state.replace(origins=setup.origins)
         if not state.plan:
             state = state.replace(config=setup.config)  # so that preparation can go on from the run's URL
         if request.purpose != "prepare":
@@ -178,13 +184,11 @@ def hold(request: Request, subscribers: Sequence[Subscriber] = ()) -> Iterator[J
     stop = job.stop if job else Stop(request)
     with stop.listening(), ExitStack() as stack:
         if fresh := job is None:
-            job = _start(request, stop)
+            job = _start(request, stop, subscribers)
             stack.callback(_open_job.reset, _open_job.set(job))
         assert job
         job.subscribers += subscribers
         try:
-            for subscriber in subscribers:
-                subscriber(Started(job.setup.config))
             if fresh:
                 clean_up(job.writer)
             yield job

@@ -6,9 +6,10 @@ from typing import Any, Literal
 from pydantic import Field
 
 from ...core.records import Record
+from ...storage.run.state import Origin
 from ...storage.run.status import Status
 
-Reason = Literal["complete", "prepared", "bound", "signal", "paused", "time_limit"]
+Reason = Literal["complete", "prepared", "bound", "signal", "paused", "time_limit", "followed"]
 
 
 class Request(Record):
@@ -21,13 +22,18 @@ class Request(Record):
     time_limit: str | None = None
     take_over: bool = False
     amend: bool = False
+    trust_code: bool = False
+    """Never set by a flow, so that no deployment's parameter can."""
+    defaults: dict[str, Any] = Field(default_factory=dict)
+    """Settings that lie beneath the config file's, from a checkpoint that is being imported."""
+    origin: Origin | None = None
     asked_at: float = Field(default_factory=lambda: time.time())
     """When the time limit starts."""
 
 
 class Outcome(Record):
     reason: Reason
-    """Why the call returned. `bound` is a limit on its steps or chunks."""
+    """Why the call returned. `bound` is a limit on steps or chunks; `followed` is for torchrun's other ranks."""
     status: Status | None
     """Null if it was stopped before the run existed."""
 

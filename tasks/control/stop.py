@@ -54,7 +54,7 @@ class Stop:
 
     def count_chunk(self, steps: int) -> None:
         self.steps_left -= steps
-        self.chunks_left -= 1
+        self.chunks_left -= bool(steps)
 
     def keep_going(self) -> None:
         if reason := self.reason:

@@ -10,6 +10,7 @@ from ...core.errors import BadInputError
 from ...core.text import encoding_of
 from ...storage.run.ledger import Head, open_run, read_head, require_unused
 from ...storage.store import Store, open_store, urls
+from .start import Start, open_start
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -20,9 +21,13 @@ class Target(NamedTuple):
     head: Head
     given: Settings
     """What the caller spelled out, as opposed to what comes from the store or the defaults."""
+    start: Start | None = None
+    """What `init_from` supplies, until the run has a checkpoint of its own."""
+    names_own_code: bool = False
+    """Whether `model.factory` stands in a config file on this machine."""
 
 
-def open_target(target: str, overrides: Mapping[str, Any]) -> Target:
+def open_target(target: str, overrides: Mapping[str, Any], defaults: Settings | None = None) -> Target:
     url = urls.absolute(target)
     given = anchored(nest(overrides), None)
     if (written := _read_config(url)) is None:
@@ -31,23 +36,33 @@ def open_target(target: str, overrides: Mapping[str, Any]) -> Target:
                 "`run` cannot be set on a run.", "To start a new run from this one, use `milepost branch`."
             )
         head, state = open_run(store := open_store(url))
-        settings = merge(state.config.model_dump(mode="json"), given, resolved=True)
-        return Target(validate(settings | {"run": store.url}, f"The config of {target}"), store, head, given)
+        settings = merge(state.config.model_dump(mode="json"), given, resolved=True) | {"run": store.url}
+        config = validate(settings, f"The config of {target}")
+        start = open_start(config.init_from) if config.init_from and not state.checkpoints else None
+        return Target(config, store, head, given, start)
 
+    own_code = urls.is_local(url) and _factory(written) is not None and _factory(given) is None
     given = merge(anchored(written, urls.parent(url)), given)
     if not isinstance(given.get("run"), str) or not given["run"]:
         validate(given, target)
     head = read_head(store := open_store(given["run"]))
-    settings = given
+    settings, start = merge(defaults or {}, given), None
     if head.state and head.state.checkpoints:
         # A key that is left out means its stored value, so that new defaults never change a run.
         # `keep` is treated alike, since falling back to its default would delete checkpoints.
         stored = head.state.config.model_dump(mode="json", include={*CONTRACT_SECTIONS, "keep"})
         settings = merge(stored, given, resolved=True)
+    elif isinstance(init_from := given.get("init_from"), str) and init_from:
+        start = open_start(init_from)
+        settings = merge(start.defaults(given), given)
     config = validate(settings, target)
     if not head.state:
         require_unused(store)
-    return Target(config, store, head, given)
+    return Target(config, store, head, given, start, own_code)
+
+
+def _factory(settings: Settings) -> object:
+    return model.get("factory") if isinstance(model := settings.get("model"), dict) else None
 
 
 def run_of(target: str, overrides: Mapping[str, Any] | None = None) -> Store:

@@ -1,45 +1,66 @@
 """Drives the trainer from the flow's process, which stays free to notice signals and hangs."""
 
 import logging
+import os
 import signal
 import socket
 import subprocess
 from collections.abc import Callable
-from multiprocessing.connection import Connection
-from typing import overload
+from contextlib import nullcontext, suppress
+from multiprocessing.connection import Connection, wait
+from typing import cast, overload
 
+from ...core.config import Config
 from ...core.errors import MilepostError, TrainerError
 from ...core.records import Evaluation, StepRow
 from ...core.units import format_duration
+from ...storage.dataset.blocks import cache_folder
 from ...storage.run.checkpoints import Saved
 from ..control.children import spawn
-from .protocol import Evaluate, Halt, Load, Loaded, Note, Reply, Request, Save, Train, Trained
+from .protocol import SHARED_ERRORS, Evaluate, Halt, Load, Loaded, Note, Quit, Reply, Request, Save, Train, Trained
+from .ranks import environment_of, launched_by_torchrun, local_processes
 
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
+_QUIT_SECONDS = 120
 _STDERR = 2  # stdout is kept for a command's result
 
 
 class Trainer:
-    def __init__(
-        self, should_halt: Callable[[], bool], on_row: Callable[[StepRow], None], stall_seconds: float
-    ) -> None:
-        self._should_halt, self._on_row, self._stall_seconds = should_halt, on_row, stall_seconds
-        self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
+    def __init__(self, should_halt: Callable[[], bool], on_row: Callable[[StepRow], None], config: Config) -> None:
+        self._should_halt, self._on_row, self._config = should_halt, on_row, config
+        self._children: dict[Connection, subprocess.Popen[bytes]] = {}
+        """The first receives the requests."""
+        self._team_waits = launched_by_torchrun()
 
     def start(self) -> None:
         """Returns at once, so that torch is imported while other things are done."""
-        if not self._child:
-            ours, theirs = socket.socketpair()
-            with theirs:
-                process = spawn("milepost.tasks.trainer.process", theirs.fileno(), {}, _STDERR)
-            self._child = process, Connection(ours.detach())
+        if self._children:
+            return
+        size = 1 if launched_by_torchrun() else local_processes(self._config.hardware)
+        # Inductor's own cache is in the temporary folder, which a restart of the machine empties.
+        cache = {"TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "compiled"))}
+        with socket.create_server(("127.0.0.1", 0)) if size > 1 else nullcontext() as listener:
+            for rank in range(size):
+                place = {} if launched_by_torchrun() else environment_of(rank, size, listener)
+                ours, theirs = socket.socketpair()
+                with theirs:
+                    also = [listener.fileno()] if listener and rank == 0 else []
+                    process = spawn(f"{__package__}.process", theirs.fileno(), cache | place, _STDERR, also)
+                self._children[Connection(ours.detach())] = process
 
     def close(self) -> None:
         """Whatever it holds is either committed or unwanted, so it is simply killed."""
-        if self._child:
-            (process, connection), self._child = self._child, None
+        if self._team_waits:
+            self._team_waits = False
+            self.start()
+            with suppress(OSError, subprocess.TimeoutExpired):
+                for connection, process in self._children.items():
+                    connection.send(Quit())
+                    process.wait(_QUIT_SECONDS)
+        while self._children:
+            connection, process = self._children.popitem()
             process.kill()
             process.wait()
             connection.close()
@@ -54,39 +75,42 @@ class Trainer:
     def ask(self, request: Evaluate) -> Evaluation | None: ...
     def ask(self, request: Request) -> object:
         self.start()
-        assert self._child
-        process, connection = self._child
-        try:
-            connection.send(request)
-            reply = self._await_reply(connection)
-        except (EOFError, ConnectionError):
-            reply = _death(process.wait())
-        if isinstance(reply, TrainerError):
+        # Until a reply shows that the team is in step, it cannot be asked to quit.
+        waited, self._team_waits = self._team_waits, False
+        reply = self._exchange(request)
+        if isinstance(reply, MilepostError) and not isinstance(reply, SHARED_ERRORS):
             self.close()
+        else:
+            self._team_waits = waited
         if isinstance(reply, MilepostError):
             raise reply
         return reply
 
-    def _await_reply(self, connection: Connection) -> object:
-        halted = False
-        # Silence is counted in ticks, so that time spent suspended does not make the trainer look hung.
-        silent_ticks = 0
-        while silent_ticks * _TICK_SECONDS < self._stall_seconds:
-            if not halted and (halted := self._should_halt()):
-                connection.send(Halt())
-            if not connection.poll(_TICK_SECONDS):
-                silent_ticks += 1
-                continue
+    def _exchange(self, request: Request) -> object:
+        stall_seconds, halted = self._config.chunk.stall_minutes * 60, False
+        connection = leader = next(iter(self._children))
+        try:
+            leader.send(request)
+            # Silence is counted in ticks, so that time spent suspended does not make the trainer look hung.
             silent_ticks = 0
-            match message := connection.recv():
-                case Reply():
-                    return message.value
-                case StepRow():
-                    self._on_row(message)
-                case Note():
-                    log.log(message.level, "%s", message.text)
+            while silent_ticks * _TICK_SECONDS < stall_seconds:
+                if not halted and (halted := self._should_halt()):
+                    (connection := leader).send(Halt())
+                silent_ticks += 1
+                # A follower's message comes first: it is the cause of whatever error the leader then meets.
+                for connection in reversed(cast(list[Connection], wait(list(self._children), _TICK_SECONDS))):
+                    silent_ticks = 0
+                    match message := connection.recv():
+                        case Reply():
+                            return message.value
+                        case StepRow():
+                            self._on_row(message)
+                        case Note():
+                            log.log(message.level, "%s", message.text)
+        except (EOFError, ConnectionError):
+            return _death(self._children[connection].wait())
         return TrainerError(
-            f"The trainer made no progress for {format_duration(self._stall_seconds)}.",
+            f"The trainer made no progress for {format_duration(stall_seconds)}.",
             "If a step really takes that long, raise chunk.stall_minutes.",
         )
 

@@ -8,20 +8,23 @@ from ...core.config.loading import validate_part
 from ...core.errors import BadInputError
 from ...core.records import Evaluation, Sampling
 from ...model.training.hardware import detect
-from ...model.training.learner import Scorer, fill
+from ...model.training.scorer import Scorer
+from ...model.training.state import fill
 from ...storage.corpus.documents import SURROGATE
 from ...storage.corpus.inventory import list_sources, survey
 from ...storage.corpus.reading import read_file, tally_for
 from ...storage.dataset.batches import rows_of
 from ...storage.dataset.encoding import encode
 from ...storage.dataset.manifest import read_manifest
+from ...storage.dataset.order import segment_of
 from ...storage.dataset.tokens import Tokens
 from ...storage.run import layout
-from ...storage.run.checkpoints import Manifest, find_checkpoint, reading
+from ...storage.run.checkpoints import Manifest, Reference, find_checkpoint, reading
 from ...storage.run.tensors import fetch_tensors
 from ...storage.store import Store
 from ...storage.tokenizer.tokenizer import Tokenizer
 from ..control.target import anchored
+from ..control.trust import require_trust
 from .scoring import continuation, score, validation_sources
 
 
@@ -31,37 +34,47 @@ class Opened(NamedTuple):
     data: Store
     scorer: Scorer
     tokenizer: Tokenizer | None
+    seq_len: int
 
 
-def open_checkpoint(reference: str, hardware: Mapping[str, Any] | None = None) -> Opened:
+def open_checkpoint(reference: str, hardware: Mapping[str, Any] | None = None, trust_code: bool = False) -> Opened:
     """`hardware` describes this machine, so the run's own settings for it play no part."""
-    here = validate_part(Hardware, hardware or {}, "hardware")
+    here = validate_part(Hardware, {"compile": False, **(hardware or {})}, "hardware")
     store, checkpoint = find_checkpoint(reference)
     with reading(store, checkpoint) as manifest:
-        config = manifest.config.model_copy(update={"hardware": here})
-        scorer = Scorer(config, detect(config, manifest.machine))
-        fill(scorer.weights, fetch_tensors(store, manifest.saved.weights, lambda: None))
-    data, file = layout.data_store(store, config), manifest.plan.tokenizer
-    return Opened(manifest, config, data, scorer, Tokenizer.fetch(data, file) if file else None)
+        config, plan, source = manifest.config.model_copy(update={"hardware": here}), manifest.plan, None
+        if plan.network_source:
+            require_trust(store.url, trust_code)
+            source = store.fetch(plan.network_source)
+        scorer = Scorer(config, detect(config, manifest.machine), source=source)
+        fill(scorer.weights, fetch_tensors(store, Reference.parse(reference).weights_in(manifest), lambda: None))
+    scorer.set_progress(manifest.step / plan.total_steps)
+    data = layout.data_store(store, config)
+    tokenizer = Tokenizer.fetch(data, plan.tokenizer) if plan.tokenizer else None
+    return Opened(manifest, config, data, scorer, tokenizer, segment_of(plan.segments, manifest.step).seq_len)
 
 
 def evaluate(
-    reference: str, data: object = None, tokens: int | str | None = None, hardware: Mapping[str, Any] | None = None
+    reference: str,
+    data: object = None,
+    tokens: int | str | None = None,
+    hardware: Mapping[str, Any] | None = None,
+    trust_code: bool = False,
 ) -> Evaluation:
     """On the sources `data` in full, or on as much of the validation split as the run itself scores."""
     other = None
     if data is not None:
         other = validate_part(Data, anchored({"data": {"train": data}}, None)["data"], "data")
     most = None if tokens is None else validate_part(Evaluate, {"tokens": tokens}, "evaluate").tokens
-    opened = open_checkpoint(reference, hardware)
+    opened = open_checkpoint(reference, hardware, trust_code)
     most = most or ("all" if other else opened.config.evaluate.tokens)
     limit = None if most == "all" else most
     if other:
-        sources = {"data": rows_of(_tokens_of(other, opened), opened.config.train.seq_len, limit)}
+        sources = {"data": rows_of(_tokens_of(other, opened), opened.seq_len, limit)}
     else:
         dataset = read_manifest(opened.data, opened.manifest.plan.manifest)
-        sources = validation_sources(opened.data, dataset, opened.config, limit)
-    evaluation = score(opened.scorer, sources, opened.tokenizer, go_on=lambda: True)
+        sources = validation_sources(opened.data, dataset, opened.config, opened.seq_len, limit)
+    evaluation = score(opened.scorer, sources, opened.seq_len, opened.tokenizer, go_on=lambda: True)
     assert evaluation
     return evaluation
 
@@ -85,4 +98,4 @@ def sample(opened: Opened, prompt: str, sampling: Sampling) -> str:
         )
     if SURROGATE.search(prompt):
         raise BadInputError("The prompt is not valid UTF-8.", "Check your terminal's encoding.")
-    return continuation(opened.scorer, opened.tokenizer, prompt, sampling)
+    return continuation(opened.scorer, opened.tokenizer, prompt, sampling, opened.seq_len)

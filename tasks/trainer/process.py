@@ -3,22 +3,26 @@
 import logging
 import os
 import queue
+import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 
-from ...core.errors import MilepostError, OutOfMemoryError, TrainerError
-from ..control.children import die_with_parent
-from .protocol import Halt, Note, Reply, Request
+from ...core.errors import (
+    MilepostError,
+    OutOfMemoryError,
+    TrainerError,
+)
+from ..control.children import WARNINGS, die_with_parent
+from .protocol import SHARED_ERRORS, Halt, Note, Quit, Reply, Request
 
 
 def main() -> None:
     die_with_parent()
-    from .worker import Worker  # torch takes seconds to import, and the parent may die meanwhile
-
-    connection, sending = Connection(int(sys.argv[1])), threading.Lock()
-    requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
+    connection, sending, halted = Connection(int(sys.argv[1])), threading.Lock(), threading.Event()
+    requests: queue.SimpleQueue[Request | Quit] = queue.SimpleQueue()
 
     def send(message: object) -> None:
         with sending:
@@ -28,24 +32,51 @@ def main() -> None:
         try:
             while True:
                 message = connection.recv()
-                worker.halted.set() if isinstance(message, Halt) else requests.put(message)
+                halted.set() if isinstance(message, Halt) else requests.put(message)
         finally:
             os._exit(0)
 
     class Forward(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            send(Note(record.levelno, record.getMessage()))
+            if os.environ["RANK"] == "0":
+                send(Note(record.levelno, record.getMessage()))
 
     logging.getLogger("milepost").addHandler(Forward())
     logging.getLogger("milepost").setLevel(logging.INFO)
-    worker = Worker(send)
     threading.Thread(target=listen, daemon=True).start()
+    serve(requests.get, send, halted)
+    os._exit(0)
+
+
+def follow() -> None:
+    """Is the trainer of one of torchrun's later ranks, until the first says that it is over."""
+
+    def send(message: object) -> None:
+        if isinstance(message, Reply) and isinstance(message.value, MilepostError):
+            raise message.value
+
+    halted = threading.Event()
+    for warning in WARNINGS:
+        signal.signal(warning, lambda *_: halted.set())
+    serve(Quit, send, halted)
+
+
+def serve(receive: Callable[[], Request | Quit], send: Callable[[object], None], halted: threading.Event) -> None:
+    """The first process receives each request and passes it on. The others reply only with an error of their own."""
+    from .joining import join  # torch takes seconds to import, and the parent may die meanwhile
+    from .worker import Worker
+
+    team = join()
+    worker = Worker(send if team.rank == 0 else lambda _: None, team, halted)
     while True:
         try:
-            result = worker.handle(requests.get())
+            if isinstance(request := team.from_leader(receive() if team.rank == 0 else Quit()), Quit):
+                return
+            result = worker.handle(request)
         except Exception as error:
             result = _expected(error)
-        send(Reply(result))
+        if team.rank == 0 or (isinstance(result, MilepostError) and not isinstance(result, SHARED_ERRORS)):
+            send(Reply(result))
 
 
 def _expected(error: Exception) -> MilepostError:

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from ...core.config import Config
+from ...core.errors import BadInputError, DamagedCheckpointError, DivergedError
 from ...core.records import Machine
-from ...storage.run.state import Checkpoint, Plan
+from ...storage.run.state import Checkpoint, Origin, Plan
 
 
 class Load(NamedTuple):
@@ -14,6 +15,7 @@ class Load(NamedTuple):
     plan: Plan
     checkpoint: Checkpoint | None
     previous: Machine | None
+    origins: tuple[Origin, ...] = ()
 
 
 class Loaded(NamedTuple):
@@ -33,6 +35,7 @@ class Train(NamedTuple):
 
 class Trained(NamedTuple):
     out_of_time: bool
+    halted: bool
 
 
 class Save(NamedTuple):
@@ -51,6 +54,10 @@ class Halt(NamedTuple):
     """End training or evaluation, now and from now on, at the next step. Saving goes on."""
 
 
+class Quit(NamedTuple):
+    """Passed on to the processes that torchrun started, which the client cannot end itself."""
+
+
 class Alive(NamedTuple):
     """Some progress was made."""
 
@@ -67,3 +74,6 @@ class Reply(NamedTuple):
 
 
 Request = Load | Train | Save | Evaluate
+
+SHARED_ERRORS = (BadInputError, DamagedCheckpointError, DivergedError)
+"""Every process of a team meets these at the same point, so the team stays in step."""

@@ -8,7 +8,7 @@ from ...core.config import Config
 from ...core.errors import BadInputError, DivergedError
 from ...core.records import IGNORE, Evaluation, Sampling
 from ...model.network.generation import generate
-from ...model.training.learner import Scorer
+from ...model.training.scorer import Scorer
 from ...storage.dataset.batches import Batch, validation_rows
 from ...storage.dataset.blocks import BlockReader, cache_for
 from ...storage.dataset.manifest import Dataset
@@ -18,7 +18,7 @@ from ...storage.tokenizer.tokenizer import Tokenizer
 
 
 def validation_sources(
-    data: Store, dataset: Dataset, config: Config, most_tokens: int | None
+    data: Store, dataset: Dataset, config: Config, seq_len: int, most_tokens: int | None
 ) -> dict[str, Iterator[Tokens]]:
     """The rows of each source. A limit is shared in proportion to their sizes."""
     paths = [source.path for source in config.data.validation_sources or (part[0] for part in config.data.parts)]
@@ -30,7 +30,7 @@ def validation_sources(
     def rows(reader: BlockReader) -> Iterator[Tokens]:
         share = None if most_tokens is None else max(1, most_tokens * reader.stream.tokens // total)
         try:
-            yield from validation_rows(reader, config.train.seq_len, share)
+            yield from validation_rows(reader, seq_len, share)
         finally:
             reader.close()
 
@@ -39,14 +39,17 @@ def validation_sources(
 
 
 def score(
-    scorer: Scorer, sources: Mapping[str, Iterable[Tokens]], tokenizer: Tokenizer | None, go_on: Callable[[], bool]
+    scorer: Scorer,
+    sources: Mapping[str, Iterable[Tokens]],
+    seq_len: int,
+    tokenizer: Tokenizer | None,
+    go_on: Callable[[], bool],
 ) -> Evaluation | None:
     """Weighted by token. None if `go_on` said no."""
-    seq_len, size = scorer.config.train.seq_len, scorer.machine.micro_batch_rows
     nats, tokens, text_bytes = dict.fromkeys(sources, 0.0), dict.fromkeys(sources, 0), 0
     for name, source in sources.items():
         rows = iter(source)
-        while some := list(itertools.islice(rows, size)):
+        while some := list(itertools.islice(rows, scorer.rows_at_once(seq_len))):
             if not go_on():
                 return None
             batch = Batch.of(some, seq_len)
@@ -64,11 +67,11 @@ def score(
     return Evaluation.from_sums(sum(nats.values()), sum(tokens.values()), text_bytes).replace(loss_by_source=by_source)
 
 
-def continuation(scorer: Scorer, tokenizer: Tokenizer, prompt: str, sampling: Sampling) -> str:
+def continuation(scorer: Scorer, tokenizer: Tokenizer, prompt: str, sampling: Sampling, context: int) -> str:
     """The text after the prompt, up to the end of its document. An empty prompt starts a new one."""
     ids = tokenizer.encode([prompt])[0].tolist() or [tokenizer.end_of_text]
-    context = scorer.config.train.seq_len
-    tokens = generate(scorer.network, ids, sampling, context=context, vocabulary=tokenizer.vocabulary)
+    layers = 0 if scorer.config.model.factory else scorer.config.model.layers
+    tokens = generate(scorer.logits, ids, sampling, context=context, vocabulary=tokenizer.vocabulary, layers=layers)
     new = list(itertools.takewhile(lambda token: token != tokenizer.end_of_text, tokens))
     # Decoded together, since some tokenizers drop the space that starts a text.
     return tokenizer.decode(ids + new).removeprefix(tokenizer.decode(ids))

@@ -9,20 +9,25 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...core.errors import DivergedError
+from ...core.errors import DivergedError, MilepostError
 from ...core.records import Evaluation, Sample, Sampling, StepRow
 from ...model.training import hardware
-from ...model.training.learner import Learner, arrays_of, fill
+from ...model.training.cost import utilisation
+from ...model.training.learner import Learner
+from ...model.training.state import fill
+from ...model.training.team import Team
 from ...storage.dataset.batches import Batches
 from ...storage.dataset.blocks import cache_for
 from ...storage.dataset.manifest import read_manifest
 from ...storage.dataset.order import segment_of
 from ...storage.run import layout
 from ...storage.run.checkpoints import Saved, reading
-from ...storage.run.tensors import WeightsHash, fetch_tensors, upload_tensors
+from ...storage.run.tensors import fetch_tensors
 from ...storage.store import Store, open_store
 from ...storage.tokenizer.tokenizer import Tokenizer
+from .initial import initial_weights
 from .protocol import Alive, Evaluate, Load, Loaded, Request, Save, Train, Trained
+from .saving import save
 from .scoring import continuation, score, validation_sources
 
 log = logging.getLogger(__name__)
@@ -52,9 +57,13 @@ class _Held:
 
 
 class Worker:
-    def __init__(self, send: Callable[[Alive | StepRow], None]) -> None:
-        self.halted = threading.Event()
-        self._send = send
+    """Every process of a team handles the same requests. Only the first uploads, and only its replies count."""
+
+    def __init__(
+        self, send: Callable[[Alive | StepRow], None], team: Team | None = None, halted: threading.Event | None = None
+    ) -> None:
+        self.halted = halted or threading.Event()
+        self._send, self._team = send, team or Team()
         self._held: _Held | None = None
         self._step_seconds = 0.0
 
@@ -81,20 +90,28 @@ class Worker:
                 held.batches.close()
             held = self._held = None  # frees the memory first, and leaves nothing half loaded after an error
             held = self._held = self._read(request)
-        return Loaded(held.learner.machine, sum(weight.numel() for weight in held.learner.weights.values()))
+        return Loaded(held.learner.machine, held.learner.parameters)
 
     def _read(self, request: Load) -> _Held:
         config, checkpoint = request.config, request.checkpoint
         store = open_store(config.run, config.chunk.outage_minutes * 60)
         data = layout.data_store(store, config)
-        machine = hardware.detect(config, request.previous)
+        code = request.plan.network_source
+        machine = hardware.detect(config, request.previous, self._team)
+        # Machines may differ, and all must cut the batch alike.
+        machine = self._team.from_leader(machine.replace(network_sha256=code.sha256 if code else None))
         hardware.configure(machine)
-        learner = Learner(config, machine)
+        learner = Learner(config, machine, self._team, store.fetch(code) if code else None)
         if checkpoint:
             with reading(store, checkpoint) as manifest:
-                fill(learner.weights, fetch_tensors(store, manifest.saved.weights, self._alive))
-                fill(learner.optimizer.state, fetch_tensors(store, manifest.saved.optimizer, self._alive))
-            learner.guard = manifest.saved.guard
+                saved = manifest.saved
+                fill(learner.weights, fetch_tensors(store, saved.weights, self._alive))
+                fill(learner.optimizer.state, fetch_tensors(store, saved.optimizer, self._alive))
+                if saved.average:
+                    fill(learner.average, fetch_tensors(store, saved.average, self._alive))
+            learner.carried = saved.carried
+        elif config.init_from:
+            fill(learner.weights, initial_weights(config, request.origins[0], self._alive))
         else:
             learner.initialise()
         batches = Batches(data, request.plan.segments, cache_for(data, config.hardware.cache_gb))
@@ -103,18 +120,22 @@ class Worker:
 
     def _train(self, held: _Held, request: Train) -> Trained:
         started = time.monotonic()
-        while held.step < request.until_step and not self.halted.is_set():
+        while held.step < request.until_step:
             elapsed = time.monotonic() - started
-            if elapsed + _STEP_TIME_MARGIN * self._step_seconds > request.limit_seconds:
-                return Trained(out_of_time=True)
-            if elapsed >= request.seconds and held.changed:
-                break
+            halted, out_of_time, chunk_over = self._team.any(
+                self.halted.is_set(),
+                elapsed + _STEP_TIME_MARGIN * self._step_seconds > request.limit_seconds,
+                elapsed >= request.seconds and held.changed,
+            )
+            if halted or out_of_time or chunk_over:
+                return Trained(out_of_time, halted)
             row = self._step(held)
             self._send(row)
-            if row.skipped and held.learner.guard.skipped_in_a_row >= held.source.config.train.max_skipped_steps:
-                cause = f"{held.learner.guard.skipped_in_a_row} steps in a row were skipped ({row.skipped})."
+            _require_within_ceiling(held, row)
+            if row.skipped and held.learner.carried.skipped_in_a_row >= held.source.config.train.max_skipped_steps:
+                cause = f"{held.learner.carried.skipped_in_a_row} steps in a row were skipped ({row.skipped})."
                 raise _diverged(held, cause)
-        return Trained(out_of_time=False)
+        return Trained(out_of_time=False, halted=False)
 
     def _step(self, held: _Held) -> StepRow:
         started, plan, step = time.perf_counter(), held.source.plan, held.step + 1
@@ -125,54 +146,69 @@ class Worker:
         self._step_seconds = time.perf_counter() - started
         if measured.skipped:
             log.warning("Step %d was skipped: %s.", step, measured.skipped)
+        segment, machine = segment_of(plan.segments, step), held.learner.machine
+        tokens, speed = segment.tokens_after(step), batch.targets.size / max(self._step_seconds, 1e-9)
         return StepRow(
             step=step,
-            loss=measured.loss if measured.targets and math.isfinite(measured.loss) else None,
+            loss=_finite(measured.loss) if measured.targets else None,
             lr=measured.lr,
-            grad_norm=measured.grad_norm if math.isfinite(measured.grad_norm) else None,
-            tokens=segment_of(plan.segments, step).tokens_after(step),
-            seq_len=batch.targets.shape[1],
+            grad_norm=_finite(measured.grad_norm),
+            tokens=tokens,
+            seq_len=segment.seq_len,
             targets=measured.targets,
+            epochs=round(float(segment.epochs_after(step)), 6),
+            words=None if plan.words_per_token is None else round(tokens * plan.words_per_token),
+            dropout=measured.dropout,
+            auxiliary_loss=_finite(measured.auxiliary_loss) or None,
             skipped=measured.skipped,
             seconds=round(self._step_seconds, 6),
-            tokens_per_second=round(batch.targets.size / self._step_seconds, 1),
-            peak_memory_bytes=hardware.peak_memory_bytes(held.learner.machine.device),
+            tokens_per_second=round(speed, 1),
+            mfu=utilisation(held.source.config.model, machine, segment.seq_len, speed),
+            peak_memory_bytes=hardware.peak_memory_bytes(machine.device),
         )
 
-    def _save(self, held: _Held, request: Save) -> Saved:
-        folder, learner, digest = layout.checkpoint_folder(request.checkpoint_id), held.learner, WeightsHash()
+    def _save(self, held: _Held, request: Save) -> Saved | None:
         try:
-            weights = upload_tensors(
-                held.store, f"{folder}/weights", digest.passing(arrays_of(learner.weights)), self._alive
-            )
-            optimizer = upload_tensors(
-                held.store, f"{folder}/optimizer", arrays_of(learner.optimizer.state), self._alive
-            )
+            saved = save(held.learner, held.store, request.checkpoint_id, self._alive)
         except DivergedError as error:
             raise _diverged(held, error.cause) from None
         held.checkpoint_id, held.changed, held.saved_step = request.checkpoint_id, False, held.step
-        return Saved(weights=weights, optimizer=optimizer, weights_sha256=digest.hexdigest(), guard=learner.guard)
+        return saved
 
     def _evaluate(self, held: _Held, request: Evaluate) -> Evaluation | None:
         deadline, config = time.monotonic() + request.limit_seconds, held.source.config
 
         def go_on() -> bool:
             self._alive()
-            return not self.halted.is_set() and time.monotonic() < deadline
+            return not any(self._team.any(self.halted.is_set(), time.monotonic() >= deadline))
 
-        limit = None if config.evaluate.tokens == "all" else config.evaluate.tokens
-        sources = validation_sources(held.data, read_manifest(held.data, held.source.plan.manifest), config, limit)
+        plan, limit = held.source.plan, None if config.evaluate.tokens == "all" else config.evaluate.tokens
+        seq_len = segment_of(plan.segments, held.step).seq_len
+        sources = validation_sources(held.data, read_manifest(held.data, plan.manifest), config, seq_len, limit)
+        held.learner.set_progress(held.step / plan.total_steps)
         # Evaluation has shapes of its own, for which compiling would cost more than it saves.
         with hardware.uncompiled(held.learner.machine):
-            if not (evaluation := score(held.learner, sources, held.tokenizer, go_on)):
+            if not (evaluation := score(held.learner, sources, seq_len, held.tokenizer, go_on)):
                 return None
             sampling = Sampling(max_tokens=config.evaluate.sample_tokens)
             samples = [
-                Sample(prompt=prompt, text=continuation(held.learner, held.tokenizer, prompt, sampling))
+                Sample(prompt=prompt, text=continuation(held.learner, held.tokenizer, prompt, sampling, seq_len))
                 for prompt in config.evaluate.prompts
                 if held.tokenizer and go_on()
             ]
         return evaluation.replace(samples=tuple(samples))
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def _require_within_ceiling(held: _Held, row: StepRow) -> None:
+    if (ceiling := held.source.config.hardware.max_memory_gb) and row.peak_memory_bytes > ceiling * 1e9:
+        raise MilepostError(
+            f"Step {row.step} took {row.peak_memory_bytes / 1e9:.2f} GB, and hardware.max_memory_gb is {ceiling:g}.",
+            "Lower hardware.micro_batch_rows, set hardware.activation_checkpointing, or raise the ceiling.",
+        )
 
 
 def _diverged(held: _Held, cause: str) -> DivergedError:

@@ -52,14 +52,16 @@ def test_isolated_documents_give_the_logits_that_each_has_alone():
 
 def test_greedy_generation_with_the_cache_equals_that_of_transformers():
     learner, prompt = learner_for(), [5, 9, 2]
-    ours = generate(learner.network, prompt, Sampling(max_tokens=20, temperature=0), context=32, vocabulary=VOCABULARY)
+    ours = generate(
+        learner.logits, prompt, Sampling(max_tokens=20, temperature=0), context=32, vocabulary=VOCABULARY, layers=2
+    )
     theirs = transformers_twin(learner).generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)
     assert prompt + list(ours) == theirs[0].tolist()
 
 
 def test_generation_goes_on_past_the_context_and_never_picks_padding():
     sampling = Sampling(max_tokens=50, temperature=5, top_k=0)
-    tokens = list(generate(learner_for().network, list(range(20)), sampling, context=8, vocabulary=30))
+    tokens = list(generate(learner_for().logits, list(range(20)), sampling, context=8, vocabulary=30, layers=2))
     assert len(tokens) == 50
     assert max(tokens) < 30
 

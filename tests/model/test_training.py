@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from milepost.core.config import Schedule
-from milepost.core.records import GuardState
+from milepost.core.records import StepState
 from milepost.model.training.guard import judge
 from milepost.model.training.muon import Muon, orthogonalise
 from milepost.model.training.schedule import rate_factor
@@ -25,7 +25,7 @@ def test_accumulation_equals_one_large_batch(micro_batch_rows, masked):
     whole = learner_for(sized | {"hardware.micro_batch_rows": 6})
     cut = learner_for(sized | {"hardware.micro_batch_rows": micro_batch_rows})
     batch = random_batch(rows=6, masked=masked)
-    assert step(cut, batch) == pytest.approx(step(whole, batch), rel=1e-5)
+    assert step(cut, batch)[:4] == pytest.approx(step(whole, batch)[:4], rel=1e-5)
     # After one step, AdamW's first moment is the gradient times a constant.
     torch.testing.assert_close(cut.optimizer.state, whole.optimizer.state, atol=1e-8, rtol=1e-4)
 
@@ -104,7 +104,7 @@ def test_each_schedule_equals_its_formula(settings, formula, warmup):
 
 
 def test_spikes_are_skipped_only_on_request_and_do_not_enter_the_statistics():
-    train, state = learner_for({"train.spike_sigmas": 6}).config.train, GuardState()
+    train, state = learner_for({"train.spike_sigmas": 6}).config.train, StepState()
     for number in range(30):
         state, skipped = judge(state, train, 3 + 0.1 * (number % 2), 1 + 0.1 * (number % 3), scaled=False)
         assert skipped is None
@@ -115,5 +115,5 @@ def test_spikes_are_skipped_only_on_request_and_do_not_enter_the_statistics():
 
 
 def test_an_fp16_overflow_halves_the_scale_without_counting_as_divergence():
-    state, skipped = judge(GuardState(), learner_for().config.train, 3.0, math.inf, scaled=True)
+    state, skipped = judge(StepState(), learner_for().config.train, 3.0, math.inf, scaled=True)
     assert (skipped, state.loss_scale, state.skipped_in_a_row) == ("fp16 overflow", 2**15, 0)

@@ -2,14 +2,14 @@ import errno
 import math
 import re
 import shlex
-from multiprocessing.connection import Connection
+from multiprocessing.connection import wait
 from unittest.mock import patch
 
 import pytest
 import torch
 
 from milepost import api
-from milepost.model.training.learner import Learner
+from milepost.model.network.transformer import Transformer
 from milepost.model.training.optimizer import Optimizer
 from milepost.storage.store import folder
 from support.runs import entries_of, garbage_in, result_of, unbroken, write_config
@@ -34,14 +34,14 @@ def test_a_hung_trainer_is_killed_and_retried(real_trainer, tmp_path, monkeypatc
     fault = Fault(tmp_path, "wait", step=10, times=1).install(monkeypatch)
     config = write_config(tmp_path, {"chunk.steps": 7, "chunk.stall_minutes": 3})
 
-    real_poll, hung = Connection.poll, []
+    hung = []
 
-    def poll(connection, seconds):
+    def impatient(connections, seconds):
         if fault.strikes and not hung:
-            hung.append(connection)
-        return real_poll(connection, 0 if connection in hung else seconds)  # its three minutes pass at once
+            hung.extend(connections)
+        return wait(connections, 0 if connections == hung else seconds)  # its three minutes pass at once
 
-    with patch.object(Connection, "poll", poll):
+    with patch("milepost.tasks.trainer.client.wait", impatient):
         api.train(config)
     (entry,) = [entry for entry in entries_of(tmp_path / "run") if entry.kind == "fault"]
     assert "no progress for 3m00s" in entry.note
@@ -101,12 +101,12 @@ def test_a_full_disk_fails_clearly_and_loses_no_commit(cli, tmp_path):
 def poisoned(config, steps):
     """Makes the loss NaN on the batches that these steps would have."""
     api.prepare(config)
-    bad, losses = [api.batch(config, step).rows for step in steps], Learner._losses
+    bad, forward = [[row[:-1] for row in api.batch(config, step).rows] for step in steps], Transformer.forward
 
-    def maybe_nan(learner, rows, *rest, **options):
-        return (loss * (math.nan if rows.tolist() in bad else 1) for loss in losses(learner, rows, *rest, **options))
+    def maybe_nan(network, ids, *rest, **options):
+        return forward(network, ids, *rest, **options) * (math.nan if ids.tolist() in bad else 1)
 
-    return patch.object(Learner, "_losses", maybe_nan)
+    return patch.object(Transformer, "forward", maybe_nan)
 
 
 def test_a_non_finite_step_is_skipped_and_logged_and_replays_exactly(cli, tmp_path):

@@ -1,0 +1,141 @@
+"""Starts a new run from a checkpoint of another."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..core.config import Config
+from ..core.config.contract import differences, with_contract
+from ..core.config.loading import merge, nest, validate
+from ..core.errors import BadInputError
+from ..storage.run import layout
+from ..storage.run.checkpoints import Manifest, Reference, Saved, reading
+from ..storage.run.ledger import open_run
+from ..storage.run.state import Origin, RunState
+from ..storage.run.status import Status
+from ..storage.store import Store, StoredFile, open_store
+from ..storage.store.transfers import overlapped
+from ..tasks.control.target import anchored, run_of
+from ..tasks.history.events import Subscriber
+from .training import Path, prepare
+
+_CORPUS_KEYS = ("train", "validation")
+
+
+def branch(
+    checkpoint: Path,
+    new_run: Path,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    anneal: int | None = None,
+    subscribers: Sequence[Subscriber] = (),
+) -> Status:
+    """Copies the checkpoint, and any data that is inside its run, so that the branch needs nothing of its parent.
+
+    `anneal` ends the branch after that many steps, over which the rate falls in a straight line to its floor.
+    """
+    from ..storage.dataset.manifest import read_manifest
+    from ..tasks.control.planning import planned
+    from ..tasks.control.seeding import seed
+
+    reference = Reference.parse(os.fspath(checkpoint))
+    reference.require_resumable()
+    parent, store = run_of(reference.run), open_store(os.fspath(new_run))
+    if f"{store.url}/".startswith(f"{parent.url}/"):
+        raise BadInputError(f"{store.url} is inside its parent.", "Give the branch a place of its own.")
+    parent_state = open_run(parent)[1]
+    given = anchored(nest(overrides or {}), None)
+    data_given = given["data"] if isinstance(given.get("data"), dict) else {}
+    new_corpus = {key: data_given.pop(key) for key in _CORPUS_KEYS if key in data_given}
+
+    with reading(parent, chosen := reference.choose(parent_state)) as manifest:
+        stored = with_contract(parent_state.config, manifest.config)
+        config = _changed(stored, merge(given, _annealing(manifest, anneal)), store.url, parent.url)
+        _check_corpus(config, new_corpus)
+        data = layout.data_store(parent, stored)
+        dataset = read_manifest(data, manifest.plan.manifest)
+        config, plan = planned(config, manifest.plan, manifest.step, manifest.plan.manifest, dataset)
+
+        def upload(checkpoint_id: str) -> Saved:
+            saved = _copy_checkpoint(parent, manifest.saved, store, checkpoint_id)  # first, before it is pruned
+            if not config.data.store:
+                _copy_data(data, manifest, layout.data_store(store, config))
+            if source := plan.network_source:
+                store.copy(parent, source, source.path)
+            return saved
+
+        notes = tuple(map(str, differences(stored, config)))
+        origin = Origin(kind="branch", source=parent.url, step=chosen.step, sha256=chosen.weights_sha256, notes=notes)
+        state = RunState(config=config, plan=plan, origins=(origin, *parent_state.origins))
+        status = seed(store, state, manifest.step, manifest.machine, upload)
+    if not new_corpus:
+        return status
+    outcome = prepare(store.url, {"data": new_corpus}, amend=True, subscribers=subscribers)
+    if outcome.cut_short or not outcome.status:
+        raise BadInputError(
+            f"{store.url} is made, but was stopped while it still had its parent's corpus.",
+            f"Give the same --set again, with: milepost prepare {store.url} --amend",
+        )
+    return outcome.status
+
+
+def _annealing(manifest: Manifest, steps: int | None) -> dict[str, Any]:
+    from ..model.training.schedule import rate_factor
+
+    if steps is None:
+        return {}
+    if steps < 1:
+        raise BadInputError(f"Cannot anneal in {steps} steps.", "Give a positive number.")
+    now = rate_factor(manifest.config.train.schedule, manifest.step + 1, manifest.plan.total_steps)
+    anneal = {"after_step": manifest.step, "from_ratio": now}
+    return {"train": {"steps": manifest.step + steps, "schedule": {"anneal": anneal}}}
+
+
+def _changed(stored: Config, given: dict[str, Any], run: str, parent: str) -> Config:
+    if fixed := [key for key in ("run", "tokenizer", "init_from") if key in given] + ["data.store"] * (
+        "store" in given.get("data", {})
+    ):
+        raise _cannot_change(fixed)
+    settings = merge(stored.model_dump(mode="json"), given, resolved=True) | {"run": run}
+    if f"{stored.data.store}/".startswith(f"{parent}/"):
+        settings["data"]["store"] = None
+    config = validate(settings, "The branch's config")
+    if fixed := [change.key for change in differences(stored, config) if not change.amendable]:
+        raise _cannot_change(fixed)
+    return config
+
+
+def _cannot_change(keys: list[str]) -> BadInputError:
+    return BadInputError(f"A branch cannot change {', '.join(keys)}.", "Start a new run with `init_from` instead.")
+
+
+def _check_corpus(config: Config, new_corpus: dict[str, Any]) -> None:
+    from ..storage.corpus.inventory import list_sources, survey
+
+    if new_corpus:
+        survey(list_sources(validate(merge(config.model_dump(mode="json"), {"data": new_corpus}), "--set").data))
+
+
+def _copy_checkpoint(parent: Store, saved: Saved, store: Store, checkpoint_id: str) -> Saved:
+    def copy(file: StoredFile) -> StoredFile:
+        path = f"{layout.checkpoint_folder(checkpoint_id)}/{file.path.rpartition('/')[2]}"
+        store.fetch(copied := store.copy(parent, file, path))  # a server's copy is only trusted once it is hashed
+        return copied
+
+    parts = {
+        name: tuple(overlapped(copy, getattr(saved, name), at_once=4)) for name in ("weights", "optimizer", "average")
+    }
+    return saved.replace(**parts)
+
+
+def _copy_data(source: Store, manifest: Manifest, target: Store) -> None:
+    from ..storage.dataset.manifest import read_manifest
+
+    plan = manifest.plan
+    files = [plan.corpus, *filter(None, [plan.tokenizer])]
+    datasets = {segment.dataset: read_manifest(source, segment.dataset) for segment in plan.segments}
+    files += [shard for dataset in datasets.values() for shard in dataset.shards]
+    for _ in overlapped(lambda file: target.copy(source, file, file.path), files, at_once=4):
+        pass
+    for path, dataset in datasets.items():
+        target.publish(path, dataset)

@@ -1,0 +1,155 @@
+"""Writes a checkpoint as a Hugging Face folder."""
+
+import base64
+import json
+import os
+import pathlib
+import tempfile
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal
+
+from ..core.errors import BadInputError
+from ..core.records import Record
+from ..storage.run import layout
+from ..storage.run.checkpoints import Manifest, Reference, reading
+from ..storage.run.ledger import open_run
+from ..storage.store import urls
+from ..tasks.control.target import run_of
+from .model_card import model_card
+from .training import Path
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ..storage.tokenizer.tokenizer import Tokenizer
+
+SHARD_BYTES = 2 * 10**9
+
+
+class Export(Record):
+    folder: str
+    step: int
+    files: list[str]
+
+
+def export(
+    checkpoint: Path, folder: Path, *, raw: bool = False, dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+) -> Export:
+    """The folder appears whole or not at all. `raw` keeps our own names, and works for any network."""
+    import torch
+
+    from ..model.interop.hf_config import config_json
+    from ..model.interop.hf_weights import to_theirs
+    from ..storage.run.tensors import fetch_tensors
+    from ..storage.tokenizer.tokenizer import Tokenizer
+
+    target = _empty_place(os.fspath(folder))
+    reference = Reference.parse(os.fspath(checkpoint))
+    state = open_run(store := run_of(reference.run))[1]
+    with reading(store, chosen := reference.choose(state)) as manifest:
+        config, plan, files = manifest.config, manifest.plan, reference.weights_in(manifest)
+        tokenizer = Tokenizer.fetch(layout.data_store(store, config), plan.tokenizer) if plan.tokenizer else None
+        tensors: Iterable[tuple[str, Tensor]] = (
+            (name, torch.from_numpy(array)) for name, array in fetch_tensors(store, files, lambda: None)
+        )
+        evaluation = None if reference.which == "average" else chosen.evaluation
+        texts: dict[str, Any] = {"README.md": model_card(target.name, manifest, evaluation, state.origins, raw=raw)}
+        texts |= _tokenizer_files(tokenizer, _context(manifest)) if tokenizer else {}
+        if raw:
+            texts["milepost.json"] = config.model.model_dump(mode="json")
+            texts |= {"network.py": store.fetch(plan.network_source)} if plan.network_source else {}
+        else:
+            end = tokenizer.end_of_text if tokenizer else None
+            texts["config.json"] = config_json(config.model, context=_context(manifest), end_of_text=end, dtype=dtype)
+            texts["generation_config.json"] = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": end}
+            tensors = to_theirs(tensors, config.model)
+        typed = ((name, each.to(getattr(torch, dtype)) if each.is_floating_point() else each) for name, each in tensors)
+        _publish(target, typed, texts)
+    return Export(folder=str(target), step=chosen.step, files=sorted(os.listdir(target)))
+
+
+def _context(manifest: Manifest) -> int:
+    return max(manifest.config.train.seq_lens)
+
+
+def _empty_place(folder: str) -> pathlib.Path:
+    target = pathlib.Path(url := urls.absolute(folder))
+    if not urls.is_local(url) or target.is_file() or (target.is_dir() and any(target.iterdir())):
+        raise BadInputError(f"Cannot export to {url}.", "Give a new or empty folder on this machine.")
+    return target
+
+
+def _publish(target: pathlib.Path, tensors: Iterable[tuple[str, "Tensor"]], texts: dict[str, Any]) -> None:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch:
+            (staged := pathlib.Path(scratch, "export")).mkdir()
+            for name, content in (texts | _write_weights(staged, tensors)).items():
+                text = content if isinstance(content, str | bytes) else json.dumps(content, indent=2) + "\n"
+                (staged / name).write_bytes(text.encode() if isinstance(text, str) else text)
+            staged.rename(target)
+    except OSError as error:
+        raise BadInputError(
+            f"Cannot write {target}: {error.strerror}.", "Check its permissions and free space."
+        ) from None
+
+
+def _write_weights(folder: pathlib.Path, tensors: Iterable[tuple[str, "Tensor"]]) -> dict[str, Any]:
+    """Returns the index, if there are several files."""
+    from safetensors.torch import save_file
+
+    shards: list[list[str]] = []
+    waiting: dict[str, Tensor] = {}
+    total = 0
+
+    def flush() -> None:
+        save_file(waiting, folder / str(len(shards)), metadata={"format": "pt"})
+        shards.append(list(waiting))
+        waiting.clear()
+
+    for name, tensor in tensors:
+        if waiting and sum(each.nbytes for each in (*waiting.values(), tensor)) > SHARD_BYTES:
+            flush()
+        waiting[name] = tensor.clone()  # the parts of a fused weight may not share memory
+        total += tensor.nbytes
+    flush()
+    count = len(shards)
+    files = (
+        [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+        if count > 1
+        else ["model.safetensors"]
+    )
+    for number, file in enumerate(files):
+        (folder / str(number)).rename(folder / file)
+    weight_map = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+    return (
+        {"model.safetensors.index.json": {"metadata": {"total_size": total}, "weight_map": weight_map}}
+        if count > 1
+        else {}
+    )
+
+
+def _tokenizer_files(tokenizer: "Tokenizer", context: int) -> dict[str, Any]:
+    """Set up to give our ids: no token is added at the start."""
+    from ..storage.tokenizer.chat import PLAIN_TEMPLATE
+
+    record = tokenizer.record
+    end = next(name for name, token in tokenizer.special_tokens.items() if token == tokenizer.end_of_text)
+    settings = {
+        "bos_token": record.begin_of_text or end,
+        "eos_token": end,
+        "pad_token": end,
+        "add_bos_token": False,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "model_max_length": context,
+        "chat_template": record.chat_template or PLAIN_TEMPLATE,
+    }
+    if record.kind == "sentencepiece":
+        settings |= {"tokenizer_class": "LlamaTokenizer", "legacy": False}
+        return {"tokenizer.model": base64.b64decode(record.definition), "tokenizer_config.json": settings}
+    definition = json.dumps(json.loads(record.definition) | {"post_processor": None}, ensure_ascii=False)
+    return {
+        "tokenizer.json": definition,
+        "tokenizer_config.json": settings | {"tokenizer_class": "PreTrainedTokenizerFast"},
+    }

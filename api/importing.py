@@ -1,0 +1,109 @@
+"""Starts a run from another trainer's checkpoint."""
+
+import os
+import pathlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..core.config import Config, Hardware, TrainedTokenizer
+from ..core.config.contract import resolve
+from ..core.errors import BadInputError, DivergedError
+from ..storage.run import layout
+from ..storage.run.ledger import open_run
+from ..storage.run.state import Origin
+from ..tasks.control.request import Outcome, Request
+from ..tasks.control.target import open_target
+from ..tasks.history.events import Subscriber
+from .training import Path, run_request
+
+
+def import_checkpoint(
+    source: Path,
+    config: Path,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    trust_code: bool = False,
+    subscribers: Sequence[Subscriber] = (),
+) -> Outcome:
+    """Makes the config's run, at the checkpoint's step and with its weights and AdamW state.
+
+    What could not be carried over is in `outcome.status.lineage[0].notes`.
+    """
+    from ..model.interop.adoption import adopt
+    from ..model.interop.foreign import read_foreign
+    from ..model.training.hardware import detect
+    from ..model.training.learner import Learner
+    from ..model.training.state import arrays_of
+    from ..storage.dataset.manifest import read_manifest
+    from ..tasks.control.checks import check
+    from ..tasks.control.planning import planned, require_future
+    from ..tasks.control.seeding import seed
+    from ..tasks.trainer.saving import save
+
+    # Everything is read and fitted first, so that a bad checkpoint creates no run.
+    foreign = read_foreign(path := pathlib.Path(source).absolute())
+    origin = Origin(kind="import", source=str(path), step=foreign.step, sha256=foreign.sha256)
+    defaults: dict[str, Any] = {"model": foreign.model or {}, "train": {"optimizer": {"name": "adamw"}}}
+    defaults |= {"tokenizer": str(foreign.tokenizer)} if foreign.tokenizer else {}
+    request = Request(target=os.fspath(config), overrides=dict(overrides or {}), origin=origin, trust_code=trust_code)
+    target = open_target(request.target, request.overrides, defaults)
+    setup = check(target, request, keep_going=lambda: None)
+    require_future(setup.config.train.steps, foreign.step)
+    text = not all(file.holds_tokens for file in setup.corpus.files)
+    here = _on_this_cpu(setup.config, setup.tokenizer.vocabulary if setup.tokenizer else None, has_text=text)
+    learner = Learner(here, detect(here), source=setup.network_source)
+    defaults["train"]["optimizer"] = theirs = adopt(learner, foreign)
+    try:
+        for _ in arrays_of(learner.weights | learner.optimizer.state):
+            pass
+    except DivergedError as error:
+        raise BadInputError(f"In {path}, {error.cause}", "Import an earlier checkpoint.") from None
+
+    wanted = open_target(request.target, request.overrides, defaults).config
+    origin = origin.replace(notes=_notes(wanted, theirs, knows_tokens=foreign.tokens is not None))
+    outcome = run_request(request.replace(purpose="prepare", defaults=defaults, origin=origin), subscribers)
+    if outcome.cut_short:
+        return outcome
+
+    state = open_run(target.store)[1]
+    assert state.plan
+    tokens = foreign.step * wanted.train.batch_tokens if foreign.tokens is None else foreign.tokens
+    first = state.plan.segments[0].replace(after_step=foreign.step, tokens_before=tokens)
+    dataset = read_manifest(layout.data_store(target.store, wanted), first.dataset)
+    resolved, plan = planned(wanted, state.plan.replace(segments=(first,)), foreign.step, first.dataset, dataset)
+
+    def upload(checkpoint_id: str) -> Any:
+        return save(learner, target.store, checkpoint_id, lambda: None)
+
+    machine = learner.machine.replace(network_sha256=plan.network_source and plan.network_source.sha256)
+    status = seed(target.store, state.replace(config=resolved, plan=plan), foreign.step, machine, upload)
+    return outcome.replace(status=status)
+
+
+def _on_this_cpu(config: Config, vocabulary: int | None, *, has_text: bool) -> Config:
+    if config.train.optimizer.name != "adamw" or config.init_from:
+        raise BadInputError(
+            "An import carries over weights and AdamW's moments.", "Leave out `init_from`, and use `name: adamw`."
+        )
+    if isinstance(config.tokenizer, TrainedTokenizer) and has_text:
+        raise BadInputError(
+            "The checkpoint comes with no tokenizer.", "Set `tokenizer` to the one it was trained with."
+        )
+    if not (vocabulary := vocabulary or config.model.vocab_size):
+        raise BadInputError("The size of the vocabulary is unknown.", "Set model.vocab_size.")
+    resolved = resolve(config, vocabulary=vocabulary, total_steps=1)
+    return resolved.model_copy(update={"hardware": Hardware(device="cpu", compile=False)})
+
+
+def _notes(config: Config, theirs: Mapping[str, Any], *, knows_tokens: bool) -> tuple[str, ...]:
+    notes = [
+        "Another trainer's data order cannot be reproduced. The data is read from the start of Milepost's own order.",
+        "The schedule, clipping and random numbers are the config's; the checkpoint's are not carried over.",
+    ]
+    if not knows_tokens:
+        notes.append("The checkpoint does not count tokens, so they are taken as steps times train.batch_tokens.")
+    ours = config.train.optimizer.model_dump(mode="json")
+    ours["decay"] = sorted(ours["decay"])
+    for key in (key for key in theirs if ours[key] != theirs[key]):
+        notes.append(f"train.optimizer.{key} is {ours[key]} in the config, and was {theirs[key]} in the checkpoint.")
+    return tuple(notes)

@@ -1,0 +1,44 @@
+"""The README of an export. It is made to be published, so it names files but not where they were."""
+
+import json
+import re
+
+from ..core.records import Evaluation
+from ..storage.run.checkpoints import Manifest
+from ..storage.run.state import Origin
+from ..storage.store import urls
+
+
+def model_card(
+    name: str, manifest: Manifest, evaluation: Evaluation | None, origins: tuple[Origin, ...], *, raw: bool
+) -> str:
+    config, dataset = manifest.config, manifest.plan.dataset
+    facts = {
+        "Steps": f"{manifest.step:,} of {manifest.plan.total_steps:,}",
+        "Tokens trained on": f"{manifest.tokens:,}",
+        "Corpus": ", ".join(_plain(urls.basename(source.path)) for source in config.data.train),
+        "Dataset": f"{dataset.documents:,} documents, {dataset.train_tokens:,} training tokens",
+        "Dataset fingerprint": f"`{dataset.fingerprint}`",
+        "Last trained on": f"{_plain(manifest.machine.device_name)}, {manifest.machine.precision}",
+    }
+    if origins:
+        facts["Started from"] = ", from ".join(_plain(_public(origin.source)) for origin in origins)
+    if evaluation:
+        facts["Validation loss"] = f"{evaluation.loss:.4f} on {evaluation.tokens:,} tokens"
+        facts["Perplexity"] = f"{evaluation.perplexity:.4g}"
+        facts |= {"Bits per byte": f"{evaluation.bits_per_byte:.4f}"} if evaluation.bits_per_byte else {}
+    recipe = config.model_dump(mode="json", include={"seed", "model", "train"}, exclude_none=True)
+    recipe["model"] |= {"factory": urls.basename(config.model.factory)} if config.model.factory else {}
+    lines = [] if raw else ["---", "library_name: transformers", "pipeline_tag: text-generation", "---", ""]
+    lines += [f"# {_plain(name)}", "", "A language model trained with Milepost.", "", "| | |", "|---|---|"]
+    lines += [f"| {label} | {value} |" for label, value in facts.items()]
+    return "\n".join([*lines, "", "## Recipe", "", "```json", json.dumps(recipe, indent=2), "```", ""])
+
+
+def _public(source: str) -> str:
+    return urls.basename(source) if source.startswith("/") or not urls.is_local(source) else source
+
+
+def _plain(text: str) -> str:
+    """Keeps a name from being read as Markdown or HTML."""
+    return re.sub(r"[^\w .,/@()-]|_", lambda match: f"&#{ord(match[0])};", text)

@@ -1,0 +1,1 @@
+"""Other people's formats: Hugging Face models, and the checkpoints of other trainers."""

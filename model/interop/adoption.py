@@ -1,0 +1,65 @@
+"""Puts another trainer's weights and AdamW state into one of our learners."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.errors import BadInputError
+from ..training.learner import Learner
+from ..training.optimizer import roles_of
+from ..training.state import fill
+from .foreign import Foreign
+from .hf_weights import counterparts, to_ours
+from .moments import Moments, named_moments
+
+
+def adopt(learner: Learner, foreign: Foreign) -> dict[str, Any]:
+    """Returns the optimizer settings that the checkpoint was trained with."""
+    model, network = learner.config.model, learner.network
+    roles = roles_of(network, model.vocab_size)
+    if model.factory:
+        known = network.state_dict().keys() - learner.weights.keys()  # the second name of a tied weight
+        fill(learner.weights, ((name, tensor) for name, tensor in foreign.weights.items() if name not in known))
+        moments = named_moments(foreign.optimizer, {name: learner.weights[name].shape for name in roles}, roles)
+        by_our_name = {name: [each] for name, each in moments.items()}
+    elif foreign.model:
+        fill(learner.weights, to_ours(foreign.weights, model, "the checkpoint"))
+        pairs = counterparts(model)
+        shapes = {name: shape for theirs in pairs.values() for name, shape in theirs.items()}
+        moments = named_moments(
+            foreign.optimizer, shapes, {name: roles[ours] for ours in pairs for name in pairs[ours]}
+        )
+        by_our_name = {ours: [moments[name] for name in theirs] for ours, theirs in pairs.items()}
+    else:
+        raise BadInputError(
+            "The checkpoint is of its author's own network.", "Name that network in the config, with model.factory."
+        )
+    fill(learner.optimizer.state, _state(by_our_name))
+    if foreign.loss_scale:
+        learner.carried = learner.carried.replace(loss_scale=foreign.loss_scale)
+    return _settings({roles[name]: parts[0].group for name, parts in by_our_name.items()})
+
+
+def _state(moments: Mapping[str, list[Moments]]) -> Iterator[tuple[str, Tensor]]:
+    for name, parts in moments.items():
+        for what in ("exp_avg", "exp_avg_sq"):
+            tensors = [getattr(part, what) for part in parts]
+            yield f"{name}.{what}", torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+        yield f"{name}.step", parts[0].step
+
+
+def _settings(groups: Mapping[Any, Mapping[str, Any]]) -> dict[str, Any]:
+    """From the group of each role. A scheduler keeps the peak rate as `initial_lr`."""
+    rates = {role: float(group.get("initial_lr", group["lr"])) for role, group in groups.items()}
+    main, lr = groups.get("matrices") or next(iter(groups.values())), rates.get("matrices") or max(rates.values())
+    own_rates = {f"{role}_lr": rates[role] for role in ("embedding", "head") if rates.get(role, lr) != lr}
+    return own_rates | {
+        "name": "adamw",
+        "betas": list(main["betas"]),
+        "eps": main["eps"],
+        "weight_decay": max(group["weight_decay"] for group in groups.values()),
+        "decay": sorted(role for role, group in groups.items() if group["weight_decay"]),
+        **({"lr": lr} if lr else {}),
+    }

@@ -1,0 +1,110 @@
+"""Reads the checkpoints of other trainers. docs/models.md lists their layouts."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ...core.errors import BadInputError
+from .hf_config import model_settings
+from .hf_weights import read_weight_files
+from .pickles import load_pickle
+
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module)\.")
+
+
+@dataclass(frozen=True)
+class Foreign:
+    step: int
+    tokens: int | None
+    weights: dict[str, Tensor]
+    optimizer: dict[str, Any]
+    model: dict[str, Any] | None
+    """Our settings, for a Llama. None for a network of its author's own."""
+    sha256: str
+    loss_scale: float | None = None
+    tokenizer: Path | None = None
+
+
+def read_foreign(source: Path) -> Foreign:
+    try:
+        if source.is_file() and not (source.parent / "manifest.json").exists():
+            return _from_state(load_pickle(source), _sha256(source))
+        if source.is_file() or (source / "checkpoint.pt").exists():
+            return _with_manifest(source.parent if source.is_file() else source)
+        if (source / "trainer_state.pt").exists():
+            state = load_pickle(source / "trainer_state.pt")
+            return _from_folder(source / "model", state["optimizer"], state["step"], None)
+        if (source / "trainer_state.json").exists():
+            state = json.loads((source / "trainer_state.json").read_bytes())
+            optimizer = load_pickle(source / "optimizer.pt")
+            return _from_folder(source, optimizer, state["global_step"], state.get("num_input_tokens_seen"))
+    except (KeyError, TypeError, ValueError, AttributeError, OSError) as error:
+        problem = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+        raise BadInputError(f"{source} is not a whole checkpoint: {problem}.", "Copy all of it again.") from None
+    raise BadInputError(
+        f"{source} is not a checkpoint that Milepost knows.",
+        "Give a .pt file, or a local folder with checkpoint.pt, trainer_state.pt or trainer_state.json.",
+    )
+
+
+def _with_manifest(folder: Path) -> Foreign:
+    manifest, path = json.loads((folder / "manifest.json").read_bytes()), folder / "checkpoint.pt"
+    if manifest["format"] != "pear15.cloud_checkpoint.v1":
+        raise ValueError(f"its format {manifest['format']!r} is unknown")
+    if (folder / "READY").read_text().split() != [manifest["format"], manifest["sha256"]]:
+        raise ValueError("READY does not match manifest.json")
+    if (size := path.stat().st_size) != manifest["bytes"]:
+        raise ValueError(f"checkpoint.pt is truncated or changed: it has {size:,} of {manifest['bytes']:,} bytes")
+    if _sha256(path) != manifest["sha256"]:
+        raise ValueError("checkpoint.pt fails the hash in manifest.json")
+    return _from_state(load_pickle(path), manifest["sha256"])
+
+
+def _from_state(state: dict[str, Any], sha256: str) -> Foreign:
+    weights, model = _unwrapped(state["model"]), None
+    if isinstance(config := state.get("model_config"), dict) and "model_type" in config:
+        implied = {
+            "intermediate_size": len(weights["model.layers.0.mlp.up_proj.weight"]),
+            "rms_norm_eps": 1e-5,
+            "rope_theta": (state.get("training_config") or {}).get("rope_theta", 10_000.0),
+        }
+        model = model_settings(implied | config, "the checkpoint")
+    tokens = state.get("token_count", state.get("tokens_seen"))
+    return Foreign(
+        step=int(state["step"]),
+        tokens=None if tokens is None else int(tokens),
+        weights=weights,
+        optimizer=state["optimizer"],
+        model=model,
+        sha256=sha256,
+        loss_scale=(state.get("scaler") or {}).get("scale"),
+    )
+
+
+def _from_folder(folder: Path, optimizer: dict[str, Any], step: int, tokens: int | None) -> Foreign:
+    model = model_settings(json.loads((folder / "config.json").read_bytes()), str(folder))
+    files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    has_tokenizer = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model"))
+    return Foreign(
+        step=int(step),
+        tokens=tokens or None,
+        weights=_unwrapped(read_weight_files(map(str, files))),
+        optimizer=optimizer,
+        model=model,
+        sha256=hashlib.sha256("".join(map(_sha256, files)).encode()).hexdigest(),
+        tokenizer=folder if has_tokenizer else None,
+    )
+
+
+def _unwrapped(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {_WRAPPERS.sub("", name): tensor for name, tensor in weights.items()}
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,80 @@
+"""Translates between our weights, some of which are fused, and those of transformers."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import safetensors
+import torch
+from torch import Tensor
+
+from ...core.config import Model
+from ...core.errors import BadInputError
+from ..network.transformer import Transformer
+from .pickles import load_pickle
+
+_IN_A_BLOCK = {
+    "attention.qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "attention.out": ("self_attn.o_proj",),
+    "attention.q_norm": ("self_attn.q_norm",),
+    "attention.k_norm": ("self_attn.k_norm",),
+    "ffn.gate_up": ("mlp.gate_proj", "mlp.up_proj"),
+    "ffn.down": ("mlp.down_proj",),
+    "attention_norm": ("input_layernorm",),
+    "ffn_norm": ("post_attention_layernorm",),
+}
+
+
+def counterparts(model: Model) -> dict[str, dict[str, torch.Size]]:
+    """For each of our weights, the names and shapes of theirs in it. They come in their `parameters()` order."""
+    names: dict[str, tuple[str, ...]] = {"embedding": ("model.embed_tokens",)}
+    for layer in range(model.layers):
+        for ours, theirs in _IN_A_BLOCK.items():
+            names[f"blocks.{layer}.{ours}"] = tuple(f"model.layers.{layer}.{name}" for name in theirs)
+    names |= {"norm": ("model.norm",), "head": ("lm_head",)}
+
+    network = Transformer.empty(model, "meta")
+    weights, result = dict(network.named_parameters()), {}
+    for ours, theirs in names.items():
+        if (weight := weights.get(name := f"{ours}.weight")) is not None:
+            parts = weight.split(network.matrix_parts(name) or len(weight))
+            result[name] = {f"{each}.weight": part.shape for each, part in zip(theirs, parts, strict=True)}
+    return result
+
+
+def to_ours(tensors: Mapping[str, Tensor], model: Model, origin: str) -> Iterator[tuple[str, Tensor]]:
+    """Checks every name and shape before it yields anything."""
+    pairs = counterparts(model)
+    shapes = {name: shape for theirs in pairs.values() for name, shape in theirs.items()}
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
+    head = tensors.pop("lm_head.weight", None) if model.tie_embeddings else None
+    if head is not None and not torch.equal(tensors.setdefault("model.embed_tokens.weight", head), head):
+        raise BadInputError(f"{origin} has a head of its own.", "Set model.tie_embeddings to false.")
+    for name in shapes | tensors:
+        found = list(tensors[name].shape) if name in tensors else "absent"
+        if found != (wanted := list(shapes[name]) if name in shapes else "absent"):
+            raise BadInputError(
+                f"{name} is {found} in {origin}, and the model's settings make it {wanted}.",
+                "Leave the model's shape out of the config, so that it is taken from the source.",
+            )
+    return ((ours, torch.cat([tensors[name] for name in theirs]).float()) for ours, theirs in pairs.items())
+
+
+def to_theirs(tensors: Iterable[tuple[str, Tensor]], model: Model) -> Iterator[tuple[str, Tensor]]:
+    pairs = counterparts(model)
+    for name, tensor in tensors:
+        yield from zip(pairs[name], tensor.split([shape[0] for shape in pairs[name].values()]), strict=True)
+
+
+def read_weight_files(paths: Iterable[str]) -> dict[str, Tensor]:
+    """The files are mapped, not read, so this takes little memory."""
+    tensors: dict[str, Tensor] = {}
+    for path in paths:
+        if not path.endswith(".safetensors"):
+            tensors |= load_pickle(Path(path))
+            continue
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                tensors |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except safetensors.SafetensorError as error:
+            raise BadInputError(f"{path} is truncated or damaged: {error}", "Download or copy it again.") from None
+    return tensors

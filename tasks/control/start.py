@@ -1,0 +1,122 @@
+"""What `init_from` supplies: a model's settings, its tokenizer, and the identity of its weights."""
+
+import hashlib
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ...core.config import Config, Model, TrainedTokenizer
+from ...core.config.contract import FIXED_MODEL_KEYS, Difference
+from ...core.config.loading import Settings, validate_part
+from ...core.errors import BadInputError
+from ...model.interop.hf_config import model_settings
+from ...storage import pretrained
+from ...storage.run import layout
+from ...storage.run.checkpoints import Reference, reading
+from ...storage.run.ledger import open_run
+from ...storage.run.state import Origin, RunState
+from ...storage.store import StoredFile, digest_of, open_store
+
+if TYPE_CHECKING:
+    from ...storage.tokenizer.tokenizer import Tokenizer
+
+# A trained model forgets what it knows at the rates that suit a new one.
+_GENTLE = {
+    "adamw": {"name": "adamw", "lr": 1e-4, "weight_decay": 0.01},
+    "muon": {"name": "muon", "lr": 1e-3, "embedding_lr": 1e-4, "head_lr": 1e-4},
+}
+
+
+class Start(NamedTuple):
+    origins: tuple[Origin, ...]
+    model: Model
+    tokenizer_setting: Any
+    stored_tokenizer: "Tokenizer | None" = None
+    seq_len: int | None = None
+    network_source: bytes | None = None
+
+    def defaults(self, given: Settings) -> Settings:
+        optimizer = train.get("optimizer") if isinstance(train := given.get("train"), dict) else None
+        is_muon = isinstance(optimizer, dict) and optimizer.get("name") == "muon"
+        recipe = {"optimizer": _GENTLE["muon" if is_muon else "adamw"], "schedule": {"warmup_ratio": 0.05}}
+        return {
+            "model": self.model.model_dump(mode="json", exclude={"expected_parameters"}),
+            "tokenizer": self.tokenizer_setting,
+            "train": recipe | ({"seq_len": self.seq_len} if self.seq_len else {}),
+        }
+
+    def require_fit(self, config: Config) -> None:
+        keys = [
+            key
+            for key in FIXED_MODEL_KEYS
+            if key != "factory" and getattr(config.model, key) != getattr(self.model, key)
+        ]
+        changes = [f"model.{key} is {getattr(self.model, key)} there" for key in keys]
+        if isinstance(config.tokenizer, TrainedTokenizer) and config.tokenizer.model_dump() != self.tokenizer_setting:
+            changes.append("a new tokenizer would give its ids other meanings")
+        if changes:
+            raise BadInputError(
+                f"The config does not fit {config.init_from}: {'; '.join(changes)}.",
+                "Leave those settings out: `init_from` supplies them.",
+            )
+
+    def tokenizer_for(self, config: Config) -> "Tokenizer | None":
+        from ...storage.tokenizer.loading import load_tokenizer
+
+        if isinstance(config.tokenizer, TrainedTokenizer):
+            return self.stored_tokenizer
+        supplied = self.stored_tokenizer if config.tokenizer == self.tokenizer_setting else None
+        return supplied or load_tokenizer(config.tokenizer)
+
+
+def open_start(name: str) -> Start:
+    return _from_pretrained(name) if pretrained.is_pretrained(name) else _from_run(name)
+
+
+def _from_pretrained(name: str) -> Start:
+    if (config := pretrained.read_json(name, "config.json")) is None:
+        raise BadInputError(f"{name} has no config.json.", "Name a Hugging Face model, its folder, or a run.")
+    model = validate_part(Model, model_settings(config, name), f"The config of {name}")
+    hashes = []
+    for path in pretrained.weight_files(name):
+        with open(path, "rb") as file:
+            hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
+    origin = Origin(kind="init", source=name, step=0, sha256=digest_of(hashes))
+    return Start((origin,), model, name, seq_len=min(1024, config.get("max_position_embeddings") or 1024))
+
+
+def _from_run(name: str) -> Start:
+    from ...storage.tokenizer.tokenizer import Tokenizer
+
+    reference = Reference.parse(name)
+    state = open_run(store := open_store(reference.run))[1]
+    with reading(store, checkpoint := reference.choose(state)) as manifest:
+        config, plan, files = manifest.config, manifest.plan, reference.weights_in(manifest)
+    # A live run moves on, so the origin names the step that was the latest just now.
+    pinned = f"{store.url}@{'average' if reference.which == 'average' else checkpoint.step}"
+    origin = Origin(kind="init", source=pinned, step=checkpoint.step, sha256=identity_of(files))
+    return Start(
+        origins=(origin, *state.origins),
+        model=config.model,
+        tokenizer_setting=config.model_dump(mode="json")["tokenizer"],
+        stored_tokenizer=Tokenizer.fetch(layout.data_store(store, config), plan.tokenizer) if plan.tokenizer else None,
+        seq_len=config.train.seq_lens[-1],
+        network_source=store.fetch(plan.network_source) if plan.network_source else None,
+    )
+
+
+def identity_of(files: tuple[StoredFile, ...]) -> str:
+    return digest_of([file.sha256 for file in files])
+
+
+def init_change(state: RunState, config: Config) -> Difference | None:
+    """The same name is not looked up again. Another name is no change if it holds the same weights, or is absent."""
+    before, after = state.config.init_from, config.init_from
+    if before == after:
+        return None
+    if before and after:
+        found = None
+        with suppress(BadInputError):
+            found = open_start(after).origins[0].sha256
+        if found is None or found in {origin.sha256 for origin in state.origins}:
+            return None
+    return Difference("init_from", f"{before} -> {after}")

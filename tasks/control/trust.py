@@ -1,0 +1,52 @@
+"""Decides whose code may run: a file that the user's own config names, or else only on request."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from ...core.code import code_sha256
+from ...core.errors import BadInputError
+from ...storage.run.state import RunState
+from ...storage.store import urls
+from .target import Target
+
+TRUST_VARIABLE = "MILEPOST_TRUST_CODE"
+
+
+def require_trust(what: str, trust_code: bool) -> None:
+    if not trust_code and os.environ.get(TRUST_VARIABLE) != "1":
+        raise BadInputError(
+            f"This would run Python code from {what}.",
+            f"If you trust everyone who can write there, add --trust-code, or set {TRUST_VARIABLE}=1 for a worker.",
+        )
+
+
+def network_source(target: Target, *, trust_code: bool, will_run: bool) -> bytes | None:
+    """The source of `model.factory` where the caller names it. None if the run's stored source serves."""
+    if not (factory := target.config.model.factory):
+        return None
+    path, state = factory.rpartition(":")[0], target.head.state
+    named = isinstance(model := target.given.get("model"), dict) and "factory" in model
+    stored = state.plan.network_source if state and state.plan else None
+    if not named and target.start and target.start.network_source:
+        source, own = target.start.network_source, False
+    elif (named or not stored) and urls.is_local_file(path):
+        source, own = Path(path).read_bytes(), target.names_own_code
+    elif stored:
+        source, own = None, False
+    else:
+        raise BadInputError(f"There is no file at {path} on this machine.", "Correct model.factory.")
+    if will_run and not own:
+        require_trust(path if source and named else target.store.url, trust_code)
+    return source
+
+
+def require_same_code(state: RunState, source: bytes | None) -> None:
+    if not (machine := state.machine):
+        return
+    edited = source is not None and hashlib.sha256(source).hexdigest() != machine.network_sha256
+    if edited or machine.code_sha256 != code_sha256():
+        raise BadInputError(
+            f"The source of {state.config.model.factory if edited else 'Milepost'} has changed since the last commit.",
+            "Restore it, or accept the change with --set hardware.strict_code=false.",
+        )
