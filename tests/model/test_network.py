@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers import AttentionInterface
 
 from milepost.core.records import Sampling
 from milepost.model.network.generation import choose, generate
@@ -73,3 +74,32 @@ def test_generation_goes_on_past_the_context_and_never_picks_padding():
 def test_top_k_and_top_p_limit_the_choice(options, possible):
     logits, generator = torch.tensor([0.2, 0.4, 0.1, 0.3]).log(), torch.Generator().manual_seed(0)
     assert {choose(logits, Sampling(temperature=1, **options), generator) for _ in range(200)} == possible
+
+
+def test_soft_caps_equal_their_formulas():
+    learner = learner_for({"model.logit_softcap": 2.0, "model.attention_softcap": 0.5})
+    rows, targets, _ = map(torch.from_numpy, random_batch())
+    twin = transformers_twin(learner)
+
+    def attention(module, q, k, v, attention_mask, **_):
+        k, v = (part.repeat_interleave(2, dim=1) for part in (k, v))
+        scores = 0.5 * torch.tanh(q @ k.mT / 8**0.5 / 0.5) + torch.full((32, 32), -torch.inf).triu(1)
+        return (scores.softmax(-1) @ v).transpose(1, 2), None
+
+    AttentionInterface.register("capped", attention)
+    twin.set_attn_implementation("capped")
+    expected = 2 * torch.tanh(twin(rows[:, :-1]).logits / 2)
+    torch.testing.assert_close(learner.network(rows[:, :-1]), expected, atol=2e-5, rtol=0)
+    (
+        F.cross_entropy(expected.flatten(0, 1), targets.flatten()) + learner.network(rows[:, :-1], targets) / 128
+    ).backward()
+    torch.testing.assert_close(learner.network.embedding.weight.grad, twin.model.embed_tokens.weight.grad)
+
+
+def test_a_gate_of_zeros_halves_the_attention():
+    gated, plain = learner_for({"model.attention_gate": True}), learner_for()
+    with torch.no_grad():
+        for name, weight in gated.weights.items():
+            weight.copy_(plain.weights[name] * (2 if ".out." in name else 1) if name in plain.weights else 0 * weight)
+    ids = torch.from_numpy(random_batch()[0])
+    torch.testing.assert_close(gated.network(ids), plain.network(ids))

@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 import torch
@@ -117,3 +118,15 @@ def test_spikes_are_skipped_only_on_request_and_do_not_enter_the_statistics():
 def test_an_fp16_overflow_halves_the_scale_without_counting_as_divergence():
     state, skipped = judge(StepState(), learner_for().config.train, 3.0, math.inf, scaled=True)
     assert (skipped, state.loss_scale, state.skipped_in_a_row) == ("fp16 overflow", 2**15, 0)
+
+
+@pytest.mark.parametrize(
+    ("decay", "word"),
+    [("matrices", "blocks.*(qkv|out|up|down)"), ("embedding", "embed"), ("head", "head"), ("vectors", "norm")],
+)
+def test_weight_decay_reaches_only_the_chosen_weights(decay, word):
+    plain, decayed = (learner_for(ADAMW | {"train.optimizer.decay": roles}) for roles in ([], decay))
+    for learner in (plain, decayed):
+        step(learner, random_batch())
+    changed = [name for name in plain.weights if not torch.equal(plain.weights[name], decayed.weights[name])]
+    assert changed == [name for name in plain.weights if re.search(word, name)]

@@ -1,0 +1,76 @@
+import shutil
+from unittest.mock import patch
+
+import pytest
+
+from milepost import api
+from milepost.storage.store import open_store
+from milepost.storage.store.bucket import Bucket
+from milepost.tasks.history.events import Committed
+from support.runs import files_of, result_of, unbroken, write_config, write_jsonl
+
+
+@pytest.fixture
+def parent(quick, tmp_path):
+    api.train(write_config(tmp_path / "parent", {"chunk.steps": 10}), stop_after_steps=30)
+    return tmp_path / "parent/run"
+
+
+def test_a_branch_without_changes_repeats_its_parent_and_outlives_it(cli, parent, place):
+    before = files_of(parent)
+    assert cli("branch", f"{parent}@20", place).code == 0
+    assert files_of(parent) == before
+    shutil.rmtree(parent.parent)
+    api.train(place)
+    weights, rows = unbroken()
+    assert result_of(place) == (weights, rows[20:])
+    assert api.verify(place).damaged == []
+    assert f"{parent}" in cli("status", place).out
+
+
+def test_between_buckets_the_server_copies(quick, tmp_path, bucket):
+    api.train(write_config(tmp_path, run=f"{bucket}/parent"), stop_after_steps=20)
+    with patch.object(Bucket, "write", autospec=True, side_effect=Bucket.write) as write:
+        api.branch(f"{bucket}/parent", f"{bucket}/child")
+    assert not [call for call in write.call_args_list if call.args[1].endswith((".bin", ".safetensors"))]
+    open_store(bucket).delete_folder("parent")
+    assert api.train(f"{bucket}/child").status.weights_sha256 == unbroken()[0]
+
+
+def test_a_parent_that_is_training_is_not_disturbed(quick, tmp_path):
+    def branch(event):
+        if isinstance(event, Committed) and event.checkpoint.step == 10:
+            api.branch(tmp_path / "run", tmp_path / "child")
+
+    api.train(config := write_config(tmp_path, {"chunk.steps": 5, "keep.last": 2}), subscribers=[branch])
+    assert result_of(config) == unbroken()
+    assert api.train(tmp_path / "child").status.weights_sha256 == unbroken()[0]
+
+
+def test_annealing_falls_from_the_present_rate_in_a_straight_line(parent, tmp_path):
+    api.branch(parent, tmp_path / "short", anneal=4)
+    assert api.train(tmp_path / "short").status.step == 34
+    now = unbroken()[1][30][2]
+    assert [row.lr for row in api.metrics(tmp_path / "short")] == pytest.approx([now, now * 0.75, now / 2, now / 4])
+
+
+def test_changes_apply_and_the_lineage_grows(parent, tmp_path):
+    corpus = write_jsonl(tmp_path / "new.jsonl", ["z" * number for number in range(200, 240)])
+    api.branch(parent, tmp_path / "child", {"data.train": str(corpus), "train.optimizer.lr": 0.01})
+    status = api.branch(tmp_path / "child", tmp_path / "grandchild")
+    assert [(each.source, each.step) for each in status.lineage] == [(str(tmp_path / "child"), 30), (str(parent), 30)]
+    assert status.lineage[1].notes == ("train.optimizer.lr: 0.02 -> 0.01",)
+    assert set(api.batch(tmp_path / "grandchild", 31).rows[0]) <= {ord("z"), 256}
+
+
+@pytest.mark.parametrize("setting", ["model.layers=3", "train.steps=5", "data.train=missing.txt", "tokenizer=gpt2"])
+def test_a_change_that_cannot_work_creates_no_run(cli, parent, tmp_path, setting):
+    assert cli("branch", parent, tmp_path / "child", "--set", setting).code == 2
+    assert not (tmp_path / "child").exists()
+
+
+def test_a_branch_never_overwrites(cli, parent, tmp_path):
+    api.branch(parent, tmp_path / "child")
+    before = files_of(tmp_path)
+    assert [cli("branch", parent, target).code for target in (tmp_path / "child", parent, parent.parent)] == [2, 2, 2]
+    assert files_of(tmp_path) == before

@@ -1,0 +1,208 @@
+"""Checkpoints are written with plain torch and transformers, as the trainers that we replace write them."""
+
+import hashlib
+import json
+import os
+import sys
+import types
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from safetensors.torch import load_file
+
+from milepost import api
+from support.runs import write_config
+
+SHAPE = {"vocab_size": 260, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+SHAPE |= {"num_key_value_heads": 2, "max_position_embeddings": 64}
+ADAMW = {"lr": 2e-3, "betas": (0.8, 0.9), "eps": 1e-6}
+OWN_NETWORK = """
+from torch.nn import Embedding, LayerNorm, Linear, Sequential
+
+def build(vocab_size):
+    return Sequential(Embedding(vocab_size, 8), Linear(8, 8), LayerNorm(8), Linear(8, vocab_size))
+"""
+
+
+def llama(tied):
+    config = transformers.LlamaConfig(intermediate_size=48, rms_norm_eps=1e-5, tie_word_embeddings=tied, **SHAPE)
+    return transformers.LlamaForCausalLM(config)
+
+
+def own_network():
+    exec(OWN_NETWORK, namespace := {})
+    return namespace["build"](260)
+
+
+def update(model, optimizer, rows):
+    output = model(rows[:, :-1])
+    F.cross_entropy(getattr(output, "logits", output).flatten(0, 1), rows[:, 1:].flatten()).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def trained(model, grouped):
+    torch.manual_seed(0)
+    weights = list(model.parameters())
+    groups = [{"params": weights, "weight_decay": 0.1}]
+    if grouped:
+        groups = [
+            {"params": [w for w in weights if (w.ndim > 1) == big], "weight_decay": 0.1 * big} for big in (True, False)
+        ]
+    optimizer = torch.optim.AdamW(groups, **ADAMW)
+    for _ in range(3):
+        update(model, optimizer, torch.randint(260, (4, 17)))
+    return model, optimizer
+
+
+def prefixed(model, prefix):
+    return {prefix + name: tensor for name, tensor in model.state_dict().items()}
+
+
+def sign(folder):
+    data = (folder / "checkpoint.pt").read_bytes()
+    manifest = {"format": "pear15.cloud_checkpoint.v1", "sha256": hashlib.sha256(data).hexdigest(), "bytes": len(data)}
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"file": "checkpoint.pt", "step": 3}))
+    (folder / "READY").write_text(f"{manifest['format']}\n{manifest['sha256']}\n")
+
+
+def with_manifest(folder):
+    model, optimizer = trained(llama(tied=True), grouped=False)
+    state = {"model": prefixed(model, "module."), "optimizer": optimizer.state_dict(), "step": 3, "token_count": 777}
+    state |= {"model_config": SHAPE | {"model_type": "llama", "tie_word_embeddings": True}, "training_config": {}}
+    torch.save(state | {"rng": torch.get_rng_state()}, folder / "checkpoint.pt")
+    sign(folder)
+    return model, optimizer, folder, 777
+
+
+def with_model_folder(folder):
+    model, optimizer = trained(llama(tied=False), grouped=True)
+    model.save_pretrained(folder / "model")
+    state = {"optimizer": optimizer.state_dict(), "rng": {"numpy": np.random.get_state()}, "step": 3, "world_size": 2}
+    torch.save(state, folder / "trainer_state.pt")
+    return model, optimizer, folder, 3 * 128
+
+
+def from_trainer(folder):
+    pytest.importorskip("accelerate")
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(260, (12, 16))]
+    arguments = transformers.TrainingArguments(
+        folder,
+        max_steps=3,
+        per_device_train_batch_size=4,
+        learning_rate=2e-3,
+        weight_decay=0.1,
+        lr_scheduler_type="constant",
+        include_num_input_tokens_seen="all",
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+    )
+    trainer = transformers.Trainer(llama(tied=True), arguments, train_dataset=rows)
+    trainer.train()
+    return trainer.model, trainer.optimizer.optimizer, folder / "checkpoint-3", 3 * 4 * 16
+
+
+def with_scaler(folder):
+    model, optimizer = trained(own_network(), grouped=False)
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "scaler": {"scale": 1024.0}}
+    torch.save(state | {"step": 3, "config": {"width": 8}}, folder / "step_0000003.pt")
+    return model, optimizer, folder / "step_0000003.pt", 3 * 128
+
+
+def with_pickled_config(folder):
+    model, optimizer = trained(own_network(), grouped=True)
+    model.bfloat16()
+    weights = prefixed(model, "_orig_mod.")
+    model.float()
+    module = sys.modules["their_code"] = types.ModuleType("their_code")
+    exec("class Config:\n def __setstate__(self, state): raise SystemExit('their code ran')", vars(module))
+    (config := module.Config()).width = 8
+    state = {"model": weights, "optimizer": optimizer.state_dict(), "step": 3, "tokens_seen": 555, "config": config}
+    torch.save(state, folder / "small_3.pt")
+    return model, optimizer, folder / "small_3.pt", 555
+
+
+def config_for(folder, own=False):
+    (folder / "net.py").write_text(OWN_NETWORK)
+    recipe = {"train.steps": 6, "train.clip_norm": 0, "train.schedule": {"name": "constant", "warmup_steps": 0}}
+    settings = json.loads((config := write_config(folder, recipe)).read_text())
+    config.write_text(json.dumps(settings | {"model": {"factory": "net.py:build", "vocab_size": 260} if own else {}}))
+    return config
+
+
+@pytest.fixture
+def source(tmp_path):
+    (tmp_path / "theirs").mkdir()
+    return tmp_path / "theirs"
+
+
+@pytest.mark.parametrize("write", [with_manifest, with_model_folder, from_trainer, with_scaler, with_pickled_config])
+def test_our_next_update_equals_theirs(cli, tmp_path, source, write):
+    model, optimizer, path, tokens = write(source)
+    config = config_for(tmp_path, own := isinstance(model, torch.nn.Sequential))
+    result = cli("import", path, config)
+    assert "data order cannot be reproduced" in result.out, result.err
+    assert (api.status(config).step, api.status(config).tokens) == (3, tokens)
+
+    api.train(config, stop_after_steps=1)
+    update(model, optimizer, torch.tensor(api.batch(config, 4).rows))
+    ours = load_file(f"{api.export(config, tmp_path / 'out', raw=own).folder}/model.safetensors")
+    torch.testing.assert_close(ours, dict(model.named_parameters()), atol=2e-6, rtol=0)
+    assert [(row.step, row.tokens) for row in api.metrics(config)] == [(4, tokens + 128)]
+    assert cli("import", path, config).code == 2  # the run exists now
+
+
+class Payload:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def truncated(folder):
+    *_, path, _ = with_scaler(folder)
+    path.write_bytes(path.read_bytes()[:5000])
+    return path, "truncated"
+
+
+def wrong_hash(folder):
+    with_manifest(folder)
+    data = bytearray((folder / "checkpoint.pt").read_bytes())
+    data[len(data) // 2] ^= 1
+    (folder / "checkpoint.pt").write_bytes(data)
+    return folder, "fails the hash"
+
+
+def wrong_shape(folder):
+    with_model_folder(folder)
+    config = folder / "model/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 64}))
+    return folder, "gate_proj.weight is [48, 32] in the checkpoint"
+
+
+def runs_code(folder):
+    torch.save({"model": {}, "config": Payload(folder / "ran")}, folder / "bad.pt")
+    return folder / "bad.pt", "mkdir when it is unpickled"
+
+
+@pytest.mark.parametrize("write", [truncated, wrong_hash, wrong_shape, runs_code])
+def test_a_bad_checkpoint_is_named_and_creates_no_run(cli, tmp_path, source, write):
+    path, message = write(source)
+    result = cli("import", path, config_for(tmp_path))
+    assert (result.code, (tmp_path / "run").exists(), (source / "ran").exists()) == (2, False, False)
+    assert message in result.err
+
+
+def test_an_import_that_was_cut_short_does_not_train_from_nothing(cli, tmp_path, source, monkeypatch):
+    with_manifest(source)
+    with monkeypatch.context() as patches:
+        patches.setattr("milepost.tasks.control.seeding.seed", lambda *_: sys.exit())
+        with pytest.raises(SystemExit):
+            api.import_checkpoint(source, config := config_for(tmp_path))
+    assert "did not finish" in cli("train", config).err
+    assert cli("import", source, config, "--json").json["step"] == 3
