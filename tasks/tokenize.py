@@ -2,14 +2,23 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import Any
+
+from prefect.context import FlowRunContext, TaskRunContext
+from prefect.task_runners import ThreadPoolTaskRunner
 
 from ..core.config import TrainedTokenizer
+from ..core.errors import StoreError
 from ..core.records import Record
 from ..storage.corpus.inventory import Corpus, unhashed_bytes, with_hashes
-from ..storage.dataset import pieces
+from ..storage.dataset import tokenizing
+from ..storage.dataset.assignments import Assignment, assignments_for, unfinished
+from ..storage.dataset.leases import Leases
 from ..storage.dataset.manifest import Dataset, manifest_path
-from ..storage.dataset.pieces import Assignment, Pieces
+from ..storage.dataset.pieces import Pieces
 from ..storage.store import StoredFile, digest_of, open_store, seal
 from ..storage.tokenizer.bpe import train_bpe
 from ..storage.tokenizer.tokenizer import Tokenizer
@@ -19,7 +28,8 @@ from .stage import stage
 
 log = logging.getLogger(__name__)
 
-_SUBMITTED = 64
+_SUBMITTED_TO_A_CLUSTER = 256
+_POLL_SECONDS = 0.5
 
 
 class TokenizerRef(Record):
@@ -45,42 +55,101 @@ def tokenize(job: Job) -> Tokenized:
     manifest = manifest_path(corpus, sha256, config.data.validation_share)
 
     packed = job.data.read_record(manifest, Dataset)
-    assignments = (
-        [] if packed and not packed.missing_shards(job.data) else Pieces(job.data, sha256).assignments(corpus.files)
-    )
-    job.on_tokenized = _meter(job, "tokenize", sum(assignment.size for assignment in assignments))
-    _spread(job, tokenizer, assignments)
+    reused = bool(packed and not packed.missing_shards(job.data)) or not _tokenize_the_rest(job, corpus, tokenizer)
 
     inventory = seal(corpus)
     stored = StoredFile.of(f"corpora/{digest_of(inventory.decode())}.json", inventory)
     if job.data.read(stored.path) != inventory:
         job.data.write(stored.path, inventory)
-    return Tokenized(corpus=stored, tokenizer=tokenizer, manifest=manifest, reused=not assignments, started=started)
+    return Tokenized(corpus=stored, tokenizer=tokenizer, manifest=manifest, reused=reused, started=started)
 
 
-def _spread(job: Job, tokenizer: TokenizerRef | None, assignments: list[Assignment]) -> None:
-    """The flow's task runner decides where pieces run. Few are submitted at a time, so a stop is prompt."""
-    waiting = []
-    try:
-        for number, assignment in enumerate(assignments, 1):
+def _tokenize_the_rest(job: Job, corpus: Corpus, tokenizer: TokenizerRef | None) -> bool:
+    """False if there was nothing left."""
+    pieces = Pieces(job.data, tokenizer.sha256 if tokenizer else None).refresh()
+    left = wanted = assignments_for(corpus, pieces)
+    job.on_tokenized = _meter(job, "tokenize", sum(assignment.size for assignment in wanted))
+    leases = Leases(job.data, job.store.url) if job.setup.config.data.store else None
+    rounds = 0
+    while put_off := _spread(job, tokenizer, left, leases):
+        if (rounds := rounds + 1) == 2:
+            log.info("Waiting for another run, which is tokenizing the rest in %s.", job.data.url)
+        time.sleep(_POLL_SECONDS * min(rounds - 1, 10))
+        left = unfinished(put_off, pieces.refresh())
+        job.on_tokenized(sum(it.size for it in put_off) - sum(it.size for it in left))
+    return bool(wanted)
+
+
+def _spread(
+    job: Job, tokenizer: TokenizerRef | None, left: list[Assignment], leases: Leases | None
+) -> list[Assignment]:
+    """Hands the work to the flow's task runner, and returns what was left to other runs."""
+    context = FlowRunContext.get()
+    on_cluster = context and not isinstance(context.task_runner, ThreadPoolTaskRunner)
+    waiting: deque[tuple[Assignment, Any]] = deque()
+    put_off = []
+
+    def finish_oldest() -> None:
+        assignment, future = waiting[0]
+        while (unreported := _result_if_ready(future)) is None:
             job.keep_going()
-            waiting.append(tokenize_piece.submit(job.data.url, tokenizer, assignment, f"{number}/{len(assignments)}"))
-            if len(waiting) > _SUBMITTED:
-                waiting.pop(0).result()
+            if leases:
+                leases.keep()
+        waiting.popleft()
+        if leases:
+            leases.release(assignment.key)
+        job.on_tokenized(unreported)
+
+    try:
+        for number, assignment in enumerate(left, 1):
+            job.keep_going()
+            if leases and not leases.take(assignment.key):
+                put_off.append(assignment)
+                continue
+            waiting.append((assignment, _submit(job, tokenizer, assignment, f"{number}/{len(left)}")))
+            # In this process one at a time is enough, since the tokenizer itself uses every core.
+            if len(waiting) >= (_SUBMITTED_TO_A_CLUSTER if on_cluster else 1):
+                finish_oldest()
         while waiting:
-            waiting.pop(0).result()
+            finish_oldest()
     finally:
-        for future in waiting:
+        for _, future in reversed(waiting):
+            if on_cluster and hasattr(future.wrapped_future, "cancel"):
+                future.wrapped_future.cancel()
+        for assignment, future in waiting:
             future.wait()
+            if leases:
+                with suppress(StoreError):  # then it runs out by itself
+                    leases.release(assignment.key)
+    return put_off
+
+
+def _submit(job: Job, tokenizer: TokenizerRef | None, assignment: Assignment, label: str) -> Any:
+    # Prefect sends a cluster the calling task's parameters too, and the job cannot leave this process.
+    caller = TaskRunContext.get()
+    with caller.model_copy(update={"parameters": {}}) if caller else nullcontext():
+        # As JSON, since Prefect would search each of thousands of records for futures.
+        return tokenize_piece.submit(job.data.url, job.data.patience, tokenizer, assignment.model_dump_json(), label)
+
+
+def _result_if_ready(future: Any) -> int | None:
+    asked = time.monotonic()
+    try:
+        return int(future.result(timeout=_POLL_SECONDS))
+    except TimeoutError:
+        if time.monotonic() - asked < _POLL_SECONDS / 2:  # the task's own error, and not the end of our wait
+            raise
+        return None
 
 
 @stage("tokenize-piece", "tokenize-piece {label}")
-def tokenize_piece(data_url: str, tokenizer: TokenizerRef | None, assignment: Assignment, label: str) -> None:
+def tokenize_piece(data_url: str, patience: float, tokenizer: TokenizerRef | None, work: str, label: str) -> int:
+    """Returns the bytes of progress that it could not report itself."""
     job = open_job()  # there is none on another machine
-    data = job.data if job else open_store(data_url, patience=300)
+    data, assignment = job.data if job else open_store(data_url, patience), Assignment.model_validate_json(work)
     on_bytes = job.on_tokenized if job else lambda _: None
-    on_bytes(0)
-    pieces.tokenize(data, Tokenizer.fetch(data, tokenizer.file) if tokenizer else None, assignment, on_bytes)
+    tokenizing.tokenize(data, Tokenizer.fetch(data, tokenizer.file) if tokenizer else None, assignment, on_bytes)
+    return 0 if job else assignment.size
 
 
 def _meter(job: Job, name: str, total: int) -> Callable[[int], None]:

@@ -16,6 +16,12 @@ def _known_encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
+def _separator(text: str) -> str:
+    if not text.replace("\\n", "").replace("\\r", ""):
+        raise ValueError(f'{text} means a line break only in double quotes: "{text}"')
+    return text.replace("\r\n", "\n")  # as in the text that it is looked for in
+
+
 Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "bin", "npy", "llmc", "megatron"]
 
 
@@ -26,7 +32,11 @@ class Reading(Section):
     """Recognised from each file's name and content when left out."""
     text_field: Text | None = None
     """The field or column that holds the text. Needed only where it is ambiguous."""
-    separator: Text | None = None
+    text_column: Count | None = None
+    """For a CSV or TSV file without a header, the column that holds the text, counted from 1."""
+    quoted: bool = True
+    """Set it to false for a CSV or TSV file in which quotation marks are ordinary text."""
+    separator: Annotated[Text, AfterValidator(_separator)] | None = None
     """In text files, what stands between documents. Without it a file is one document."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     """For text that is not UTF-8 and has no byte-order mark."""

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,12 +11,17 @@ from ...core.errors import BadInputError
 MAX_RECORD_CHARACTERS = 64_000_000
 """One JSON record or table cell. War and Peace has 3 million. Plain text streams, and has no limit."""
 
+MAX_CONVERSATION_CHARACTERS = 4_000_000
+"""About a million tokens. A conversation is tokenized whole, which takes far more memory than text."""
+
 PASSAGE_CHARACTERS = 1 << 15
+LONGEST_PASSAGE_CHARACTERS = 1 << 18
 
 # Tokenizers start a new word at a single space, so a cut there leaves the tokens as they were.
-_LAST_SAFE_CUT = re.compile(r".*\S(?= \S)", re.DOTALL)
-_LAST_LINE_END = re.compile(r".*\n", re.DOTALL)
+_SAFE_CUT = re.compile(r"\S(?= \S)")
 SURROGATE = re.compile("[\ud800-\udfff]")
+BAD_RECORDS = "bad records"
+NOT_UTF8 = "this is not valid UTF-8 (for another encoding, set `encoding` on the source, as in cp1252)"
 
 
 class Passage(NamedTuple):
@@ -24,6 +29,7 @@ class Passage(NamedTuple):
 
     text: str
     ends_document: bool
+    starts_document: bool = True
 
 
 class Turn(NamedTuple):
@@ -33,7 +39,8 @@ class Turn(NamedTuple):
 
 class Conversation(NamedTuple):
     turns: tuple[Turn, ...]
-    where: str
+    number: int
+    """Of its line or row."""
 
 
 class BadRecordError(ValueError):
@@ -46,25 +53,36 @@ class Tally:
 
     url: str
     skip_bad_records: bool
+    unit: str = "line"
+    count_before: Callable[[], int] = lambda: 0
+    """The lines or rows before the portion that is being read. Only an error is worth counting them for."""
     skipped: Counter[str] = field(default_factory=Counter)
 
-    def bad_record(self, where: str, problem: object) -> None:
+    def place(self, number: int) -> str:
+        return f"{self.url}, {self.unit} {self.count_before() + number}"
+
+    def bad_record(self, number: int, problem: object) -> None:
         if not self.skip_bad_records:
             raise BadInputError(
-                f"{self.url}, {where}: {problem}.",
+                f"{self.place(number)}: {problem}.",
                 "Correct it, or set `bad_records: skip` on this source to count such records and go on.",
             )
-        self.skipped["bad records"] += 1
+        self.skipped[BAD_RECORDS] += 1
 
-    def empty(self) -> None:
-        self.skipped["empty texts"] += 1
+    def too_long(self, number: int) -> BadInputError:
+        return BadInputError(
+            f"{self.place(number)}: a record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters.",
+            "Look there for an unclosed quote or a lost line break. Text that long belongs in a plain text file.",
+        )
 
 
-def too_long(url: str, where: str) -> BadInputError:
-    return BadInputError(
-        f"{url}, {where}: a record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters.",
-        "Look there for an unclosed quote or a lost line break. Text that long belongs in a plain text file.",
-    )
+def has_surrogate(text: str) -> bool:
+    """Undecodable bytes are read as lone surrogates, which would crash a tokenizer."""
+    try:
+        text.encode()  # many times faster than searching
+    except UnicodeEncodeError:
+        return True
+    return False
 
 
 def passages(pieces: Iterable[str], tally: Tally) -> Iterator[Passage]:
@@ -74,13 +92,15 @@ def passages(pieces: Iterable[str], tally: Tally) -> Iterator[Passage]:
         rest += piece
         start = 0
         while len(rest) - start > PASSAGE_CHARACTERS:
-            stop = start + PASSAGE_CHARACTERS
-            match = _LAST_SAFE_CUT.match(rest, start, stop) or _LAST_LINE_END.match(rest, start, stop)
-            cut = match.end() if match else stop
-            yield Passage(rest[start:cut], ends_document=False)
+            latest = start + LONGEST_PASSAGE_CHARACTERS
+            match = _SAFE_CUT.search(rest, start + PASSAGE_CHARACTERS, latest)
+            if not match and len(rest) <= latest:
+                break
+            cut = match.end() if match else latest
+            yield Passage(rest[start:cut], ends_document=False, starts_document=not started)
             start, started = cut, True
         rest = rest[start:]
-    if started or rest.strip():
-        yield Passage(rest, ends_document=True)
+    if started or (rest and not rest.isspace()):
+        yield Passage(rest, ends_document=True, starts_document=not started)
     else:
-        tally.empty()
+        tally.skipped["empty texts"] += 1

@@ -4,83 +4,107 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from ...core.errors import BadInputError
-from .documents import MAX_RECORD_CHARACTERS, SURROGATE, BadRecordError, Conversation, Passage, Tally, Turn, passages
+from .documents import (
+    MAX_CONVERSATION_CHARACTERS,
+    MAX_RECORD_CHARACTERS,
+    NOT_UTF8,
+    BadRecordError,
+    Conversation,
+    Passage,
+    Tally,
+    Turn,
+    has_surrogate,
+    passages,
+)
 
 _TEXT_NAMES = ("content", "body", "document", "raw_content", "code", "story", "article", "sentence")
-_CHAT_NAMES = ("messages", "conversations")
+_CHAT_NAMES = ("messages", "conversations", "conversation")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 
 
 class Layout(NamedTuple):
-    shape: Literal["text", "turns", "instruction"]
+    shape: Literal["named", "only text", "instruction"]
+    """A named field holds text or a list of turns. Failing a telling name, it is the only field with text."""
     fields: tuple[str, ...]
 
 
 def find_layout(names: Sequence[str], text_field: str | None, text_names: Sequence[str] = ()) -> Layout | None:
     """None if it is ambiguous. `text_names` are the fields known to hold strings."""
     actual = {name.strip().lower(): name for name in names}
+    system = (actual["system"],) if "system" in actual else ()
     if text_field:
-        name = text_field if text_field in names else actual.get(text_field.lower())
-        return Layout("turns" if text_field.lower() in _CHAT_NAMES else "text", (name,)) if name else None
+        name = text_field if text_field in names else actual.get(text_field.strip().lower())
+        return Layout("named", (name, *system)) if name else None
     for name in _CHAT_NAMES:
         if name in actual:
-            return Layout("turns", (actual[name],))
+            return Layout("named", (actual[name], *system))
     # Instruction sets often add a `text` column that joins the others, which has no loss mask.
     if "instruction" in actual and "output" in actual:
-        parts = ("instruction", "input", "output")
+        parts = ("instruction", "input", "output", "system")
         return Layout("instruction", tuple(actual[name] for name in parts if name in actual))
-    if "text" in actual:
-        return Layout("text", (actual["text"],))
-    candidates = [actual[name] for name in _TEXT_NAMES if name in actual] or text_names
-    return Layout("text", (candidates[0],)) if len(candidates) == 1 else None
+    usual = [actual["text"]] if "text" in actual else [actual[name] for name in _TEXT_NAMES if name in actual]
+    if len(candidates := usual or text_names) != 1:
+        return None
+    return Layout("named" if usual else "only text", (candidates[0],))
 
 
-def no_text_field(url: str, names: Sequence[str], text_field: str | None) -> BadInputError:
+def no_text_field(place: str, names: Sequence[str], text_field: str | None, remedy: str = "") -> BadInputError:
     listed = ", ".join(repr(name[:40]) for name in names[:20]) or "none"
-    problem = f"has no field {text_field!r}" if text_field else "has no field that is clearly the text"
+    problem = f"there is no field {text_field!r}" if text_field else "no field is clearly the text"
     return BadInputError(
-        f"{url} {problem}. Its fields are: {listed}.",
-        "Name the field with `text_field` on this source, or read the file as it is with `format: text`.",
+        f"{place}: {problem}. The fields are: {listed}.",
+        f"Name the field with `text_field` on this source, or read the file as it is with `format: text`.{remedy}",
     )
 
 
-def documents_in(record: Any, layout: Layout, where: str, tally: Tally) -> Iterator[Passage | Conversation]:
+def documents_in(record: Any, layout: Layout, number: int, tally: Tally) -> Iterator[Passage | Conversation]:
     try:
-        content = record if isinstance(record, str | None) else _content(record, layout)
-        texts = [turn.content for turn in content] if isinstance(content, tuple) else [content or ""]
-        if sum(map(len, texts)) > MAX_RECORD_CHARACTERS:
-            raise BadRecordError(f"the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters")
-        if any(not text.isascii() and SURROGATE.search(text) for text in texts):
-            raise BadRecordError("the text is not valid UTF-8, or holds half of a surrogate pair")
+        content = record or "" if isinstance(record, str | None) else _content(record, layout, tally)
+        texts = [content] if isinstance(content, str) else [text for turn in content for text in turn]
+        limit = MAX_RECORD_CHARACTERS if isinstance(content, str) else MAX_CONVERSATION_CHARACTERS
+        if sum(map(len, texts)) > limit:
+            raise BadRecordError(f"the record is longer than the limit of {limit:,} characters")
+        if any(map(has_surrogate, texts)):
+            raise BadRecordError(f"{NOT_UTF8}, or it holds half of a surrogate pair")
     except BadRecordError as error:
-        tally.bad_record(where, error)
+        tally.bad_record(number, error)
         return
-    if not isinstance(content, tuple):
+    if isinstance(content, str):
         yield from passages(texts, tally)
     elif any(turn.role == "assistant" and turn.content.strip() for turn in content):
-        yield Conversation(content, where)
+        yield Conversation(content, number)
     else:
         tally.skipped["conversations without an assistant's text"] += 1
 
 
-def _content(record: Any, layout: Layout) -> str | tuple[Turn, ...]:
-    if layout.shape == "text":
-        return _text(_field(record, layout.fields[0]))
+def _content(record: Any, layout: Layout, tally: Tally) -> str | tuple[Turn, ...]:
     if layout.shape == "instruction":
         asked = (_text(_field(record, "instruction")), _text(_field(record, "input", required=False)))
-        return Turn("user", "\n\n".join(filter(None, asked))), Turn("assistant", _text(_field(record, "output")))
-    turns = _field(record, layout.fields[0]) or []
-    if not isinstance(turns, list):
-        raise BadRecordError(f"{layout.fields[0]!r} is not a list of turns")
-    return tuple(map(_turn, turns))
+        turns = [Turn("user", "\n\n".join(filter(None, asked))), Turn("assistant", _text(_field(record, "output")))]
+    else:
+        value = _field(record, layout.fields[0])
+        if layout.shape == "only text" and sum(isinstance(other, str) for other in record.values()) > 1:
+            raise BadRecordError("several fields hold text, so name one with `text_field`")
+        if not isinstance(value, list):
+            if isinstance(value, str) and layout.fields[0].lower() in _CHAT_NAMES and value.startswith("[{"):
+                raise BadRecordError(f"{layout.fields[0]!r} is a string, and not a list of turns")
+            return _text(value)
+        turns = [_turn(turn, tally) for turn in value]
+    if turns and turns[0].role != "system" and (system := _text(_field(record, "system", required=False))):
+        turns.insert(0, Turn("system", system))
+    return tuple(turns)
 
 
-def _turn(turn: Any) -> Turn:
+def _turn(turn: Any, tally: Tally) -> Turn:
     role_key, content_key = ("from", "value") if isinstance(turn, dict) and turn.get("from") else ("role", "content")
     role = _text(_field(turn, role_key)).lower()
-    content = _field(turn, content_key, required=False)
+    if calls_tools := bool(turn.get("tool_calls")):
+        tally.skipped["tool calls"] += 1
+    content = _field(turn, content_key, required=not calls_tools)
     if isinstance(content, list):
-        content = "".join(_text(part if isinstance(part, str) else _field(part, "text")) for part in content)
+        if any(isinstance(part, dict) and part.get("text") is None for part in content):
+            raise BadRecordError("a turn has a part that is not text")
+        content = "".join(_text(part["text"] if isinstance(part, dict) else part) for part in content)
     return Turn(_ROLES.get(role, role), _text(content))
 
 

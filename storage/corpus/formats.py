@@ -2,14 +2,18 @@
 
 import posixpath
 import re
+from collections.abc import Sequence
+from typing import Literal
 
 from ...core.config.data import Format
-from .streams import text_encoding
+from .files import TOKEN_FORMATS
+from .streams import ARCHIVE_SUFFIXES, text_encoding
 from .token_files import LLMC_DTYPES
 
-TOKEN_FORMATS = ("bin", "npy", "llmc", "megatron")
+TEXT_FORMATS = ("text", "json", "jsonl", "csv", "tsv")
 
-_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+FolderKind = Literal["dataset", "code", "texts"]
+
 _BY_SUFFIX: dict[str, Format] = {
     ".json": "json",
     ".jsonl": "jsonl",
@@ -28,17 +32,33 @@ _BY_MAGIC: dict[bytes, Format] = {
     b"\x93NUMPY": "npy",
     **dict.fromkeys(LLMC_DTYPES, "llmc"),
 }
-_CODE = re.compile(r"\.(c|cc|cpp|cs|go|h|hs|java|js|kt|lua|php|py|rb|rs|scala|swift|ts)")
+_CODE = re.compile(r"\.(c|cc|cpp|cs|go|h|hs|java|js|kt|lua|php|py|rb|rs|scala|swift|ts|[jt]sx|hpp|jl|ml|pl|r|sh|zig)")
+_MOST_SCRIPTS = 10
 _DATASET_NOTES = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json|state\.json|_success")
 
 
+def _name(url: str) -> str:
+    """Without a web address's query, or the archive that a chained URL goes on to name."""
+    path = re.split(r"\?|::", url)[0] if "://" in url else url
+    return posixpath.basename(path).lower()
+
+
 def suffix_of(url: str) -> str:
-    stem, suffix = posixpath.splitext(url.lower())
-    return posixpath.splitext(stem)[1] if suffix in _COMPRESSED else suffix
+    stem, suffix = posixpath.splitext(_name(url))
+    return posixpath.splitext(stem)[1] if suffix in ARCHIVE_SUFFIXES else suffix
 
 
-def is_code(url: str) -> bool:
+def _is_code(url: str) -> bool:
     return bool(_CODE.fullmatch(suffix_of(url)))
+
+
+def folder_kind(files: Sequence[tuple[str, int]], format: Format | None) -> FolderKind:
+    """From each file's URL and size. A dataset may come with a few scripts, and a repository with large fixtures."""
+    records = [size for url, size in files if holds_records(url) and format != "text"]
+    scripts = sum(_is_code(url) for url, _ in files)
+    if sum(records) > sum(size for _, size in files) / 2 and scripts <= max(_MOST_SCRIPTS, len(records)):
+        return "dataset"
+    return "code" if scripts else "texts"
 
 
 def holds_records(url: str) -> bool:
@@ -46,8 +66,8 @@ def holds_records(url: str) -> bool:
 
 
 def is_dataset_note(url: str) -> bool:
-    """The files that describe a downloaded dataset, and are no part of it."""
-    return bool(_DATASET_NOTES.fullmatch(posixpath.basename(url).lower()))
+    """The files that describe or load a downloaded dataset, and are no part of it."""
+    return bool(_DATASET_NOTES.fullmatch(_name(url))) or _is_code(url)
 
 
 def recognise(url: str, head: bytes, encoding: str | None, *, among_code: bool) -> Format | None:
@@ -60,5 +80,5 @@ def recognise(url: str, head: bytes, encoding: str | None, *, among_code: bool) 
         return None
     if named and not among_code:
         return "jsonl" if named == "json" else named  # one reader serves both
-    is_record = re.match(r'\s*\{.*"(text|messages|conversations)"\s*:', head.decode(encoding, "ignore"))
+    is_record = re.match(r'\s*\{.*"(text|messages|conversations|instruction)"\s*:', head.decode(encoding, "ignore"))
     return "jsonl" if is_record and not among_code else "text"

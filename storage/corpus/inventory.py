@@ -1,53 +1,24 @@
-"""The inventory of a corpus: each file, how it is read, and the hash of its bytes."""
+"""The inventory of a corpus: the files of each source, and how they differ from those of another."""
 
 import hashlib
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ...core.config import Data, Reading, Source
+from ...core.config import Data, Source
 from ...core.errors import BadInputError
 from ...core.records import Record
-from ..store import digest_of, urls
+from ..store import urls
 from ..store.transfers import overlapped
-from . import formats
+from .files import Blob, CorpusFile, Files, some_names
 from .listing import Found, find_files
-from .streams import open_raw, read_head, text_encoding
-
-log = logging.getLogger(__name__)
+from .selection import select
+from .streams import open_raw
 
 OnBytes = Callable[[int], None]
 """Told of each amount read. It may raise, to stop the work."""
 
-
-class Blob(Record):
-    url: str
-    size: int
-    stamp: str
-    sha256: str = ""
-    """Empty until the file is hashed."""
-
-
-class CorpusFile(Record):
-    blob: Blob
-    reading: Reading
-    mask: Blob | None = None
-    index: Blob | None = None
-    """Megatron's `.idx`."""
-
-    @property
-    def key(self) -> str:
-        """Equal for files that yield the same documents, wherever they are."""
-        hashes = [blob and blob.sha256 for blob in (self.blob, self.mask, self.index)]
-        return digest_of([hashes, self.reading.model_dump(exclude_defaults=True)])
-
-    @property
-    def holds_tokens(self) -> bool:
-        return self.reading.format in formats.TOKEN_FORMATS
-
-
-Files = tuple[CorpusFile, ...]
+_LARGE_FILE_BYTES = 1 << 20
 
 
 class Corpus(Record):
@@ -87,88 +58,28 @@ def survey(listing: Listing, known: Corpus | None = None) -> Corpus:
             f"No file is at {', '.join(listing.absent)}.",
             "Correct the path. In a config file, a relative path starts at that file's folder.",
         )
-    hashes = {
-        (blob.url, blob.size, blob.stamp): blob.sha256
-        for file in (known.files if known else ())
-        for blob in (file.blob, file.mask, file.index)
-        if blob and blob.stamp
-    }
+    blobs = (blob for file in (known.files if known else ()) for blob in file.blobs)
+    hashes = {(blob.url, blob.size, blob.stamp): blob.sha256 for blob in blobs if blob.stamp}
     passed_over: Counter[str] = Counter()
 
+    def blob(file: Found) -> Blob:
+        return Blob(url=file.url, size=file.size, stamp=file.stamp, sha256=hashes.get(file[:3], ""))
+
     def part(sources: Sequence[Source]) -> Files:
-        files = (file for source in sources for file in _survey(source, listing.found[source], hashes, passed_over))
-        return tuple({(file.blob.url, file.reading): file for file in files}.values())
+        once = {}  # a file that two sources of one part name is read once
+        for source in sources:
+            files, strays = select(source, listing.found[source], blob)
+            once |= {(file.blob.url, file.reading): file for file in files}
+            passed_over.update(strays)
+        return tuple(once.values())
 
     train = tuple(map(part, listing.data.parts))
     validation = tuple(part([source]) for source in listing.data.validation_sources)
     return Corpus(train=train, validation=validation, passed_over=passed_over)
 
 
-def _survey(
-    source: Source, found: list[Found], hashes: dict[tuple[str, int, str], str], passed_over: Counter[str]
-) -> list[CorpusFile]:
-    def blob(file: Found) -> Blob:
-        return Blob(url=file.url, size=file.size, stamp=file.stamp, sha256=hashes.get(file[:3], ""))
-
-    def beside(url: str) -> Blob | None:
-        return next((blob(file) for file in find_files(url) if file.named), None)
-
-    visible = [file for file in found if not file.hidden]
-    record_bytes = sum(file.size for file in visible if formats.holds_records(file.url))
-    is_dataset = record_bytes > sum(file.size for file in visible) / 2
-    among_code = not is_dataset and any(formats.is_code(file.url) for file in visible)
-    companions = {source.mask} | {f"{file.url[:-4]}.idx" for file in visible if file.url.endswith(".bin")}
-    options = source.model_dump(include=set(Reading.model_fields))
-
-    def classify(file: Found) -> CorpusFile | str:
-        if file.hidden:
-            return "hidden files"
-        if is_dataset and not file.named and formats.is_dataset_note(file.url):
-            return "notes on a dataset"
-        head = read_head(file.url)
-        format = source.format or formats.recognise(file.url, head, source.encoding, among_code=among_code)
-        if source.dtype and file.named and format in (None, "text"):
-            format = "bin"
-        if format is None or (
-            format in ("text", "json", "jsonl", "csv", "tsv") and not text_encoding(head, source.encoding)
-        ):
-            if file.named:
-                raise BadInputError(
-                    f"{file.url} is a binary file in no format that Milepost reads.",
-                    "Unpack it or convert it to text; docs/data.md lists the formats. For raw tokens, set `dtype`.",
-                )
-            return "binary files"
-        index = beside(f"{file.url[:-4]}.idx") if format in ("bin", "megatron") else None
-        return CorpusFile(blob=blob(file), reading=Reading(**options | {"format": format}), index=index)
-
-    files, strays = [], []
-    wanted = [file for file in found if file.url not in companions]
-    for file, result in zip(wanted, overlapped(classify, wanted, at_once=8), strict=True):
-        if isinstance(result, str):
-            passed_over[result] += 1
-            strays.append(urls.basename(file.url))
-        else:
-            files.append(result)
-    if strays:
-        log.info("Passing over %s in %s: hidden, binary or not part of the data.", _some(strays), source.path)
-    if not files:
-        raise BadInputError(f"{source.path} holds no file that Milepost reads.", "docs/data.md lists the formats.")
-    if source.mask:
-        if len(files) > 1 or not files[0].holds_tokens:
-            raise BadInputError(
-                f"The mask {source.mask} needs a source that is one file of tokens.",
-                "Give each such file a source of its own.",
-            )
-        if not (mask := beside(source.mask)):
-            raise BadInputError(f"No mask is at {source.mask}.", "Correct the path.")
-        files = [files[0].replace(mask=mask)]
-    return files
-
-
 def unhashed_bytes(corpus: Corpus) -> int:
-    return sum(
-        blob.size for file in corpus.files for blob in (file.blob, file.mask, file.index) if blob and not blob.sha256
-    )
+    return sum(blob.size for file in corpus.files for blob in file.blobs if not blob.sha256)
 
 
 def with_hashes(corpus: Corpus, on_bytes: OnBytes) -> Corpus:
@@ -185,10 +96,13 @@ def with_hashes(corpus: Corpus, on_bytes: OnBytes) -> Corpus:
     def hashed_file(file: CorpusFile) -> CorpusFile:
         return file.replace(blob=hashed(file.blob), mask=hashed(file.mask), index=hashed(file.index))
 
-    def side(parts: tuple[Files, ...]) -> tuple[Files, ...]:
-        return tuple(tuple(overlapped(hashed_file, part, at_once=4)) for part in parts)
+    def hashed_part(part: Files) -> Files:
+        # On small local files, threads cost more than they save.
+        waits = any(file.blob.size > _LARGE_FILE_BYTES or not urls.is_local(file.blob.url) for file in part)
+        return tuple(overlapped(hashed_file, part, at_once=8) if waits else map(hashed_file, part))
 
-    return corpus.replace(train=side(corpus.train), validation=side(corpus.validation))
+    train, validation = (tuple(map(hashed_part, side)) for side in (corpus.train, corpus.validation))
+    return corpus.replace(train=train, validation=validation)
 
 
 def describe_change(stored: Corpus, wanted: Corpus) -> str | None:
@@ -210,8 +124,4 @@ def _changes(stored: Corpus, wanted: Corpus) -> Iterator[str]:
         "added": [name for name in new if name not in old],
         "removed": [name for name in old if name not in new],
     }
-    yield from (f"{_some(names)} {what}" for what, names in groups.items() if names)
-
-
-def _some(names: list[str], most: int = 5) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+    yield from (f"{some_names(names)} {what}" for what, names in groups.items() if names)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...core.errors import BadInputError
-from .documents import MAX_RECORD_CHARACTERS, Tally, too_long
+from .documents import MAX_RECORD_CHARACTERS, Tally
 from .streams import TextStream
 
 _READ_CHARACTERS = 1 << 20
@@ -15,35 +15,38 @@ _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string is unambiguous
 
 
-def read_json(stream: TextStream, head: str, tally: Tally) -> Iterator[tuple[str, Any]]:
-    """Records with where they stand. The content decides the layout: C4's `.json` files are JSON Lines."""
-    is_array = re.match(r"\s*\[", head) and not re.match(r"\s*\[.*\]\n\s*\[", head)
-    if is_array or re.match(r"\s*\{\s*\n", head):
-        return _read_values(stream, tally.url)
-    return _read_lines(stream, tally)
+def is_json_lines(head: str) -> bool:
+    """The content decides the layout: C4's `.json` files are JSON Lines."""
+    is_array = re.match(r"\s*\[", head) and not re.match(r"\s*\[.*\]\r?\n\s*\[", head)
+    return not is_array and not re.match(r"\s*\{\s*\n", head)
 
 
-def _read_lines(stream: TextStream, tally: Tally) -> Iterator[tuple[str, Any]]:
+def read_json(stream: TextStream, tally: Tally) -> Iterator[tuple[int, Any]]:
+    """Records, each with its line."""
+    return _read_lines(stream, tally) if is_json_lines(stream.head) else _read_values(stream, tally)
+
+
+def _read_lines(stream: TextStream, tally: Tally) -> Iterator[tuple[int, Any]]:
     while True:
-        where = f"line {stream.line}"
+        number = stream.line
         if not (line := stream.readline(MAX_RECORD_CHARACTERS + 1)):
             return
         if len(line) > MAX_RECORD_CHARACTERS:
             if not tally.skip_bad_records:
-                raise too_long(tally.url, where)
+                raise tally.too_long(number)
             while line and not line.endswith("\n"):
                 line = stream.readline(_READ_CHARACTERS)
-            tally.bad_record(where, "too long")
+            tally.bad_record(number, "too long")
         elif line := line.lstrip("\ufeff").strip():
             try:
                 record = _DECODER.decode(line)
             except (ValueError, RecursionError) as error:
-                tally.bad_record(where, f"this is not valid JSON ({_problem(error)})")
+                tally.bad_record(number, f"this is not valid JSON ({_problem(error)})")
             else:
-                yield where, record
+                yield number, record
 
 
-def _read_values(stream: TextStream, url: str) -> Iterator[tuple[str, Any]]:
+def _read_values(stream: TextStream, tally: Tally) -> Iterator[tuple[int, Any]]:
     """The items of one array, or objects that each span several lines."""
     text, at, line = "", 0, 1
     started = in_array = False
@@ -61,19 +64,19 @@ def _read_values(stream: TextStream, url: str) -> Iterator[tuple[str, Any]]:
             except (ValueError, RecursionError) as error:
                 failure = error
             else:
-                yield f"line {line}", record
+                yield line, record
                 line, at = line + text.count("\n", at, end), end
                 continue
         if len(text) - at > MAX_RECORD_CHARACTERS and _may_go_on(failure, text):
-            raise too_long(url, f"line {line}")
+            raise tally.too_long(line)
         wanted = at == len(text) or _may_go_on(failure, text)
         if wanted and (more := stream.read(max(_READ_CHARACTERS, len(text) - at))):
             text, at = text[at:] + more, 0
         elif at < len(text):
             line += text.count("\n", at, getattr(failure, "pos", at))
-            raise _broken(url, line, _problem(failure))
+            raise _broken(tally.place(line), _problem(failure))
         elif in_array:
-            raise _broken(url, line, "the file ends before its array does")
+            raise _broken(tally.place(line), "the file ends before its array does")
         else:
             return
 
@@ -91,8 +94,8 @@ def _problem(error: Exception) -> str:
     return "it is nested too deeply" if isinstance(error, RecursionError) else str(error)[:80]
 
 
-def _broken(url: str, line: int, problem: str) -> BadInputError:
+def _broken(place: str, problem: str) -> BadInputError:
     return BadInputError(
-        f"{url}, line {line}: this is not valid JSON ({problem}).",
+        f"{place}: this is not valid JSON ({problem}).",
         "Correct it, or copy the file again if it is truncated. Only in JSON Lines can a bad record be skipped.",
     )

@@ -24,9 +24,10 @@ class Found(NamedTuple):
 
 def find_files(path: str, outside: tuple[str, ...] = ()) -> list[Found]:
     """The files at `path`, sorted, leaving out whatever is in the folders `outside`."""
+    folders = tuple(f"{url}/" for url in outside)
     with source_errors(path):
         found = _find_local(path, outside) if urls.is_local(path) else _find_remote(path)
-        return sorted(file for file in found if not file.url.startswith(tuple(f"{url}/" for url in outside)))
+        return sorted(file for file in found if not file.url.startswith(folders))
 
 
 def _find_local(path: str, outside: tuple[str, ...]) -> Iterator[Found]:
@@ -74,7 +75,10 @@ def _find_remote(url: str) -> Iterator[Found]:
         raise BadInputError(f"Cannot read {url}: {error}", "Use a path, or a URL that fsspec knows.") from None
     try:
         info = remote.info(path)
-    except FileNotFoundError:
+    except FileNotFoundError as error:
+        # Over HTTP, fsspec says this of any failure, also of a server that is down.
+        if isinstance(cause := error.__cause__, OSError) and not isinstance(cause, FileNotFoundError):
+            raise cause from None
         info = None
     if info and info["type"] == "file":
         yield Found(url, info["size"] or 0, _stamp(info), named=True)
@@ -83,11 +87,12 @@ def _find_remote(url: str) -> Iterator[Found]:
         listed = remote.find(path, detail=True) if info else remote.glob(path, detail=True)
     except FileNotFoundError:
         return
+    chain = "".join(url.partition("::")[1:])  # as in zip://*.txt::s3://bucket/books.zip
     folder = path if info else re.split(r"[*?\[]", path)[0].rpartition("/")[0]
     for name, info in listed.items():
         if info["type"] == "file" and not name.endswith("/"):
             hidden = any(map(_is_hidden, name.removeprefix(folder).split("/")))
-            yield Found(remote.unstrip_protocol(name), info["size"] or 0, _stamp(info), False, hidden)
+            yield Found(remote.unstrip_protocol(name) + chain, info["size"] or 0, _stamp(info), False, hidden)
 
 
 def _stamp(info: dict[str, Any]) -> str:

@@ -4,10 +4,8 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from .documents import SURROGATE, Passage, Tally, passages
+from .documents import NOT_UTF8, Passage, Tally, has_surrogate, passages
 from .streams import TextStream
-
-NOT_UTF8 = "this is not valid UTF-8 (for another encoding, set `encoding` on the source, as in cp1252)"
 
 _READ_CHARACTERS = 1 << 20
 
@@ -21,17 +19,27 @@ def read_text(stream: TextStream, separator: str | None, tally: Tally) -> Iterat
         yield from passages((text for _, text in group), tally)
 
 
+def with_open_ends(portion: Iterator[Passage], *, at_start: bool, at_end: bool) -> Iterator[Passage]:
+    """A file is cut into portions in the middle of a document."""
+    if held := next(portion, None):
+        held = held._replace(starts_document=not at_start)
+        for passage in portion:
+            yield held
+            held = passage
+        yield held._replace(ends_document=not at_end)
+
+
 def _valid_pieces(stream: TextStream, tally: Tally) -> Iterator[str]:
     """In plain text, the record that can be bad is a line."""
     while True:
         first_line = stream.line
         if not (piece := stream.read(_READ_CHARACTERS) + stream.readline(_READ_CHARACTERS)):
             return
-        if not piece.isascii() and SURROGATE.search(piece):
+        if has_surrogate(piece):
             kept = []
             for number, line in enumerate(re.split("(?<=\n)", piece), first_line):
-                if SURROGATE.search(line):
-                    tally.bad_record(f"line {number}", NOT_UTF8)
+                if has_surrogate(line):
+                    tally.bad_record(number, NOT_UTF8)
                 else:
                     kept.append(line)
             piece = "".join(kept)

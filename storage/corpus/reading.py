@@ -4,73 +4,77 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...core.errors import BadInputError
+from .delimited import read_csv
 from .documents import Conversation, Passage, Tally
 from .fields import Layout, documents_in, find_layout, no_text_field
-from .inventory import CorpusFile, Files
+from .files import CorpusFile, Files
 from .json_records import read_json
-from .plain import read_text
-from .streams import open_text, read_head, text_encoding
-from .tables import read_arrow, read_csv
-from .token_files import ForeignTokens, read_token_file, token_layout
+from .plain import read_text, with_open_ends
+from .portions import WHOLE, Portion
+from .streams import TextStream, lines_before, open_text
+from .tables import Row, read_arrow, read_parquet
+from .token_files import ForeignTokens, read_token_file
 
 Item = Passage | Conversation | ForeignTokens
 
 
-def tally_for(file: CorpusFile) -> Tally:
-    return Tally(file.blob.url, skip_bad_records=file.reading.bad_records == "skip")
+def tally_for(file: CorpusFile, portion: Portion = WHOLE) -> Tally:
+    url = file.blob.url
+    if file.reading.format in ("parquet", "arrow"):
+        return Tally(url, file.skips_bad_records, "row")
+    return Tally(url, file.skips_bad_records, "line", lambda: lines_before(url, portion.start) if portion.start else 0)
 
 
-def read_file(file: CorpusFile, tally: Tally) -> Iterator[Item]:
+def read_file(file: CorpusFile, tally: Tally, portion: Portion = WHOLE) -> Iterator[Item]:
     url, reading = file.blob.url, file.reading
     if file.holds_tokens:
-        yield from _read_tokens(file)
-    elif reading.format in ("parquet", "arrow"):
-        for layout, where, record in read_arrow(url, reading.text_field, parquet=reading.format == "parquet"):
-            yield from documents_in(record, layout, where, tally)
+        yield from read_token_file(file, *portion)
+    elif reading.format == "parquet":
+        yield from _documents(read_parquet(url, reading.text_field, *portion), tally)
+    elif reading.format == "arrow":
+        yield from _documents(read_arrow(url, reading.text_field), tally)
     else:
-        yield from _read_decoded(file, tally)
+        with open_text(url, reading.encoding, *portion) as stream:
+            if reading.format == "text" or not stream.head:
+                text = read_text(stream, reading.separator, tally)
+                yield from with_open_ends(text, at_start=portion.start > 0, at_end=portion.stop is not None)
+            elif reading.format in ("csv", "tsv"):
+                yield from _documents(read_csv(stream, reading, tally), tally)
+            else:
+                layout = _opening_layout(file) if portion.start else None
+                yield from _documents(_json_rows(stream, layout, reading.text_field, tally), tally)
 
 
-def _read_decoded(file: CorpusFile, tally: Tally) -> Iterator[Item]:
-    url, reading = file.blob.url, file.reading
-    head_bytes = read_head(url)
-    encoding = text_encoding(head_bytes, reading.encoding) or "utf-8-sig"
-    head = head_bytes.decode(encoding, "ignore").replace("\r\n", "\n").replace("\r", "\n")
-    with open_text(url, encoding) as stream:
-        if reading.format == "text" or not head:
-            yield from read_text(stream, reading.separator, tally)
-        elif reading.format in ("csv", "tsv"):
-            layout, rows = read_csv(stream, head, reading.text_field, tally, tabs=reading.format == "tsv")
-            for where, row in rows:
-                yield from documents_in(row, layout, where, tally)
-        else:
-            yield from _json_documents(read_json(stream, head, tally), reading.text_field, tally)
+def _documents(rows: Iterator[Row], tally: Tally) -> Iterator[Item]:
+    for layout, number, record in rows:
+        yield from documents_in(record, layout, number, tally)
 
 
-def _json_documents(records: Iterator[tuple[str, Any]], text_field: str | None, tally: Tally) -> Iterator[Item]:
+def _opening_layout(file: CorpusFile) -> Layout | None:
+    """So that a later portion is read as it would be in one go."""
+    with open_text(file.blob.url, file.reading.encoding) as stream:
+        for _, record in read_json(stream, tally_for(file)):
+            if not isinstance(record, dict) or (layout := _layout_of(record, file.reading.text_field)):
+                return layout if isinstance(record, dict) else None
+    return None
+
+
+def _layout_of(record: dict[str, Any], text_field: str | None) -> Layout | None:
+    strings = [name for name, value in record.items() if isinstance(value, str | None)]
+    return find_layout(list(record), text_field, strings)
+
+
+def _json_rows(stream: TextStream, layout: Layout | None, text_field: str | None, tally: Tally) -> Iterator[Row]:
     """The first object settles the layout, unless it is a bad record that may be skipped."""
-    layout = failure = None
-    for where, record in records:
-        if layout is None and isinstance(record, dict):
-            strings = [name for name, value in record.items() if isinstance(value, str | None)]
-            if not (layout := find_layout(list(record), text_field, strings if len(record) == 1 else ())):
-                failure = failure or no_text_field(f"{tally.url}, {where},", list(record), text_field)
-                if not tally.skip_bad_records:
-                    raise failure
-        yield from documents_in(record, layout or Layout("text", (text_field or "text",)), where, tally)
+    failure = None
+    for number, record in read_json(stream, tally):
+        if layout is None and isinstance(record, dict) and not (layout := _layout_of(record, text_field)):
+            failure = failure or no_text_field(tally.place(number), list(record), text_field)
+            if not tally.skip_bad_records:
+                raise failure
+        yield layout or Layout("named", (text_field or "text",)), number, record
     if failure and layout is None:
         raise failure
-
-
-def _read_tokens(file: CorpusFile) -> Iterator[ForeignTokens]:
-    index_url = file.index.url if file.index else None
-    layout = token_layout(file.blob.url, file.blob.size, str(file.reading.format), file.reading.dtype, index_url)
-    if file.mask and file.mask.size != layout.count:
-        raise BadInputError(
-            f"{file.mask.url} has {file.mask.size:,} bytes, but {file.blob.url} has {layout.count:,} tokens.",
-            "A mask has one byte for each token. Check that the two belong together, and the `dtype`.",
-        )
-    return read_token_file(file.blob.url, layout, file.mask.url if file.mask else None)
 
 
 def require_documents(part: Files, name: str) -> None:

@@ -1,6 +1,7 @@
 """Opens a corpus file wherever it is, decompressed and decoded."""
 
 import bz2
+import codecs
 import gzip
 import io
 import lzma
@@ -13,7 +14,7 @@ from typing import IO, Any, cast
 
 import fsspec
 
-from ...core.errors import BadInputError, MilepostError
+from ...core.errors import BadInputError, MilepostError, UnreachableError
 from ...core.text import encoding_of
 from ..store import urls
 
@@ -23,9 +24,15 @@ else:
     from backports import zstd
 
 HEAD_BYTES = 8192
+ARCHIVE_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+
 _REMOTE_BLOCK_BYTES = 8 << 20
 _BROKEN_ARCHIVE = (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, zstd.ZstdError)
-_ZSTD_MAGIC = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or a skippable one
+_ARCHIVE_MAGIC = re.compile(
+    rb"(?P<gzip>\x1f\x8b\x08)|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\x00)"
+    rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"  # a frame, or a skippable one
+)
+_CONTROL = re.compile(rb"[\x01-\x06]")
 
 
 def filesystem(url: str) -> tuple[Any, str]:
@@ -42,6 +49,12 @@ def source_errors(url: str) -> Iterator[None]:
         raise
     except Exception as error:
         remote = type(error).__module__.partition(".")[0] in ("botocore", "aiobotocore", "aiohttp")
+        if isinstance(error, ConnectionError | TimeoutError) or (remote and re.search("Connect|Timeout", repr(error))):
+            raise UnreachableError(
+                f"{url} cannot be reached: {error}", "Check the network and the address, then run again."
+            ) from error
+        if isinstance(error, ValueError) and re.search("range requests|seek streaming", str(error)):
+            raise BadInputError(f"The server of {url} cannot send part of a file.", "Download it first.") from None
         if not remote and not isinstance(error, OSError | ImportError):
             raise
         raise BadInputError(
@@ -51,21 +64,21 @@ def source_errors(url: str) -> Iterator[None]:
 
 
 @contextmanager
-def open_raw(url: str) -> Iterator[IO[bytes]]:
+def open_raw(url: str, block_bytes: int = _REMOTE_BLOCK_BYTES) -> Iterator[IO[bytes]]:
     with source_errors(url):
         if urls.is_local(url):
             with open(url, "rb") as file:
                 yield file
         else:
             remote, path = filesystem(url)
-            with remote.open(path, "rb", block_size=_REMOTE_BLOCK_BYTES) as file:
+            with remote.open(path, "rb", block_size=block_bytes) as file:
                 yield file
 
 
 @contextmanager
-def open_bytes(url: str) -> Iterator[IO[bytes]]:
+def open_bytes(url: str, block_bytes: int = _REMOTE_BLOCK_BYTES) -> Iterator[IO[bytes]]:
     """Compression is recognised by content, since names lie. A truncated archive raises."""
-    with open_raw(url) as raw, ExitStack() as stack:
+    with open_raw(url, block_bytes) as raw, ExitStack() as stack:
         archive = _decompressor(raw)
         try:
             yield stack.enter_context(archive) if archive else raw
@@ -79,24 +92,43 @@ def open_bytes(url: str) -> Iterator[IO[bytes]]:
             ) from None
 
 
+def is_archive(head: bytes) -> bool:
+    return bool(_ARCHIVE_MAGIC.match(head))
+
+
 def _decompressor(raw: IO[bytes]) -> Any:
-    magic = raw.read(10)
+    magic = _ARCHIVE_MAGIC.match(raw.read(10))
     raw.seek(0)
-    if magic.startswith(b"\x1f\x8b\x08"):
-        return gzip.GzipFile(fileobj=raw)
-    if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", magic):
-        return bz2.BZ2File(raw)
-    if magic.startswith(b"\xfd7zXZ\x00"):
-        return lzma.LZMAFile(raw)
-    if _ZSTD_MAGIC.match(magic):
-        # Large corpora are often compressed with a longer window than a reader accepts by default.
-        return zstd.ZstdFile(raw, options={zstd.DecompressionParameter.window_log_max: 31})
+    match magic and magic.lastgroup:
+        case "gzip":
+            return gzip.GzipFile(fileobj=raw, mode="rb")
+        case "bzip2":
+            return bz2.BZ2File(raw)
+        case "xz":
+            return lzma.LZMAFile(raw)
+        case "zstd":
+            # Large corpora are often compressed with a longer window than a reader accepts by default.
+            return zstd.ZstdFile(raw, options={zstd.DecompressionParameter.window_log_max: 31})
     return None
 
 
-def read_head(url: str) -> bytes:
-    with open_bytes(url) as file:
-        return file.read(HEAD_BYTES)
+def read_head(url: str, size: int = HEAD_BYTES) -> bytes:
+    with open_bytes(url, block_bytes=1 << 18) as file:
+        return file.read(size)
+
+
+def is_utf8(head: bytes) -> bool:
+    """It may end in the middle of a character."""
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(head)
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def lines_before(url: str, offset: int) -> int:
+    with open_raw(url) as file:
+        return sum(file.read(min(1 << 20, offset - start)).count(b"\n") for start in range(0, offset, 1 << 20))
 
 
 def text_encoding(head: bytes, declared: str | None) -> str | None:
@@ -106,7 +138,10 @@ def text_encoding(head: bytes, declared: str | None) -> str | None:
     if declared and not head.startswith(b"\xef\xbb\xbf"):
         return declared
     if b"\0" not in head:
-        return encoding
+        is_binary = head.startswith(b"%PDF-") or (_CONTROL.search(head) and not is_utf8(head))
+        return None if is_binary else encoding
+    if head.count(0) <= len(head) // 64 and not _CONTROL.search(head) and is_utf8(head):
+        return encoding  # scraped text has the odd NUL
     # UTF-16 without a mark: in Latin script, every other byte is zero.
     for name, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
         if high.count(0) > 0.8 * len(high) and low and min(low) >= ord("\t"):
@@ -117,8 +152,10 @@ def text_encoding(head: bytes, declared: str | None) -> str | None:
 class TextStream:
     """Decoded text that knows its line. Line ends become \\n, and undecodable bytes lone surrogates."""
 
-    def __init__(self, file: IO[str]) -> None:
+    def __init__(self, file: IO[str], head: str) -> None:
         self._file = file
+        self.head = head
+        """The start of the whole file, to recognise its layout by."""
         self.line = 1
         """The line that the next read starts on."""
 
@@ -133,10 +170,32 @@ class TextStream:
         return text
 
 
+class _Limited(io.RawIOBase):
+    """The next so many bytes of a file."""
+
+    def __init__(self, file: IO[bytes], size: int) -> None:
+        self._file, self._left = file, size
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.read(min(len(buffer), self._left))
+        buffer[: len(data)], self._left = data, self._left - len(data)
+        return len(data)
+
+
 @contextmanager
-def open_text(url: str, encoding: str) -> Iterator[TextStream]:
+def open_text(url: str, declared: str | None, start: int = 0, stop: int | None = None) -> Iterator[TextStream]:
+    """The text between two offsets in bytes. Lines are counted from `start`."""
     with open_bytes(url) as file:
-        stream = TextStream(io.TextIOWrapper(file, encoding, errors="surrogateescape"))
+        encoding = text_encoding(head := file.read(HEAD_BYTES), declared) or "utf-8-sig"
+        file.seek(start)
+        portion = file if stop is None else io.BufferedReader(_Limited(file, stop - start), 1 << 16)
+        stream = TextStream(
+            io.TextIOWrapper(portion, encoding, errors="surrogateescape"),
+            head.decode(encoding, "ignore").replace("\r\n", "\n").replace("\r", "\n"),
+        )
         try:
             yield stream
         except UnicodeError:

@@ -1,103 +1,92 @@
-"""CSV, TSV, Parquet and Arrow, read a row at a time."""
+"""Parquet and Arrow, read a row at a time."""
 
-import csv
-import io
-import itertools
-import re
 from collections.abc import Iterator
-from typing import Any
+from contextlib import contextmanager
+from typing import IO, Any
 
 from ...core.errors import BadInputError, missing_extra
-from .documents import MAX_RECORD_CHARACTERS, Tally, too_long
 from .fields import Layout, find_layout, no_text_field
-from .streams import TextStream, open_bytes
+from .streams import open_bytes
 
-_DELIMITERS = ",;\t|"
-_HEADER_SEARCH_ROWS = 10
-_ARROW_BATCH_ROWS = 256
+_BATCH_ROWS = 256
+_BATCH_BYTES = 4 << 20
 
-
-def read_csv(
-    stream: TextStream, head: str, text_field: str | None, tally: Tally, *, tabs: bool
-) -> tuple[Layout, Iterator[tuple[str, Any]]]:
-    csv.field_size_limit(MAX_RECORD_CHARACTERS)  # the default stops at 131,072 characters
-    delimiter, titles, header, layout = _find_header(head, text_field, tally.url, tabs=tabs)
-    lines = iter(lambda: stream.readline(MAX_RECORD_CHARACTERS + 1), "")
-    rows = csv.reader(lines, delimiter=delimiter, strict=True)
-    for _ in range(titles + 1):
-        stream.readline(MAX_RECORD_CHARACTERS)
-    if titles:
-        tally.skipped["lines above a header"] += titles
-    width = max(index for index, name in enumerate(header) if name) + 1
-
-    def records() -> Iterator[tuple[str, Any]]:
-        while True:
-            where = f"line {stream.line}"
-            try:
-                row = next(rows, None)
-            except csv.Error as error:
-                if "limit" in str(error):
-                    raise too_long(tally.url, where) from None
-                tally.bad_record(where, f"a quote is not closed, or not doubled inside its cell ({error})")
-                continue
-            if row is None:
-                return
-            if [cell.strip().lstrip("\ufeff") for cell in row] == header:
-                tally.skipped["repeated headers"] += 1
-            elif any(cell.strip() for cell in row[len(header) :]) or (any(row) and len(row) < width):
-                tally.bad_record(where, f"the row has {len(row)} cells, and the header {width}")
-            elif row:
-                yield where, dict(itertools.zip_longest(header, row[: len(header)]))
-
-    return layout, records()
+Row = tuple[Layout, int, Any]
 
 
-def _find_header(head: str, text_field: str | None, url: str, *, tabs: bool) -> tuple[str, int, list[str], Layout]:
-    """The delimiter and header are those that name a text column. Titles may stand above the header."""
-    lines = head.split("\n")[:_HEADER_SEARCH_ROWS]
-    preferred = "\t" + _DELIMITERS if tabs else _DELIMITERS
-    for titles, line in enumerate(lines):
-        for delimiter in sorted(preferred, key=lambda mark: mark not in line):
-            header = [name.strip() for name in next(csv.reader(io.StringIO(line), delimiter=delimiter), [])]
-            if layout := find_layout(header, text_field):
-                return delimiter, titles, header, layout
-    names = re.split(f"[{_DELIMITERS}]", next((line for line in lines if line.strip()), ""))
-    raise no_text_field(url, names, text_field)
-
-
-def read_arrow(url: str, text_field: str | None, *, parquet: bool) -> Iterator[tuple[Layout, str, Any]]:
+def _pyarrow(url: str) -> Any:
     try:
         import pyarrow
         import pyarrow.ipc
         import pyarrow.parquet
     except ImportError:
         raise missing_extra("arrow", f"Reading {url}") from None
+    return pyarrow
 
-    def layout_of(schema: Any) -> Layout:
-        texts = [field.name for field in schema if "string" in str(field.type).partition("<")[0]]
-        if not (layout := find_layout(schema.names, text_field, texts)):
-            raise no_text_field(url, schema.names, text_field)
-        return layout
 
-    number = 0
+@contextmanager
+def _opened(url: str) -> Iterator[IO[bytes]]:
+    pyarrow = _pyarrow(url)
     with open_bytes(url) as file:
         try:
-            if parquet:
-                table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-                layout = layout_of(table.schema_arrow)
-                batches = table.iter_batches(_ARROW_BATCH_ROWS, columns=list(layout.fields), use_threads=False)
-            else:
-                # The file layout is the stream layout behind eight bytes of magic.
-                file.seek(8 if file.read(6) == b"ARROW1" else 0)
-                batches = pyarrow.ipc.open_stream(file)
-                layout = layout_of(batches.schema)
-            for batch in batches:
-                for start in range(0, len(batch), _ARROW_BATCH_ROWS):
-                    for record in batch.slice(start, _ARROW_BATCH_ROWS).select(list(layout.fields)).to_pylist():
-                        number += 1
-                        yield layout, f"row {number}", record
+            yield file
         except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+            if getattr(error, "errno", None):  # the disk or the network, and not the content
+                raise
             raise BadInputError(
-                f"{url} is truncated or damaged after row {number}: {error}",
+                f"{url} is truncated or damaged{''.join(getattr(error, '__notes__', ()))}: {error}",
                 "Download or copy it again. The files that were already tokenized are kept.",
             ) from None
+
+
+def parquet_group_sizes(url: str) -> list[int]:
+    """Before compression, in bytes."""
+    with _opened(url) as file:
+        metadata = _pyarrow(url).parquet.read_metadata(file)
+        return [metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups)]
+
+
+def read_parquet(url: str, text_field: str | None, start: int, stop: int | None) -> Iterator[Row]:
+    """The row groups from `start` to `stop`."""
+    with _opened(url) as file:
+        table = _pyarrow(url).parquet.ParquetFile(
+            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
+        layout = _layout(url, table.schema_arrow, text_field)
+
+        def batches() -> Iterator[Any]:
+            for number in range(table.num_row_groups)[start:stop]:
+                group = table.metadata.row_group(number)
+                rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // (1 + group.total_byte_size))
+                yield from table.iter_batches(rows, [number], list(layout.fields), use_threads=False)
+
+        yield from _rows(batches(), layout, sum(table.metadata.row_group(group).num_rows for group in range(start)))
+
+
+def read_arrow(url: str, text_field: str | None) -> Iterator[Row]:
+    """The file layout, or the stream layout that the `datasets` library saves."""
+    ipc = _pyarrow(url).ipc
+    with _opened(url) as file:
+        has_footer = file.read(6) == b"ARROW1"
+        file.seek(0)
+        table = ipc.open_file(file) if has_footer else ipc.open_stream(file)
+        batches = map(table.get_batch, range(table.num_record_batches)) if has_footer else table
+        yield from _rows(batches, _layout(url, table.schema, text_field), 0)
+
+
+def _layout(url: str, schema: Any, text_field: str | None) -> Layout:
+    texts = [field.name for field in schema if "string" in str(field.type).partition("<")[0]]
+    if not (layout := find_layout(schema.names, text_field, texts)):
+        raise no_text_field(url, schema.names, text_field)
+    return layout
+
+
+def _rows(batches: Iterator[Any], layout: Layout, number: int) -> Iterator[Row]:
+    try:
+        for batch in batches:
+            for start in range(0, len(batch), _BATCH_ROWS):
+                for record in batch.slice(start, _BATCH_ROWS).select(list(layout.fields)).to_pylist():
+                    yield layout, (number := number + 1), record
+    except Exception as error:
+        error.add_note(f" after row {number}")
+        raise

@@ -3,18 +3,20 @@
 import struct
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import lru_cache
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...core.errors import BadInputError
-from .streams import open_raw
+from .files import Blob, CorpusFile
+from .streams import ARCHIVE_SUFFIXES, open_raw
 
 LLMC_DTYPES = {struct.pack("<ii", 20240520, 1): "<u2", struct.pack("<ii", 20240801, 7): "<u4"}
 _LLMC_HEADER_BYTES = 1024
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
-_MEGATRON_DTYPES = {8: "<u2", 4: "<i4", 5: "<i8"}
+_MEGATRON_DTYPES = {1: "u1", 3: "<i2", 8: "<u2", 4: "<i4", 5: "<i8"}
 _READ_TOKENS = 1 << 20
 
 
@@ -33,48 +35,50 @@ class TokenLayout(NamedTuple):
     document_ends: NDArray[np.int64] | None = None
 
 
-def read_token_file(url: str, layout: TokenLayout, mask_url: str | None) -> Iterator[ForeignTokens]:
+def read_token_file(file: CorpusFile, first: int, last: int | None) -> Iterator[ForeignTokens]:
+    layout = token_layout(file)
+    last = layout.count if last is None else last
     with ExitStack() as stack:
-        file = stack.enter_context(open_raw(url))
-        mask = stack.enter_context(open_raw(mask_url)) if mask_url else None
-        file.seek(layout.offset)
-        for start in range(0, layout.count, _READ_TOKENS):
-            stop = min(start + _READ_TOKENS, layout.count)
-            ids = np.frombuffer(file.read((stop - start) * layout.dtype.itemsize), layout.dtype)
+        raw = stack.enter_context(open_raw(file.blob.url))
+        raw.seek(layout.offset + first * layout.dtype.itemsize)
+        if mask := file.mask and stack.enter_context(open_raw(file.mask.url)):
+            mask.seek(first)
+        for start in range(first, last, _READ_TOKENS):
+            stop = min(start + _READ_TOKENS, last)
+            ids = np.frombuffer(raw.read((stop - start) * layout.dtype.itemsize), layout.dtype)
             ends = targets = None
             if (positions := layout.document_ends) is not None:
                 ends = np.zeros(len(ids), bool)
-                first, last = np.searchsorted(positions, (start, stop), side="right")
-                ends[positions[first:last] - start - 1] = True
-            if mask:
-                flags = np.frombuffer(mask.read(len(ids)), np.uint8)
-                if flags.max() > 1:
-                    position = start + int(np.argmax(flags > 1))
-                    raise BadInputError(
-                        f"{mask_url} holds {flags[position - start]} at position {position:,}.",
-                        "A mask has one byte for each token: 1 for a target, else 0.",
-                    )
-                targets = flags.astype(bool)
+                ends[positions[slice(*np.searchsorted(positions, (start, stop), side="right"))] - start - 1] = True
+            if mask and file.mask:
+                targets = _targets(mask.read(len(ids)), file.mask.url, start)
             yield ForeignTokens(ids, ends, targets, last=stop == layout.count)
 
 
-def token_layout(url: str, size: int, format: str, dtype: str | None, index_url: str | None) -> TokenLayout:
-    """Where the ids are and how wide, checked against the file's size."""
-    with open_raw(url) as file:
+def _targets(mask: bytes, url: str, start: int) -> NDArray[np.bool_]:
+    flags = np.frombuffer(mask, np.uint8)
+    if flags[wrong := int(np.argmax(flags > 1))] > 1:
+        raise BadInputError(
+            f"{url} holds {flags[wrong]} at position {start + wrong:,}.",
+            "A mask has one byte for each token: 1 for a target, else 0.",
+        )
+    return flags.astype(bool)
+
+
+def token_layout(file: CorpusFile) -> TokenLayout:
+    """Where the ids are and how wide, checked against the sizes of the file and its mask."""
+    url, size, format, dtype = file.blob.url, file.blob.size, file.reading.format, file.reading.dtype
+    if url.lower().endswith(ARCHIVE_SUFFIXES):
+        raise BadInputError(f"{url} is a compressed file of tokens.", "Decompress it first.")
+    with open_raw(url, block_bytes=1 << 16) as raw:
         if format == "npy":
-            layout = _npy_layout(url, file)
+            layout = _npy_layout(url, raw)
         elif format == "llmc":
-            header = file.read(12).ljust(12)
-            if header[:8] not in LLMC_DTYPES:
-                raise BadInputError(f"{url} has no llm.c header.", "For a headerless file, set `dtype` instead.")
-            layout = TokenLayout(
-                np.dtype(LLMC_DTYPES[header[:8]]), _LLMC_HEADER_BYTES, *struct.unpack("<I", header[8:])
-            )
-        elif index_url:
-            layout = _megatron_layout(index_url)
+            layout = _llmc_layout(url, raw.read(12).ljust(12))
+        elif file.index:
+            layout = _megatron_layout(file.index)
         elif dtype and format != "megatron":
-            width = np.dtype(dtype).newbyteorder("<")
-            layout = TokenLayout(width, 0, -(-size // width.itemsize))
+            layout = _raw_layout(url, size, dtype, raw.read(1 << 16))
         else:
             raise BadInputError(
                 f"{url} has no header and no .idx file, so the width of its ids is unknown.",
@@ -87,7 +91,30 @@ def token_layout(url: str, size: int, format: str, dtype: str | None, index_url:
         )
     if dtype and np.dtype(dtype).name != layout.dtype.name:
         raise BadInputError(f"{url} says that it holds {layout.dtype.name}, not {dtype}.", "Leave `dtype` out.")
+    if file.mask and file.mask.size != layout.count:
+        raise BadInputError(
+            f"{file.mask.url} has {file.mask.size:,} bytes, but {url} has {layout.count:,} tokens.",
+            "A mask has one byte for each token. Check that the two belong together, and the `dtype`.",
+        )
     return layout
+
+
+def _raw_layout(url: str, size: int, dtype: str, head: bytes) -> TokenLayout:
+    width = np.dtype(dtype).newbyteorder("<")
+    ids = np.frombuffer(head, width, len(head) // width.itemsize)
+    # Wide ids that are read as narrow ones all pass the range check, but every other one is next to nothing.
+    if len(ids) >= 256 and ids[1::2].max() < 4 and len(np.unique(ids[::2])) > 16:
+        raise BadInputError(
+            f"Read as {dtype}, every other id of {url} is 0 or close to it, so its ids are wider than that.",
+            f"Set `dtype: {'uint32' if width.itemsize == 2 else 'int64'}` on this source.",
+        )
+    return TokenLayout(width, 0, -(-size // width.itemsize))
+
+
+def _llmc_layout(url: str, header: bytes) -> TokenLayout:
+    if header[:8] not in LLMC_DTYPES:
+        raise BadInputError(f"{url} has no llm.c header.", "For a headerless file, set `dtype` instead.")
+    return TokenLayout(np.dtype(LLMC_DTYPES[header[:8]]), _LLMC_HEADER_BYTES, int.from_bytes(header[8:], "little"))
 
 
 def _npy_layout(url: str, file: IO[bytes]) -> TokenLayout:
@@ -103,8 +130,9 @@ def _npy_layout(url: str, file: IO[bytes]) -> TokenLayout:
     return TokenLayout(dtype, file.tell(), int(np.prod(shape)))
 
 
-def _megatron_layout(index_url: str) -> TokenLayout:
-    with open_raw(index_url) as file:
+@lru_cache(maxsize=1)  # every portion of a file needs it
+def _megatron_layout(index: Blob) -> TokenLayout:
+    with open_raw(index.url) as file:
         try:
             magic, version, code, sequences, starts = _MEGATRON_HEADER.unpack(file.read(_MEGATRON_HEADER.size))
             if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_DTYPES:
@@ -117,5 +145,5 @@ def _megatron_layout(index_url: str) -> TokenLayout:
             tokens_before = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
             ends = np.unique(tokens_before[np.frombuffer(file.read(8 * starts), "<i8")])
         except (struct.error, ValueError, IndexError) as error:
-            raise BadInputError(f"{index_url} is not a Megatron index: {error}", "Copy it again.") from None
+            raise BadInputError(f"{index.url} is not a Megatron index: {error}", "Copy it again.") from None
     return TokenLayout(np.dtype(_MEGATRON_DTYPES[code]), 0, int(tokens_before[-1]), ends)

@@ -43,14 +43,14 @@ class DiskCache:
     def put(self, name: str, data: bytes) -> None:
         with self._lock, suppress(OSError):
             if self._room < len(data):
-                self._evict()
+                self._evict(len(data))
             if self._room >= len(data):
                 self._room -= len(data)
                 staged = self._folder / f"{secrets.token_hex(8)}.block"
                 staged.write_bytes(data)
                 staged.replace(self._folder / name)
 
-    def _evict(self) -> None:
+    def _evict(self, wanted: int) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         files = sorted(
             (status.st_mtime, status.st_size, path) for path in self._folder.glob("*.block") for status in [path.stat()]
@@ -61,7 +61,8 @@ class DiskCache:
                 break
             path.unlink(missing_ok=True)
             used -= size
-        self._room = min(self._max_bytes - used, self._max_bytes // 4)
+        # The other processes of this machine take their room from the same quarter.
+        self._room = min(self._max_bytes - used, max(wanted, self._max_bytes // 32))
 
 
 def cache_for(data: Store, gigabytes: float) -> DiskCache | None:
@@ -86,11 +87,7 @@ class BlockReader:
         stream, stop = self.stream, start + length
         runs = []
         for block in self._blocks_of(start, length):
-            try:
-                data = self._request(block).result()
-            except Exception:
-                del self._blocks[block]  # so that the next read asks the store again
-                raise
+            data = self._request(block).result()
             first, count = block * stream.block_tokens, stream.tokens_in(block)
             runs.append(Tokens.from_bytes(data, stream.dtype, count, start - first, min(stop - first, count)))
             start += len(runs[-1])
@@ -104,7 +101,8 @@ class BlockReader:
         return range(start // size, (start + length - 2) // size + 1)
 
     def _request(self, block: int) -> Future[bytes]:
-        if block not in self._blocks:
+        # A fetch that failed ahead of need, in an outage, may well succeed now.
+        if not (fetch := self._blocks.get(block)) or (fetch.done() and fetch.exception()):
             self._blocks[block] = self._pool.submit(self._fetch, block)
             if len(self._blocks) > _MEMORY_BLOCKS:
                 self._blocks.popitem(last=False)

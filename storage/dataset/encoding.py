@@ -1,8 +1,9 @@
 """Turns what a reader yields into tokens."""
 
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import cast
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -10,30 +11,31 @@ from ...core.errors import BadInputError
 from ..corpus.documents import BadRecordError, Conversation, Passage, Tally
 from ..corpus.reading import Item
 from ..corpus.token_files import ForeignTokens
-from ..tokenizer.chat import encode_conversation
-from ..tokenizer.tokenizer import Tokenizer
+from ..tokenizer import chat
+from ..tokenizer.tokenizer import Ids, Tokenizer
 from .tokens import Tokens
 
 MAX_VOCABULARY = 1 << 22
 """Without a tokenizer to check against, a larger id means that the file's `dtype` is wrong."""
 
-# An encoding takes about 100 bytes a token until it is an array, so batches stay small.
-_BATCH_CHARACTERS = 1 << 20
+# An encoding takes about 100 bytes a token until it is an array, so batches are only as large as the cores need.
+_BATCH_CHARACTERS = min(max(os.cpu_count() or 1, 4), 16) << 18
+
+Kind = TypeVar("Kind", bound=Item)
 
 
 def size_of(item: Item) -> int:
-    """In characters, or tokens."""
+    """In characters or tokens, plus something for the item itself, which matters when they are tiny."""
     if isinstance(item, Passage):
-        return len(item.text)
-    return sum(len(turn.content) for turn in item.turns) if isinstance(item, Conversation) else len(item.ids)
+        return 64 + len(item.text)
+    return 64 + (sum(len(turn.content) for turn in item.turns) if isinstance(item, Conversation) else len(item.ids))
 
 
-def in_batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+def in_batches(items: Iterable[Kind], size: int) -> Iterator[list[Kind]]:
     batch, filled = [], 0
     for item in items:
         batch.append(item)
-        # Each item also costs memory of its own, which matters when they are tiny.
-        if (filled := filled + size_of(item) + 64) >= size:
+        if (filled := filled + size_of(item)) >= size:
             yield batch
             batch, filled = [], 0
     if batch:
@@ -41,40 +43,64 @@ def in_batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 
 def encode(items: Iterable[Item], tokenizer: Tokenizer | None, tally: Tally) -> Iterator[Tokens]:
-    """Each document ends with the end-of-text token."""
-    for kind, group in itertools.groupby(items, type):
-        if kind is ForeignTokens:
-            yield from (_checked(cast(ForeignTokens, run), tokenizer, tally.url) for run in group)
-        elif tokenizer is None:
-            raise BadInputError(
-                f"{tally.url} holds text, and this run has no tokenizer.",
-                "Set `tokenizer` to the one that made its files of tokens.",
-            )
-        elif kind is Conversation:
-            yield from _encode_conversations(cast(Iterator[Conversation], group), tokenizer, tally)
-        else:
-            for batch in in_batches(group, _BATCH_CHARACTERS):
-                yield _encode_passages(cast(list[Passage], batch), tokenizer)
+    for batch in in_batches(items, _BATCH_CHARACTERS):
+        yield from encode_groups([(batch, tally)], tokenizer)
 
 
-def _encode_passages(passages: list[Passage], tokenizer: Tokenizer) -> Tokens:
-    encoded = tokenizer.encode([passage.text for passage in passages])
-    last = np.cumsum([len(ids) for ids in encoded])[[passage.ends_document for passage in passages]]
-    ids = np.insert(np.concatenate(encoded), last, tokenizer.end_of_text)
-    ends = np.zeros(len(ids), bool)
-    ends[last + np.arange(len(last))] = True
-    return Tokens(ids, ends, np.ones(len(ids), bool))
+def encode_groups(groups: Sequence[tuple[list[Item], Tally]], tokenizer: Tokenizer | None) -> list[Tokens]:
+    """The tokens of each group of items. Each document ends with the end-of-text token.
+
+    Text is encoded across the groups, so that small files too keep every core busy.
+    """
+    encoded = _passage_ids((item for items, _ in groups for item in items if isinstance(item, Passage)), tokenizer)
+
+    def tokens_of(items: list[Item], tally: Tally) -> Iterator[Tokens]:
+        for kind, some in itertools.groupby(items, type):
+            if kind is ForeignTokens:
+                yield from (_checked(cast(ForeignTokens, run), tokenizer, tally.url) for run in some)
+            elif tokenizer is None:
+                raise BadInputError(
+                    f"{tally.url} holds text, and this run has no tokenizer.",
+                    "Set `tokenizer` to the one that made its files of tokens.",
+                )
+            elif kind is Conversation:
+                yield from _conversations(cast(Iterator[Conversation], some), tokenizer, tally)
+            else:
+                yield _joined([(cast(Passage, passage), next(encoded)) for passage in some], tokenizer.end_of_text)
+
+    return [Tokens.join(list(tokens_of(*group))) for group in groups]
 
 
-def _encode_conversations(
-    conversations: Iterator[Conversation], tokenizer: Tokenizer, tally: Tally
-) -> Iterator[Tokens]:
-    for conversation in conversations:
-        try:
-            ids, targets = encode_conversation(tokenizer, conversation)
-        except BadRecordError as error:
-            tally.bad_record(conversation.where, error)
-        else:
+def _passage_ids(passages: Iterable[Passage], tokenizer: Tokenizer | None) -> Iterator[Ids]:
+    assert tokenizer
+    for batch in in_batches(passages, _BATCH_CHARACTERS):
+        yield from tokenizer.encode([it.text if it.starts_document else tokenizer.continuing(it.text) for it in batch])
+
+
+def _joined(encoded: list[tuple[Passage, Ids]], end_of_text: int) -> Tokens:
+    end = np.array([end_of_text], np.uint32)
+    parts, last, length = [], [], 0
+    for passage, ids in encoded:
+        parts.append(ids)
+        length += len(ids)
+        if passage.ends_document:
+            parts.append(end)
+            last.append(length)
+            length += 1
+    ends = np.zeros(length, bool)
+    ends[last] = True
+    return Tokens(np.concatenate(parts), ends, np.ones(length, bool))
+
+
+def _conversations(conversations: Iterator[Conversation], tokenizer: Tokenizer, tally: Tally) -> Iterator[Tokens]:
+    for batch in in_batches(conversations, _BATCH_CHARACTERS):
+        rendered = []
+        for conversation in batch:
+            try:
+                rendered.append(chat.render(tokenizer, conversation.turns))
+            except BadRecordError as error:
+                tally.bad_record(conversation.number, error)
+        for ids, targets in chat.encode(tokenizer, rendered):
             yield Tokens(ids, np.arange(len(ids)) == len(ids) - 1, targets)
 
 

@@ -3,15 +3,18 @@
 from collections.abc import Callable, Iterator
 
 from ...core.errors import BadInputError
+from ..corpus.files import CorpusFile, in_packing_order
 from ..corpus.inventory import Corpus
 from ..store import Store
 from ..tokenizer.tokenizer import Tokenizer
 from .manifest import Dataset
-from .pieces import Pieces, count_skipped
+from .pieces import Pieces, StoredSpan, count_skipped
 from .shards import SHARD_FOLDER, Stream, StreamWriter
 from .split import Census, divide, take_census
-from .tokens import Tokens, dtype_for
+from .tokens import Tokens, dtype_for, regrouped
 from .words import WordCounter
+
+_RUN_TOKENS = 1 << 18
 
 
 def pack(
@@ -25,46 +28,49 @@ def pack(
 
     `on_progress` hears the work done and its total, and may raise to stop.
     """
-    pieces = Pieces(data, tokenizer.sha256 if tokenizer else None)
-    if missing := [file.blob.url for file in corpus.files if not pieces.has(file.key)]:
-        raise BadInputError(
-            f"{data.url} lacks the tokens of {missing[0]}, so it is an incomplete copy.",
-            "Finish copying it, or run its config where the corpus is.",
-        )
-    spans = list(pieces.spans(file.key for file in corpus.files))
-    vocabulary = tokenizer.vocabulary if tokenizer else 1 + max(piece.largest_id for piece, _ in spans)
-    stored = set(data.names(SHARD_FOLDER))
-    done, total = 0, 2 * sum(span.stop - span.start for _, span in spans)  # one pass to count, one to write
+    pieces = Pieces(data, tokenizer.sha256 if tokenizer else None).refresh()
+    sources = corpus.train + corpus.validation
+    parts = [[span for file in in_packing_order(files) for span in _spans(data, pieces, file)] for files in sources]
+    spans = [stored for part in parts for stored in part]
+    vocabulary = tokenizer.vocabulary if tokenizer else 1 + max(stored.piece.largest_id for stored in spans)
+    stored_shards = set(data.names(SHARD_FOLDER))
+    counter = WordCounter(tokenizer.spellings) if tokenizer else None
+    done, total = 0, 2 * sum(stored.span.tokens for stored in spans)  # one pass to count, one to write
 
-    def runs(keys: list[str]) -> Iterator[Tokens]:
+    def runs(part: list[StoredSpan]) -> Iterator[Tokens]:
         nonlocal done
-        for run in pieces.tokens(keys):
+        for run in regrouped(pieces.tokens(part), _RUN_TOKENS):
             yield run
             on_progress(done := min(done + len(run), total), total)
 
-    counter = WordCounter(tokenizer.spellings) if tokenizer else None
-    foreign = {file.key for file in corpus.files if file.holds_tokens}
-
-    def pack_part(keys: list[str], share: float) -> tuple[Census, Stream, Stream]:
-        census = take_census(lambda: runs(keys), share)
-        words = counter if foreign.isdisjoint(keys) else None
-        train, validation = (StreamWriter(data, dtype_for(vocabulary), stored, words) for _ in range(2))
-        for kept, held_out in divide(runs(keys), census.held_out):
+    def pack_part(number: int) -> tuple[Census, Stream, Stream]:
+        census = take_census(lambda: runs(parts[number]), validation_share)
+        words = None if any(file.holds_tokens for file in sources[number]) else counter
+        train, validation = (StreamWriter(data, dtype_for(vocabulary), stored_shards, words) for _ in range(2))
+        for kept, held_out in divide(runs(parts[number]), census.held_out):
             train.add(kept)
             validation.add(held_out)
         return census, train.finish(), validation.finish()
 
-    train_keys, validation_keys = corpus.keys
-    parts = [pack_part(keys, validation_share) for keys in train_keys]
-    given = [pack_part(keys, 0.0) for keys in validation_keys]
+    # With validation sources the share is 0, and they are the parts after those for training.
+    censuses, kept, held_out = zip(*map(pack_part, range(len(parts))), strict=True)
     return Dataset(
         tokenizer=tokenizer.save(data) if tokenizer else None,
         tokenizer_sha256=tokenizer.sha256 if tokenizer else None,
         vocabulary=vocabulary,
-        train=tuple(kept for _, kept, _ in parts),
-        validation=tuple(kept for _, kept, _ in given) or tuple(held_out for _, _, held_out in parts),
+        train=kept[: len(corpus.train)],
+        validation=kept[len(corpus.train) :] or held_out,
         validation_share=validation_share,
-        contents=tuple(f"{census.content:064x}" for census, _, _ in parts + given),
-        documents=sum(census.documents for census, _, _ in parts + given),
+        contents=tuple(f"{census.content:064x}" for census in censuses),
+        documents=sum(census.documents for census in censuses),
         skipped=count_skipped(spans),
     )
+
+
+def _spans(data: Store, pieces: Pieces, file: CorpusFile) -> list[StoredSpan]:
+    if (spans := pieces.of_file(file)) is None:
+        raise BadInputError(
+            f"{data.url} lacks the tokens of {file.blob.url}, so it is an incomplete copy.",
+            "Finish copying it, or run its config where the corpus is.",
+        )
+    return spans

@@ -6,7 +6,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from ..corpus.documents import Conversation, Passage
-from ..corpus.inventory import CorpusFile
+from ..corpus.files import CorpusFile
 from ..corpus.reading import read_file, tally_for
 from .tokenizer import BYTE_LETTERS, END_OF_TEXT, Tokenizer, TokenizerRecord
 

@@ -1,15 +1,19 @@
 """Renders a conversation to tokens, and marks those of the assistant as the targets."""
 
 import re
+from collections.abc import Iterator, Sequence
+from datetime import date
 from functools import lru_cache
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
-from jinja2 import Template
+from jinja2 import Template, TemplateSyntaxError
+from jinja2.exceptions import SecurityError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from numpy.typing import NDArray
 
-from ..corpus.documents import BadRecordError, Conversation, Turn
+from ...core.errors import BadInputError
+from ..corpus.documents import BadRecordError, Turn
 from .tokenizer import Ids, Tokenizer
 
 PLAIN_TEMPLATE = (
@@ -21,44 +25,81 @@ PLAIN_TEMPLATE = (
 # Readers refuse lone surrogates, so these marks cannot come from the data.
 _OPEN, _CLOSE, _NOT_SPECIAL = "\ud800", "\ud801", "\ud802"
 
+# Some templates print the date, and the tokens must not depend on it. This is Llama's own default.
+_TODAY = date(2024, 7, 26)
 
-def encode_conversation(tokenizer: Tokenizer, conversation: Conversation) -> tuple[Ids, NDArray[np.bool_]]:
+
+class Stretch(NamedTuple):
+    """Rendered text, up to and with the next special token."""
+
+    text: str
+    answers: list[tuple[int, int]]
+    """The ranges of `text` that the assistant wrote."""
+    special: int
+
+    @property
+    def ends_answer(self) -> bool:
+        return bool(self.answers) and not self.text[self.answers[-1][1] :].strip()
+
+
+def render(tokenizer: Tokenizer, turns: Sequence[Turn]) -> list[Stretch]:
     specials = tokenizer.special_tokens
     special = _pattern(tuple(specials))
-    messages = [{"role": turn.role, "content": _marked(turn, special)} for turn in conversation.turns]
     try:
         rendered = _template(tokenizer.record.chat_template or PLAIN_TEMPLATE).render(
-            messages=messages,
+            messages=[{"role": _defused(turn.role, special), "content": _marked(turn, special)} for turn in turns],
             add_generation_prompt=False,
+            tools=None,
+            documents=None,
             bos_token=tokenizer.record.begin_of_text or "",
             eos_token=next((name for name, token in specials.items() if token == tokenizer.end_of_text), ""),
         )
+    except (TemplateSyntaxError, SecurityError) as error:
+        raise BadInputError(
+            f"The tokenizer's chat template is {'unsafe' if isinstance(error, SecurityError) else 'invalid'}: {error}",
+            "Correct chat_template.jinja in a local copy of the tokenizer.",
+        ) from None
     except Exception as error:  # a template can raise anything
         raise BadRecordError(f"the chat template refuses this conversation ({error})") from None
+    parts = special.split(rendered)
+    tokens = [*(specials[name] for name in parts[1::2]), tokenizer.end_of_text]
+    stretches = [Stretch(*_unmarked(text), token) for text, token in zip(parts[::2], tokens, strict=True)]
+    if not any(stretch.answers for stretch in stretches):
+        raise BadRecordError("the chat template leaves out the assistant's text, or rewrites it")
+    has_its_end = not stretches[-1].text and stretches[-2].special == tokenizer.end_of_text
+    return stretches[:-1] if has_its_end else stretches
 
-    ids: list[int] = []
-    targets: list[bool] = []
-    answer_just_ended = False
-    for index, stretch in enumerate(special.split(rendered)):
-        if index % 2:
+
+def encode(tokenizer: Tokenizer, conversations: Sequence[list[Stretch]]) -> Iterator[tuple[Ids, NDArray[np.bool_]]]:
+    """The ids of each, and which of them are targets."""
+    located = iter(tokenizer.encode_with_offsets([it.text for stretches in conversations for it in stretches]))
+    for stretches in conversations:
+        ids: list[int] = []
+        targets: list[bool] = []
+        for stretch in stretches:
+            stretch_ids, offsets = next(located)
+            ids += [*stretch_ids, stretch.special]
             # The token that closes an answer is a target too, so that the model learns to stop.
-            ids.append(specials[stretch])
-            targets.append(answer_just_ended)
-            answer_just_ended = False
-        elif stretch:
-            text, answers = _unmarked(stretch)
-            stretch_ids, ends = tokenizer.encode_with_ends(text)
-            ids += stretch_ids
-            targets += [any(start < end <= stop for start, stop in answers) for end in ends]
-            answer_just_ended = stretch.rstrip().endswith(_CLOSE)
-    if ids[-1:] != [tokenizer.end_of_text]:
-        ids.append(tokenizer.end_of_text)
-        targets.append(answer_just_ended)
-    return np.array(ids, np.uint32), np.array(targets, bool)
+            targets += [*_in_answers(offsets, stretch.answers), stretch.ends_answer]
+        yield np.array(ids, np.uint32), np.array(targets, bool)
+
+
+def _in_answers(offsets: list[tuple[int, int]], answers: list[tuple[int, int]]) -> list[bool]:
+    """A token that holds any of an answer is a target. The first bytes of a character may have an empty range."""
+    if not answers or not offsets:
+        return [False] * len(offsets)
+    (starts, ends), (opens, closes) = np.array(offsets).T, np.array(answers).T
+    opened = np.searchsorted(opens, np.maximum(ends, starts + 1), side="left")
+    overlaps: list[bool] = (opened > np.searchsorted(closes, starts, side="right")).tolist()
+    return overlaps
+
+
+def _defused(text: str, special: re.Pattern[str]) -> str:
+    return special.sub(lambda match: _NOT_SPECIAL.join(match[0]), text)
 
 
 def _marked(turn: Turn, special: re.Pattern[str]) -> str:
-    content = special.sub(lambda match: _NOT_SPECIAL.join(match[0]), turn.content)
+    content = _defused(turn.content, special)
     if turn.role != "assistant" or not (core := content.strip()):
         return content
     # The marks go inside the white space, which a template may trim.
@@ -68,10 +109,14 @@ def _marked(turn: Turn, special: re.Pattern[str]) -> str:
 def _unmarked(stretch: str) -> tuple[str, list[tuple[int, int]]]:
     """The text without marks, and the range of each answer in it."""
     text, answers = "", []
-    for index, part in enumerate(re.split(f"[{_OPEN}{_CLOSE}]", stretch.replace(_NOT_SPECIAL, ""))):
-        if index % 2:
-            answers.append((len(text), len(text) + len(part)))
-        text += part
+    start = 0  # a template that cuts the reasoning off an answer takes the opening mark with it
+    for part in re.split(f"([{_OPEN}{_CLOSE}])", stretch.replace(_NOT_SPECIAL, "")):
+        if part == _CLOSE:
+            answers.append((start, len(text)))
+        if part in (_OPEN, _CLOSE):
+            start = len(text)
+        else:
+            text += part
     return text, answers
 
 
@@ -94,4 +139,4 @@ def _template(source: str) -> Template:
         lambda tag: f"{{%{tag[1]} {'endif' if tag[2] else 'if true'} {tag[3]}%}}",
         source,
     )
-    return environment.from_string(source, globals={"raise_exception": refuse})
+    return environment.from_string(source, globals={"raise_exception": refuse, "strftime_now": _TODAY.strftime})

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ from ..hub import hub_file
 from ..store import urls
 from .bpe import bytes_tokenizer
 from .tokenizer import END_OF_TEXT, Tokenizer, TokenizerRecord, open_sentencepiece
+
+log = logging.getLogger(__name__)
 
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _CHOICES = "Give `bytes`, a Hugging Face name, a tokenizer.json or SentencePiece file, or {vocab_size: 4096}."
@@ -64,10 +67,14 @@ def _read(url: str | None) -> bytes | None:
 def _from_json(data: bytes, settings: dict[str, Any]) -> TokenizerRecord:
     # Stored truncation and padding would cut or pad every document.
     definition = json.loads(data) | {"truncation": None, "padding": None}
+    if definition["model"].get("dropout"):  # it would make the tokens random
+        definition["model"]["dropout"] = None
     tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))
     names = (_token_name(settings.get("eos_token")), *_USUAL_ENDS)
     name = next((name for name in names if name and tokenizer.token_to_id(name) is not None), END_OF_TEXT)
     if not any(added["content"] == name and added["special"] for added in definition.get("added_tokens", ())):
+        if tokenizer.token_to_id(name) is None:
+            log.warning("The tokenizer has no end-of-text token, so %s is added to it.", name)
         tokenizer.add_special_tokens([name])
         definition = json.loads(tokenizer.to_str())
     text = json.dumps(definition, ensure_ascii=False, separators=(",", ":"))

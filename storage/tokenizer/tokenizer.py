@@ -1,9 +1,10 @@
 """A tokenizer, and the form in which it is stored."""
 
 import base64
+import json
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +18,8 @@ from ..store import Store, StoredFile, digest_of, seal
 END_OF_TEXT = "<|endoftext|>"
 
 Ids = NDArray[np.uint32]
+Located = tuple[list[int], list[tuple[int, int]]]
+"""Ids, and the range of characters that each stands for."""
 
 
 def _byte_letters() -> list[str]:
@@ -54,7 +57,7 @@ class Tokenizer:
     @cached_property
     def vocabulary(self) -> int:
         """One more than the largest id. Added tokens count."""
-        return max(self._engine.pieces()) + 1
+        return max(self._engine.pieces) + 1
 
     @cached_property
     def special_tokens(self) -> dict[str, int]:
@@ -75,9 +78,17 @@ class Tokenizer:
             return [np.frombuffer(text.encode(), np.uint8).astype(np.uint32) for text in texts]
         return [np.array(ids, np.uint32) for ids in self._engine.encode(list(texts))]
 
-    def encode_with_ends(self, text: str) -> tuple[list[int], list[int]]:
-        """The ids, and the character at which each one ends."""
-        return self._engine.encode_with_ends(text)
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[Located]:
+        return self._engine.encode_with_offsets(list(texts))
+
+    def continuing(self, text: str) -> str:
+        """What to encode for `text` to get the ids that it has in the middle of a document."""
+        return text.removeprefix(" ") if self._supplies_first_space else text
+
+    @cached_property
+    def _supplies_first_space(self) -> bool:
+        first, second, both = (ids.tolist() for ids in self.encode(["one", "two", "one two"]))
+        return bool(first + second == both)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._engine.decode(list(ids))
@@ -89,15 +100,21 @@ class Tokenizer:
 
     @classmethod
     def fetch(cls, data: Store, file: StoredFile) -> "Tokenizer":
-        return cls(data.fetch_record(file, TokenizerRecord))
+        return _built(data.fetch_record(file, TokenizerRecord))
+
+
+_built = lru_cache(maxsize=1)(Tokenizer)  # every piece of a corpus asks for the same one
 
 
 class _HuggingFace:
     def __init__(self, definition: str) -> None:
         self._tokenizer = tokenizers.Tokenizer.from_str(definition)
-        self._tokenizer.encode_special_tokens = True
+        for_text = _without_special_pieces(definition)
+        self._encoder = tokenizers.Tokenizer.from_str(for_text) if for_text else self._tokenizer
+        self._encoder.encode_special_tokens = True
         self._decoder = repr(self._tokenizer.decoder)
 
+    @cached_property
     def pieces(self) -> dict[int, str]:
         return {token: piece for piece, token in self._tokenizer.get_vocab(with_added_tokens=True).items()}
 
@@ -110,44 +127,53 @@ class _HuggingFace:
             return _spell_piece(piece)
 
         added = {token: piece.content.encode() for token, piece in self._tokenizer.get_added_tokens_decoder().items()}
-        return {token: spell(piece) for token, piece in self.pieces().items()} | added
+        return {token: spell(piece) for token, piece in self.pieces.items()} | added
 
     def special_tokens(self) -> dict[str, int]:
         added = self._tokenizer.get_added_tokens_decoder()
         return {piece.content: token for token, piece in added.items() if piece.special}
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+        return [encoding.ids for encoding in self._encoder.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def encode_with_ends(self, text: str) -> tuple[list[int], list[int]]:
-        encoding = self._tokenizer.encode(text, add_special_tokens=False)
-        return encoding.ids, [end for _, end in encoding.offsets]
+    def encode_with_offsets(self, texts: list[str]) -> list[Located]:
+        return [(it.ids, it.offsets) for it in self._encoder.encode_batch(texts, add_special_tokens=False)]
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+
+def _without_special_pieces(definition: str) -> str | None:
+    """A Unigram model lists the special tokens among its pieces, and finds them in text unless they are renamed."""
+    if '"unk_id"' not in definition or "unk_id" not in (parsed := json.loads(definition))["model"]:
+        return None
+    renamed = {}
+    for added in parsed["added_tokens"]:
+        if added["special"]:
+            renamed[added["content"]] = added["content"] = f"\U0010ffff{added['id']}"  # Unicode keeps it out of text
+    parsed["model"]["vocab"] = [[renamed.get(piece, piece), score] for piece, score in parsed["model"]["vocab"]]
+    return json.dumps(parsed)
 
 
 class _SentencePiece:
     def __init__(self, definition: str) -> None:
         self._model = open_sentencepiece(base64.b64decode(definition))
 
+    @cached_property
     def pieces(self) -> dict[int, str]:
         return {token: self._model.id_to_piece(token) for token in range(len(self._model))}
 
     def spellings(self) -> dict[int, bytes]:
-        return {token: _spell_piece(piece) for token, piece in self.pieces().items()}
+        return {token: _spell_piece(piece) for token, piece in self.pieces.items()}
 
     def special_tokens(self) -> dict[str, int]:
-        return {piece: token for token, piece in self.pieces().items() if self._model.is_control(token)}
+        return {piece: token for token, piece in self.pieces.items() if self._model.is_control(token)}
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         return list(self._model.encode(texts))
 
-    def encode_with_ends(self, text: str) -> tuple[list[int], list[int]]:
-        ids = self._model.encode(text)
-        lengths = [len(self._model.id_to_piece(token)) for token in ids]
-        # Pieces spell the normalised text, so their lengths are scaled back to the original's.
-        return ids, [round(end * len(text) / sum(lengths)) for end in np.cumsum(lengths).tolist()]
+    def encode_with_offsets(self, texts: list[str]) -> list[Located]:
+        return [(it["ids"], it["offsets"]) for it in self._model.encode(texts, return_type="offset_mapping")]
 
     def decode(self, ids: list[int]) -> str:
         return str(self._model.decode([token for token in ids if token < len(self._model)]))

@@ -8,7 +8,7 @@ import tokenizers
 
 from milepost import api
 from milepost.storage.dataset import shards
-from support.datasets import prepare
+from support.datasets import hub_tokenizer, prepare
 from support.runs import DOCUMENTS, files_of, write_config, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -38,6 +38,12 @@ def test_a_local_tokenizer_gives_its_own_ids(tmp_path, name):
     (tmp_path / "own").mkdir()
     own.save(str(tmp_path / "own/tokenizer.json"))
     expected = sorted([*own.encode(text).ids, 1] for text in DOCUMENTS)
+    assert sorted(prepare(tmp_path, tokenizer=name).documents()) == expected
+
+
+def test_a_hub_tokenizer_gives_the_ids_of_transformers(tmp_path):
+    _, reference = hub_tokenizer(name := "HuggingFaceTB/SmolLM2-135M")
+    expected = sorted([*reference.encode(text), reference.eos_token_id] for text in DOCUMENTS)
     assert sorted(prepare(tmp_path, tokenizer=name).documents()) == expected
 
 

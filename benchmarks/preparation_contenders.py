@@ -1,0 +1,88 @@
+"""One timed run for preparation.py, in a process of its own. datatrove's runs in an environment without Milepost."""
+
+import json
+import os
+import resource
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+Clock = tuple[float, float]
+
+
+def clock() -> Clock:
+    """Wall and CPU seconds, with those of finished children."""
+    return time.perf_counter(), sum(os.times()[:4])
+
+
+def since(start: Clock) -> Clock:
+    now = clock()
+    return now[0] - start[0], now[1] - start[1]
+
+
+def bare_loop(corpus: Path, tokenizer: Path, _: Path) -> Clock:
+    """The texts are in memory already, and the ids are thrown away."""
+    from tokenizers import Tokenizer
+
+    texts = [json.loads(line)["text"] for file in sorted(corpus.iterdir()) for line in file.read_bytes().splitlines()]
+    loaded = Tokenizer.from_file(str(tokenizer / "tokenizer.json"))
+    start = clock()
+    for first in range(0, len(texts), 1000):
+        loaded.encode_batch_fast(texts[first : first + 1000], add_special_tokens=False)
+    return since(start)
+
+
+def milepost(corpus: Path, tokenizer: Path, output: Path) -> Clock:
+    """The checks and the three stages, as Prefect runs them. Importing Prefect and starting the flow are left out."""
+    from milepost.api import prepare
+    from milepost.tasks.history.events import Event
+
+    config = {"run": str(output / "run"), "data": {"train": str(corpus)}, "tokenizer": str(tokenizer)}
+    (output / "config.yaml").write_text(json.dumps(config | {"model": {"size": "nano"}, "train": {"steps": 1}}))
+    first: dict[str, Clock] = {}
+
+    def note(event: Event) -> None:
+        first.setdefault(type(event).__name__, clock())
+
+    import milepost.flows  # noqa: F401
+
+    start = clock()
+    prepare(output / "config.yaml", subscribers=[note])
+    wall, cpu = (first["Started"][n] - start[n] + first["Prepared"][n] - first["Advanced"][n] for n in (0, 1))
+    return wall, cpu
+
+
+def datatrove(corpus: Path, tokenizer: Path, output: Path, tasks: int = 1) -> Clock:
+    """Without its shuffle, which Milepost does while it trains."""
+    from importlib import import_module
+
+    reader: Any = import_module("datatrove.pipeline.readers").JsonlReader(str(corpus))
+    writer: Any = import_module("datatrove.pipeline.tokens").DocumentTokenizer(
+        str(output / "tokens"), str(tokenizer / "tokenizer.json"), eos_token="<|endoftext|>", shuffle_documents=False
+    )
+    executor = import_module("datatrove.executor").LocalPipelineExecutor(
+        [reader, writer], tasks=tasks, logging_dir=str(output / "logs"), start_method="fork"
+    )
+    start = clock()
+    executor.run()
+    return since(start)
+
+
+def datatrove_processes(corpus: Path, tokenizer: Path, output: Path) -> Clock:
+    """A process for each core, as its own examples run it."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    return datatrove(corpus, tokenizer, output, tasks=os.cpu_count() or 1)
+
+
+def peak_bytes() -> int:
+    """Linux carries `ru_maxrss` over from the parent process, so its own account is read where there is one."""
+    if (status := Path("/proc/self/status")).exists():
+        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+if __name__ == "__main__":
+    name, *paths = sys.argv[1:]
+    wall, cpu = globals()[name](*map(Path, paths))
+    print(json.dumps({"wall": wall, "cpu": cpu, "peak_bytes": peak_bytes()}))

@@ -1,0 +1,64 @@
+"""A file of the corpus: where it is, how it is read, and the hash of its bytes."""
+
+from functools import lru_cache
+
+from ...core.config import Reading
+from ...core.records import Record
+from ..store import digest_of
+
+TOKEN_FORMATS = ("bin", "npy", "llmc", "megatron")
+
+
+class Blob(Record):
+    url: str
+    size: int
+    stamp: str
+    sha256: str = ""
+    """Empty until the file is hashed."""
+
+
+class CorpusFile(Record):
+    blob: Blob
+    reading: Reading
+    mask: Blob | None = None
+    index: Blob | None = None
+    """Megatron's `.idx`."""
+
+    @property
+    def blobs(self) -> list[Blob]:
+        return [blob for blob in (self.blob, self.mask, self.index) if blob]
+
+    @property
+    def tokens_key(self) -> str:
+        """Equal for files that yield the same documents, wherever they are, as long as they have no bad record."""
+        hashes = (blob.sha256 if blob else "" for blob in (self.blob, self.mask, self.index))
+        return digest_of([*hashes, _reading_key(self.reading)])
+
+    @property
+    def key(self) -> str:
+        return self.tokens_key + "+skip" * self.skips_bad_records
+
+    @property
+    def skips_bad_records(self) -> bool:
+        return self.reading.bad_records == "skip"
+
+    @property
+    def holds_tokens(self) -> bool:
+        return self.reading.format in TOKEN_FORMATS
+
+
+Files = tuple[CorpusFile, ...]
+
+
+@lru_cache
+def _reading_key(reading: Reading) -> str:
+    return digest_of(reading.model_dump(exclude_defaults=True, exclude={"bad_records"}))
+
+
+def in_packing_order(files: Files) -> list[CorpusFile]:
+    """By content, so that names make no difference."""
+    return sorted(files, key=lambda file: file.key)
+
+
+def some_names(names: list[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -1,0 +1,44 @@
+"""Lets runs that prepare in one store at the same time divide the work.
+
+A lease only saves effort. Where two runs do the same assignment after all, they publish the same pieces.
+"""
+
+import time
+
+from ..store import Store, digest_of
+
+LEASE_SECONDS = 60.0
+
+_RELEASED = b"released"
+
+
+class Leases:
+    def __init__(self, data: Store, run: str) -> None:
+        self._data = data
+        self._ours = digest_of(run).encode()  # so that a run takes back at once what it held when it was killed
+        self._renewed: dict[str, float] = {}
+        self._seen_released: set[str] = set()
+
+    def take(self, key: str) -> bool:
+        """After False, look in the store for the result before asking again."""
+        holder = self._data.create(path := f"leases/{key}", self._ours)
+        if holder == _RELEASED and key not in self._seen_released:
+            self._seen_released.add(key)
+            return False
+        if holder not in (self._ours, _RELEASED) and (self._data.age(path) or 0) < LEASE_SECONDS:
+            return False
+        self._renew(key)
+        return True
+
+    def keep(self) -> None:
+        for key, renewed in self._renewed.items():
+            if time.monotonic() - renewed > LEASE_SECONDS / 3:
+                self._renew(key)
+
+    def release(self, key: str) -> None:
+        del self._renewed[key]
+        self._data.write(f"leases/{key}", _RELEASED)
+
+    def _renew(self, key: str) -> None:
+        self._data.write(f"leases/{key}", self._ours)
+        self._renewed[key] = time.monotonic()

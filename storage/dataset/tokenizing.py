@@ -1,0 +1,113 @@
+"""Carries out an assignment: reads it, encodes it, and publishes the pieces."""
+
+import dataclasses
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from ...core.errors import BadInputError, MilepostError
+from ..corpus.documents import Tally
+from ..corpus.files import Blob
+from ..corpus.listing import find_files
+from ..corpus.reading import Item, read_file, tally_for
+from ..store import Store, urls
+from ..store.transfers import overlapped
+from ..tokenizer.tokenizer import Tokenizer
+from . import pieces
+from .assignments import Assignment, Errand
+from .encoding import encode_groups, in_batches, size_of
+from .pieces import Pieces, Span
+from .tokens import Tokens
+
+_SMALL_FILE_BYTES = 1 << 18
+
+
+class _ReadSpan(NamedTuple):
+    """A span that is read but not yet encoded."""
+
+    errand: Errand
+    number: int
+    items: list[Item]
+    size: int
+    tally: Tally
+    file_bytes: int
+
+    @property
+    def last(self) -> bool:
+        """A full span is never the last: an empty one follows if need be, so there is no need to read ahead."""
+        return self.size < pieces.SPAN_CHARACTERS
+
+
+def tokenize(data: Store, tokenizer: Tokenizer | None, assignment: Assignment, on_bytes: Callable[[int], None]) -> None:
+    """`on_bytes` hears of progress after each piece, and may raise to stop."""
+    store = Pieces(data, tokenizer.sha256 if tokenizer else None)
+
+    def make_piece(batch: list[_ReadSpan]) -> int:
+        if fresh := [read for read in batch if read.number not in read.errand.done]:
+            runs = encode_groups([(read.items, read.tally) for read in fresh], tokenizer)
+            store.publish([_span(read, len(run)) for read, run in zip(fresh, runs, strict=True)], Tokens.join(runs))
+        return sum(read.file_bytes for read in batch)
+
+    # Encoding releases the GIL, so the next piece is read while this one is encoded and uploaded.
+    for file_bytes in overlapped(make_piece, _fill_pieces(_read_all(assignment.errands)), at_once=2):
+        on_bytes(file_bytes)
+
+
+def _span(read: _ReadSpan, tokens: int) -> Span:
+    key, portion = read.errand.file.tokens_key, read.errand.portion
+    return Span(
+        file=key, portion=portion, number=read.number, last=read.last, tokens=tokens, skipped=read.tally.skipped
+    )
+
+
+def _read_all(errands: Sequence[Errand]) -> Iterator[_ReadSpan]:
+    """Small remote files are read several at a time, since their cost is the wait for each reply."""
+
+    def is_small_and_remote(errand: Errand) -> bool:
+        return errand.file.blob.size < _SMALL_FILE_BYTES and not urls.is_local(errand.file.blob.url)
+
+    for together, group in itertools.groupby(errands, is_small_and_remote):
+        for spans in overlapped(lambda errand: list(_read(errand)), group, 8) if together else map(_read, group):
+            yield from spans
+
+
+def _read(errand: Errand) -> Iterator[_ReadSpan]:
+    tally, left = tally_for(errand.file, errand.portion), errand.size
+    batches = in_batches(read_file(errand.file, tally, errand.portion), pieces.SPAN_CHARACTERS)
+    for number, items in enumerate(itertools.chain(batches, [[]])):
+        for blob in errand.file.blobs:
+            _require_unchanged(blob)
+        size = sum(map(size_of, items))
+        read = _ReadSpan(errand, number, items, size, dataclasses.replace(tally), file_bytes=left)
+        tally.skipped = Counter()  # the counts so far stay with that span
+        if read.last:
+            yield read
+            return
+        # How much text an archive holds is not known until its end.
+        yield (read := read._replace(file_bytes=min(left // 2, size)))
+        left -= read.file_bytes
+
+
+def _require_unchanged(blob: Blob) -> None:
+    """Spans are stored under the file's hash, so they must come from the bytes that were hashed."""
+    if [found[:3] for found in find_files(blob.url)] != [(blob.url, blob.size, blob.stamp)]:
+        raise BadInputError(
+            f"{blob.url} changed while it was being read.", "Wait until it is written in full, then run again."
+        )
+
+
+def _fill_pieces(spans: Iterator[_ReadSpan]) -> Iterator[list[_ReadSpan]]:
+    batch, size = [], 0
+    try:
+        for span in spans:
+            batch.append(span)
+            if (size := size + span.size) >= pieces.SPAN_CHARACTERS:
+                yield batch
+                batch, size = [], 0
+    except MilepostError:
+        if batch:
+            yield batch  # the files before a bad one are still worth keeping
+        raise
+    if batch:
+        yield batch
