@@ -83,4 +83,7 @@ def show_fields(fields: Mapping[str, object]) -> None:
 
 
 def show_error(error: MilepostError) -> None:
-    print(printable(f"Error: {error}"), file=sys.stderr)
+    if _log.as_json:
+        _log.emit(logging.makeLogRecord({"levelname": "ERROR", "msg": str(error)}))
+    else:
+        print(printable(f"Error: {error}"), file=sys.stderr)

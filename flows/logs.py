@@ -1,11 +1,12 @@
 """Sends our log to Prefect's."""
 
+import contextvars
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from prefect import get_run_logger
-from prefect.exceptions import MissingContextError
+from prefect.context import FlowRunContext
 
 from ..core.errors import MilepostError
 from ..core.text import printable
@@ -22,16 +23,15 @@ def _without_expected_tracebacks(record: logging.LogRecord) -> bool:
 @contextmanager
 def logging_to_prefect() -> Iterator[None]:
     """Our log, the trainer's lines included, goes to the log of the task that is running."""
-    flow_logger = get_run_logger()
+    flow_context = contextvars.copy_context()
     for name in ("prefect.flow_runs", "prefect.task_runs"):
         logging.getLogger(name).addFilter(_without_expected_tracebacks)  # it stays: Prefect logs after we have left
 
     class Forward(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            logger = flow_logger
-            with suppress(MissingContextError):  # on a thread of our own
-                logger = get_run_logger()
-            logger.log(record.levelno, "%s", printable(record.getMessage()))
+            # A plain thread has no context, and so would send its lines to a server other than the flow's.
+            context = contextvars.copy_context() if FlowRunContext.get() else flow_context.copy()
+            context.run(lambda: get_run_logger().log(record.levelno, "%s", printable(record.getMessage())))
 
     ours, handler = logging.getLogger("milepost"), Forward()
     level, propagate = ours.level, ours.propagate

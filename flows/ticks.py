@@ -66,7 +66,7 @@ def _leave_if_not_needed(store: Store, request: Request) -> None:
 def _had_a_turn(store: Store, head: Head) -> bool:
     """Since this tick was due. Clocks that differ can cost or add one tick here, and nothing else."""
     flow_run = current_flow_run()
-    if not flow_run.auto_scheduled or not flow_run.expected_start_time:
+    if not schedules.schedule_of(flow_run) or not flow_run.expected_start_time:
         return False
     for read in filter(None, (read_entry(store, slot) for slot in reversed(range(head.next_slot)))):
         if read.entry.time <= flow_run.expected_start_time.timestamp():
@@ -80,7 +80,7 @@ def _switch_off(store: Store | None, reason: str) -> None:
     flow_run = current_flow_run()
     if not flow_run.deployment_id:
         return
-    own = flow_run.created_by.id if flow_run.created_by else None
+    own = schedules.schedule_of(flow_run)
     # After an outage, the next tick comes to the same conclusion.
     with suppress(PrefectUnavailableError), brief_client() as client:
         if schedules.switch_off(client, flow_run.deployment_id, store.url if store else None, own):

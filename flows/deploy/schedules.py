@@ -44,7 +44,7 @@ def switch_off(client: SyncPrefectClient, deployment_id: UUID, run: str | None, 
         client.update_deployment_schedule(deployment_id, schedule_id, active=False)
     # Prefect withdraws the ticks to come, but not those that are late.
     for tick in _due_ticks(client, deployment_id) if active else ():
-        if tick.created_by and tick.created_by.id in active:
+        if schedule_of(tick) in active:
             client.set_flow_run_state(tick.id, Completed(name=MISSED, message="The schedule was switched off."))
     return bool(active)
 
@@ -53,9 +53,14 @@ def drop_missed_ticks(client: SyncPrefectClient, deployment_id: UUID) -> None:
     """Of each schedule's ticks that no worker has taken, only the newest is left to run."""
     seen = set()
     for tick in _due_ticks(client, deployment_id):
-        if (schedule := tick.created_by and tick.created_by.id) in seen:
+        if (schedule := schedule_of(tick)) in seen:
             client.set_flow_run_state(tick.id, Completed(name=MISSED, message="A later tick is due."))
         seen.add(schedule)
+
+
+def schedule_of(flow_run: FlowRun) -> UUID | None:
+    """None if it was asked for by a person."""
+    return flow_run.created_by.id if flow_run.created_by and flow_run.created_by.type == "SCHEDULE" else None
 
 
 def _due_ticks(client: SyncPrefectClient, deployment_id: UUID) -> list[FlowRun]:
@@ -70,7 +75,7 @@ def _due_ticks(client: SyncPrefectClient, deployment_id: UUID) -> list[FlowRun]:
         flow_run_filter=due, sort=FlowRunSort.EXPECTED_START_TIME_DESC, limit=_PAGE, offset=len(found)
     ):
         found += page
-    return [flow_run for flow_run in found if flow_run.auto_scheduled]
+    return [flow_run for flow_run in found if schedule_of(flow_run)]
 
 
 def _run_of(schedule: DeploymentSchedule) -> str:

@@ -82,7 +82,7 @@ class Artifacts:
             if latest.samples:
                 yield "samples", _Content("markdown", f"Text generated at step {step:,}.", _samples(latest))
         if chunks != self._drawn[1] and (last or time.monotonic() - self._drawn[0] > _REDRAW_SECONDS):
-            yield "loss", _Content("image", f"The loss curve up to step {chunks[-1].step:,}.", self._draw(chunks))
+            yield "loss", _Content("markdown", f"The loss curve up to step {chunks[-1].step:,}.", self._draw(chunks))
             self._drawn = time.monotonic(), chunks
 
     def _draw(self, chunks: Sequence[Checkpoint]) -> str:
@@ -103,7 +103,8 @@ class Artifacts:
         if len((curve := validation.curve()).x):
             curves.draw(axes, curve, curves.COLOURS[1], label="validation loss", dots=True)
         axes.legend(frameon=False, loc="upper right")
-        return "data:image/png;base64," + base64.b64encode(curves.picture(axes, "png")).decode()
+        # In Markdown, since under an image artifact the UI prints its whole URL.
+        return f"![Loss by step](data:image/png;base64,{base64.b64encode(curves.picture(axes, 'png')).decode()})"
 
 
 def _describe(dataset: DatasetSummary) -> str:

@@ -1,0 +1,147 @@
+import gzip
+import json
+import random
+from unittest.mock import patch
+
+import pytest
+
+from milepost import api
+from milepost.api.planning import data_size as sizing
+from milepost.api.planning.store_check import check_store
+from milepost.core.config.contract import resolve
+from milepost.core.errors import OutOfMemoryError
+from milepost.model.training import hardware
+from milepost.model.training.optimizer import Optimizer
+from milepost.storage.store import open_store
+from milepost.tasks.control.checks import check
+from milepost.tasks.control.target import open_target
+from milepost.tasks.trainer import probe
+from support.runs import DOCUMENTS, files_of, write_config, write_jsonl
+
+SECRET = "s3://key:hunter2@bucket/run"
+
+
+@pytest.fixture
+def probe_here():
+    """Saves starting a process, where that is not what is tested."""
+    with patch.object(probe, "_in_child", lambda config, *_: probe.take_steps(config, hardware.detect(config))):
+        yield
+
+
+def test_plan_agrees_with_the_run_that_follows_and_creates_none(cli, tmp_path):
+    config = write_config(tmp_path, {"train.steps": None, "train.epochs": 0.1}, run="runs/first")
+    before = sorted(tmp_path.rglob("*"))
+    plan = cli("plan", config, "--json").json
+    assert sorted(tmp_path.rglob("*")) == before
+
+    status = api.train(config).status
+    assert plan["dataset_is_estimated"]
+    assert plan["dataset_tokens"] == pytest.approx(status.dataset.train_tokens, rel=0.05)
+    assert plan["steps"] == pytest.approx(status.step, abs=2)
+    # Embedding and head, then two blocks of attention, feed-forward and norms, then the last norm.
+    assert plan["parameters"] == 2 * 320 * 32 + 2 * (32 * (32 + 16 + 16 + 32) + 3 * 32 * 64 + 2 * 32 + 2 * 16) + 32
+    stored = sum(file.stat().st_size for file in (tmp_path / "runs/first/checkpoints").rglob("*.safetensors"))
+    assert plan["checkpoint_bytes"] == pytest.approx(stored, rel=0.05)
+    assert plan["peak_memory_bytes"] > plan["checkpoint_bytes"]
+    assert plan["seconds"] == pytest.approx(plan["tokens"] / plan["tokens_per_second"])
+
+
+def test_plan_of_a_run_is_exact_takes_optimizer_steps_and_changes_nothing(cli, probe_here, tmp_path, place):
+    status = api.train(write_config(tmp_path, run=place), stop_after_steps=10).status
+    (tmp_path / "corpus.jsonl").unlink()
+    before = files_of(place)
+    with patch.object(Optimizer, "step", autospec=True, side_effect=Optimizer.step) as step:
+        plan = api.plan(place, {"train.steps": 2000})
+    assert step.call_count >= 2
+    assert (plan.step, plan.steps, plan.tokens, plan.dataset_is_estimated) == (10, 2000, 256_000, False)
+    assert plan.dataset_tokens == status.dataset.train_tokens
+    assert plan.epochs == pytest.approx(256_000 / status.dataset.train_tokens, rel=0.01)
+    assert ["--amend" in plan.warnings[0], "passes over its data" in plan.warnings[1]] == [True, True]
+    assert "of which 10 are done" in cli("plan", place).out
+    assert files_of(place) == before
+
+
+@pytest.mark.parametrize("form", ["one file", "one compressed file", "many files"])
+def test_a_large_corpus_is_estimated_from_a_sample(tmp_path, monkeypatch, form):
+    monkeypatch.setattr(sizing, "SAMPLE_BYTES", 1 << 19)
+    monkeypatch.setattr(sizing, "_SMALLEST_START", 1 << 19)
+    monkeypatch.setattr(sizing, "_ENCODED_CHARACTERS", 1 << 15)
+    chance, words = random.Random(0), " ".join(DOCUMENTS).split()
+    texts = [" ".join(chance.choices(words, k=200)) for _ in range(12_000 if "compressed" in form else 2000)]
+    for number in range(count := 40 if form == "many files" else 1):
+        path = write_jsonl(tmp_path / f"text/{number}.jsonl", texts[number::count])
+    if "compressed" in form:
+        monkeypatch.setattr(sizing, "SAMPLE_BYTES", 2 << 20)
+        path.with_suffix(".jsonl.gz").write_bytes(gzip.compress(path.read_bytes(), 1))
+        path.unlink()
+    target = open_target(str(write_config(tmp_path, {"data.train": "text", "data.validation": 0})), {})
+    size = sizing.data_size(target, check(target, amend=False, keep_going=lambda: None))
+    assert size.part_tokens == [pytest.approx(sum(len(text.encode()) + 1 for text in texts), rel=0.1)]
+
+
+def test_the_store_check_tells_a_store_that_ignores_create_if_absent_and_leaves_nothing(tmp_path, bucket):
+    assert check_store(open_store(f"{bucket}/run")).exclusive
+    with patch("milepost.storage.store.folder.Folder.create", side_effect=NotImplementedError):
+        found = check_store(open_store(str(tmp_path / "runs/first")))
+    assert (found.writable, found.exclusive, "only_writer" in found.problem) == (True, False, True)
+    assert (files_of(bucket), list(tmp_path.iterdir())) == ({}, [])
+
+
+def test_a_step_that_cannot_fit_is_reported(tmp_path):
+    config = open_target(str(write_config(tmp_path, {"hardware.micro_batch_rows": 2})), {}).config
+    with pytest.raises(OutOfMemoryError, match="2 row"):
+        probe.measure(resolve(config, vocabulary=2**44, total_steps=40), None)  # beyond any address space
+
+
+def test_an_automatic_micro_batch_is_halved_until_it_fits(tmp_path):
+    config = open_target(str(write_config(tmp_path)), {}).config
+    with patch.object(probe, "_in_child", side_effect=[4, 2, "fits"]) as tries:
+        assert probe.measure(config, None) == "fits"
+    assert [call.args[2] for call in tries.call_args_list] == [None, 2, 1]
+
+
+@pytest.mark.parametrize("name", ["corpus.jsonl", "2024", "a: b #c, [d].jsonl", "null", "données.jsonl"])
+def test_init_writes_a_config_that_works_from_anywhere(cli, tmp_path, monkeypatch, name):
+    write_jsonl(tmp_path / "project" / name, DOCUMENTS)
+    monkeypatch.chdir(tmp_path)
+    written = cli("init", "project/first.yaml", "--data", f"project/{name}", "--tokens", "1M", "--size", "micro")
+    assert "milepost plan project/first.yaml" in written.out
+    assert {path.name for path in (tmp_path / "project").iterdir()} == {name, "first.yaml"}
+    moved = (tmp_path / "project").rename(tmp_path / "moved")
+    config = open_target(str(moved / "first.yaml"), {}).config
+    assert (config.run, config.data.train[0].path) == (str(moved / "runs/first"), str(moved / name))
+    assert (config.train.tokens, config.model.hidden) == (10**6, 384)
+
+
+def test_init_then_train(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(tmp_path / "a.jsonl", DOCUMENTS[:50])
+    write_jsonl(tmp_path / "b.jsonl", DOCUMENTS[50:])
+    assert cli("init", "--data", "a.jsonl", "b.jsonl", "--tokenizer", "bytes", "--steps", 1).code == 0
+    trained = cli("train", "config.yaml", "--set", "train.batch_tokens=256", "--json").json
+    assert (trained["state"], trained["dataset"]["documents"]) == ("complete", len(DOCUMENTS))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--size", "huge"],
+        ["--steps", "many"],
+        ["--steps", "1", "--epochs", "1"],
+        ["--data", "absent"],
+        ["--run", SECRET],
+    ],
+    ids=lambda options: options[0],
+)
+def test_init_refuses_bad_options(cli, tmp_path, monkeypatch, options):
+    monkeypatch.chdir(tmp_path)
+    result = cli("init", "--data", write_jsonl(tmp_path / "a.jsonl", DOCUMENTS), *options)
+    assert (result.code, "hunter2" in result.err, (tmp_path / "config.yaml").exists()) == (2, False, False)
+
+
+def test_init_replaces_a_file_only_when_told_to(cli, tmp_path):
+    config = write_config(tmp_path)
+    assert cli("init", config, "--data", tmp_path / "corpus.jsonl").code == 2
+    assert json.loads(config.read_text())["run"] == "run"
+    assert cli("init", config, "--data", tmp_path / "corpus.jsonl", "--force").code == 0
+    assert "epochs: 1" in config.read_text()

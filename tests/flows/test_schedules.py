@@ -1,0 +1,159 @@
+import threading
+from datetime import timedelta
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+from milepost import api, flows
+from milepost.core.errors import BusyError, DivergedError, StoreError
+from milepost.flows.deploy.turns import turn
+from milepost.tasks.control.job import hold
+from milepost.tasks.control.request import Request
+from support.flow_runs import ask, late_ticks, run_deployment, run_tick, schedules_of, take
+from support.processes import wait_until
+from support.runs import files_of, result_of, unbroken, write_config
+
+
+@pytest.fixture
+def scheduled(engine, tmp_path, run):
+    api.schedule(write_config(tmp_path, {"chunk.steps": 20}, run=run), cron="0 3 * * *", stop_after_chunks=1)
+    return run
+
+
+def is_on(run):
+    [schedule] = schedules_of(run)
+    return schedule.active
+
+
+def test_ticks_train_a_slice_each_and_the_last_ends_the_schedule(scheduled):
+    assert (run_tick(scheduled).name, api.status(scheduled).step, is_on(scheduled)) == ("Stopped", 20, True)
+    assert (run_tick(scheduled).name, is_on(scheduled)) == ("Completed", False)
+    assert result_of(scheduled) == unbroken()
+    with pytest.raises(api.BadInputError, match="is complete"):
+        api.schedule(scheduled)
+
+
+def test_a_tick_leaves_a_paused_run_alone(scheduled):
+    with pytest.raises(KeyboardInterrupt), hold(Request(target=scheduled)):
+        raise KeyboardInterrupt
+    before, state = files_of(scheduled), run_tick(scheduled)
+    assert (state.name, state.is_completed(), is_on(scheduled)) == ("RunPaused", True, True)
+    assert files_of(scheduled) == before
+
+
+def test_a_tick_leaves_a_live_run_alone(scheduled):
+    with hold(Request(target=scheduled)):
+        before, state = files_of(f"{scheduled}/ledger"), run_tick(scheduled)
+        assert files_of(f"{scheduled}/ledger") == before
+    assert (state.name, state.is_completed(), is_on(scheduled)) == ("RunBusy", True, True)
+
+
+@pytest.mark.parametrize(("error", "goes_on"), [(DivergedError("a", "b"), False), (StoreError("a", "b"), True)])
+def test_only_a_failure_that_will_not_pass_ends_the_schedule(scheduled, error, goes_on):
+    with patch("milepost.model.training.learner.Learner.step", side_effect=error):
+        assert run_tick(scheduled).is_failed()
+    assert is_on(scheduled) == goes_on
+    assert (run_tick(scheduled).name, api.status(scheduled).step) == (("Stopped", 20) if goes_on else ("RunFailed", 0))
+
+
+def test_ticks_that_no_worker_took_do_not_pile_into_work(scheduled):
+    ticks = late_ticks(scheduled, days=6)
+    run_tick(scheduled)
+    assert [ask("read_flow_run", tick.id).state_name for tick in ticks] == ["Missed"] * 5 + ["Scheduled"]
+    assert (take(flows.continue_run, ticks[-1]).name, api.status(scheduled).step) == ("Missed", 20)
+
+
+def test_switching_a_schedule_off_withdraws_its_late_ticks(scheduled):
+    [tick] = late_ticks(scheduled, days=1)
+    api.unschedule(scheduled)
+    assert ask("read_flow_run", tick.id).state_name == "Missed"
+
+
+def test_a_run_has_one_schedule_and_others_keep_theirs(engine, cli, tmp_path, run):
+    other = f"{run}-other"
+    api.schedule(write_config(tmp_path, run=other), cron="0 22 * * *", timezone="Europe/Paris")
+    config = write_config(tmp_path, run=run)
+    assert cli("schedule", config, "--json").json["time_limit"] == "27m"
+    assert "No worker is online" in cli("schedule", run, "--every", "2h", "--time-limit", "1h").out
+    [schedule] = schedules_of(run)
+    assert schedule.schedule.interval == timedelta(hours=2)
+    assert schedule.parameters == {"run": run, "time_limit": "1h", "stop_after_chunks": None}
+    assert cli("schedule", config, "--off").code == 0
+    assert (is_on(run), is_on(other)) == (False, True)
+
+
+def test_settings_given_to_schedule_reach_the_ticks(scheduled):
+    run_tick(scheduled)
+    api.schedule(scheduled, {"chunk.steps": 3}, cron="0 3 * * *", stop_after_chunks=1)
+    run_tick(scheduled)
+    assert api.status(scheduled).step == 23
+    with pytest.raises(api.BadInputError, match="seed"):
+        api.schedule(scheduled, {"seed": 1})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--every", "30"],
+        ["--every", "0s"],
+        ["--cron", "often"],
+        ["--cron", "0 0 31 2 *"],
+        ["--cron", "0 3 * * *", "--timezone", "Mars/Olympus"],
+        ["--every", "1h", "--cron", "0 3 * * *"],
+        ["--time-limit", "soon"],
+        ["--stop-after-chunks", "0"],
+        ["--off", "--every", "1h"],
+        ["--off"],
+    ],
+    ids=" ".join,
+)
+def test_a_bad_schedule_is_refused_before_a_run_is_made(prefect, cli, tmp_path, run, options):
+    assert cli("schedule", write_config(tmp_path, run=run), *options).code == 2
+    assert not Path(run).exists()
+
+
+@pytest.mark.parametrize("relative", [{"target": "config.yaml"}, {"overrides": {"run": "here"}}], ids=str)
+def test_a_deployment_refuses_a_path_in_the_workers_temporary_folder(scheduled, tmp_path, monkeypatch, relative):
+    monkeypatch.chdir(tmp_path)
+    state = run_deployment(flows.pretrain, **{"target": str(tmp_path / "config.yaml")} | relative)
+    assert state.is_failed()
+    assert "is a relative path" in state.message
+
+
+def test_a_tick_waits_for_the_run_that_has_the_devices(scheduled, caplog):
+    entered, steps = threading.Event(), []
+
+    def other_run():
+        with turn("/other", lambda: None):
+            entered.set()
+            wait_until(lambda: "Waiting for this machine's devices" in caplog.text)
+            steps.append(api.status(scheduled).step)
+
+    threading.Thread(target=other_run, daemon=True).start()
+    entered.wait()
+    assert run_tick(scheduled).name == "Stopped"
+    assert [*steps, api.status(scheduled).step] == [0, 20]
+
+
+def test_turns_come_in_order_and_a_run_queues_once(monkeypatch):
+    order, threads = [], []
+
+    def queue(run, waiting):
+        with turn(run, waiting.set):
+            order.append(run)
+
+    with turn("/a", lambda: None):
+        for run in ("/d", "/b", "/c"):
+            threads.append(threading.Thread(target=queue, args=(run, waiting := threading.Event())))
+            threads[-1].start()
+            waiting.wait()
+        for run in ("/a", "/b"):
+            with pytest.raises(BusyError), turn(run, lambda: None):
+                pass
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
+        with turn("/on-other-devices", pytest.fail):
+            assert order == []
+    for thread in threads:
+        thread.join()
+    assert order == ["/d", "/b", "/c"]
