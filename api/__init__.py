@@ -2,6 +2,7 @@
 
 from ..core.errors import BadInputError, BusyError, DamagedError, DivergedError, MilepostError, StoreError
 from ..core.records import DatasetSummary, Evaluation, StepRow
+from ..storage.run.state import Origin
 from ..storage.run.status import Status
 from ..tasks.control.request import Outcome
 from .branching import branch
@@ -30,6 +31,7 @@ __all__ = [
     "Evaluation",
     "Export",
     "MilepostError",
+    "Origin",
     "Outcome",
     "Report",
     "RunPlan",

@@ -40,11 +40,17 @@ def status(run: Run, /, *, as_json: Json = False) -> None:
             "validation loss": None if found.validation_loss is None else f"{found.validation_loss:.4f}",
             "checkpoints": ", ".join(map(str, found.checkpoints)),
             "weights": found.weights_sha256,
+            "lineage": "\n".join(map(_describe_origin, found.lineage)),
             **(describe_dataset(found.dataset) if found.dataset else {}),
             "machine": found.machine and f"{found.machine.device_name}, {found.machine.precision}",
             "time": ", ".join(spent),
         }
     )
+
+
+def _describe_origin(origin: api.Origin) -> str:
+    how = {"init": "weights of", "import": "imported from", "branch": "branched from"}[origin.kind]
+    return f"{how} {origin.source}" + (f" at step {origin.step:,}" if origin.kind != "init" else "")
 
 
 def describe_dataset(dataset: api.DatasetSummary) -> dict[str, str]:

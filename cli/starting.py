@@ -8,7 +8,7 @@ from cyclopts import Parameter
 from .. import api
 from ..core.config.loading import parse_overrides
 from ..core.units import format_bytes, format_count, format_duration
-from .options import Json, Set, Target
+from .options import Json, Set, Target, TrustCode
 from .output import say, show_fields, show_json
 
 
@@ -44,9 +44,9 @@ def init(
     say(f"Wrote {path}. Next:\n  milepost plan {shlex.quote(path)}\n  milepost train {shlex.quote(path)}")
 
 
-def plan(target: Target, /, *, settings: Set = None, as_json: Json = False) -> None:
+def plan(target: Target, /, *, settings: Set = None, trust_code: TrustCode = False, as_json: Json = False) -> None:
     """Measure the memory and time that a run will take, without starting it."""
-    found = api.plan(target, parse_overrides(settings or ()))
+    found = api.plan(target, parse_overrides(settings or ()), trust_code=trust_code)
     if as_json:
         show_json(found)
         return

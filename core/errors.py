@@ -59,6 +59,12 @@ class OutOfMemoryError(TrainerError):
     """The trainer ran out of memory."""
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """torch has no one class for it that covers the CPU and every device."""
+    signs = ("out of memory", "can't allocate memory", "RESOURCE_EXHAUSTED")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+
+
 def missing_extra(extra: str, purpose: str) -> BadInputError:
     return BadInputError(
         f"{purpose} needs Milepost's `{extra}` extra, which is not installed.",

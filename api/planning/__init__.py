@@ -9,6 +9,7 @@ from ...core.config.contract import resolve
 from ...core.records import Machine, Record
 from ...core.units import format_bytes
 from ...storage.run.state import RunState
+from ...tasks.control.request import Request
 from ...tasks.control.target import open_target
 from ..training import Path
 from .store_check import StoreCheck, check_store
@@ -38,7 +39,7 @@ class RunPlan(Record):
     warnings: tuple[str, ...]
 
 
-def plan(target: Path, overrides: Mapping[str, Any] | None = None) -> RunPlan:
+def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code: bool = False) -> RunPlan:
     """Takes a few real optimizer steps. It creates no run, and changes none."""
     from ...storage.dataset.order import continued, segment_of, total_steps
     from ...tasks.control.checks import check
@@ -46,14 +47,17 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None) -> RunPlan:
     from .data_size import data_size
 
     opened = open_target(os.fspath(target), overrides or {})
-    setup = check(opened, amend=True, keep_going=lambda: None)
+    setup = check(opened, Request(target=os.fspath(target), amend=True, trust_code=trust_code), lambda: None)
     config, state = setup.config, opened.head.state or RunState(config=setup.config)
     store = check_store(opened.store)
     data = data_size(opened, setup)
     earlier = state.plan.segments if state.plan and state.checkpoints else ()
     segments = continued(earlier, state.step, config, data.manifest or "estimate", data.part_tokens)
-    steps = total_steps(config, segments)
-    measured = measure(resolve(config, vocabulary=data.vocabulary, total_steps=steps), state.machine)
+    steps = total_steps(config, segments, state.step, data.words)
+    source = setup.network_source
+    if source is None and state.plan and state.plan.network_source:
+        source = opened.store.fetch(state.plan.network_source)
+    measured = measure(resolve(config, vocabulary=data.vocabulary, total_steps=steps), state.machine, source)
     last = segment_of(segments, steps)
     found = RunPlan(
         run=opened.store.url,
@@ -79,6 +83,8 @@ def _warnings(found: RunPlan, config: Config, stored: int) -> list[str]:
     warnings = [found.store.problem] if found.store.problem else []
     if found.epochs > _MANY_EPOCHS:
         warnings.append(f"The run passes over its data {found.epochs:,.1f} times. Watch the validation loss.")
+    if (ceiling := config.hardware.max_memory_gb) and found.peak_memory_bytes > ceiling * 1e9:
+        warnings.append(f"A step takes more memory than hardware.max_memory_gb ({ceiling:g}) allows.")
     keep = config.keep
     kept = keep.last + keep.best + len(keep.milestones) + (found.steps // keep.every_steps if keep.every_steps else 0)
     needed = (kept + 2 - stored) * found.checkpoint_bytes  # one on its way in, and one on its way out

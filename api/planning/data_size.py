@@ -13,6 +13,8 @@ from ...storage.corpus.reading import Item, read_file, tally_for
 from ...storage.corpus.streams import open_raw
 from ...storage.dataset.encoding import encode, size_of
 from ...storage.dataset.manifest import Dataset, manifest_path
+from ...storage.dataset.tokens import Tokens
+from ...storage.dataset.words import WordCounter
 from ...storage.run import layout
 from ...storage.store import urls
 from ...storage.tokenizer.bpe import train_bpe
@@ -30,9 +32,16 @@ _STREAMS = ("text", "json", "jsonl", "csv", "tsv", "bin")
 
 class DataSize(NamedTuple):
     part_tokens: list[int]
+    words: int | None
     vocabulary: int
     manifest: str | None
     """None for an estimate."""
+
+
+class _Count(NamedTuple):
+    tokens: float
+    words: float
+    largest_id: int
 
 
 def data_size(target: Target, setup: Setup) -> DataSize:
@@ -42,22 +51,25 @@ def data_size(target: Target, setup: Setup) -> DataSize:
         tokenizer = tokenizer or (Tokenizer.fetch(data, plan.tokenizer) if plan.tokenizer else None)
         path = manifest_path(corpus, tokenizer.sha256 if tokenizer else None, config.data.validation_share)
         if dataset := data.read_record(path, Dataset):
-            return DataSize([part.tokens for part in dataset.train], dataset.vocabulary, path)
+            return DataSize([part.tokens for part in dataset.train], dataset.train_words, dataset.vocabulary, path)
     with tempfile.TemporaryDirectory() as folder:
         samples = [_sample(part, Path(folder, str(number))) for number, part in enumerate(corpus.train)]
         if not tokenizer and isinstance(config.tokenizer, TrainedTokenizer) and not _holds_tokens(corpus):
             tokenizer = train_bpe(
                 [file for part in corpus.train for file in part], config.tokenizer.vocab_size, lambda: None
             )
+        counter = WordCounter(tokenizer.spellings) if tokenizer else None
         counts = [
-            [_count(*file, tokenizer, _ENCODED_CHARACTERS // len(sample)) for file in sample] for sample in samples
+            [_count(*file, tokenizer, counter, _ENCODED_CHARACTERS // len(sample)) for file in sample] for sample in samples
         ]
-    part_tokens = []
+    part_tokens, words = [], 0.0
     for part, sample, counted in zip(corpus.train, samples, counts, strict=True):
         scale = sum(file.blob.size for file in part) / max(1, sum(file.blob.size for file, _ in sample))
-        part_tokens.append(round(sum(tokens for tokens, _ in counted) * scale * (1 - config.data.validation_share)))
-    largest_id = max(largest for counted in counts for _, largest in counted)
-    return DataSize(part_tokens, tokenizer.vocabulary if tokenizer else 1 + largest_id, None)
+        scale *= 1 - config.data.validation_share
+        part_tokens.append(round(sum(count.tokens for count in counted) * scale))
+        words += sum(count.words for count in counted) * scale
+    largest_id = max(count.largest_id for counted in counts for count in counted)
+    return DataSize(part_tokens, round(words) or None, tokenizer.vocabulary if tokenizer else 1 + largest_id, None)
 
 
 def _holds_tokens(corpus: Corpus) -> bool:
@@ -90,8 +102,8 @@ def _items(file: CorpusFile, cut: bool) -> Iterator[Item]:
         yield from read_file(file, tally_for(file))
 
 
-def _count(file: CorpusFile, cut: bool, tokenizer: Tokenizer | None, most_characters: int) -> tuple[float, int]:
-    """Its tokens and its largest id. Beyond `most_characters`, text is only measured."""
+def _count(file: CorpusFile, cut: bool, tokenizer: Tokenizer | None, counter: WordCounter | None, most_characters: int) -> _Count:
+    """Beyond `most_characters`, text is only measured."""
     encoded, characters, rest = [], 0, 0
     for item in _items(file, cut):
         if characters < most_characters:
@@ -99,5 +111,7 @@ def _count(file: CorpusFile, cut: bool, tokenizer: Tokenizer | None, most_charac
             characters += size_of(item)
         else:
             rest += size_of(item)
-    runs = [(len(run), int(run.ids.max(initial=0))) for run in encode(encoded, tokenizer, tally_for(file))]
-    return sum(tokens for tokens, _ in runs) * (1 + rest / max(1, characters)), max((top for _, top in runs), default=0)
+    ids = Tokens.join(list(encode(encoded, tokenizer, tally_for(file)))).ids
+    words = counter.count(ids, continued=False) if counter else 0
+    scale = 1 + rest / max(1, characters)
+    return _Count(len(ids) * scale, words * scale, int(ids.max(initial=0)))

@@ -26,6 +26,12 @@ class Dataset(Record):
     def shards(self) -> list[StoredFile]:
         return [shard for stream in self.train + self.validation for shard in stream.shards]
 
+    @property
+    def train_words(self) -> int | None:
+        """None if some of the tokens were made elsewhere."""
+        counts = [part.words for part in self.train]
+        return None if None in counts else sum(filter(None, counts))
+
     def missing_shards(self, data: Store) -> list[StoredFile]:
         present = {f"{SHARD_FOLDER}/{name}" for name in data.names(SHARD_FOLDER)}
         return [shard for shard in self.shards if shard.path not in present]

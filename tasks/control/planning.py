@@ -10,8 +10,7 @@ from ...storage.run.state import Plan
 
 def planned(config: Config, plan: Plan, step: int, manifest: str, dataset: Dataset) -> tuple[Config, Plan]:
     """The config with its defaults resolved, and `plan` with the steps after `step` laid out anew."""
-    part_tokens, part_words = [part.tokens for part in dataset.train], [part.words for part in dataset.train]
-    words = None if None in part_words else sum(filter(None, part_words))
+    part_tokens, words = [part.tokens for part in dataset.train], dataset.train_words
     segments = continued(plan.segments, step, config, manifest, part_tokens)
     total = total_steps(config, segments, step, words)
     require_future(total, step)

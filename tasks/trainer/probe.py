@@ -11,7 +11,7 @@ import time
 from multiprocessing.connection import Connection
 
 from ...core.config import Config
-from ...core.errors import MilepostError, OutOfMemoryError, TrainerError
+from ...core.errors import MilepostError, OutOfMemoryError, TrainerError, is_out_of_memory
 from ...core.records import Machine, Record
 from ..control.children import die_with_parent, spawn
 
@@ -30,10 +30,10 @@ class Measurement(Record):
     """Of a whole batch. Passes beyond the second are not run, but counted at the measured rate."""
 
 
-def measure(config: Config, previous: Machine | None) -> Measurement:
-    """As in training, an `auto` micro-batch is halved until it fits."""
+def measure(config: Config, previous: Machine | None, source: bytes | None = None) -> Measurement:
+    """As in training, an `auto` micro-batch is halved until it fits. `source` is that of `model.factory`."""
     rows = None
-    while isinstance(result := _in_child(config, previous, rows), int):
+    while isinstance(result := _in_child(config, previous, rows, source), int):
         if config.hardware.micro_batch_rows != "auto" or result == 1:
             raise OutOfMemoryError(
                 f"A step does not fit in this machine's memory, with {result} row(s) a pass.",
@@ -43,7 +43,7 @@ def measure(config: Config, previous: Machine | None) -> Measurement:
     return result
 
 
-def _in_child(config: Config, previous: Machine | None, rows: int | None) -> Measurement | int:
+def _in_child(config: Config, previous: Machine | None, rows: int | None, source: bytes | None) -> Measurement | int:
     """A number is the rows a pass with which memory ran out."""
     ours, theirs = socket.socketpair()
     with theirs:
@@ -51,7 +51,7 @@ def _in_child(config: Config, previous: Machine | None, rows: int | None) -> Mea
     tried = None
     try:
         with Connection(ours.detach()) as connection:
-            connection.send((config, previous, rows))
+            connection.send((config, previous, rows, source))
             while isinstance(reply := connection.recv(), Machine):
                 tried = reply.micro_batch_rows
     except (EOFError, ConnectionError):
@@ -67,32 +67,31 @@ def _in_child(config: Config, previous: Machine | None, rows: int | None) -> Mea
     return reply
 
 
-def take_steps(config: Config, machine: Machine) -> Measurement:
+def take_steps(config: Config, machine: Machine, source: bytes | None = None) -> Measurement:
     import numpy as np
 
     from ...model.training import hardware
     from ...model.training.learner import Learner
 
     hardware.configure(machine)
-    learner = Learner(config, machine)
+    learner = Learner(config, machine, source=source)
     learner.initialise()
-    count = min(config.train.batch_rows, _PASSES * machine.micro_batch_rows)
+    batch_rows = config.train.batch_tokens // machine.seq_len  # at the longest length, which takes the most memory
+    count = min(batch_rows, _PASSES * machine.micro_batch_rows)
     started = time.perf_counter()
     seconds: list[float] = []
     passes: list[float] = []
     for step in range(1, _STEPS + 1):
-        rows = np.random.default_rng(step).integers(
-            config.model.vocab_size or 1, size=(count, config.train.seq_len + 1)
-        )
+        rows = np.random.default_rng(step).integers(config.model.vocab_size or 1, size=(count, machine.seq_len + 1))
         targets, before = rows[:, 1:].copy(), time.perf_counter()
         learner.step(step, _STEPS, rows, targets, np.zeros_like(targets), on_pass=lambda: passes.append(_now(machine)))
-        seconds.append((passes[-1] - before) * config.train.batch_rows / count + _now(machine) - passes[-1])
+        seconds.append((passes[-1] - before) * batch_rows / count + _now(machine) - passes[-1])
         if step > 1 and time.perf_counter() - started > _ENOUGH_SECONDS:
             break
     tensors = [*learner.weights.values(), *learner.optimizer.state.values()]
     return Measurement(
         machine=machine,
-        parameters=sum(weight.numel() for weight in learner.weights.values()),
+        parameters=learner.parameters,
         checkpoint_bytes=sum(tensor.numel() * tensor.element_size() for tensor in tensors),
         peak_memory_bytes=hardware.peak_memory_bytes(machine.device),
         step_seconds=statistics.median(seconds[1:]),  # the first pays for compiling and for first allocations
@@ -113,15 +112,15 @@ def main() -> None:
     from ...model.training import hardware
 
     connection = Connection(int(sys.argv[1]))
-    config, previous, rows = connection.recv()
+    config, previous, rows, source = connection.recv()
     try:
         machine = hardware.detect(config, previous)
         connection.send(machine := machine.replace(micro_batch_rows=rows or machine.micro_batch_rows))
-        connection.send(take_steps(config, machine))
+        connection.send(take_steps(config, machine, source))
     except MilepostError as error:
         connection.send(error)
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not any(text in str(error) for text in ("out of memory", "allocate")):
+        if not is_out_of_memory(error):
             raise
         connection.send(machine.micro_batch_rows)
 

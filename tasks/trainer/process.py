@@ -10,11 +10,7 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
-from ...core.errors import (
-    MilepostError,
-    OutOfMemoryError,
-    TrainerError,
-)
+from ...core.errors import MilepostError, OutOfMemoryError, TrainerError, is_out_of_memory
 from ..control.children import WARNINGS, die_with_parent
 from .protocol import SHARED_ERRORS, Halt, Note, Quit, Reply, Request
 
@@ -82,7 +78,7 @@ def serve(receive: Callable[[], Request | Quit], send: Callable[[object], None],
 def _expected(error: Exception) -> MilepostError:
     if isinstance(error, MilepostError):
         return error
-    if isinstance(error, MemoryError) or any(text in str(error) for text in ("out of memory", "can't allocate memory")):
+    if is_out_of_memory(error):
         return OutOfMemoryError(
             f"The trainer ran out of memory: {str(error).partition('. ')[0]}",
             "Lower hardware.micro_batch_rows or train.seq_len, or use a machine with more memory.",

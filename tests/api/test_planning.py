@@ -1,6 +1,8 @@
 import gzip
 import json
 import random
+import shutil
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -14,6 +16,7 @@ from milepost.model.training import hardware
 from milepost.model.training.optimizer import Optimizer
 from milepost.storage.store import open_store
 from milepost.tasks.control.checks import check
+from milepost.tasks.control.request import Request
 from milepost.tasks.control.target import open_target
 from milepost.tasks.trainer import probe
 from support.runs import DOCUMENTS, files_of, write_config, write_jsonl
@@ -24,7 +27,11 @@ SECRET = "s3://key:hunter2@bucket/run"
 @pytest.fixture
 def probe_here():
     """Saves starting a process, where that is not what is tested."""
-    with patch.object(probe, "_in_child", lambda config, *_: probe.take_steps(config, hardware.detect(config))):
+
+    def here(config, previous, rows, source):
+        return probe.take_steps(config, hardware.detect(config), source)
+
+    with patch.object(probe, "_in_child", here):
         yield
 
 
@@ -61,6 +68,23 @@ def test_plan_of_a_run_is_exact_takes_optimizer_steps_and_changes_nothing(cli, p
     assert files_of(place) == before
 
 
+def test_plan_counts_words_and_measures_the_longest_rows(quick, probe_here, tmp_path):
+    lengths = {"train.seq_len_schedule": [{"seq_len": 64, "after_steps": 5}], "hardware.max_memory_gb": 0.001}
+    config = write_config(tmp_path, {"train.steps": None, "train.words": 600} | lengths)
+    plan = api.plan(config)
+    assert (plan.machine.seq_len, "max_memory_gb" in plan.warnings[0]) == (64, True)
+    assert plan.steps == pytest.approx(api.prepare(config).status.total_steps, abs=2)
+
+
+def test_plan_builds_a_users_network_and_from_a_store_only_on_trust(cli, probe_here, tmp_path):
+    shutil.copy(Path(__file__).parents[2] / "examples/routed_ffn.py", tmp_path / "net.py")
+    config = write_config(tmp_path, {"model.factory": "net.py:build", "model.options": {"width": 16, "layers": 1}})
+    parameters = api.plan(config).parameters
+    assert f"{parameters:,} parameters" in cli("train", config, "--stop-after-steps", 1).err
+    assert cli("plan", tmp_path / "run").code == 2
+    assert cli("plan", tmp_path / "run", "--trust-code", "--json").json["parameters"] == parameters
+
+
 @pytest.mark.parametrize("form", ["one file", "one compressed file", "many files"])
 def test_a_large_corpus_is_estimated_from_a_sample(tmp_path, monkeypatch, form):
     monkeypatch.setattr(sizing, "SAMPLE_BYTES", 1 << 19)
@@ -75,7 +99,7 @@ def test_a_large_corpus_is_estimated_from_a_sample(tmp_path, monkeypatch, form):
         path.with_suffix(".jsonl.gz").write_bytes(gzip.compress(path.read_bytes(), 1))
         path.unlink()
     target = open_target(str(write_config(tmp_path, {"data.train": "text", "data.validation": 0})), {})
-    size = sizing.data_size(target, check(target, amend=False, keep_going=lambda: None))
+    size = sizing.data_size(target, check(target, Request(target=""), lambda: None))
     assert size.part_tokens == [pytest.approx(sum(len(text.encode()) + 1 for text in texts), rel=0.1)]
 
 

@@ -1,0 +1,76 @@
+"""How a very long run answers.
+
+    python benchmarks/ledger.py FOLDER_OR_S3_URL
+
+It trains one real chunk in a new folder under the URL, repeats that chunk's entries and metrics, and deletes it all.
+"""
+
+import json
+import secrets
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import cyclopts
+from measuring import MILEPOST, TINY, run_measured, write_config
+
+from milepost import api
+from milepost.storage.run import history, layout
+from milepost.storage.run.ledger import open_run
+from milepost.storage.run.writer import Writer
+from milepost.storage.store import Store, open_store
+
+
+def lengthen(store: Store, chunks: int, chunk_steps: int) -> None:
+    """Until it has `chunks`. Each gets a commit, an evaluation and a file of metrics, as in training."""
+    head, state = open_run(store)
+    writer, template, row = Writer(store, head), state.checkpoints[-1], next(api.metrics(store.url))
+    while (latest := writer.state.checkpoints[-1]).step < chunks * chunk_steps:
+        checkpoint_id, step = writer.new_checkpoint_id(), latest.step + chunk_steps
+        rows = [row.replace(step=number) for number in range(latest.step + 1, step + 1)]
+        metrics = history.save_rows(store, checkpoint_id, rows)
+        checkpoint = template.replace(id=checkpoint_id, parent=latest.id, step=step, metrics=metrics)
+        writer.commit(checkpoint, writer.state)
+        writer.append("evaluation", writer.state, checkpoint=checkpoint)
+
+
+def resume_seconds(url: str) -> float:
+    """From opening the store to knowing the newest checkpoint, in a new process."""
+    script = (
+        "import sys, time; from milepost.tasks.control.target import open_target; started = time.perf_counter();"
+        "open_target(sys.argv[1], {}).head.state.latest; print(time.perf_counter() - started)"
+    )
+    return float(subprocess.check_output([sys.executable, "-P", "-c", script, url]))
+
+
+def report(store: Store, rounds: int) -> None:
+    status = statistics.median(run_measured([*MILEPOST, "status", store.url]).seconds for _ in range(rounds))
+    resume = statistics.median(resume_seconds(store.url) for _ in range(rounds))
+    metrics = run_measured([*MILEPOST, "metrics", store.url, "--csv"], keep_output=False)
+    with tempfile.TemporaryDirectory() as folder:
+        page = json.loads(run_measured([*MILEPOST, "report", store.url, "-o", f"{folder}/page.html", "--json"]).output)
+    sizes = f"{api.status(store.url).step:,} | {len(store.names(layout.LEDGER)):,}"
+    streaming = f"{metrics.seconds:.0f} | {metrics.peak_bytes / 1e6:.0f}"
+    print(f"| {sizes} | {status:.2f} | {resume:.2f} | {streaming} | {page['size'] / 1e6:.2f} |", flush=True)
+
+
+def main(url: str, *, chunks: int = 6000, chunk_steps: int = 500, rounds: int = 5) -> None:
+    above, name = open_store(url, patience=60), secrets.token_hex(8)
+    store = open_store(f"{above.url}/{name}", patience=60)
+    settings = {"run": store.url, "train.steps": chunks * chunk_steps, "chunk.steps": chunk_steps}
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            run_measured([*MILEPOST, "train", write_config(Path(folder), TINY | settings), "--stop-after-chunks", 1])
+        print("| Steps | Entries | status, s | Resume point, s | metrics, s | metrics, peak MB | Report, MB |")
+        print("|---|---|---|---|---|---|---|")
+        for length in (chunks // 10, chunks):
+            lengthen(store, length, chunk_steps)
+            report(store, rounds)
+    finally:
+        above.delete_folder(name)
+
+
+if __name__ == "__main__":
+    cyclopts.run(main)

@@ -1,0 +1,66 @@
+"""What the benchmarks share: running a command under watch, and writing a config."""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
+
+import psutil
+
+from milepost.core.config.loading import nest
+
+MILEPOST = [sys.executable, "-P", "-m", "milepost.cli.main"]
+TINY = {
+    "tokenizer": "bytes",
+    "model": {"layers": 1, "hidden": 32, "heads": 2, "ffn": 64},
+    "train.seq_len": 32,
+    "train.batch_tokens": 32,
+    "evaluate.tokens": 32,
+}
+
+_SAMPLE_SECONDS = 0.05
+
+
+class Finished(NamedTuple):
+    seconds: float
+    peak_bytes: int
+    """Resident, of the command and all its descendants together."""
+    output: str
+    log: str
+
+
+def run_measured(command: Sequence[object], *, keep_output: bool = True) -> Finished:
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
+        started, peak = time.perf_counter(), 0
+        process = psutil.Popen(list(map(str, command)), stdout=output if keep_output else subprocess.DEVNULL, stderr=log)
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
+            time.sleep(_SAMPLE_SECONDS)
+        seconds = time.perf_counter() - started
+        output.seek(0)
+        log.seek(0)
+        if process.returncode:
+            sys.exit(f"{' '.join(map(str, command))} failed:\n{log.read()[-4000:]}")
+        return Finished(seconds, peak, output.read(), log.read())
+
+
+def write_config(folder: Path, settings: Mapping[str, Any]) -> Path:
+    """Unless the settings name others, the run is beside it and its text is Python's language reference."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "text.txt").write_text("\n".join(topics.values()), "utf-8")
+    settings = nest({"run": "run", "data.train": "text.txt", **settings})
+    (folder / "config.json").write_text(json.dumps(settings, default=str))
+    return folder / "config.json"
+
+
+def spread(values: Sequence[float], style: str = ".2f") -> str:
+    """The median, and the range."""
+    return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
