@@ -8,7 +8,7 @@ from ..core.config import Config
 from ..core.config.contract import differences, with_contract
 from ..core.config.loading import merge, nest, validate
 from ..core.errors import BadInputError
-from ..storage.run import layout
+from ..storage.run import history, layout
 from ..storage.run.checkpoints import Manifest, Reference, Saved, reading
 from ..storage.run.ledger import open_run
 from ..storage.run.state import Origin, RunState
@@ -43,12 +43,14 @@ def branch(
     parent, store = run_of(reference.run), open_store(os.fspath(new_run))
     if f"{store.url}/".startswith(f"{parent.url}/"):
         raise BadInputError(f"{store.url} is inside its parent.", "Give the branch a place of its own.")
-    parent_state = open_run(parent)[1]
+    head, parent_state = open_run(parent)
     given = anchored(nest(overrides or {}), None)
     data_given = given["data"] if isinstance(given.get("data"), dict) else {}
     new_corpus = {key: data_given.pop(key) for key in _CORPUS_KEYS if key in data_given}
 
     with reading(parent, chosen := reference.choose(parent_state)) as manifest:
+        if (after := history.state_after(parent, head, chosen)) and after.plan:
+            manifest = manifest.replace(config=after.config, plan=after.plan)
         stored = with_contract(parent_state.config, manifest.config)
         config = _changed(stored, merge(given, _annealing(manifest, anneal)), store.url, parent.url)
         _check_corpus(config, new_corpus)
@@ -96,7 +98,7 @@ def _changed(stored: Config, given: dict[str, Any], run: str, parent: str) -> Co
         "store" in given.get("data", {})
     ):
         raise _cannot_change(fixed)
-    settings = merge(stored.model_dump(mode="json"), given, resolved=True) | {"run": run}
+    settings: dict[str, Any] = merge(stored.model_dump(mode="json"), given, resolved=True) | {"run": run}
     if f"{stored.data.store}/".startswith(f"{parent}/"):
         settings["data"]["store"] = None
     config = validate(settings, "The branch's config")

@@ -182,7 +182,7 @@ def _register(request: Request) -> tuple[str, RunState]:
         with hold(request):
             pass  # the first tick prepares the data, on the worker
     elif target.given:
-        check(target, amend=False, keep_going=lambda: None)
+        check(target, request, keep_going=lambda: None)
         free = {"chunk", "hardware", "evaluate", "keep", "log"}
         if not state.checkpoints or target.config.model_dump(include=free) != state.config.model_dump(include=free):
             prepare(request.target, request.overrides)

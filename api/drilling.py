@@ -101,8 +101,10 @@ def _train(config: str, api_url: str, kill_after_step: int | None, delay: float)
         try:
             for line in process.stderr:
                 try:
-                    reached = json.loads(line).get("step", reached)
-                except (ValueError, AttributeError):
+                    record = json.loads(line)
+                    reached = record.get("step", reached)
+                    lines += [f"{record['message']}\n"] * (record["level"] == "error")
+                except (ValueError, AttributeError, KeyError):
                     lines.append(line)
                 if kill_after_step and reached >= kill_after_step and not killed:
                     time.sleep(delay)

@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -25,13 +26,13 @@ TINY = {
     "evaluate.tokens": 32,
 }
 
-_SAMPLE_SECONDS = 0.05
+_SAMPLE_SECONDS = 0.2
 
 
 class Finished(NamedTuple):
     seconds: float
     peak_bytes: int
-    """Resident, of the command and all its descendants together."""
+    """The sum of the peak resident memory of the command and of each descendant that lives at the same time."""
     output: str
     log: str
 
@@ -39,17 +40,28 @@ class Finished(NamedTuple):
 def run_measured(command: Sequence[object], *, keep_output: bool = True) -> Finished:
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
         started, peak = time.perf_counter(), 0
-        process = psutil.Popen(list(map(str, command)), stdout=output if keep_output else subprocess.DEVNULL, stderr=log)
-        while process.poll() is None:
-            with suppress(psutil.NoSuchProcess):
-                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
-            time.sleep(_SAMPLE_SECONDS)
+        process = psutil.Popen(
+            list(map(str, command)), stdout=output if keep_output else subprocess.DEVNULL, stderr=log
+        )
+        ended = threading.Event()
+        threading.Thread(target=lambda: (process.wait(), ended.set())).start()
+        while not ended.wait(_SAMPLE_SECONDS):
+            with suppress(psutil.NoSuchProcess, OSError):
+                peak = max(peak, sum(map(_peak_bytes, (process, *process.children(recursive=True)))))
         seconds = time.perf_counter() - started
         output.seek(0)
         log.seek(0)
         if process.returncode:
             sys.exit(f"{' '.join(map(str, command))} failed:\n{log.read()[-4000:]}")
         return Finished(seconds, peak, output.read(), log.read())
+
+
+def _peak_bytes(process: psutil.Process) -> int:
+    """Linux remembers a peak that falls between two samples."""
+    if sys.platform != "linux":
+        return process.memory_info().rss
+    peak = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()
+    return 1024 * int(peak[0]) if peak else 0
 
 
 def write_config(folder: Path, settings: Mapping[str, Any]) -> Path:

@@ -17,6 +17,7 @@ app = App(
     version=lambda: importlib.metadata.version("milepost"),
     default_parameter=Parameter(negative=()),
     result_action="return_value",
+    suppress_keyboard_interrupt=False,
 )
 _COMMANDS: dict[str, list[Callable[..., int | None]]] = {
     "Train": [training.demo, starting.init, starting.plan, training.prepare, training.train],

@@ -3,6 +3,7 @@
 import inspect
 import logging
 from contextlib import ExitStack
+from typing import Any
 
 from prefect.exceptions import CancelledRun, TerminationSignal
 from prefect.settings import (
@@ -21,7 +22,7 @@ from .pipeline import prepare, pretrain
 
 log = logging.getLogger(__name__)
 
-_IMPATIENT = {PREFECT_CLIENT_MAX_RETRIES: 1, PREFECT_API_REQUEST_TIMEOUT: 20}
+_IMPATIENT: dict[Any, int] = {PREFECT_CLIENT_MAX_RETRIES: 1, PREFECT_API_REQUEST_TIMEOUT: 20}
 
 
 def launch(job: Job) -> None:

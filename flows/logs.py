@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from prefect import get_run_logger
 from prefect.context import FlowRunContext
+from prefect.exceptions import CancelledRun
 
 from ..core.errors import MilepostError
 from ..core.text import printable
@@ -14,7 +15,7 @@ from ..tasks.control.stop import StoppedError
 
 
 def _without_expected_tracebacks(record: logging.LogRecord) -> bool:
-    if record.exc_info and isinstance(error := record.exc_info[1], MilepostError | StoppedError):
+    if record.exc_info and isinstance(error := record.exc_info[1], MilepostError | StoppedError | CancelledRun):
         text = f"Stopped: {error}." if isinstance(error, StoppedError) else printable(str(error))
         record.msg, record.args, record.exc_info = "%s", (text,), None
     return True

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from ...core.config import TrainedTokenizer
 from ...core.errors import BadInputError
-from ...storage.corpus.inventory import Corpus, CorpusFile, Files
+from ...storage.corpus.files import CorpusFile, Files
+from ...storage.corpus.inventory import Corpus
 from ...storage.corpus.reading import Item, read_file, tally_for
 from ...storage.corpus.streams import open_raw
 from ...storage.dataset.encoding import encode, size_of
@@ -60,7 +61,8 @@ def data_size(target: Target, setup: Setup) -> DataSize:
             )
         counter = WordCounter(tokenizer.spellings) if tokenizer else None
         counts = [
-            [_count(*file, tokenizer, counter, _ENCODED_CHARACTERS // len(sample)) for file in sample] for sample in samples
+            [_count(*file, tokenizer, counter, _ENCODED_CHARACTERS // len(sample)) for file in sample]
+            for sample in samples
         ]
     part_tokens, words = [], 0.0
     for part, sample, counted in zip(corpus.train, samples, counts, strict=True):
@@ -102,7 +104,9 @@ def _items(file: CorpusFile, cut: bool) -> Iterator[Item]:
         yield from read_file(file, tally_for(file))
 
 
-def _count(file: CorpusFile, cut: bool, tokenizer: Tokenizer | None, counter: WordCounter | None, most_characters: int) -> _Count:
+def _count(
+    file: CorpusFile, cut: bool, tokenizer: Tokenizer | None, counter: WordCounter | None, most_characters: int
+) -> _Count:
     """Beyond `most_characters`, text is only measured."""
     encoded, characters, rest = [], 0, 0
     for item in _items(file, cut):

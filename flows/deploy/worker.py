@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _QUERY_SECONDS = 2
 _TICK_SECONDS = 0.1
+_HOOKS = {"cancellation", "crashed"}  # Prefect runs these in short processes of their own, which end by themselves
 
 
 async def work(stopping: threading.Event, hurrying: threading.Event, on_ready: Callable[[], None]) -> None:
@@ -81,7 +82,7 @@ async def _end_flows(others: set[psutil.Process], hurrying: threading.Event) -> 
             with suppress(psutil.NoSuchProcess, ProcessLookupError):
                 if hurrying.is_set():
                     os.killpg(flow.pid, signal.SIGKILL)  # the worker gives each flow a process group
-                elif flow not in warned:
+                elif flow not in warned and not _HOOKS.intersection(flow.cmdline()):
                     if not warned:
                         log.info("Waiting for running flows to commit. Press Ctrl-C again to kill them.")
                     flow.terminate()

@@ -40,7 +40,7 @@ class Learner(Scorer):
         self._trained = [weight for weight in self._parameters.values() if weight.requires_grad]
         for block in self.blocks or [self.network]:
             if config.hardware.activation_checkpointing:
-                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)  # type: ignore[method-assign]
+                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
             if machine.compile:
                 block.compile(dynamic=False)
         self._parallel: Any = team.replicate(self.objective) if machine.parallel == "ddp" else self.objective

@@ -1,7 +1,7 @@
 """Decides which rule and rate each weight gets, and names the state that this keeps."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +40,7 @@ def roles_of(network: nn.Module, vocab_size: int | None) -> dict[str, Role]:
 
 def _rules(network: nn.Module, config: Config) -> dict[_Rule, dict[str, Tensor]]:
     settings, weights = config.train.optimizer, dict(network.named_parameters())
-    own_groups = getattr(network, "param_groups", list)()
+    own_groups: list[dict[str, Any]] = getattr(network, "param_groups", list)()
     chosen = {id(weight): group for group in own_groups for weight in group["params"]}
     rules: dict[_Rule, dict[str, Tensor]] = defaultdict(dict)
     for name, role in roles_of(network, config.model.vocab_size).items():

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ...core.config import Data, Source
+from ...core.config import Data, Reading, Source
 from ...core.errors import BadInputError
 from ...core.records import Record
 from ..store import urls
@@ -66,7 +66,7 @@ def survey(listing: Listing, known: Corpus | None = None) -> Corpus:
         return Blob(url=file.url, size=file.size, stamp=file.stamp, sha256=hashes.get(file[:3], ""))
 
     def part(sources: Sequence[Source]) -> Files:
-        once = {}  # a file that two sources of one part name is read once
+        once: dict[tuple[str, Reading], CorpusFile] = {}  # a file that two sources of one part name is read once
         for source in sources:
             files, strays = select(source, listing.found[source], blob)
             once |= {(file.blob.url, file.reading): file for file in files}

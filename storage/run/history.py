@@ -8,8 +8,8 @@ from ...core.records import Record, StepRow
 from ..store import Store, StoredFile, seal
 from ..store.transfers import overlapped
 from . import layout
-from .ledger import Head, Read, entries
-from .state import Checkpoint
+from .ledger import Head, Read, entries, read_entry
+from .state import Checkpoint, RunState
 
 
 class Metrics(Record):
@@ -41,6 +41,15 @@ def lineage(store: Store, head: Head, reads: Iterable[Read | None] | None = None
         chain.append(known[wanted])
         wanted = chain[-1].parent
     return chain[::-1]
+
+
+def state_after(store: Store, head: Head, checkpoint: Checkpoint) -> RunState | None:
+    """That under which the run went on from `checkpoint`, with whatever was amended or skipped there."""
+    if head.state and head.state.latest == checkpoint:
+        return head.state
+    successor = next(later for later in lineage(store, head) if later.parent == checkpoint.id)
+    read = read_entry(store, layout.slot_of(successor.id))
+    return read.entry.state if read else None
 
 
 def chunk_metrics(store: Store, chunks: Iterable[Checkpoint]) -> Iterator[Metrics]:

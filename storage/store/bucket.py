@@ -3,15 +3,17 @@
 Every object goes up in one request. There is never a multipart upload for a kill to leave behind.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
+from functools import lru_cache
 from typing import Any
 
 from botocore import exceptions as boto
 from s3fs import S3FileSystem
 
-from ...core.errors import BadInputError, StoreError
+from ...core.errors import BadInputError, MilepostError, StoreError
 from .backend import TransientError
 
 _CREDENTIALS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, and AWS_ENDPOINT_URL."
@@ -27,23 +29,30 @@ _MISCONFIGURED = (
 )
 
 
+@lru_cache(maxsize=4)
+def _client(_process: int, _settings: frozenset[tuple[str, str]]) -> S3FileSystem:
+    """Shared, since making one takes a quarter of a second. It survives neither a fork nor a change of settings."""
+    # The Store does the retrying, so that it knows when a create was sent twice.
+    client = S3FileSystem(
+        use_listings_cache=False,
+        skip_instance_cache=True,
+        config_kwargs={
+            "retries": {"total_max_attempts": 1},
+            "connect_timeout": 5,
+            "read_timeout": 60,
+            "max_pool_connections": 32,
+        },
+    )
+    client.retries = 1
+    return client
+
+
 class Bucket:
     def __init__(self, url: str) -> None:
         self._url = url
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
-        # The Store does the retrying, so that it knows when a create was sent twice.
-        self._s3 = S3FileSystem(
-            use_listings_cache=False,
-            skip_instance_cache=True,
-            config_kwargs={
-                "retries": {"total_max_attempts": 1},
-                "connect_timeout": 5,
-                "read_timeout": 60,
-                "max_pool_connections": 32,
-            },
-        )
-        self._s3.retries = 1
+        self._s3 = _client(os.getpid(), frozenset(item for item in os.environ.items() if item[0].startswith("AWS_")))
 
     def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
         with self._errors(path):
@@ -100,11 +109,14 @@ class Bucket:
         except Exception as error:
             # s3fs turns replies into OSErrors that differ between servers, so go by the reply itself.
             reply = error if isinstance(error, boto.ClientError) else error.__cause__
+            ours: Exception = TransientError(str(error) or type(error).__name__)
             if isinstance(reply, boto.ClientError):
-                raise self._translate(reply.response, path) from error
-            if isinstance(error, _MISCONFIGURED):
-                raise BadInputError(f"Cannot open {self._url}: {error}", _CREDENTIALS) from error
-            raise TransientError(str(error) or type(error).__name__) from error
+                ours = self._translate(reply.response, path)
+            elif isinstance(error, _MISCONFIGURED):
+                ours = BadInputError(f"Cannot open {self._url}: {error}", _CREDENTIALS)
+            if isinstance(ours, MilepostError):
+                _client.cache_clear()  # so that a mended credentials file is read
+            raise ours from error
 
     def _translate(self, response: Any, path: str) -> Exception:
         code = response.get("Error", {}).get("Code", "")

@@ -74,8 +74,8 @@ class Store:
 
     def creates_exclusively(self, probe: str) -> bool:
         """Some S3-compatible servers accept the create-if-absent header and ignore it."""
-        self.create(probe, b"first")
-        exclusive = self.create(probe, b"second") == b"first"
+        # A holder that is cleaning up may delete the probe between its two writes, but not every time.
+        exclusive = any(self.create(probe, b"first") == self.create(probe, b"second") for _ in range(3))
         self.delete(probe)
         return exclusive
 

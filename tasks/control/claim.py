@@ -74,9 +74,7 @@ def clean_up(writer: Writer) -> None:
     store = writer.store
     store.discard_partial_writes()
     for name in filter(layout.HEARTBEAT_NAME.fullmatch, store.names(layout.HEARTBEATS)):
-        # A young probe belongs to a starter that is still looking at it.
-        in_use = name.endswith(".probe") and (store.age(f"{layout.HEARTBEATS}/{name}") or 0) < liveness.SILENCE_SECONDS
-        if not name.startswith(writer.token) and not in_use:
+        if not name.startswith(writer.token):
             store.delete(f"{layout.HEARTBEATS}/{name}")
     writer.sweep()
 

@@ -24,6 +24,6 @@ def join() -> Team:
     store = None
     if listener := os.environ.get(LISTENER):
         port, ours = int(os.environ["MASTER_PORT"]), int(listener) if rank == 0 else None
-        store = dist.TCPStore("127.0.0.1", port, size, rank == 0, _PATIENCE, master_listen_fd=ours)
+        store = dist.TCPStore("127.0.0.1", port, size, rank == 0, _PATIENCE, master_listen_fd=ours)  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
     return Team(rank, size, int(os.environ["LOCAL_WORLD_SIZE"]))

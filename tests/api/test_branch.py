@@ -28,6 +28,13 @@ def test_a_branch_without_changes_repeats_its_parent_and_outlives_it(cli, parent
     assert f"{parent}" in cli("status", place).out
 
 
+def test_a_branch_follows_what_its_parent_amended_and_skipped_at_that_step(parent, tmp_path):
+    api.rollback(f"{parent}@30", skip_batches=2)
+    api.train(parent, {"train.optimizer.lr": 0.01}, amend=True)
+    api.branch(f"{parent}@30", tmp_path / "child")
+    assert api.train(tmp_path / "child").status.weights_sha256 == api.status(parent).weights_sha256
+
+
 def test_between_buckets_the_server_copies(quick, tmp_path, bucket):
     api.train(write_config(tmp_path, run=f"{bucket}/parent"), stop_after_steps=20)
     with patch.object(Bucket, "write", autospec=True, side_effect=Bucket.write) as write:

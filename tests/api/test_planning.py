@@ -78,7 +78,10 @@ def test_plan_counts_words_and_measures_the_longest_rows(quick, probe_here, tmp_
 
 def test_plan_builds_a_users_network_and_from_a_store_only_on_trust(cli, probe_here, tmp_path):
     shutil.copy(Path(__file__).parents[2] / "examples/routed_ffn.py", tmp_path / "net.py")
-    config = write_config(tmp_path, {"model.factory": "net.py:build", "model.options": {"width": 16, "layers": 1}})
+    config = write_config(
+        tmp_path,
+        {"model.factory": "net.py:build", "model.options": {"width": 16, "layers": 1, "heads": 2, "experts": 2}},
+    )
     parameters = api.plan(config).parameters
     assert f"{parameters:,} parameters" in cli("train", config, "--stop-after-steps", 1).err
     assert cli("plan", tmp_path / "run").code == 2

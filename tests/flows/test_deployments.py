@@ -107,7 +107,7 @@ def test_deploying_again_keeps_schedules(server, spawn, tmp_path, run):
 
 def test_silent_flow_runs_are_marked_crashed_but_only_ours(server):
     def fall_silent(tag):
-        flow_run = ask("create_flow_run", flows.prepare, {"target": "x"}, state=Running(), tags=[tag])
+        flow_run = ask("create_flow_run", flows.prepare, parameters={"target": "x"}, state=Running(), tags=[tag])
         resource = {"prefect.resource.id": f"prefect.flow-run.{flow_run.id}"}
         beat = Event(event="prefect.flow-run.heartbeat", resource=resource, related=tags_as_related_resources([tag]))
         httpx.post(f"{server}/events", json=[beat.model_dump(mode="json")], trust_env=False).raise_for_status()

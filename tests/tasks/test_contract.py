@@ -69,6 +69,12 @@ def test_new_defaults_do_not_change_a_run(config):
     assert result_of(config) == unbroken()
 
 
+def test_a_default_that_is_spelt_out_as_null_is_no_change(quick, tmp_path):
+    config = write_config(tmp_path, {"model.vocab_size": None, "train.schedule.warmup_steps": None})
+    api.train(config, stop_after_steps=2)
+    assert api.train(config, stop_after_steps=2).status.step == 4
+
+
 def test_a_run_without_a_checkpoint_takes_any_change(cli, tmp_path):
     config = write_config(tmp_path)
     assert cli("prepare", config, "--set", "model.layers=5", "--set", "train.seq_len=16", *NEW_RATE).code == 0

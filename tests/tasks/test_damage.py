@@ -51,13 +51,16 @@ def test_a_damaged_checkpoint_is_named_and_fallen_back_from(cli, run, harm, name
     found = cli("verify", run)
     assert (found.code, found.out.count(path)) == (1, 1)
     assert "Intact checkpoints: 14, 21." in found.out
-    assert cli("sample", run).code == 1
+    assert cli("sample", run).code == (0 if name == OPTIMIZER else 1)  # it reads only the weights
     assert "Rolled back to step 21" in cli("train", run).err
     assert result_of(run) == unbroken()
     assert cli("verify", run).code == 0
 
 
-def test_real_processes_get_past_a_flipped_byte_a_missing_file_and_a_damaged_entry(start, original, bucket):
+def test_real_processes_get_past_a_flipped_byte_a_missing_file_and_a_damaged_entry(start, tmp_path, bucket):
+    # Its last entry is lost, so its holder must be a process that is gone.
+    assert start("train", write_config(tmp_path, {"chunk.steps": 7}), "--stop-after-steps", 28).result().code == 0
+    original = tmp_path / "run"
     copy_files(original, bucket, keep=lambda path: path != ledger_paths(original)[2])
     half_copied = start("train", bucket).result()
     assert half_copied.code == 2

@@ -44,7 +44,7 @@ STEPS = {"train.steps": 12, "train.seq_len": 32, "train.schedule.warmup_steps": 
         ("any-hardware-135m", TEXT | STEPS | {"data.validation": 0.05}),
         ("controlled-experiment", TEXT | {"train.words": 900, "train.seq_len": 16, "train.batch_tokens": 512}),
         ("masked-finetune-500m", TOKENS | STEPS),
-        ("wsd-with-samples", TEXT | STEPS | {"evaluate.sample_tokens": 4}),
+        ("wsd-with-samples", TEXT | STEPS | {"evaluate.sample_tokens": 4, "data.validation": 0.2}),
         ("longer-context-stage", TOKENS | STEPS | {"train.seq_len": 64, "hardware.compile": False}),
         ("routed-ffn", STEPS | TEXT | {"model": {"options": {"width": 16, "layers": 1}}}),
     ],
