@@ -71,6 +71,7 @@ ShareOrSources = Annotated[
 
 class Data(Section):
     train: Sources
+    """A source, or a list of them. A source is a path, or a mapping of the keys in the next table."""
     validation: ShareOrSources = 0.01
     """The share of the training text to hold out, or sources of its own."""
     offset_tokens: CountOrZero = 0

@@ -30,6 +30,7 @@ class Model(Section):
     heads: Count
     kv_heads: Count
     ffn: Count
+    """The inner width of SwiGLU."""
     head_dim: Count | None = None
     """The width of a head. The default is `hidden` / `heads`."""
     vocab_size: Count | None = None
@@ -37,11 +38,14 @@ class Model(Section):
     qk_norm: bool = True
     """RMSNorm on each head's queries and keys."""
     tie_embeddings: bool = False
+    """The head shares the embedding's weights."""
     rope_theta: Positive = 10_000.0
     rope_scaling: RopeScaling | None = None
+    """Llama 3's, with the names that transformers uses."""
     attention_softcap: Positive | None = None
     """Squashes attention scores to this size with tanh. That rules out the fast attention kernels."""
     logit_softcap: Positive | None = None
+    """Squashes the logits likewise."""
     attention_gate: bool = False
     """A sigmoid gate on the attention's output."""
     norm_eps: Positive = 1e-5
@@ -100,16 +104,19 @@ class Optimizer(Section):
     name: Literal["muon", "adamw"] = "muon"
     """Muon trains the blocks' matrices, and leaves the embedding, head and norms to AdamW."""
     lr: Positive
+    """The peak rate. The default is 0.02 for Muon and 3e-4 for AdamW, so it needs `name`."""
     embedding_lr: Positive | None = None
-    """Null means `lr`."""
+    """The default is 0.1 under Muon. Null means `lr`."""
     head_lr: Positive | None = None
-    """Also for the norms, and for an embedding that is tied to the head. Null means `lr`."""
+    """Also for the norms, and for an embedding that is tied to the head. Under Muon 0.004; null means `lr`."""
     weight_decay: NonNegative
+    """The default is 0 for Muon and 0.1 for AdamW."""
     decay: Annotated[tuple[Role, ...], BeforeValidator(as_list)] = ("matrices",)
     """The weights that decay. `vectors` are norms and biases, and a tied embedding counts as the `head`."""
     momentum: BelowOne = 0.95
     """Muon's."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
+    """AdamW's, as is `eps`."""
     eps: Positive = 1e-8
 
     @model_validator(mode="before")
@@ -132,6 +139,7 @@ class Schedule(Section):
     warmup_steps: CountOrZero | None = None
     """The default is 2% of the run, and at most 1,000 steps."""
     warmup_ratio: Ratio | None = None
+    """A share of the run, in place of `warmup_steps`."""
     decay_ratio: Ratio = 0.6
     """For `wsd`, the share of the run over which the rate decays."""
     decay_shape: Literal["linear", "cosine"] = "linear"
@@ -168,6 +176,7 @@ class Average(Section):
 
 class Train(Section):
     steps: Count | None = None
+    """Give one of this and the next three."""
     tokens: Count | None = None
     """Rounded up to whole steps."""
     epochs: Positive | None = None
@@ -175,8 +184,9 @@ class Train(Section):
     words: Count | None = None
     """As many epochs as hold this many white-space-separated words."""
     seq_len: Count
+    """Tokens in a row. The default follows the model's width, as does that of `batch_tokens`."""
     seq_len_schedule: tuple[LengthStage, ...] = ()
-    """Later lengths. Tokens in a step stay the same."""
+    """A list of later lengths, each with `after_steps` or `after_epochs`. Tokens in a step stay the same."""
     batch_tokens: Count
     """Tokens in a step, over all devices."""
     optimizer: Optimizer = Field(default_factory=lambda: Optimizer.model_validate({}))

@@ -42,7 +42,9 @@ class Hardware(Section):
     micro_batch_rows: CountOrAuto = "auto"
     """Rows in one forward pass. Gradients accumulate up to `train.batch_tokens`."""
     compile: Annotated[bool | Literal["auto"], PlainValidator(_switch_or_auto)] = "auto"
+    """True or false. The default is to compile where the run is long enough to repay it."""
     activation_checkpointing: bool = False
+    """Saves memory by running each block's forward pass twice."""
     deterministic: bool = False
     """Use only kernels that repeat exactly. A GPU needs this for a bitwise resume, and it costs speed."""
     max_memory_gb: Positive | None = None
@@ -77,6 +79,7 @@ class Keep(Section):
     best: Annotated[CountOrZero, BeforeValidator(_count_or_switch)] = 0
     """How many checkpoints with the lowest validation loss to keep."""
     every_steps: Count | None = None
+    """Keeps every step that is a multiple of this."""
     milestones: Annotated[tuple[CountOrZero, ...], BeforeValidator(as_list)] = ()
     """Steps whose checkpoints are kept. 0 is the initial weights."""
     token_milestones: Annotated[tuple[Count, ...], BeforeValidator(as_list)] = ()
@@ -89,6 +92,7 @@ class Config(Section):
     run: Text
     """A folder, or `s3://bucket/prefix`."""
     seed: CountOrZero = 0
+    """For the initial weights, the data order and dropout."""
     data: Data
     tokenizer: TokenizerChoice
     """`bytes`, a Hugging Face name, a `tokenizer.json` or its folder, or `{vocab_size: N}` to train one."""

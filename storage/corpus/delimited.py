@@ -83,7 +83,8 @@ def _find_header(head: str, reading: Reading, url: str) -> _Table:
             if reading.text_field or max(above, default=0) < sum(map(bool, names)) or layout.fields == ("text",):
                 if sum(name.lower() == layout.fields[0].lower() for name in names) > 1:
                     raise BadInputError(f"{url} has several columns named {layout.fields[0]!r}.", "Rename all but one.")
-                spaced = all(row.partition(delimiter)[2].startswith(" ") for row in lines[index : index + 2] if row)
+                # A space on both sides of a name only pads that name.
+                spaced = line.count(f"{delimiter} ") >= max(1, len(names) - 1) and not line.endswith(" ")
                 return _Table(delimiter, index + 2, names, layout, spaced)
     names = re.split(f"[{_delimiters(reading)}]", next((line for line in lines if line.strip()), ""))
     raise no_text_field(url, names, reading.text_field, " If it has no header, set `text_column`, counted from 1.")

@@ -59,6 +59,7 @@ def follow() -> None:
 
 def serve(receive: Callable[[], Request | Quit], send: Callable[[object], None], halted: threading.Event) -> None:
     """The first process receives each request and passes it on. The others reply only with an error of their own."""
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP advises against a setting that exact resume needs
     from .joining import join  # torch takes seconds to import, and the parent may die meanwhile
     from .worker import Worker
 

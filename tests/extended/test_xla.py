@@ -40,7 +40,6 @@ def test_a_run_goes_from_the_cpu_to_xla_and_back(quick, on_xla, tmp_path, optimi
     )
     api.train(config)
     losses, expected = ([row[1] for row in rows] for _, rows in (result_of(config), unbroken(recipe)))
-    print(
-        f"\nThe losses differ from the CPU's by at most {max(abs(a - b) for a, b in zip(losses, expected, strict=True)):.1e}."
-    )
+    error = max(abs(ours - theirs) for ours, theirs in zip(losses, expected, strict=True))
+    print(f"\nThe losses differ from the CPU's by at most {error:.1e}.")
     assert losses == pytest.approx(expected, rel=2e-4)

@@ -7,6 +7,7 @@ import pytest
 
 from milepost import api
 from milepost.core.config import recipe
+from milepost.tasks.control.target import open_target
 from support.runs import DOCUMENTS, entries_of, files_of, result_of, unbroken, write_config, write_jsonl
 
 NEW_RATE = ("--set", "train.optimizer.name=muon", "--set", "train.optimizer.lr=0.01")
@@ -147,3 +148,8 @@ def test_a_config_as_windows_saves_it_reads_the_same(quick, tmp_path, encoding):
     config.write_text("\n".join(lines), encoding=encoding, newline="\r\n")
     api.train(config)
     assert result_of(config) == unbroken()
+
+
+@pytest.mark.parametrize("share", ["0.02", "2%"])
+def test_a_share_in_quotes_is_a_share_and_not_a_file(tmp_path, share):
+    assert open_target(str(write_config(tmp_path, {"data.validation": share})), {}).config.data.validation == 0.02

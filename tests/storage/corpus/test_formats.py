@@ -76,6 +76,10 @@ def test_content_counts_for_more_than_names(read, name, content):
     assert read(name, content) == (TEXTS, {})
 
 
+def test_the_space_after_a_delimiter_is_dropped_where_the_header_has_one(read):
+    assert read("mixed.csv", 'id, text\n1,"a, b"\n2, c\n') == (["a, b", "c"], {})
+
+
 def test_a_zstd_file_with_a_long_window_is_read(read):
     # A frame header that asks for a window of 2 GiB, then one block that is stored as it is.
     frame = b"\x28\xb5\x2f\xfd\x00" + bytes([21 << 3]) + (5 << 3 | 1).to_bytes(3, "little") + b"hello"
