@@ -54,7 +54,7 @@ def export(
         )
         evaluation = None if reference.which == "average" else chosen.evaluation
         texts: dict[str, Any] = {"README.md": model_card(target.name, manifest, evaluation, state.origins, raw=raw)}
-        texts |= _tokenizer_files(tokenizer, _context(manifest)) if tokenizer else {}
+        texts |= _tokenizer_files(tokenizer, _context(manifest), raw=raw) if tokenizer else {}
         if raw:
             texts["milepost.json"] = config.model.model_dump(mode="json")
             texts |= {"network.py": store.fetch(plan.network_source)} if plan.network_source else {}
@@ -129,9 +129,10 @@ def _write_weights(folder: pathlib.Path, tensors: Iterable[tuple[str, "Tensor"]]
     )
 
 
-def _tokenizer_files(tokenizer: "Tokenizer", context: int) -> dict[str, Any]:
+def _tokenizer_files(tokenizer: "Tokenizer", context: int, *, raw: bool) -> dict[str, Any]:
     """Set up to give our ids: no token is added at the start."""
     from ..storage.tokenizer.chat import PLAIN_TEMPLATE
+    from ..storage.tokenizer.conversion import sentencepiece_as_json
 
     record = tokenizer.record
     end = next(name for name, token in tokenizer.special_tokens.items() if token == tokenizer.end_of_text)
@@ -145,11 +146,12 @@ def _tokenizer_files(tokenizer: "Tokenizer", context: int) -> dict[str, Any]:
         "model_max_length": context,
         "chat_template": record.chat_template or PLAIN_TEMPLATE,
     }
+    definition = record.definition
     if record.kind == "sentencepiece":
-        settings |= {"tokenizer_class": "LlamaTokenizer", "legacy": False}
-        return {"tokenizer.model": base64.b64decode(record.definition), "tokenizer_config.json": settings}
-    definition = json.dumps(json.loads(record.definition) | {"post_processor": None}, ensure_ascii=False)
+        if raw:
+            return {"tokenizer.model": base64.b64decode(definition)}
+        definition = sentencepiece_as_json(base64.b64decode(definition))
     return {
-        "tokenizer.json": definition,
+        "tokenizer.json": json.dumps(json.loads(definition) | {"post_processor": None}, ensure_ascii=False),
         "tokenizer_config.json": settings | {"tokenizer_class": "PreTrainedTokenizerFast"},
     }

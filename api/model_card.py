@@ -4,6 +4,7 @@ import json
 import re
 
 from ..core.records import Evaluation
+from ..core.units import counted
 from ..storage.run.checkpoints import Manifest
 from ..storage.run.state import Origin
 from ..storage.store import urls
@@ -17,7 +18,7 @@ def model_card(
         "Steps": f"{manifest.step:,} of {manifest.plan.total_steps:,}",
         "Tokens trained on": f"{manifest.tokens:,}",
         "Corpus": ", ".join(_plain(urls.basename(source.path)) for source in config.data.train),
-        "Dataset": f"{dataset.documents:,} documents, {dataset.train_tokens:,} training tokens",
+        "Dataset": f"{counted(dataset.documents, 'document')}, {dataset.train_tokens:,} training tokens",
         "Dataset fingerprint": f"`{dataset.fingerprint}`",
         "Last trained on": f"{_plain(manifest.machine.device_name)}, {manifest.machine.precision}",
     }

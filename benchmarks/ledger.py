@@ -6,7 +6,6 @@ It trains one real chunk in a new folder under the URL, repeats that chunk's ent
 """
 
 import json
-import secrets
 import statistics
 import subprocess
 import sys
@@ -14,13 +13,13 @@ import tempfile
 from pathlib import Path
 
 import cyclopts
-from measuring import MILEPOST, TINY, run_measured, write_config
+from measuring import MILEPOST, TINY, run_measured, scratch, write_config
 
 from milepost import api
 from milepost.storage.run import history, layout
 from milepost.storage.run.ledger import open_run
 from milepost.storage.run.writer import Writer
-from milepost.storage.store import Store, open_store
+from milepost.storage.store import Store
 
 
 def lengthen(store: Store, chunks: int, chunk_steps: int) -> None:
@@ -57,19 +56,14 @@ def report(store: Store, rounds: int) -> None:
 
 
 def main(url: str, *, chunks: int = 6000, chunk_steps: int = 500, rounds: int = 5) -> None:
-    above, name = open_store(url, patience=60), secrets.token_hex(8)
-    store = open_store(f"{above.url}/{name}", patience=60)
-    settings = {"run": store.url, "train.steps": chunks * chunk_steps, "chunk.steps": chunk_steps}
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            run_measured([*MILEPOST, "train", write_config(Path(folder), TINY | settings), "--stop-after-chunks", 1])
+    with scratch(url) as store, tempfile.TemporaryDirectory() as folder:
+        settings = {"run": store.url, "train.steps": chunks * chunk_steps, "chunk.steps": chunk_steps}
+        run_measured([*MILEPOST, "train", write_config(Path(folder), TINY | settings), "--stop-after-chunks", 1])
         print("| Steps | Entries | status, s | Resume point, s | metrics, s | metrics, peak MB | Report, MB |")
         print("|---|---|---|---|---|---|---|")
         for length in (chunks // 10, chunks):
             lengthen(store, length, chunk_steps)
             report(store, rounds)
-    finally:
-        above.delete_folder(name)
 
 
 if __name__ == "__main__":

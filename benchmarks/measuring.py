@@ -1,21 +1,25 @@
 """What the benchmarks share: running a command under watch, and writing a config."""
 
 import json
+import os
+import secrets
 import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import psutil
 
 from milepost.core.config.loading import nest
+from milepost.storage.store import Store, open_store
 
 MILEPOST = [sys.executable, "-P", "-m", "milepost.cli.main"]
 TINY = {
@@ -71,6 +75,26 @@ def write_config(folder: Path, settings: Mapping[str, Any]) -> Path:
     settings = nest({"run": "run", "data.train": "text.txt", **settings})
     (folder / "config.json").write_text(json.dumps(settings, default=str))
     return folder / "config.json"
+
+
+@contextmanager
+def prefect_running() -> Iterator[None]:
+    """For this process and the commands that it starts."""
+    from milepost.flows.deploy.temporary import prefect_server
+
+    with prefect_server() as url, patch.dict(os.environ, PREFECT_API_URL=url):
+        yield
+
+
+@contextmanager
+def scratch(url: str) -> Iterator[Store]:
+    """A new folder under `url`, which is deleted afterwards. Prefect is running meanwhile."""
+    above, name = open_store(url, patience=60), secrets.token_hex(8)
+    try:
+        with prefect_running():
+            yield open_store(f"{above.url}/{name}", patience=60)
+    finally:
+        above.delete_folder(name)
 
 
 def spread(values: Sequence[float], style: str = ".2f") -> str:

@@ -19,13 +19,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from corpora import texts_of
 from cyclopts import App
 
-from milepost.core.config import Data
 from milepost.flows.deploy.temporary import prefect_server
-from milepost.storage.corpus.documents import Passage
-from milepost.storage.corpus.inventory import list_sources, survey
-from milepost.storage.corpus.reading import read_file, tally_for
 
 app = App(help=__doc__)
 
@@ -36,11 +33,6 @@ class Timing(NamedTuple):
     peak_bytes: int
     process_wall: float
     """With the start of Python, the imports and the flow."""
-
-
-def texts_of(source: Path) -> list[str]:
-    files = survey(list_sources(Data.model_validate({"train": str(source.absolute())}))).files
-    return [item.text for file in files for item in read_file(file, tally_for(file)) if isinstance(item, Passage)]
 
 
 @contextmanager

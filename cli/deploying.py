@@ -9,6 +9,7 @@ from cyclopts import Parameter
 from .. import api
 from ..core.config.loading import parse_overrides
 from ..core.errors import BadInputError
+from ..core.units import counted
 from .options import Json, Set, Target
 from .output import say, show_json
 
@@ -80,7 +81,7 @@ def schedule(
 
 def _describe(found: api.Schedule, timezone: str) -> None:
     when = f"now and every {found.every}" if found.every else f"at '{found.cron}' ({timezone})"
-    bounds = [found.time_limit, found.stop_after_chunks and f"{found.stop_after_chunks} chunk(s)"]
+    bounds = [found.time_limit, found.stop_after_chunks and counted(found.stop_after_chunks, "chunk")]
     say(f"{found.run} continues {when}, for up to {' or '.join(str(bound) for bound in bounds if bound)} each time.")
     if found.paused:
         say(

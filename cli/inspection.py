@@ -9,7 +9,7 @@ from cyclopts import Parameter
 
 from .. import api
 from ..core.errors import BadInputError
-from ..core.units import format_bytes, format_count, format_duration
+from ..core.units import counted, format_bytes, format_count, format_duration
 from .options import Json, Run
 from .output import say, show_fields, show_json
 
@@ -56,7 +56,7 @@ def _describe_origin(origin: api.Origin) -> str:
 def describe_dataset(dataset: api.DatasetSummary) -> dict[str, str]:
     return {
         "fingerprint": dataset.fingerprint,
-        "dataset": f"{dataset.documents:,} documents, {dataset.train_tokens:,} training "
+        "dataset": f"{counted(dataset.documents, 'document')}, {dataset.train_tokens:,} training "
         f"and {dataset.validation_tokens:,} validation tokens",
         "left out": ", ".join(f"{count:,} {what}" for what, count in dataset.skipped_by_reason.items()),
     }

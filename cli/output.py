@@ -58,7 +58,7 @@ def watching() -> Iterator[list[Subscriber]]:
 
                     from ..tasks.history.bars import progress_bar
 
-                    bars.append(stack.enter_context(progress_bar(Console(stderr=True))))
+                    bars.append(stack.enter_context(progress_bar(Console(stderr=True, soft_wrap=True))))
                     _log.addFilter(hide := lambda record: record.name != progress_log.name)
                     stack.callback(_log.removeFilter, hide)
             for bar in bars:

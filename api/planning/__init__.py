@@ -6,6 +6,7 @@ from typing import Any
 
 from ...core.config import Config
 from ...core.config.contract import resolve
+from ...core.config.recipe import LENGTH_KEYS
 from ...core.records import Machine, Record
 from ...core.units import format_bytes
 from ...storage.run.state import RunState
@@ -57,7 +58,9 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
     source = setup.network_source
     if source is None and state.plan and state.plan.network_source:
         source = opened.store.fetch(state.plan.network_source)
-    measured = measure(resolve(config, vocabulary=data.vocabulary, total_steps=steps), state.machine, source)
+    resolved = resolve(config, vocabulary=data.vocabulary, total_steps=steps)
+    in_steps = resolved.train.model_copy(update=dict.fromkeys(LENGTH_KEYS) | {"steps": steps})
+    measured = measure(resolved.model_copy(update={"train": in_steps}), state.machine, source)
     last = segment_of(segments, steps)
     found = RunPlan(
         run=opened.store.url,

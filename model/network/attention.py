@@ -9,6 +9,9 @@ from torch import Tensor, nn
 
 from ...core.config import Model
 
+# Stripes keep their probabilities for the backward pass, which takes memory that grows with the square of the length.
+_STRIPE, _LONGEST_IN_STRIPES = 128, 512
+
 
 class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
@@ -84,6 +87,8 @@ class Attention(nn.Module):
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, softcap: float | None) -> Tensor:
     causal = visible is None and q.shape[2] > 1
+    if causal and not softcap and q.is_cpu and q.shape[2] <= _LONGEST_IN_STRIPES:
+        return _attend_in_stripes(q, k, v)
     # On a GPU only the flash kernel shares key heads. The others would fall back to quadratic memory.
     if softcap or (not q.is_cpu and (visible is not None or q.dtype != torch.bfloat16)):
         k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], dim=1) for part in (k, v))
@@ -93,3 +98,17 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, softcap: fl
     if causal:
         visible = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).tril()
     return (scores if visible is None else scores.masked_fill(~visible, -math.inf)).softmax(-1).to(v.dtype) @ v
+
+
+def _attend_in_stripes(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Each stripe of queries meets only the keys up to its end. At these lengths torch's CPU kernel takes them all."""
+    group, scale = q.shape[1] // k.shape[1], q.shape[3] ** -0.5
+    k, v = k.flatten(0, 1), v.flatten(0, 1)
+    mixed, stop = [], 0
+    for stripe in q.reshape(-1, group, *q.shape[2:]).split(_STRIPE, dim=2):  # [rows * KV heads, group, stripe, width]
+        length = stripe.shape[2]
+        stop += length
+        future = q.new_full((length, stop), -math.inf).triu(stop - length + 1).repeat(group, 1)
+        scores = torch.baddbmm(future, stripe.flatten(1, 2), k[:, :stop].mT, alpha=scale)
+        mixed.append((scores.softmax(-1) @ v[:, :stop]).unflatten(1, (group, length)))
+    return torch.cat(mixed, dim=2).view(q.shape)

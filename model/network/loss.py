@@ -1,5 +1,7 @@
 """The head and cross-entropy, a few tokens at a time, so that the logits never exist all at once."""
 
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,17 +13,23 @@ from ...core.records import IGNORE
 _CPU_PIECE_TOKENS = 512
 _GPU_PIECE_LOGITS = 1 << 28
 
+_Score = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
 
 def capped(logits: Tensor, softcap: float | None) -> Tensor:
     return softcap * torch.tanh(logits.float() / softcap) if softcap else logits
 
 
-def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor, softcap: float | None = None) -> Tensor:
+def summed_loss(
+    hidden: Tensor, head: Tensor, targets: Tensor, softcap: float | None = None, *, compiled: bool = False
+) -> Tensor:
     """Nats over all targets. hidden: [tokens, width], head: [vocabulary, width], targets: [tokens]."""
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+    train = torch.is_grad_enabled()
+    score = partial(_compiled_cross_entropy() if compiled else _cross_entropy, softcap=softcap, train=train)
     with torch.autocast(device, enabled=False):
-        loss: Tensor = _HeadLoss.apply(hidden, head, targets, softcap, dtype, torch.is_grad_enabled())
+        loss: Tensor = _HeadLoss.apply(hidden, head, targets, score, dtype, train)
     return loss
 
 
@@ -30,15 +38,15 @@ class _HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, softcap: float | None, dtype: torch.dtype, train: bool
+        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, score: _Score, dtype: torch.dtype, train: bool
     ) -> Tensor:
         size = _CPU_PIECE_TOKENS if hidden.is_cpu else max(1, _GPU_PIECE_LOGITS // len(head))
-        weight = head.to(dtype)
+        weight = head.detach().to(dtype)
         total = hidden.new_zeros((), dtype=torch.float32)
         hidden_gradients = []
         head_gradient = torch.zeros_like(head) if train else head
         for piece, piece_targets in zip(hidden.to(dtype).split(size), targets.split(size), strict=True):
-            loss, logit_gradient = _cross_entropy(piece @ weight.T, piece_targets, softcap, train)
+            loss, logit_gradient = score(piece @ weight.T, piece_targets)
             total += loss
             if train:
                 hidden_gradients.append(logit_gradient @ weight)
@@ -46,6 +54,7 @@ class _HeadLoss(torch.autograd.Function):
                     head_gradient.addmm_(logit_gradient.T, piece)
                 else:
                     head_gradient += logit_gradient.T @ piece
+            del logit_gradient  # before the next piece's logits are made
         if train:
             ctx.gradients = torch.cat(hidden_gradients).to(hidden.dtype), head_gradient
         return total
@@ -66,7 +75,16 @@ def _cross_entropy(logits: Tensor, targets: Tensor, softcap: float | None, train
     loss = -(log_probabilities.gather(1, index) * counts).sum()
     if not train:
         return loss, logits
-    gradient = log_probabilities.exp_().mul_(counts).scatter_add_(1, index, -counts.float())
+    if torch.compiler.is_compiling():  # a scatter would keep the passes from fusing into one
+        is_target = torch.arange(logits.shape[1], device=logits.device) == index
+        gradient = (log_probabilities.exp() - is_target.float()) * counts
+    else:
+        gradient = log_probabilities.exp_().mul_(counts).scatter_add_(1, index, -counts.float())
     if softcap:
         gradient *= 1 - (scores / softcap) ** 2
     return loss, gradient.to(logits.dtype)
+
+
+@cache
+def _compiled_cross_entropy() -> Callable[..., tuple[Tensor, Tensor]]:
+    return torch.compile(_cross_entropy, dynamic=False)

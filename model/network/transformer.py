@@ -49,6 +49,7 @@ class Transformer(nn.Module):
         super().__init__()
         assert model.vocab_size
         self.model = model
+        self.compiles_loss = False
         self._dropout: Tensor | None = None
         # from_pretrained skips the default initialisation, which on the meta device imports the compiler.
         self.embedding = nn.Embedding.from_pretrained(torch.empty(model.vocab_size, model.hidden), freeze=False)
@@ -89,7 +90,9 @@ class Transformer(nn.Module):
         head = (self.head or self.embedding).weight
         if targets is None:
             return capped(F.linear(x, head), self.model.logit_softcap)
-        return summed_loss(x.flatten(0, 1), head, targets.flatten(), self.model.logit_softcap)
+        return summed_loss(
+            x.flatten(0, 1), head, targets.flatten(), self.model.logit_softcap, compiled=self.compiles_loss
+        )
 
     def initial_value(self, name: str, shape: torch.Size, seed: int) -> Tensor:
         """Drawn on the CPU from the seed and the name, so every machine starts from the same weights."""

@@ -4,6 +4,7 @@ import ctypes
 import importlib.metadata
 import importlib.util
 import logging
+import math
 import os
 import platform
 import resource
@@ -19,7 +20,7 @@ from ...core.code import code_sha256
 from ...core.config import Config, Hardware
 from ...core.errors import BadInputError, missing_extra
 from ...core.records import Machine, Precision
-from .cost import activation_bytes_per_token, state_bytes
+from .cost import activation_bytes_per_token, flops_per_token, state_bytes
 from .team import Team
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,9 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _DEFAULT_THREADS = torch.get_num_threads()
 _CPU_ACTIVATION_BYTES = 1 << 30
 _CPU_MICRO_BATCH_TOKENS = 4096
+_CPU_BF16_HIDDEN = 128
+# Compiling takes some 20 s, and saves a tenth or more. These are five minutes on two cores, or on a small GPU.
+_OPERATIONS_THAT_REPAY_COMPILING = {"cpu": 4e13, "cuda": 3e15}
 
 
 def choose_device(hardware: Hardware) -> str:
@@ -57,14 +61,14 @@ def _has_tpu() -> bool:
     return bool(importlib.util.find_spec("torch_xla")) and _xla().runtime.device_type() == "TPU"
 
 
-def detect(config: Config, previous: Machine | None = None, team: Team | None = None) -> Machine:
+def detect(config: Config, previous: Machine | None = None, team: Team | None = None, total_steps: int = 0) -> Machine:
     """On the hardware of `previous`, `auto` chooses what it chose then, which keeps a resume bitwise."""
     hardware, team, seq_len = config.hardware, team or Team(), max(config.train.seq_lens)
     device = choose_device(hardware)
     if team.size > 1 and device not in ("cpu", "cuda"):
         raise BadInputError(f"Several processes cannot train on {device}.", "Set hardware.processes to 1.")
     name = _device_name(device)
-    precision = _native_precision(device) if hardware.precision == "auto" else hardware.precision
+    precision = _native_precision(config, device) if hardware.precision == "auto" else hardware.precision
     same = previous if previous and (previous.device, previous.device_name) == (device, name) else None
     parallel = _parallel(config, device, team)
     rows = hardware.micro_batch_rows
@@ -76,9 +80,9 @@ def detect(config: Config, previous: Machine | None = None, team: Team | None = 
             parallel,
         )
         rows = same.micro_batch_rows if same and alike else _rows_that_fit(config, device, precision, team, parallel)
-    wants_compile = (
-        (same.compile if same else _compile_repays(config, device)) if hardware.compile == "auto" else hardware.compile
-    )
+    if (wants_compile := hardware.compile) == "auto":
+        total_tokens = total_steps * config.train.batch_tokens
+        wants_compile = same.compile if same else _compile_repays(config, device, total_tokens)
     return Machine(
         device=device,
         device_name=name,
@@ -102,10 +106,14 @@ def _device_name(device: str) -> str:
     return torch.cuda.get_device_name() if device == "cuda" else _processor()
 
 
-def _native_precision(device: str) -> Precision:
+def _native_precision(config: Config, device: str) -> Precision:
     if device == "cuda":
         # A T4 reports bf16 that it only emulates.
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    if device == "cpu":
+        # In a narrower network the conversions cost what the products save.
+        wide = not config.model.factory and config.model.hidden >= _CPU_BF16_HIDDEN
+        return "bf16" if wide and torch.cpu._is_avx512_bf16_supported() else "fp32"
     return "bf16" if device == "xla" and _has_tpu() else "fp32"
 
 
@@ -134,8 +142,12 @@ def _rows_that_fit(config: Config, device: str, precision: Precision, team: Team
     return -(-rows // passes)
 
 
-def _compile_repays(config: Config, device: str) -> bool:
-    return device == "cuda"
+def _compile_repays(config: Config, device: str, total_tokens: int) -> bool:
+    """By the whole run and never by what is left of it, so that a resume chooses the same."""
+    if config.model.factory:
+        return device == "cuda"  # its cost is unknown
+    operations = total_tokens * flops_per_token(config.model, config.train.seq_len)
+    return operations >= _OPERATIONS_THAT_REPAY_COMPILING.get(device, math.inf)
 
 
 def _can_compile(device: str) -> bool:

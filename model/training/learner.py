@@ -34,7 +34,7 @@ class Measured(NamedTuple):
 class Learner(Scorer):
     def __init__(self, config: Config, machine: Machine, team: Team = ALONE, source: bytes | None = None) -> None:
         super().__init__(config, machine, team, source)
-        muon_dtype = torch.bfloat16 if (machine.device, machine.precision) == ("cuda", "bf16") else torch.float32
+        muon_dtype = torch.bfloat16 if machine.precision == "bf16" else torch.float32
         self.optimizer = Optimizer(self.network, config, muon_dtype)
         self.carried = StepState()
         self._trained = [weight for weight in self._parameters.values() if weight.requires_grad]
@@ -43,6 +43,8 @@ class Learner(Scorer):
                 block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
             if machine.compile:
                 block.compile(dynamic=False)
+        if isinstance(self.network, Transformer):
+            self.network.compiles_loss = machine.compile
         self._parallel: Any = team.replicate(self.objective) if machine.parallel == "ddp" else self.objective
 
     @functools.cached_property

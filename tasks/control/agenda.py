@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ...core.config.contract import differences
 from ...core.errors import BadInputError, DamagedCheckpointError, OutOfMemoryError, TrainerError
 from ...core.records import Machine
+from ...core.units import counted
 from ...storage.run.rollback import fallen_back
 from ...storage.run.state import Checkpoint
 from ..trainer.protocol import Load, Loaded
@@ -78,7 +79,7 @@ def describe(loaded: Loaded) -> str:
     team = f" ({machine.processes} processes, {machine.parallel})" if machine.parallel else ""
     return (
         f"{loaded.parameters:,} parameters on {machine.device_name}{team}, in {machine.precision}, "
-        f"{machine.micro_batch_rows} rows a pass{', compiled' * machine.compile}."
+        f"{counted(machine.micro_batch_rows, 'row')} a pass{', compiled' * machine.compile}."
     )
 
 

@@ -13,7 +13,7 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 
 from ...core.records import DatasetSummary, Evaluation
 from ...core.text import printable
-from ...core.units import format_count
+from ...core.units import counted, format_count
 from ...storage.run.history import chunk_metrics
 from ...storage.run.state import Checkpoint, RunState
 from . import curves, names
@@ -65,7 +65,8 @@ class Artifacts:
         if not self._dataset or not state.plan:
             return
         # A flow run's page shows only the descriptions, so they carry the main figures.
-        summary = f"{self._dataset.documents:,} documents, {format_count(self._dataset.train_tokens)} training tokens."
+        documents, tokens = counted(self._dataset.documents, "document"), format_count(self._dataset.train_tokens)
+        summary = f"{documents}, {tokens} training tokens."
         yield "dataset", _Content("markdown", summary, _describe(self._dataset))
         step, total = max(state.step, 0 if last else self._live_step), state.plan.total_steps
         if not step:

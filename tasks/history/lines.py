@@ -3,7 +3,7 @@
 import logging
 import time
 
-from ...core.units import format_bytes, format_count, format_duration
+from ...core.units import counted, format_bytes, format_count, format_duration
 from .events import Advanced, Committed, Evaluated, Event, Prepared, Stepped
 from .pace import Pace
 
@@ -26,9 +26,9 @@ class ProgressLines:
             case Prepared(dataset):
                 skipped = "".join(f"; left out {count:,} {what}" for what, count in dataset.skipped_by_reason.items())
                 log.info(
-                    "Dataset %s: %s documents, %s training and %s validation tokens%s.",
+                    "Dataset %s: %s, %s training and %s validation tokens%s.",
                     dataset.fingerprint[:12],
-                    f"{dataset.documents:,}",
+                    counted(dataset.documents, "document"),
                     format_count(dataset.train_tokens),
                     format_count(dataset.validation_tokens),
                     skipped,

@@ -7,7 +7,7 @@ from ...core.config import Config, Data, Evaluate, Hardware
 from ...core.config.loading import validate_part
 from ...core.errors import BadInputError
 from ...core.records import Evaluation, Sampling
-from ...model.training.hardware import detect
+from ...model.training.hardware import choose_device, detect
 from ...model.training.scorer import Scorer
 from ...model.training.state import fill
 from ...storage.corpus.documents import SURROGATE
@@ -40,6 +40,8 @@ class Opened(NamedTuple):
 def open_checkpoint(reference: str, hardware: Mapping[str, Any] | None = None, trust_code: bool = False) -> Opened:
     """`hardware` describes this machine, so the run's own settings for it play no part."""
     here = validate_part(Hardware, {"compile": False, **(hardware or {})}, "hardware")
+    if here.precision == "auto" and choose_device(here) == "cpu":
+        here = here.model_copy(update={"precision": "fp32"})  # so that a score is the same on every CPU
     store, checkpoint = find_checkpoint(reference)
     with reading(store, checkpoint) as manifest:
         config, plan, source = manifest.config.model_copy(update={"hardware": here}), manifest.plan, None

@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from ...core.config import Config
 from ...core.errors import MilepostError, OutOfMemoryError, TrainerError, is_out_of_memory
 from ...core.records import Machine, Record
+from ...core.units import counted
 from ..control.children import die_with_parent, spawn
 
 _STEPS = 4
@@ -31,12 +32,15 @@ class Measurement(Record):
 
 
 def measure(config: Config, previous: Machine | None, source: bytes | None = None) -> Measurement:
-    """As in training, an `auto` micro-batch is halved until it fits. `source` is that of `model.factory`."""
+    """As in training, an `auto` micro-batch is halved until it fits. `source` is that of `model.factory`.
+
+    The config gives the run's length in steps.
+    """
     rows = None
     while isinstance(result := _in_child(config, previous, rows, source), int):
         if config.hardware.micro_batch_rows != "auto" or result == 1:
             raise OutOfMemoryError(
-                f"A step does not fit in this machine's memory, with {result} row(s) a pass.",
+                f"A step does not fit in this machine's memory, with {counted(result, 'row')} a pass.",
                 "Lower hardware.micro_batch_rows or train.seq_len, or choose a smaller model.",
             )
         rows = result // 2
@@ -114,7 +118,7 @@ def main() -> None:
     connection = Connection(int(sys.argv[1]))
     config, previous, rows, source = connection.recv()
     try:
-        machine = hardware.detect(config, previous)
+        machine = hardware.detect(config, previous, total_steps=config.train.steps or 0)
         connection.send(machine := machine.replace(micro_batch_rows=rows or machine.micro_batch_rows))
         connection.send(take_steps(config, machine, source))
     except MilepostError as error:

@@ -97,7 +97,7 @@ class Worker:
         store = open_store(config.run, config.chunk.outage_minutes * 60)
         data = layout.data_store(store, config)
         code = request.plan.network_source
-        machine = hardware.detect(config, request.previous, self._team)
+        machine = hardware.detect(config, request.previous, self._team, request.plan.total_steps)
         # Machines may differ, and all must cut the batch alike.
         machine = self._team.from_leader(machine.replace(network_sha256=code.sha256 if code else None))
         hardware.configure(machine)

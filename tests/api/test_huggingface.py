@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+import sentencepiece
 import torch
 import transformers
 
@@ -50,6 +51,25 @@ def test_an_export_gives_our_logits_and_ids_in_transformers(cli, tmp_path, monke
     card = (out / "README.md").read_text()
     assert f"{api.status(tmp_path / 'run').validation_loss:.4f}" in card
     assert str(tmp_path) not in card
+
+
+@pytest.mark.parametrize("model_type", ["unigram", "bpe"])
+@pytest.mark.parametrize("like_llama", [False, True])
+def test_an_exported_sentencepiece_model_gives_that_librarys_ids(quick, tmp_path, model_type, like_llama):
+    options = {"byte_fallback": True, "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(DOCUMENTS),
+        model_prefix=tmp_path / "pieces",
+        model_type=model_type,
+        vocab_size=500,
+        minloglevel=2,
+        **(options if like_llama else {}),
+    )
+    api.train(write_config(tmp_path, {"train.steps": 1}, tokenizer="pieces.model"))
+    api.export(tmp_path / "run", tmp_path / "out")
+    library = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "pieces.model"))
+    texts = [TEXT, " ﬁne, with spaces around ", *DOCUMENTS[:5]]
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(texts).input_ids == library.encode(texts)
 
 
 def test_what_transformers_lacks_is_refused_by_name_and_written_raw(cli, tmp_path):

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from transformers import AttentionInterface
 
 from milepost.core.records import Sampling
+from milepost.model.network.attention import _attend
 from milepost.model.network.generation import choose, generate
 from milepost.model.network.loss import summed_loss
 from support.networks import VOCABULARY, in_transformers_names, learner_for, random_batch, transformers_twin
@@ -103,3 +104,14 @@ def test_a_gate_of_zeros_halves_the_attention():
             weight.copy_(plain.weights[name] * (2 if ".out." in name else 1) if name in plain.weights else 0 * weight)
     ids = torch.from_numpy(random_batch()[0])
     torch.testing.assert_close(gated.network(ids), plain.network(ids))
+
+
+@pytest.mark.parametrize("length", [2, 128, 129, 300, 513])
+def test_attention_of_any_length_equals_torchs_kernel(length):
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, heads, length, 8, requires_grad=True) for heads in (6, 2, 2)]
+    ours = _attend(*inputs, None, None)
+    theirs = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
+    upstream = torch.randn_like(ours)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, upstream) for output in (ours, theirs)))

@@ -1,0 +1,108 @@
+"""Tokens and seconds to a given loss.
+
+    python benchmarks/loss.py characters tinyshakespeare.txt
+    python benchmarks/loss.py bpe CORPUS WORK_FOLDER
+
+`bpe` takes most of an hour on two cores. The baseline's grid is kept in the folder, so it can be stopped and run again.
+"""
+
+import itertools
+import json
+import os
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import corpora
+import numpy as np
+from cyclopts import App
+from measuring import MILEPOST, prefect_running, run_measured, write_config
+
+from milepost import api
+from milepost.storage.dataset.blocks import BlockReader
+from milepost.storage.dataset.manifest import read_manifest
+from milepost.storage.run import layout
+from milepost.storage.run.ledger import open_run
+from milepost.storage.store import open_store
+
+PEER = [sys.executable, Path(__file__).with_name("loss_peer.py")]
+SEEDS = (0, 1)
+RATES, BATCHES, BASELINE_TOKENS = (1e-3, 2e-3, 4e-3), (1024, 4096), 4_000_000
+
+app = App(help=__doc__)
+
+
+class Result(NamedTuple):
+    loss: float
+    seconds: float
+    """Of the whole command, with its start and its evaluation."""
+
+
+def milepost(settings: dict[str, Any], tokens: int, seed: int) -> Result:
+    """A whole run of that length, so that its rate has decayed. Its data is prepared beforehand."""
+    with tempfile.TemporaryDirectory() as folder:
+        length = {"train.tokens": tokens, "seed": seed, "evaluate": {"tokens": "all", "every_steps": 10**9}}
+        run_measured([*MILEPOST, "prepare", config := write_config(Path(folder), settings | length)])
+        done = run_measured([*MILEPOST, "train", config, "--json"])
+    return Result(json.loads(done.output)["validation_loss"], done.seconds)
+
+
+@app.command
+def characters(file: Path) -> None:
+    """With our defaults. nanoGPT's CPU recipe reaches 1.898 in 1,536,000 tokens."""
+    print("| Tokens | Seed | Validation loss | Seconds |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder, prefect_running():
+        settings = corpora.characters(file, Path(folder), tuning=False)
+        for tokens, seed in itertools.product((153_600, 1_536_000), SEEDS):
+            loss, seconds = milepost(settings, tokens, seed)
+            print(f"| {tokens:,} | {seed} | {loss:.3f} | {seconds:.0f} |", flush=True)
+
+
+def share_with_baseline(settings: dict[str, Any], work: Path) -> dict[str, Any]:
+    """Writes our tokens for it, and returns our default shape."""
+    api.prepare(write_config(work, settings | {"train.steps": 1}))
+    state = open_run(store := open_store(str(work / "run")))[1]
+    assert state.plan
+    dataset = read_manifest(data := layout.data_store(store, state.config), state.plan.manifest)
+    for name, (stream,) in {"train": dataset.train, "validation": dataset.validation}.items():
+        np.save(work / name, BlockReader(data, stream).read(0, stream.tokens).ids)
+    return {"model": state.config.model.model_dump(), "seq_len": state.config.train.seq_len}
+
+
+@app.command
+def bpe(corpus: Path, work: Path, *, budgets: tuple[int, ...] = (1_000_000, 1_400_000, 2_000_000)) -> None:
+    """Our defaults at each of the `budgets`, against transformers at the best of its grid, on the same tokens."""
+    (work := work.absolute()).mkdir(parents=True, exist_ok=True)
+    settings = corpora.documents(corpus, work, tuning=False)
+    shape = share_with_baseline(settings, work)
+
+    def baseline(lr: float, batch: int, seed: int, threads: int | None = None) -> Result:
+        task = {"lr": lr, "batch_tokens": batch, "tokens": BASELINE_TOKENS, "seed": seed, "threads": threads}
+        done = run_measured([*PEER, json.dumps(shape | task | {"folder": str(work)})])
+        return Result(float(done.output), done.seconds)
+
+    def grid_loss(point: tuple[float, int]) -> float:
+        if not (kept := work / "baseline-{}-{}.txt".format(*point)).exists():
+            kept.write_text(str(baseline(*point, SEEDS[0], threads=1).loss))
+        return float(kept.read_text())
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        grid = dict(zip(points := list(itertools.product(RATES, BATCHES)), pool.map(grid_loss, points), strict=True))
+    print("The grid:", "; ".join(f"{loss:.3f} at {lr:g} and {batch:,}" for (lr, batch), loss in grid.items()))
+    print("| | Tokens | Seed | Validation loss | Seconds |\n|---|---|---|---|---|", flush=True)
+    with prefect_running():
+        for seed in SEEDS if budgets else ():
+            loss, seconds = baseline(*min(grid, key=grid.__getitem__), seed)
+            print(f"| transformers | {BASELINE_TOKENS:,} | {seed} | {loss:.3f} | {seconds:.0f} |", flush=True)
+            for tokens in sorted(budgets):
+                ours = milepost(settings, tokens, seed)
+                print(f"| Milepost | {tokens:,} | {seed} | {ours.loss:.3f} | {ours.seconds:.0f} |", flush=True)
+                if ours.loss <= loss:
+                    print(f"{BASELINE_TOKENS / tokens:.1f}x fewer tokens, {seconds / ours.seconds:.1f}x fewer seconds")
+                    break
+
+
+if __name__ == "__main__":
+    app()
