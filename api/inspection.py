@@ -30,7 +30,7 @@ def status(run: Path) -> Status:
 def metrics(run: Path) -> Iterator[StepRow]:
     """A row for each committed step, in order. They are streamed, so any number of them fits in memory."""
     store = run_of(os.fspath(run))
-    return history.rows(store, history.lineage(store, open_run(store)[0]))
+    return history.all_rows(store, open_run(store)[0])
 
 
 def batch(run: Path, step: int) -> BatchRows:

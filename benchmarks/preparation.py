@@ -63,7 +63,7 @@ def timed(contender: str, corpus: Path, tokenizer: Path, server: str, python: Pa
 
 @app.command
 def speed(
-    corpus: Path, tokenizer: Path, *, datatrove: Path | None = None, megabytes: int = 50, rounds: int = 3
+    corpus: Path, tokenizer: Path, *, datatrove: Path | None = None, megabytes: int = 150, rounds: int = 3
 ) -> None:
     """The contenders take turns. Each ratio is the median over the rounds of its speed to the bare loop's."""
     texts = texts_of(corpus)
@@ -80,8 +80,7 @@ def speed(
             ),
         }
         if python := datatrove:
-            contenders["datatrove, threads"] = lambda: timed("datatrove", lines, tokenizer, server, python)
-            contenders["datatrove, processes"] = lambda: timed("datatrove_processes", lines, tokenizer, server, python)
+            contenders["datatrove"] = lambda: timed("datatrove", lines, tokenizer, server, python)
         results = [{name: run() for name, run in contenders.items()} for _ in range(rounds)]
     print("| | Wall s | CPU s | Speed, by wall | By CPU | Whole process, s |\n|---|---|---|---|---|---|")
     for name in contenders:

@@ -53,26 +53,21 @@ def milepost(corpus: Path, tokenizer: Path, output: Path) -> Clock:
     return wall, cpu
 
 
-def datatrove(corpus: Path, tokenizer: Path, output: Path, tasks: int = 1) -> Clock:
-    """Without its shuffle, which Milepost does while it trains."""
+def datatrove(corpus: Path, tokenizer: Path, output: Path) -> Clock:
+    """A process for each core, which is faster than its threads, and no shuffle, which Milepost does as it trains."""
     from importlib import import_module
 
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     reader: Any = import_module("datatrove.pipeline.readers").JsonlReader(str(corpus))
     writer: Any = import_module("datatrove.pipeline.tokens").DocumentTokenizer(
         str(output / "tokens"), str(tokenizer / "tokenizer.json"), eos_token="<|endoftext|>", shuffle_documents=False
     )
     executor = import_module("datatrove.executor").LocalPipelineExecutor(
-        [reader, writer], tasks=tasks, logging_dir=str(output / "logs"), start_method="fork"
+        [reader, writer], tasks=os.cpu_count(), logging_dir=str(output / "logs"), start_method="fork"
     )
     start = clock()
     executor.run()
     return since(start)
-
-
-def datatrove_processes(corpus: Path, tokenizer: Path, output: Path) -> Clock:
-    """A process for each core, as its own examples run it."""
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    return datatrove(corpus, tokenizer, output, tasks=os.cpu_count() or 1)
 
 
 def peak_bytes() -> int:

@@ -81,7 +81,7 @@ def first_batch(data: Store, segments: Segments, step: int) -> tuple[float, floa
 
 
 def consume(data: Store, segments: Segments, step_seconds: float, seconds: float, delay: float) -> str:
-    """All the time that `at` takes counts as waiting, also that of putting the batch together."""
+    """All the time that `at` takes counts as waiting."""
     with cold(data, segments, delay) as (batches, metered):
         batches.at(1)
         waits, started, cpu = [], time.perf_counter(), time.process_time()

@@ -1,5 +1,6 @@
 """A file of the corpus: where it is, how it is read, and the hash of its bytes."""
 
+import hashlib
 from functools import lru_cache
 
 from ...core.config import Reading
@@ -32,7 +33,7 @@ class CorpusFile(Record):
     def tokens_key(self) -> str:
         """Equal for files that yield the same documents, wherever they are, as long as they have no bad record."""
         hashes = (blob.sha256 if blob else "" for blob in (self.blob, self.mask, self.index))
-        return digest_of([*hashes, _reading_key(self.reading)])
+        return hashlib.sha256(" ".join([*hashes, _reading_key(self.reading)]).encode()).hexdigest()
 
     @property
     def key(self) -> str:

@@ -138,7 +138,7 @@ def text_encoding(head: bytes, declared: str | None) -> str | None:
     if declared and not head.startswith(b"\xef\xbb\xbf"):
         return declared
     if b"\0" not in head:
-        is_binary = head.startswith(b"%PDF-") or (_CONTROL.search(head) and not is_utf8(head))
+        is_binary = head.startswith(b"%PDF-") or (not is_utf8(head) and _CONTROL.search(head))
         return None if is_binary else encoding
     if head.count(0) <= len(head) // 64 and not _CONTROL.search(head) and is_utf8(head):
         return encoding  # scraped text has the odd NUL

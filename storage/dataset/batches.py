@@ -1,6 +1,7 @@
 """The batches of a run: for training by step, and for validation."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -43,23 +44,37 @@ class Batches:
         self._data, self._segments, self._disk = data, segments, disk
         self._segment: Segment | None = None
         self._parts: list[_Part] = []
+        self._maker = ThreadPoolExecutor(1)
+        self._coming: tuple[int, Future[Batch]] | None = None
 
     def at(self, step: int, *, read_ahead: bool = True) -> Batch:
+        """With `read_ahead`, the next step's batch is put together while the caller uses this one."""
+        coming, self._coming = self._coming, None
+        # One that failed ahead of need, in an outage, may well succeed now.
+        ready = coming and not coming[1].exception() and coming[0] == step
+        batch = coming[1].result() if coming and ready else self._make(step, read_ahead)
+        if read_ahead:
+            self._coming = step + 1, self._maker.submit(self._make, step + 1, read_ahead)
+        return batch
+
+    def close(self) -> None:
+        self._maker.shutdown(wait=False, cancel_futures=True)
+        self._close_parts()
+
+    def _make(self, step: int, read_ahead: bool) -> Batch:
         segment = segment_of(self._segments, step)
         if segment is not self._segment:
-            self.close()
             streams = read_manifest(self._data, segment.dataset).train
+            self._close_parts()
             readers = [BlockReader(self._data, stream, self._disk) for stream in streams]
-            self._segment, self._parts = (
-                segment,
-                [_Part(reader, segment, part) for part, reader in enumerate(readers)],
-            )
+            self._segment = segment
+            self._parts = [_Part(reader, segment, part) for part, reader in enumerate(readers)]
         ranges = zip(self._parts, segment.positions_after(step - 1), segment.positions_after(step), strict=True)
         starts = [(part, part.request(first, stop - first, read_ahead)) for part, first, stop in ranges]
         rows = [part.reader.read(start, segment.seq_len + 1) for part, row_starts in starts for start in row_starts]
         return Batch.of(rows, segment.seq_len)
 
-    def close(self) -> None:
+    def _close_parts(self) -> None:
         for part in self._parts:
             part.reader.close()
 

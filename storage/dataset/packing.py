@@ -6,6 +6,7 @@ from ...core.errors import BadInputError
 from ..corpus.files import CorpusFile, in_packing_order
 from ..corpus.inventory import Corpus
 from ..store import Store
+from ..store.transfers import one_ahead
 from ..tokenizer.tokenizer import Tokenizer
 from .manifest import Dataset
 from .pieces import Pieces, StoredSpan, count_skipped
@@ -14,7 +15,7 @@ from .split import Census, divide, take_census
 from .tokens import Tokens, dtype_for, regrouped
 from .words import WordCounter
 
-_RUN_TOKENS = 1 << 18
+_RUN_TOKENS = 1 << 20
 
 
 def pack(
@@ -39,7 +40,7 @@ def pack(
 
     def runs(part: list[StoredSpan]) -> Iterator[Tokens]:
         nonlocal done
-        for run in regrouped(pieces.tokens(part), _RUN_TOKENS):
+        for run in one_ahead(regrouped(pieces.tokens(part), _RUN_TOKENS)):
             yield run
             on_progress(done := min(done + len(run), total), total)
 

@@ -1,7 +1,7 @@
 """The chunks that led to the latest checkpoint, and their metrics. These outlive the checkpoints themselves."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from ...core.errors import DamagedError
 from ...core.records import Record, StepRow
@@ -10,6 +10,8 @@ from ..store.transfers import overlapped
 from . import layout
 from .ledger import Head, Read, entries, read_entry
 from .state import Checkpoint, RunState
+
+Part = TypeVar("Part")
 
 
 class Metrics(Record):
@@ -25,11 +27,17 @@ def save_rows(store: Store, checkpoint_id: str, rows: Sequence[StepRow]) -> Stor
 
 def lineage(store: Store, head: Head, reads: Iterable[Read | None] | None = None) -> list[Checkpoint]:
     """Oldest first. Following parents leaves out whatever a rollback dropped."""
-    known: dict[str, Checkpoint] = {}
-    for read in filter(None, entries(store, head) if reads is None else reads):
+    return _along_parents(store, head, entries(store, head) if reads is None else reads, lambda checkpoint: checkpoint)
+
+
+def _along_parents(
+    store: Store, head: Head, reads: Iterable[Read | None], part: Callable[[Checkpoint], Part]
+) -> list[Part]:
+    known: dict[str, tuple[str | None, Part]] = {}
+    for read in filter(None, reads):
         # The entry after a commit repeats its checkpoint, so one unreadable entry loses nothing.
         for checkpoint in filter(None, (*read.entry.state.checkpoints[-2:], read.entry.checkpoint)):
-            known[checkpoint.id] = checkpoint
+            known[checkpoint.id] = checkpoint.parent, part(checkpoint)
     chain = []
     wanted = head.state.latest.id if head.state and head.state.latest else None
     while wanted:
@@ -38,8 +46,8 @@ def lineage(store: Store, head: Head, reads: Iterable[Read | None] | None = None
                 f"{store.url}/{layout.entry_path(layout.slot_of(wanted))} and the entries after it are damaged.",
                 "Restore them from a copy to see the whole history. Training does not need them.",
             )
-        chain.append(known[wanted])
-        wanted = chain[-1].parent
+        wanted, found = known[wanted]
+        chain.append(found)
     return chain[::-1]
 
 
@@ -57,6 +65,16 @@ def chunk_metrics(store: Store, chunks: Iterable[Checkpoint]) -> Iterator[Metric
 
 
 def rows(store: Store, chunks: Iterable[Checkpoint]) -> Iterator[StepRow]:
-    for metrics in chunk_metrics(store, chunks):
+    return _rows_in(store, (checkpoint.metrics for checkpoint in chunks))
+
+
+def all_rows(store: Store, head: Head) -> Iterator[StepRow]:
+    """Of each chunk, this holds only where its rows are."""
+    files = _along_parents(store, head, entries(store, head), lambda checkpoint: checkpoint.metrics.model_dump_json())
+    return _rows_in(store, map(StoredFile.model_validate_json, files))
+
+
+def _rows_in(store: Store, files: Iterable[StoredFile]) -> Iterator[StepRow]:
+    for metrics in overlapped(lambda file: store.fetch_record(file, Metrics), files, at_once=4):
         for values in zip(*metrics.columns.values(), strict=True):
             yield StepRow.model_validate(dict(zip(metrics.columns, values, strict=True)))

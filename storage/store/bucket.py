@@ -4,13 +4,17 @@ Every object goes up in one request. There is never a multipart upload for a kil
 """
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from typing import Any
 
+from aiobotocore.session import AioSession
 from botocore import exceptions as boto
+from botocore.utils import parse_timestamp
 from s3fs import S3FileSystem
 
 from ...core.errors import BadInputError, MilepostError, StoreError
@@ -19,6 +23,7 @@ from .backend import TransientError
 _CREDENTIALS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, and AWS_ENDPOINT_URL."
 _FULL = {"XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "InsufficientStorage"}
 _RETRY = {"RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch", "ExpiredToken"}
+_ISO_TIME = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+Z")
 _MISCONFIGURED = (
     boto.NoCredentialsError,
     boto.PartialCredentialsError,
@@ -32,8 +37,11 @@ _MISCONFIGURED = (
 @lru_cache(maxsize=4)
 def _client(_process: int, _settings: frozenset[tuple[str, str]]) -> S3FileSystem:
     """Shared, since making one takes a quarter of a second. It survives neither a fork nor a change of settings."""
+    session = AioSession()
+    session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_parse_time)
     # The Store does the retrying, so that it knows when a create was sent twice.
     client = S3FileSystem(
+        session=session,
         use_listings_cache=False,
         skip_instance_cache=True,
         config_kwargs={
@@ -45,6 +53,11 @@ def _client(_process: int, _settings: frozenset[tuple[str, str]]) -> S3FileSyste
     )
     client.retries = 1
     return client
+
+
+def _parse_time(text: str) -> Any:
+    """botocore's own parser takes half the time of listing a long ledger."""
+    return datetime.fromisoformat(text) if _ISO_TIME.fullmatch(text) else parse_timestamp(text)
 
 
 class Bucket:

@@ -19,3 +19,12 @@ def overlapped(transfer: Callable[[Item], Result], items: Iterable[Item], at_onc
                 yield under_way.popleft().result()
         while under_way:
             yield under_way.popleft().result()
+
+
+def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """The same items, none of which is None. The next is made in a thread while the caller uses this one."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item

@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from array import array
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any, Literal
@@ -76,7 +77,8 @@ class Tokenizer:
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         if self.record.kind == "bytes":
             return [np.frombuffer(text.encode(), np.uint8).astype(np.uint32) for text in texts]
-        return [np.array(ids, np.uint32) for ids in self._engine.encode(list(texts))]
+        # `array` reads a list of integers in half the time that NumPy takes.
+        return [np.frombuffer(array("I", ids), np.uint32) for ids in self._engine.encode(list(texts))]
 
     def encode_with_offsets(self, texts: Sequence[str]) -> list[Located]:
         return self._engine.encode_with_offsets(list(texts))
