@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from ..core.config.contract import with_batch
 from ..core.errors import BadInputError, MilepostError
 from ..core.records import Record
 from ..storage.run import layout
@@ -60,10 +61,10 @@ def drill(
         require_trust(opened.store.url, trust_code=False)
     steps = 2 * chunk_steps * (kills + 2)
     with _scratch(scratch) as place, prefect_server() as api_url:
-        settings = opened.config.model_dump(mode="json")
+        settings = with_batch(opened.config).model_dump(mode="json")
         settings["train"] |= {"steps": steps, "tokens": None, "epochs": None, "words": None}
         settings["train"]["schedule"] |= {"anneal": None, "warmup_steps": chunk_steps, "warmup_ratio": None}
-        settings["evaluate"] = {"tokens": opened.config.train.batch_tokens}
+        settings["evaluate"] = {"tokens": settings["train"]["batch_tokens"]}
         settings["keep"], settings["log"] = {}, {"every_seconds": 0, "format": "json"}
         prepared = opened.head.state and opened.head.state.plan
         own_data = layout.data_store(opened.store, opened.config).url

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..core.config import Config, Hardware, TrainedTokenizer
-from ..core.config.contract import resolve
+from ..core.config.contract import resolve, with_batch
 from ..core.errors import BadInputError, DivergedError
 from ..storage.run import layout
 from ..storage.run.ledger import open_run
@@ -67,7 +67,7 @@ def import_checkpoint(
 
     state = open_run(target.store)[1]
     assert state.plan
-    tokens = foreign.step * wanted.train.batch_tokens if foreign.tokens is None else foreign.tokens
+    tokens = foreign.step * state.config.train.step_tokens if foreign.tokens is None else foreign.tokens
     first = state.plan.segments[0].replace(after_step=foreign.step, tokens_before=tokens)
     dataset = read_manifest(layout.data_store(target.store, wanted), first.dataset)
     resolved, plan = planned(wanted, state.plan.replace(segments=(first,)), foreign.step, first.dataset, dataset)
@@ -91,7 +91,7 @@ def _on_this_cpu(config: Config, vocabulary: int | None, *, has_text: bool) -> C
         )
     if not (vocabulary := vocabulary or config.model.vocab_size):
         raise BadInputError("The size of the vocabulary is unknown.", "Set model.vocab_size.")
-    resolved = resolve(config, vocabulary=vocabulary, total_steps=1)
+    resolved = resolve(with_batch(config), vocabulary=vocabulary, total_steps=1)
     return resolved.model_copy(update={"hardware": Hardware(device="cpu", compile=False)})
 
 

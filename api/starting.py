@@ -25,7 +25,7 @@ model:
 train:
   {unit}: {length}  # one of steps, tokens and epochs
   seq_len: {seq_len}
-  batch_tokens: {batch_tokens}  # in each step, over all devices
+  batch_tokens: auto  # in each step, over all devices; auto suits the model and the length
 chunk:
   minutes: 10  # the most work that a kill can cost
 evaluate:
@@ -75,7 +75,6 @@ def init(
         unit=unit,
         length=length,
         seq_len=config.train.seq_len,
-        batch_tokens=config.train.batch_tokens,
     )
     if not force and open_store(home).read(name, 0, 1) is not None:
         raise BadInputError(f"{url} exists.", "Give another name, or replace it with --force.")

@@ -1,5 +1,6 @@
 """Model sizes, and the defaults that follow from a model's width."""
 
+import math
 from typing import NamedTuple
 
 
@@ -35,6 +36,12 @@ def scale_for(hidden: int) -> Scale:
     if hidden <= 1024:
         return Scale(vocab_size=32_768, seq_len=1024, batch_tokens=131_072)
     return Scale(vocab_size=32_768, seq_len=2048, batch_tokens=524_288)
+
+
+def batch_for(hidden: int, run_tokens: float | None) -> int:
+    """A short run gains more from many steps than it loses to their noise."""
+    largest = scale_for(hidden).batch_tokens
+    return min(largest, 1 << max(0, round(math.log2(0.4 * run_tokens**0.6)))) if run_tokens else largest
 
 
 def heads_for(hidden: int) -> int:

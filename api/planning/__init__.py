@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...core.config import Config
-from ...core.config.contract import resolve
+from ...core.config.contract import resolve, with_batch
 from ...core.config.recipe import LENGTH_KEYS
 from ...core.records import Machine, Record
 from ...core.units import format_bytes
@@ -52,6 +52,7 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
     config, state = setup.config, opened.head.state or RunState(config=setup.config)
     store = check_store(opened.store)
     data = data_size(opened, setup)
+    config = with_batch(config, sum(data.part_tokens), data.words)
     earlier = state.plan.segments if state.plan and state.checkpoints else ()
     segments = continued(earlier, state.step, config, data.manifest or "estimate", data.part_tokens)
     steps = total_steps(config, segments, state.step, data.words)
@@ -73,7 +74,7 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
         dataset_is_estimated=data.manifest is None,
         machine=measured.machine,
         peak_memory_bytes=measured.peak_memory_bytes,
-        tokens_per_second=config.train.batch_tokens / measured.step_seconds,
+        tokens_per_second=config.train.step_tokens / measured.step_seconds,
         seconds=max(0, steps - state.step) * measured.step_seconds,
         checkpoint_bytes=measured.checkpoint_bytes,
         store=store,

@@ -1,11 +1,12 @@
 """The contract: the settings that determine a run's result."""
 
 import json
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..errors import BadInputError
-from ..presets import round_up
+from ..presets import batch_for, round_up
 from .schema import Config
 
 CONTRACT_SECTIONS = ("seed", "data", "tokenizer", "model", "init_from", "train")
@@ -71,6 +72,16 @@ def _flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def with_contract(config: Config, source: Config) -> Config:
     return config.model_copy(update={name: getattr(source, name) for name in CONTRACT_SECTIONS})
+
+
+def with_batch(config: Config, epoch_tokens: int = 0, epoch_words: int | None = None) -> Config:
+    """Resolves `batch_tokens: auto`. A run that is counted in steps gets the batch of a long one."""
+    if (train := config.train).batch_tokens != "auto":
+        return config
+    epochs = train.words / epoch_words if train.words and epoch_words else train.epochs
+    batch = batch_for(config.model.hidden, train.tokens or (epochs and epochs * epoch_tokens))
+    train = train.model_copy(update={"batch_tokens": round_up(batch, math.lcm(*train.seq_lens))})
+    return config.model_copy(update={"train": train})
 
 
 def resolve(config: Config, *, vocabulary: int, total_steps: int) -> Config:

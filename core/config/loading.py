@@ -26,7 +26,7 @@ _SHARE = re.compile(r"0|0?\.\d+|\d+(\.\d+)?%")  # in quotes, which would otherwi
 # A section whose selector changes starts again from the defaults of the new choice.
 _SELECTORS = {"model": "size", "train.optimizer": "name", "train.schedule": "name"}
 _ALTERNATIVES = {"train": LENGTH_KEYS, "train.schedule": WARMUP_KEYS}
-_FOUND_FROM_THE_DATA = {"model": ("vocab_size",), "train.schedule": WARMUP_KEYS}
+_FOUND_FROM_THE_DATA = {"model": ("vocab_size",), "train": ("batch_tokens",), "train.schedule": WARMUP_KEYS}
 
 
 def parse_yaml(text: str, origin: str) -> Any:
@@ -92,8 +92,8 @@ def merge(base: Settings, top: Settings, *, resolved: bool = False, section: str
     if any(top.get(key) is not None for key in alternatives):
         merged = {key: value for key, value in merged.items() if key not in alternatives}
     for key, value in top.items():
-        if resolved and value is None and key in _FOUND_FROM_THE_DATA.get(section, ()):
-            continue  # null asks for the default, and the base holds what that came to
+        if resolved and value in (None, "auto") and key in _FOUND_FROM_THE_DATA.get(section, ()):
+            continue  # it asks for the default, and the base holds what that came to
         below = merged.get(key)
         if isinstance(below, dict) and isinstance(value, dict | None):
             path = f"{section}.{key}".lstrip(".")

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, JsonValue, TypeAdapter, model_validator
 
 from ..presets import SIZES, ffn_for, heads_for
-from .fields import BelowOne, Count, CountOrZero, NonNegative, Positive, Ratio, Section, as_list
+from .fields import BelowOne, Count, CountOrAuto, CountOrZero, NonNegative, Positive, Ratio, Section, as_list
 
 LENGTH_KEYS = ("steps", "tokens", "epochs", "words")
 WARMUP_KEYS = ("warmup_steps", "warmup_ratio")
@@ -184,11 +184,11 @@ class Train(Section):
     words: Count | None = None
     """As many epochs as hold this many white-space-separated words."""
     seq_len: Count
-    """Tokens in a row. The default follows the model's width, as does that of `batch_tokens`."""
+    """Tokens in a row. The default follows the model's width."""
     seq_len_schedule: tuple[LengthStage, ...] = ()
     """A list of later lengths, each with `after_steps` or `after_epochs`. Tokens in a step stay the same."""
-    batch_tokens: Count
-    """Tokens in a step, over all devices."""
+    batch_tokens: CountOrAuto = "auto"
+    """Tokens in a step, over all devices. `auto` follows the model's width, and is smaller in a short run."""
     optimizer: Optimizer = Field(default_factory=lambda: Optimizer.model_validate({}))
     schedule: Schedule = Field(default_factory=Schedule)
     clip_norm: NonNegative = 1.0
@@ -207,7 +207,7 @@ class Train(Section):
         if sum(getattr(self, key) is not None for key in LENGTH_KEYS) != 1:
             raise ValueError("give exactly one of `steps`, `tokens`, `epochs` and `words`")
         for seq_len in self.seq_lens:
-            if self.batch_tokens % seq_len:
+            if self.batch_tokens != "auto" and self.batch_tokens % seq_len:
                 raise ValueError(f"`batch_tokens` ({self.batch_tokens}) must be a multiple of `seq_len` ({seq_len})")
         starts = [
             (stage.after_steps is None, stage.after_steps or stage.after_epochs) for stage in self.seq_len_schedule
@@ -221,6 +221,7 @@ class Train(Section):
         return [self.seq_len, *(stage.seq_len for stage in self.seq_len_schedule)]
 
     @property
-    def batch_rows(self) -> int:
-        """At the first length."""
-        return self.batch_tokens // self.seq_len
+    def step_tokens(self) -> int:
+        """`batch_tokens`, once it is resolved."""
+        assert self.batch_tokens != "auto"
+        return self.batch_tokens

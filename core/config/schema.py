@@ -4,8 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
-from ..presets import SIZES, round_up, scale_for
-from ..units import parse_count
+from ..presets import SIZES, scale_for
 from .data import Data, TokenizerChoice
 from .fields import Count, CountOrAll, CountOrAuto, CountOrZero, NonNegative, Positive, Section, Text, as_list
 from .log import Log
@@ -117,11 +116,7 @@ class Config(Section):
             scale = scale_for(SIZES["nano"].hidden)  # reported by the field itself
         filled = {"model": {}, "tokenizer": {"vocab_size": scale.vocab_size}} | value
         if isinstance(train := value.get("train") or {}, dict):
-            try:
-                seq_len = max(1, parse_count(train.get("seq_len", scale.seq_len)))
-            except ValueError:
-                seq_len = scale.seq_len
-            filled["train"] = {"seq_len": seq_len, "batch_tokens": round_up(scale.batch_tokens, seq_len)} | train
+            filled["train"] = {"seq_len": scale.seq_len} | train
         return filled
 
     @model_validator(mode="after")

@@ -81,7 +81,7 @@ def detect(config: Config, previous: Machine | None = None, team: Team | None = 
         )
         rows = same.micro_batch_rows if same and alike else _rows_that_fit(config, device, precision, team, parallel)
     if (wants_compile := hardware.compile) == "auto":
-        total_tokens = total_steps * config.train.batch_tokens
+        total_tokens = total_steps * config.train.step_tokens
         wants_compile = same.compile if same else _compile_repays(config, device, total_tokens)
     return Machine(
         device=device,
@@ -90,7 +90,7 @@ def detect(config: Config, previous: Machine | None = None, team: Team | None = 
         parallel=parallel,
         threads=max(1, _DEFAULT_THREADS // team.local_size) if hardware.threads == "auto" else hardware.threads,
         precision=precision,
-        micro_batch_rows=min(rows, config.train.batch_tokens // seq_len),
+        micro_batch_rows=min(rows, config.train.step_tokens // seq_len),
         seq_len=seq_len,
         compile=wants_compile and _can_compile(device),
         deterministic=hardware.deterministic,
@@ -137,7 +137,7 @@ def _rows_that_fit(config: Config, device: str, precision: Precision, team: Team
         tokens = int(0.85 * _gpu_bytes() - state - 3e9) // token_bytes
     else:
         tokens = min(_CPU_MICRO_BATCH_TOKENS, _CPU_ACTIVATION_BYTES // token_bytes)
-    rows = -(-config.train.batch_tokens // (seq_len * team.size))
+    rows = -(-config.train.step_tokens // (seq_len * team.size))
     passes = -(-rows // max(1, tokens // seq_len))
     return -(-rows // passes)
 

@@ -11,7 +11,7 @@ _SPACE = "▁"
 
 def sentencepiece_as_json(model: bytes) -> str:
     try:
-        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
     except ImportError:
         raise missing_extra("sentencepiece", "Exporting a SentencePiece tokenizer") from None
     proto = ModelProto.FromString(model)
@@ -45,7 +45,7 @@ def _model(proto: Any) -> Any:
 
 
 def _normalizer(spec: Any) -> Any:
-    steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
+    steps: list[Any] = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
     if spec.remove_extra_whitespaces:
         steps += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
     if spec.add_dummy_prefix:

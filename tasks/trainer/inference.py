@@ -19,11 +19,12 @@ from ...storage.dataset.manifest import read_manifest
 from ...storage.dataset.order import segment_of
 from ...storage.dataset.tokens import Tokens
 from ...storage.run import layout
-from ...storage.run.checkpoints import Manifest, Reference, find_checkpoint, reading
+from ...storage.run.checkpoints import Manifest, Reference, reading
+from ...storage.run.ledger import open_run
 from ...storage.run.tensors import fetch_tensors
 from ...storage.store import Store
 from ...storage.tokenizer.tokenizer import Tokenizer
-from ..control.target import anchored
+from ..control.target import anchored, run_of
 from ..control.trust import require_trust
 from .scoring import continuation, score, validation_sources
 
@@ -42,14 +43,15 @@ def open_checkpoint(reference: str, hardware: Mapping[str, Any] | None = None, t
     here = validate_part(Hardware, {"compile": False, **(hardware or {})}, "hardware")
     if here.precision == "auto" and choose_device(here) == "cpu":
         here = here.model_copy(update={"precision": "fp32"})  # so that a score is the same on every CPU
-    store, checkpoint = find_checkpoint(reference)
-    with reading(store, checkpoint) as manifest:
+    named = Reference.parse(reference)
+    store = run_of(named.run)
+    with reading(store, named.choose(open_run(store)[1])) as manifest:
         config, plan, source = manifest.config.model_copy(update={"hardware": here}), manifest.plan, None
         if plan.network_source:
             require_trust(store.url, trust_code)
             source = store.fetch(plan.network_source)
         scorer = Scorer(config, detect(config, manifest.machine), source=source)
-        fill(scorer.weights, fetch_tensors(store, Reference.parse(reference).weights_in(manifest), lambda: None))
+        fill(scorer.weights, fetch_tensors(store, named.weights_in(manifest), lambda: None))
     scorer.set_progress(manifest.step / plan.total_steps)
     data = layout.data_store(store, config)
     tokenizer = Tokenizer.fetch(data, plan.tokenizer) if plan.tokenizer else None

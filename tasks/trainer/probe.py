@@ -80,7 +80,7 @@ def take_steps(config: Config, machine: Machine, source: bytes | None = None) ->
     hardware.configure(machine)
     learner = Learner(config, machine, source=source)
     learner.initialise()
-    batch_rows = config.train.batch_tokens // machine.seq_len  # at the longest length, which takes the most memory
+    batch_rows = config.train.step_tokens // machine.seq_len  # at the longest length, which takes the most memory
     count = min(batch_rows, _PASSES * machine.micro_batch_rows)
     started = time.perf_counter()
     seconds: list[float] = []

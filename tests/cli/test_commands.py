@@ -128,3 +128,9 @@ def test_a_terminal_gets_a_progress_bar_in_place_of_lines(prefect, tmp_path):
     os.close(screen)
     assert all(text in shown.decode() for text in ("40/40", "━", "ppl", "tok/s", "left", "Complete"))
     assert b"Step 2/40" not in shown
+
+
+def test_a_config_file_stands_in_for_its_run_in_a_checkpoint(cli, tmp_path):
+    cli("train", config := write_config(tmp_path, {"train.steps": 2}))
+    for command in (["sample", "--max-tokens", 3], ["evaluate"]):
+        assert cli(*command, f"{config}@2", "--json").json == cli(*command, tmp_path / "run", "--json").json

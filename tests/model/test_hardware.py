@@ -5,11 +5,11 @@ import pytest
 from milepost.core.config import Config
 from milepost.model.training.hardware import detect
 
-ON_THE_CPU = {"run": "run", "data": {"train": "text"}, "train": {"steps": 1}, "hardware": {"device": "cpu"}}
+BASE = {"run": "run", "data": {"train": "text"}, "train": {"steps": 1, "batch_tokens": 8192}}
 
 
 def config_of(**model):
-    return Config.model_validate(ON_THE_CPU | {"model": {"vocab_size": 4096} | model})
+    return Config.model_validate(BASE | {"model": {"vocab_size": 4096} | model, "hardware": {"device": "cpu"}})
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ TINY = {
     "train": {"steps": 40, "seq_len": 32, "batch_tokens": 128, "schedule": {"warmup_steps": 4}},
     "chunk": {"outage_minutes": 0.5},
     "evaluate": {"tokens": 256},
-    "hardware": {"device": "cpu", "precision": "fp32"},
+    "hardware": {"device": "cpu", "precision": "fp32", "compile": False},
     "log": {"every_seconds": 0},
 }
 
