@@ -92,12 +92,17 @@ def speed(
 
 
 @app.command
-def memory(corpus: Path, tokenizer: Path, *, small: int = 50, large: int = 500) -> None:
-    """The peak resident memory of the preparing process, on a small and a large corpus. Sizes are in MB."""
+def memory(
+    corpus: Path, tokenizer: Path, *, small: int = 50, large: int = 500, counts: tuple[int, ...] = (1, 5000, 0)
+) -> None:
+    """The peak resident memory of the preparing process, on a small and a large corpus. Sizes are in MB.
+
+    `counts` are numbers of files, and 0 is a file for each document.
+    """
     texts = texts_of(corpus)
     print("| Corpus | Files | Peak MB | Growth | Wall s | CPU s |\n|---|---|---|---|---|---|")
     with prefect_server() as server:
-        for files in (1, None):
+        for files in counts:
             peaks = []
             for megabytes in (small, large):
                 with written(texts, megabytes, files) as folder:
