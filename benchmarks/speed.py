@@ -80,6 +80,7 @@ def main(
     *,
     precision: Literal["fp32", "bf16"] = "fp32",
     litgpt: Path | None = None,
+    compiled_peer: bool = True,
     rounds: int = 3,
 ) -> None:
     shape = SHAPES[name]
@@ -91,6 +92,8 @@ def main(
         "transformers, tuned and compiled": partial(transformers, "tuned", "compiled"),
         "Matrix products alone": partial(transformers, "tuned", "products"),
     }
+    if not compiled_peer:  # it compiles the whole network, which takes minutes for a deep one
+        del contenders["transformers, tuned and compiled"]
     if litgpt:
         contenders["litgpt, tuned and compiled"] = partial(
             peer, litgpt, shape, precision, "litgpt", "tuned", "compiled"

@@ -55,7 +55,7 @@ def _configured_server_answers() -> bool:
     """A machine that restarts during an outage must still train."""
     try:
         if get_current_settings().api.url:
-            with brief_client() as client:
+            with brief_client(retries=0) as client:
                 client.hello().raise_for_status()
     except PrefectUnavailableError as error:
         log.warning("%s Training goes on, with its history in this machine's own Prefect database.", error.cause)

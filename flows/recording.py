@@ -95,7 +95,7 @@ def recording(job: Job, after_release: ExitStack) -> Iterator[None]:
     finally:
         # A worker passes Cancel on as a SIGTERM, like that of a machine going down. Only the server knows which.
         if job.stop.warning and not job.stop.paused:
-            with suppress(PrefectUnavailableError), brief_client(_HURRIED_SECONDS) as client:
+            with suppress(PrefectUnavailableError), brief_client(_HURRIED_SECONDS, retries=0) as client:
                 hear_cancel(client)
 
 

@@ -19,11 +19,11 @@ class PrefectUnavailableError(MilepostError):
 
 
 @contextmanager
-def brief_client(seconds: float = 10) -> Iterator[SyncPrefectClient]:
-    """Each request is tried once. Prefect's own client retries for minutes."""
+def brief_client(seconds: float = 10, retries: int = 2) -> Iterator[SyncPrefectClient]:
+    """Prefect's own client retries for minutes. A few retries get past a server whose SQLite is locked."""
     try:
         with (
-            temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),
+            temporary_settings({PREFECT_CLIENT_MAX_RETRIES: retries}),
             get_client({"timeout": seconds}, sync_client=True) as client,
         ):
             yield client

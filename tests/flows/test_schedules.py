@@ -3,6 +3,7 @@ from datetime import timedelta
 from pathlib import Path
 from unittest.mock import patch
 
+import httpx
 import pytest
 
 from milepost import api, flows
@@ -32,6 +33,19 @@ def test_ticks_train_a_slice_each_and_the_last_ends_the_schedule(scheduled):
     assert result_of(scheduled) == unbroken()
     with pytest.raises(api.BadInputError, match="is complete"):
         api.schedule(scheduled)
+
+
+def test_a_server_that_is_busy_for_a_moment_still_has_its_schedule_switched_off(scheduled):
+    send, refusals = httpx.HTTPTransport.handle_request, [httpx.Response(503, headers={"Retry-After": "0"})]
+
+    def busy_once(transport, request):
+        switching = request.method == "PATCH" and "/schedules/" in request.url.path
+        return refusals.pop() if switching and refusals else send(transport, request)
+
+    api.train(scheduled)
+    with patch.object(httpx.HTTPTransport, "handle_request", busy_once):
+        run_tick(scheduled)
+    assert (refusals, is_on(scheduled)) == ([], False)
 
 
 def test_a_tick_leaves_a_paused_run_alone(scheduled):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from milepost.core.errors import DamagedError, UnreachableError
-from milepost.storage.dataset import batches, blocks
+from milepost.storage.dataset import batches
 from milepost.storage.dataset.blocks import BlockReader, DiskCache, cache_for
 from milepost.storage.dataset.manifest import read_manifest
 from milepost.storage.dataset.tokens import Tokens, regrouped
@@ -120,13 +120,13 @@ def test_a_fetch_that_failed_in_an_outage_is_tried_again(tmp_path):
 def test_each_block_is_asked_for_steps_ahead_also_where_a_window_turns_over(tmp_path, monkeypatch, seq_len):
     size = 64 * 1024 + 1  # four windows
     monkeypatch.setattr(batches, "_LOOKAHEAD_TOKENS", 4096)
-    asked, submit, step = {}, blocks.ThreadPoolExecutor.submit, 0
+    asked, request, step = {}, BlockReader._request, 0
 
-    def noted(pool, fetch, block):
+    def noted(reader, block):
         asked.setdefault(block, step)
-        return submit(pool, fetch, block)
+        return request(reader, block)
 
-    monkeypatch.setattr(blocks.ThreadPoolExecutor, "submit", noted)
+    monkeypatch.setattr(BlockReader, "_request", noted)
     reads = watched(data := numbered(tmp_path, size))
     source, needed = batches.Batches(data, segments_for([size], seq_len, rows=8)), {}
     for step in range(1, size // (8 * seq_len) * 3 // 4):
@@ -135,6 +135,15 @@ def test_each_block_is_asked_for_steps_ahead_also_where_a_window_turns_over(tmp_
     source.close()
     assert all(asked[block] <= max(1, step - 10) for block, step in needed.items())
     assert len(reads) == len(set(reads))
+
+
+def test_a_batch_that_is_made_ahead_is_the_one_that_is_asked_for(tmp_path):
+    data, segments = numbered(tmp_path, 20_000), segments_for([20_000])
+    ahead, plain = batches.Batches(data, segments), batches.Batches(data, segments)
+    for step in (1, 2, 3, 9, 10, 2):
+        assert ahead.at(step).rows.tolist() == plain.at(step, read_ahead=False).rows.tolist()
+    ahead.close()
+    plain.close()
 
 
 def test_a_late_step_reads_only_its_own_blocks(tmp_path):
