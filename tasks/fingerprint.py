@@ -5,7 +5,6 @@ import logging
 import time
 
 from ..core.records import DatasetSummary, Record
-from ..storage.corpus.inventory import Corpus
 from ..storage.dataset.manifest import read_manifest, summarise
 from ..storage.run import layout
 from ..storage.run.state import Plan
@@ -28,7 +27,7 @@ class Fingerprinted(Record):
 def fingerprint(job: Job, packed: Packed) -> Fingerprinted:
     state, config, tokenized = job.state, job.setup.config, packed.tokenized
     dataset = read_manifest(job.data, tokenized.manifest)
-    summary = summarise(dataset, job.data.fetch_record(tokenized.corpus, Corpus))
+    summary = summarise(dataset, job.setup.corpus)
     unplanned = Plan(
         corpus=tokenized.corpus,
         tokenizer=dataset.tokenizer,

@@ -1,7 +1,6 @@
 """Stage 2: joins the documents into checksummed blocks, and holds out the validation split."""
 
 from ..core.records import Record
-from ..storage.corpus.inventory import Corpus
 from ..storage.dataset import packing
 from ..storage.dataset.manifest import Dataset
 from ..storage.tokenizer.tokenizer import Tokenizer
@@ -26,8 +25,7 @@ def pack(job: Job, tokenized: Tokenized) -> Packed:
         job.publish(Advanced("pack", done, total))
         job.keep_going()
 
-    corpus = job.data.fetch_record(tokenized.corpus, Corpus)
     tokenizer = Tokenizer.fetch(job.data, tokenized.tokenizer.file) if tokenized.tokenizer else None
-    share = job.setup.config.data.validation_share
+    corpus, share = job.setup.corpus, job.setup.config.data.validation_share
     job.data.publish(tokenized.manifest, packing.pack(job.data, corpus, tokenizer, share, on_progress))
     return Packed(tokenized=tokenized, reused=False)

@@ -1,5 +1,6 @@
 """Stage 1: turns the corpus into pieces of tokens in the store."""
 
+import hashlib
 import logging
 import time
 from collections import deque
@@ -50,18 +51,21 @@ class Tokenized(Record):
 def tokenize(job: Job) -> Tokenized:
     started, config = time.time(), job.setup.config
     corpus = with_hashes(job.setup.corpus, _meter(job, "read", unhashed_bytes(job.setup.corpus)))
+    job.setup = job.setup._replace(corpus=corpus)  # the later stages need the hashes too
     tokenizer = _tokenizer(job, corpus)
     sha256 = tokenizer.sha256 if tokenizer else None
+    stored = _save_inventory(job, corpus)
     manifest = manifest_path(corpus, sha256, config.data.validation_share)
 
     packed = job.data.read_record(manifest, Dataset)
     reused = bool(packed and not packed.missing_shards(job.data)) or not _tokenize_the_rest(job, corpus, tokenizer)
-
-    inventory = seal(corpus)
-    stored = StoredFile.of(f"corpora/{digest_of(inventory.decode())}.json", inventory)
-    if job.data.read(stored.path) != inventory:
-        job.data.write(stored.path, inventory)
     return Tokenized(corpus=stored, tokenizer=tokenizer, manifest=manifest, reused=reused, started=started)
+
+
+def _save_inventory(job: Job, corpus: Corpus) -> StoredFile:
+    inventory = seal(corpus)
+    stored = StoredFile.of(f"corpora/{hashlib.sha256(inventory).hexdigest()}.json", inventory)
+    return stored if job.data.read(stored.path) == inventory else job.data.put(stored.path, inventory)
 
 
 def _tokenize_the_rest(job: Job, corpus: Corpus, tokenizer: TokenizerRef | None) -> bool:

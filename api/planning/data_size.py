@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...core.config import TrainedTokenizer
 from ...core.errors import BadInputError
-from ...storage.corpus.files import CorpusFile, Files
+from ...storage.corpus.files import Blob, CorpusFile, Files
 from ...storage.corpus.inventory import Corpus
 from ...storage.corpus.reading import Item, read_file, tally_for
 from ...storage.corpus.streams import open_raw
@@ -95,7 +95,7 @@ def _start_of(file: CorpusFile, limit: int, folder: Path) -> tuple[CorpusFile, b
     folder.mkdir(parents=True)
     with open_raw(file.blob.url) as source:
         (copy := folder / urls.basename(file.blob.url)).write_bytes(source.read(limit - limit % 8))
-    start = file.replace(blob=file.blob.replace(url=str(copy), size=copy.stat().st_size), mask=None)
+    start = CorpusFile(Blob(str(copy), copy.stat().st_size, stamp=""), file.reading, index=file.index)
     return (start, True) if next(_items(start, cut=True), None) else (file, False)
 
 

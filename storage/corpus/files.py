@@ -1,16 +1,26 @@
 """A file of the corpus: where it is, how it is read, and the hash of its bytes."""
 
 import hashlib
+from dataclasses import dataclass
 from functools import lru_cache
+from typing import Annotated
+
+from pydantic import AfterValidator
 
 from ...core.config import Reading
-from ...core.records import Record
 from ..store import digest_of
 
 TOKEN_FORMATS = ("bin", "npy", "llmc", "megatron")
 
 
-class Blob(Record):
+@lru_cache
+def _shared(reading: Reading) -> Reading:
+    return reading
+
+
+# A corpus may have a million files, so what exists once for each has slots. A Record takes five times the memory.
+@dataclass(frozen=True, slots=True)
+class Blob:
     url: str
     size: int
     stamp: str
@@ -18,9 +28,10 @@ class Blob(Record):
     """Empty until the file is hashed."""
 
 
-class CorpusFile(Record):
+@dataclass(frozen=True, slots=True)
+class CorpusFile:
     blob: Blob
-    reading: Reading
+    reading: Annotated[Reading, AfterValidator(_shared)]
     mask: Blob | None = None
     index: Blob | None = None
     """Megatron's `.idx`."""

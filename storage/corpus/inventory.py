@@ -83,18 +83,20 @@ def unhashed_bytes(corpus: Corpus) -> int:
 
 
 def with_hashes(corpus: Corpus, on_bytes: OnBytes) -> Corpus:
-    def hashed(blob: Blob | None) -> Blob | None:
-        if blob is None or blob.sha256:
+    def hashed(blob: Blob) -> Blob:
+        if blob.sha256:
             return blob
         digest = hashlib.sha256()
         with open_raw(blob.url) as file:
             while block := file.read(1 << 20):
                 digest.update(block)
                 on_bytes(len(block))
-        return blob.replace(sha256=digest.hexdigest())
+        return Blob(blob.url, blob.size, blob.stamp, digest.hexdigest())
 
     def hashed_file(file: CorpusFile) -> CorpusFile:
-        return file.replace(blob=hashed(file.blob), mask=hashed(file.mask), index=hashed(file.index))
+        return CorpusFile(
+            hashed(file.blob), file.reading, file.mask and hashed(file.mask), file.index and hashed(file.index)
+        )
 
     def hashed_part(part: Files) -> Files:
         # On small local files, threads cost more than they save.

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 from ...core.config import Reading, Source
@@ -77,7 +78,7 @@ def select(source: Source, found: list[Found], blob: Callable[[Found], Blob]) ->
             )
         if not (mask := beside(source.mask)):
             raise BadInputError(f"No mask is at {source.mask}.", "Correct the path.")
-        files = [files[0].replace(mask=mask)]
+        files = [replace(files[0], mask=mask)]
     return files, passed_over
 
 

@@ -1,6 +1,7 @@
 """Divides what is left to tokenize into work for one task each."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from ...core.records import Record
 from ..corpus import portions
@@ -13,12 +14,13 @@ from .pieces import Pieces, is_complete
 _MOST_FILES = 5000
 
 
-class Errand(Record):
+@dataclass(frozen=True, slots=True)
+class Errand:
     file: CorpusFile
     portion: Portion
     size: int
     """Its share of the file's bytes, for progress."""
-    done: frozenset[int] = frozenset()
+    done: tuple[int, ...] = ()
     """The numbers of the spans that are in the store already."""
 
 
@@ -46,7 +48,7 @@ def unfinished(assignments: Iterable[Assignment], pieces: Pieces) -> list[Assign
     def left_of(assignment: Assignment) -> Iterator[Errand]:
         for errand in assignment.errands:
             if not is_complete(spans := pieces.of_portion(errand.file, errand.portion.start)):
-                yield errand.replace(done=frozenset(spans))
+                yield replace(errand, done=tuple(spans))
 
     return [assignment.replace(errands=left) for assignment in assignments if (left := tuple(left_of(assignment)))]
 

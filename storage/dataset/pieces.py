@@ -8,6 +8,7 @@ import hashlib
 import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...core.errors import DamagedError
@@ -25,7 +26,8 @@ SPAN_CHARACTERS = 8 << 20
 _HELD_PIECES = 16
 
 
-class Span(Record):
+@dataclass(frozen=True, slots=True)
+class Span:
     file: str
     """The `tokens_key` of a CorpusFile."""
     portion: Portion

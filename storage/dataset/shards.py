@@ -3,6 +3,8 @@
 import hashlib
 from collections.abc import Container
 
+import numpy as np
+
 from ...core.records import Record
 from ..store import Store, StoredFile
 from .tokens import Tokens, stored_size
@@ -85,7 +87,7 @@ class StreamWriter:
         if self._word_counter:
             self._words += self._word_counter.count(tokens.ids, continued=self._blocks > 0)
         self._blocks += 1
-        self._targets += int(tokens.targets[1:].sum())
+        self._targets += int(np.count_nonzero(tokens.targets[1:]))
         if self._blocks % SHARD_BLOCKS == 0:
             self._upload()
 

@@ -1,6 +1,7 @@
 """Chooses the validation tokens by the content of each document."""
 
 import hashlib
+import itertools
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -75,7 +76,7 @@ def divide(runs: Iterable[Tokens], held_out: NDArray[np.int64]) -> Iterator[tupl
         edges = held_out[first:last] - offset
         ends = run.ends.copy()
         ends[edges - 1] = True  # a document that gives its tail ends early
-        is_held_out = np.repeat(np.arange(first, last + 1) % 2 == 1, np.diff(edges, prepend=0, append=len(run)))
         whole = Tokens(run.ids, ends, run.targets)
-        yield whole[~is_held_out], whole[is_held_out]
+        stretches = [whole[start:stop] for start, stop in itertools.pairwise([0, *edges.tolist(), len(run)])]
+        yield Tokens.join(stretches[first % 2 :: 2]), Tokens.join(stretches[1 - first % 2 :: 2])
         offset += len(run)

@@ -56,9 +56,7 @@ def tokenize(data: Store, tokenizer: Tokenizer | None, assignment: Assignment, o
 
 def _span(read: _ReadSpan, tokens: int) -> Span:
     key, portion = read.errand.file.tokens_key, read.errand.portion
-    return Span(
-        file=key, portion=portion, number=read.number, last=read.last, tokens=tokens, skipped=read.tally.skipped
-    )
+    return Span(key, portion, read.number, read.last, tokens, dict(read.tally.skipped))
 
 
 def _read_all(errands: Sequence[Errand]) -> Iterator[_ReadSpan]:
