@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...core.config import Config
-from ...core.config.contract import resolve, with_batch
-from ...core.config.recipe import LENGTH_KEYS
 from ...core.records import Machine, Record
 from ...core.units import format_bytes
 from ...storage.run.state import RunState
@@ -42,9 +40,10 @@ class RunPlan(Record):
 
 def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code: bool = False) -> RunPlan:
     """Takes a few real optimizer steps. It creates no run, and changes none."""
-    from ...storage.dataset.order import continued, segment_of, total_steps
+    from ...storage.dataset.order import segment_of
     from ...tasks.control.checks import check
-    from ...tasks.trainer.probe import measure
+    from ...tasks.control.planning import lay_out
+    from ...tasks.trainer.probe import Probe, measure
     from .data_size import data_size
 
     opened = open_target(os.fspath(target), overrides or {})
@@ -52,16 +51,14 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
     config, state = setup.config, opened.head.state or RunState(config=setup.config)
     store = check_store(opened.store)
     data = data_size(opened, setup)
-    config = with_batch(config, sum(data.part_tokens), data.words)
     earlier = state.plan.segments if state.plan and state.checkpoints else ()
-    segments = continued(earlier, state.step, config, data.manifest or "estimate", data.part_tokens)
-    steps = total_steps(config, segments, state.step, data.words)
+    config, segments, steps = lay_out(
+        config, earlier, state.step, data.manifest or "estimate", data.part_tokens, data.words, data.vocabulary
+    )
     source = setup.network_source
     if source is None and state.plan and state.plan.network_source:
         source = opened.store.fetch(state.plan.network_source)
-    resolved = resolve(config, vocabulary=data.vocabulary, total_steps=steps)
-    in_steps = resolved.train.model_copy(update=dict.fromkeys(LENGTH_KEYS) | {"steps": steps})
-    measured = measure(resolved.model_copy(update={"train": in_steps}), state.machine, source)
+    measured = measure(Probe(config, steps, state.machine, source))
     last = segment_of(segments, steps)
     found = RunPlan(
         run=opened.store.url,

@@ -2,12 +2,25 @@
 
 import math
 
+import numpy as np
+from torch import Tensor
+
 from ...core.config import Train
 from ...core.records import RunningMoments, StepState
 
 _MEMORY_STEPS = 50
 _STEPS_BEFORE_JUDGING = 20
 _SCALE_GROWTH_STEPS = 1000
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def will_skip(state: StepState, train: Train, loss: Tensor, grad_norm: Tensor) -> Tensor:
+    """Whether `judge` will give a reason. The device works this out itself, so that it need not wait for the host."""
+    loss_is_fine, norm_is_fine = (
+        value.isfinite() & (value <= _limit(recent, train.spike_sigmas))
+        for value, recent in ((loss, state.loss), (grad_norm, state.grad_norm))
+    )
+    return ~(loss_is_fine & norm_is_fine)
 
 
 def judge(
@@ -30,10 +43,16 @@ def _fault(state: StepState, sigmas: float | None, loss: float, grad_norm: float
     for name, value, recent in (("loss", loss, state.loss), ("gradient", grad_norm, state.grad_norm)):
         if not math.isfinite(value):
             return f"non-finite {name}"
-        judging = sigmas and recent.count >= _STEPS_BEFORE_JUDGING
-        if judging and value > recent.mean + (sigmas or 0) * math.sqrt(recent.variance):
+        if value > _limit(recent, sigmas):
             return f"{name} spike"
     return None
+
+
+def _limit(recent: RunningMoments, sigmas: float | None) -> float:
+    """Rounded to fp32, in which the device compares."""
+    if not sigmas or recent.count < _STEPS_BEFORE_JUDGING:
+        return math.inf
+    return float(np.float32(min(recent.mean + sigmas * math.sqrt(recent.variance), _LARGEST)))
 
 
 def _including(moments: RunningMoments, value: float) -> RunningMoments:

@@ -1,31 +1,27 @@
 """Detects the device, and fits precision and micro-batch to it."""
 
-import ctypes
 import importlib.metadata
 import importlib.util
 import logging
 import math
 import os
 import platform
-import resource
 import shutil
-import sys
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
 from ...core.code import code_sha256
 from ...core.config import Config, Hardware
-from ...core.errors import BadInputError, missing_extra
+from ...core.errors import BadInputError
 from ...core.records import Machine, Precision
 from .cost import activation_bytes_per_token, flops_per_token, state_bytes
+from .runtime import xla
 from .team import Team
 
 log = logging.getLogger(__name__)
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _DEFAULT_THREADS = torch.get_num_threads()
 _CPU_ACTIVATION_BYTES = 1 << 30
@@ -37,7 +33,7 @@ _OPERATIONS_THAT_REPAY_COMPILING = {"cpu": 4e13, "cuda": 3e15}
 
 def choose_device(hardware: Hardware) -> str:
     if hardware.device == "xla" or (hardware.device == "auto" and _has_tpu()):
-        _xla()
+        xla()
         return "xla"
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if hardware.device == "auto":
@@ -50,15 +46,8 @@ def choose_device(hardware: Hardware) -> str:
     return hardware.device
 
 
-def _xla() -> Any:
-    try:
-        return importlib.import_module("torch_xla")
-    except ImportError:
-        raise missing_extra("xla", "A TPU") from None
-
-
 def _has_tpu() -> bool:
-    return bool(importlib.util.find_spec("torch_xla")) and _xla().runtime.device_type() == "TPU"
+    return bool(importlib.util.find_spec("torch_xla")) and xla().runtime.device_type() == "TPU"
 
 
 def detect(config: Config, previous: Machine | None = None, team: Team | None = None, total_steps: int = 0) -> Machine:
@@ -102,7 +91,7 @@ def detect(config: Config, previous: Machine | None = None, team: Team | None = 
 
 def _device_name(device: str) -> str:
     if device == "xla":
-        return f"XLA {_xla().runtime.device_type()}"
+        return f"XLA {xla().runtime.device_type()}"
     return torch.cuda.get_device_name() if device == "cuda" else _processor()
 
 
@@ -167,40 +156,3 @@ def _processor() -> str:
         name = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
         return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
     return platform.processor() or platform.machine()
-
-
-def configure(machine: Machine) -> None:
-    """Process-wide settings, so only the trainer's own process calls this."""
-    torch.set_num_threads(machine.threads)
-    torch.set_float32_matmul_precision("high" if machine.device == "cuda" else "highest")  # TF32
-    if machine.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    if machine.deterministic or torch.are_deterministic_algorithms_enabled():
-        torch.use_deterministic_algorithms(machine.deterministic)
-    if machine.device == "cpu" and platform.libc_ver()[0] == "glibc":
-        # By default glibc hands each large tensor back to the kernel, and the next step faults it in again.
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(-4, 0)  # M_MMAP_MAX
-        mallopt(-1, -1)  # M_TRIM_THRESHOLD
-
-
-def uncompiled(machine: Machine) -> AbstractContextManager[object]:
-    return torch.compiler.set_stance("force_eager") if machine.compile else nullcontext()
-
-
-def seed_device(machine: Machine, seed: int) -> None:
-    torch.manual_seed(seed)
-    if machine.device == "xla":
-        _xla().manual_seed(seed)
-
-
-def end_graph(machine: Machine) -> None:
-    """XLA only records operations until it is told to run them."""
-    if machine.device == "xla":
-        _xla().sync()
-
-
-def peak_memory_bytes(device: str) -> int:
-    if device == "cuda":
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

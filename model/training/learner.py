@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from ...core.config import Config
 from ...core.records import IGNORE, Machine, StepState
 from ..network.transformer import Transformer, seed_for
-from .guard import judge
-from .hardware import end_graph, seed_device
+from .guard import judge, will_skip
 from .optimizer import Optimizer
+from .runtime import end_graph, read_later, seed_device
 from .schedule import dropout_at, is_averaged, rate_factor
 from .scorer import ALONE, Array, Scorer
 from .state import fill
@@ -75,11 +75,8 @@ class Learner(Scorer):
             scale = self.carried.loss_scale if scaled else 1.0
             with self._training(step, total_steps, dropout):
                 losses = self._accumulate(step, rows, targets, documents, measured.targets, scale, on_pass)
-            loss, auxiliary_loss, grad_norm = self._measure(losses, scale)
+            loss, auxiliary_loss, grad_norm = self._update(self._measure(losses, scale), factor, scale)
             self.carried, skipped = judge(self.carried, train, loss, grad_norm, scaled=scaled)
-            if not skipped:
-                self._clip(grad_norm, scale)
-                self.optimizer.step(factor)
             measured = measured._replace(loss=loss, grad_norm=grad_norm, skipped=skipped, auxiliary_loss=auxiliary_loss)
         for weight in self._trained:
             weight.grad = None
@@ -133,21 +130,22 @@ class Learner(Scorer):
         replicated = isinstance(self._parallel, nn.parallel.DistributedDataParallel)
         return self._parallel.no_sync() if replicated and not now else nullcontext()
 
-    def _measure(self, losses: Tensor, scale: float) -> tuple[float, float, float]:
-        """The loss, the auxiliary loss and the gradient's norm. This is the step's one wait for the device."""
+    def _measure(self, losses: Tensor, scale: float) -> Tensor:
+        """The loss, the auxiliary loss and the gradient's norm, over the whole team."""
         for weight in self._trained:
             if weight.grad is None:  # such as an expert that no token chose
                 weight.grad = torch.zeros_like(weight)
         squares = (torch.nn.utils.get_total_norm([local(weight.grad) for weight in self._trained]) / scale) ** 2
         counted = self.sharded or self.team.rank == 0  # replicas all hold the same gradient
-        loss, auxiliary, squares = self.team.total(torch.cat([losses, squares[None] * counted])).tolist()
-        return loss, auxiliary, squares**0.5
+        totals = self.team.total(torch.cat([losses, squares[None] * counted]))
+        return torch.cat([totals[:2], totals[2:].sqrt()])
 
-    @torch.no_grad()
-    def _clip(self, grad_norm: float, scale: float) -> None:
-        limit = self.config.train.clip_norm
-        if (factor := (min(1.0, limit / (grad_norm + 1e-6)) if limit else 1.0) / scale) != 1:
-            torch._foreach_mul_([local(weight.grad) for weight in self._trained], factor)
+    def _update(self, figures: Tensor, rate_factor: float, scale: float) -> list[float]:
+        """Reads the figures only once the update is queued, so a GPU has work while the host starts the next step."""
+        read, train, (loss, _, grad_norm) = read_later(figures), self.config.train, figures
+        excess = ((grad_norm + 1e-6) / train.clip_norm).clamp(min=1) if train.clip_norm else torch.ones_like(loss)
+        self.optimizer.step(rate_factor, excess * scale, will_skip(self.carried, train, loss, grad_norm))
+        return read()
 
     @torch.no_grad()
     def _update_average(self, step: int, total_steps: int) -> None:
@@ -156,6 +154,7 @@ class Learner(Scorer):
         self.carried = self.carried.replace(averaged=count)
         for name, weight in self.weights.items() if due else ():
             mean = local(self.average[name])
-            mean.lerp_(local(weight), 1 / count) if count > 1 and mean.is_floating_point() else mean.copy_(
-                local(weight)
-            )
+            if count > 1 and mean.is_floating_point():
+                mean.lerp_(local(weight), 1 / count)
+            else:
+                mean.copy_(local(weight))

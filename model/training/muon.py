@@ -45,18 +45,22 @@ class Muon:
         ]
 
     @torch.no_grad()
-    def step(self, lr: float, momentum: float, weight_decay: float) -> None:
+    def step(self, lr: float, momentum: float, weight_decay: float, divisor: Tensor, skip: Tensor) -> None:
         """Uses up the gradients."""
+        applied = (~skip).float()
         for rows, names in self._batches:
             weights = [self._weights[name] for name in names]
             gradients, momenta = [local(each.grad) for each in weights], [local(self.momenta[name]) for name in names]
+            for gradient, held in zip(gradients, momenta, strict=True):
+                # A gradient that equals the momentum leaves it as it is.
+                torch.where(skip, held, gradient.div_(divisor), out=gradient)
             torch._foreach_lerp_(momenta, gradients, 1 - momentum)
             torch._foreach_lerp_(gradients, momenta, momentum)  # Nesterov's look ahead
 
             directions = torch.stack([whole(weight.grad).to(self._dtype) for weight in weights])
             for part in directions.split(rows, dim=1):
-                part.copy_(orthogonalise(part) * max(1, part.shape[1] / part.shape[2]) ** 0.5)
+                part.copy_(orthogonalise(part) * (applied * max(1, part.shape[1] / part.shape[2]) ** 0.5))
             updates = [own_rows(update, weight) for update, weight in zip(directions, weights, strict=True)]
             if weight_decay:
-                torch._foreach_mul_(list(map(local, weights)), 1 - lr * weight_decay)
+                torch._foreach_mul_(list(map(local, weights)), 1 - lr * weight_decay * applied)
             torch._foreach_add_(list(map(local, weights)), updates, alpha=-lr)

@@ -77,14 +77,20 @@ class Optimizer:
                 self.state[f"{name}.step"] = torch.zeros((), device=weight.device)
 
     @torch.no_grad()
-    def step(self, rate_factor: float) -> None:
+    def step(self, rate_factor: float, divisor: Tensor, skip: Tensor) -> None:
+        """Divides the gradients by `divisor` and applies them. If `skip` is true, nothing changes."""
         for rule, weights in self._rules.items():
+            lr = rule.lr * rate_factor
             if rule in self._muons:
-                self._muons[rule].step(rule.lr * rate_factor, self._settings.momentum, rule.weight_decay)
-            else:
-                self._adamw(weights, rule.lr * rate_factor, rule.weight_decay)
+                self._muons[rule].step(lr, self._settings.momentum, rule.weight_decay, divisor, skip)
+            elif skip.device.type in ("cpu", "cuda"):
+                self._adamw(weights, lr, rule.weight_decay, grad_scale=divisor, found_inf=skip.float())
+            elif not skip:  # the other devices' kernels can neither divide nor skip
+                for weight in weights.values():
+                    local(weight.grad).div_(divisor)
+                self._adamw(weights, lr, rule.weight_decay)
 
-    def _adamw(self, weights: dict[str, Tensor], lr: float, weight_decay: float) -> None:
+    def _adamw(self, weights: dict[str, Tensor], lr: float, weight_decay: float, **gates: Any) -> None:
         on_xla = next(iter(weights.values())).device.type == "xla"  # which has no fused kernel, and fuses by itself
         adamw(
             params=[local(weight) for weight in weights.values()],
@@ -103,4 +109,5 @@ class Optimizer:
             eps=self._settings.eps,
             lr=lr,
             weight_decay=weight_decay,
+            **gates,
         )

@@ -14,7 +14,7 @@ from ...core.errors import BadInputError
 from ...core.records import IGNORE, Machine
 from ..network.custom import build_custom, split_output
 from ..network.transformer import Transformer
-from .hardware import DTYPES, end_graph
+from .runtime import DTYPES, end_graph
 from .team import Team
 
 Array = NDArray[Any]

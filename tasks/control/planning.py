@@ -1,22 +1,47 @@
 """Works out what a config comes to on a dataset."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from ...core.config import Config
 from ...core.config.contract import resolve, with_batch
 from ...core.errors import BadInputError
 from ...storage.dataset.manifest import Dataset
-from ...storage.dataset.order import continued, total_steps
+from ...storage.dataset.order import Segment, continued, total_steps
 from ...storage.run.state import Plan
+
+
+class Course(NamedTuple):
+    config: Config
+    """With its defaults resolved."""
+    segments: tuple[Segment, ...]
+    total_steps: int
+
+
+def lay_out(
+    config: Config,
+    earlier: Sequence[Segment],
+    step: int,
+    manifest: str,
+    part_tokens: Sequence[int],
+    words: int | None,
+    vocabulary: int,
+) -> Course:
+    """The steps after `step`, on a dataset of that size. Those up to it keep their `earlier` segments."""
+    config = with_batch(config, sum(part_tokens), words)
+    segments = continued(earlier, step, config, manifest, part_tokens)
+    total = total_steps(config, segments, step, words)
+    return Course(resolve(config, vocabulary=vocabulary, total_steps=total), segments, total)
 
 
 def planned(config: Config, plan: Plan, step: int, manifest: str, dataset: Dataset) -> tuple[Config, Plan]:
     """The config with its defaults resolved, and `plan` with the steps after `step` laid out anew."""
     part_tokens, words = [part.tokens for part in dataset.train], dataset.train_words
-    config = with_batch(config, sum(part_tokens), words)
-    segments = continued(plan.segments, step, config, manifest, part_tokens)
-    total = total_steps(config, segments, step, words)
+    config, segments, total = lay_out(config, plan.segments, step, manifest, part_tokens, words, dataset.vocabulary)
     require_future(total, step)
-    plan = plan.replace(segments=segments, total_steps=total, words_per_token=words and words / sum(part_tokens))
-    return resolve(config, vocabulary=dataset.vocabulary, total_steps=total), plan
+    return config, plan.replace(
+        segments=segments, total_steps=total, words_per_token=words and words / sum(part_tokens)
+    )
 
 
 def require_future(total_steps: int | None, step: int) -> None:

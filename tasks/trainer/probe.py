@@ -9,6 +9,7 @@ import statistics
 import sys
 import time
 from multiprocessing.connection import Connection
+from typing import NamedTuple
 
 from ...core.config import Config
 from ...core.errors import MilepostError, OutOfMemoryError, TrainerError, is_out_of_memory
@@ -31,14 +32,19 @@ class Measurement(Record):
     """Of a whole batch. Passes beyond the second are not run, but counted at the measured rate."""
 
 
-def measure(config: Config, previous: Machine | None, source: bytes | None = None) -> Measurement:
-    """As in training, an `auto` micro-batch is halved until it fits. `source` is that of `model.factory`.
+class Probe(NamedTuple):
+    config: Config
+    total_steps: int
+    previous: Machine | None = None
+    source: bytes | None = None
+    """That of `model.factory`."""
 
-    The config gives the run's length in steps.
-    """
+
+def measure(probe: Probe) -> Measurement:
+    """As in training, an `auto` micro-batch is halved until it fits."""
     rows = None
-    while isinstance(result := _in_child(config, previous, rows, source), int):
-        if config.hardware.micro_batch_rows != "auto" or result == 1:
+    while isinstance(result := _in_child(probe, rows), int):
+        if probe.config.hardware.micro_batch_rows != "auto" or result == 1:
             raise OutOfMemoryError(
                 f"A step does not fit in this machine's memory, with {counted(result, 'row')} a pass.",
                 "Lower hardware.micro_batch_rows or train.seq_len, or choose a smaller model.",
@@ -47,7 +53,7 @@ def measure(config: Config, previous: Machine | None, source: bytes | None = Non
     return result
 
 
-def _in_child(config: Config, previous: Machine | None, rows: int | None, source: bytes | None) -> Measurement | int:
+def _in_child(probe: Probe, rows: int | None) -> Measurement | int:
     """A number is the rows a pass with which memory ran out."""
     ours, theirs = socket.socketpair()
     with theirs:
@@ -55,7 +61,7 @@ def _in_child(config: Config, previous: Machine | None, rows: int | None, source
     tried = None
     try:
         with Connection(ours.detach()) as connection:
-            connection.send((config, previous, rows, source))
+            connection.send((probe, rows))
             while isinstance(reply := connection.recv(), Machine):
                 tried = reply.micro_batch_rows
     except (EOFError, ConnectionError):
@@ -74,10 +80,10 @@ def _in_child(config: Config, previous: Machine | None, rows: int | None, source
 def take_steps(config: Config, machine: Machine, source: bytes | None = None) -> Measurement:
     import numpy as np
 
-    from ...model.training import hardware
+    from ...model.training import runtime
     from ...model.training.learner import Learner
 
-    hardware.configure(machine)
+    runtime.configure(machine)
     learner = Learner(config, machine, source=source)
     learner.initialise()
     batch_rows = config.train.step_tokens // machine.seq_len  # at the longest length, which takes the most memory
@@ -97,7 +103,7 @@ def take_steps(config: Config, machine: Machine, source: bytes | None = None) ->
         machine=machine,
         parameters=learner.parameters,
         checkpoint_bytes=sum(tensor.numel() * tensor.element_size() for tensor in tensors),
-        peak_memory_bytes=hardware.peak_memory_bytes(machine.device),
+        peak_memory_bytes=runtime.peak_memory_bytes(machine.device),
         step_seconds=statistics.median(seconds[1:]),  # the first pays for compiling and for first allocations
     )
 
@@ -116,9 +122,9 @@ def main() -> None:
     from ...model.training import hardware
 
     connection = Connection(int(sys.argv[1]))
-    config, previous, rows, source = connection.recv()
+    (config, total_steps, previous, source), rows = connection.recv()
     try:
-        machine = hardware.detect(config, previous, total_steps=config.train.steps or 0)
+        machine = hardware.detect(config, previous, total_steps=total_steps)
         connection.send(machine := machine.replace(micro_batch_rows=rows or machine.micro_batch_rows))
         connection.send(take_steps(config, machine, source))
     except MilepostError as error:

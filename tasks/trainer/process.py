@@ -1,5 +1,6 @@
 """The trainer's entry point. It answers requests on the socket that it is given, until that closes."""
 
+import gc
 import logging
 import os
 import queue
@@ -60,9 +61,12 @@ def follow() -> None:
 def serve(receive: Callable[[], Request | Quit], send: Callable[[object], None], halted: threading.Event) -> None:
     """The first process receives each request and passes it on. The others reply only with an error of their own."""
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP advises against a setting that exact resume needs
-    from .joining import join  # torch takes seconds to import, and the parent may die meanwhile
+    gc.disable()  # torch's import makes a great many objects and no garbage, and searching them is a sixth of its time
+    from .joining import join  # only now: it takes seconds, and the parent may die meanwhile
     from .worker import Worker
 
+    gc.freeze()
+    gc.enable()
     team = join()
     worker = Worker(send if team.rank == 0 else lambda _: None, team, halted)
     while True:

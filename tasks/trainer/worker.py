@@ -11,7 +11,7 @@ from functools import cached_property
 
 from ...core.errors import DivergedError, MilepostError
 from ...core.records import Evaluation, Sample, Sampling, StepRow
-from ...model.training import hardware
+from ...model.training import hardware, runtime
 from ...model.training.cost import utilisation
 from ...model.training.learner import Learner
 from ...model.training.state import fill
@@ -100,7 +100,7 @@ class Worker:
         machine = hardware.detect(config, request.previous, self._team, request.plan.total_steps)
         # Machines may differ, and all must cut the batch alike.
         machine = self._team.from_leader(machine.replace(network_sha256=code.sha256 if code else None))
-        hardware.configure(machine)
+        runtime.configure(machine)
         learner = Learner(config, machine, self._team, store.fetch(code) if code else None)
         if checkpoint:
             with reading(store, checkpoint) as manifest:
@@ -164,7 +164,7 @@ class Worker:
             seconds=round(self._step_seconds, 6),
             tokens_per_second=round(speed, 1),
             mfu=utilisation(held.source.config.model, machine, segment.seq_len, speed),
-            peak_memory_bytes=hardware.peak_memory_bytes(machine.device),
+            peak_memory_bytes=runtime.peak_memory_bytes(machine.device),
         )
 
     def _save(self, held: _Held, request: Save) -> Saved | None:
@@ -187,7 +187,7 @@ class Worker:
         sources = validation_sources(held.data, read_manifest(held.data, plan.manifest), config, seq_len, limit)
         held.learner.set_progress(held.step / plan.total_steps)
         # Evaluation has shapes of its own, for which compiling would cost more than it saves.
-        with hardware.uncompiled(held.learner.machine):
+        with runtime.uncompiled(held.learner.machine):
             if not (evaluation := score(held.learner, sources, seq_len, held.tokenizer, go_on)):
                 return None
             sampling = Sampling(max_tokens=config.evaluate.sample_tokens)

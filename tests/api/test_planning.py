@@ -28,8 +28,8 @@ SECRET = "s3://key:hunter2@bucket/run"
 def probe_here():
     """Saves starting a process, where that is not what is tested."""
 
-    def here(config, previous, rows, source):
-        return probe.take_steps(config, hardware.detect(config), source)
+    def here(wanted, rows):
+        return probe.take_steps(wanted.config, hardware.detect(wanted.config), wanted.source)
 
     with patch.object(probe, "_in_child", here):
         yield
@@ -117,14 +117,14 @@ def test_the_store_check_tells_a_store_that_ignores_create_if_absent_and_leaves_
 def test_a_step_that_cannot_fit_is_reported(tmp_path):
     config = open_target(str(write_config(tmp_path, {"hardware.micro_batch_rows": 2})), {}).config
     with pytest.raises(OutOfMemoryError, match="2 row"):
-        probe.measure(resolve(config, vocabulary=2**44, total_steps=40), None)  # beyond any address space
+        probe.measure(probe.Probe(resolve(config, vocabulary=2**44, total_steps=40), 40))  # beyond any address space
 
 
 def test_an_automatic_micro_batch_is_halved_until_it_fits(tmp_path):
     config = open_target(str(write_config(tmp_path)), {}).config
     with patch.object(probe, "_in_child", side_effect=[4, 2, "fits"]) as tries:
-        assert probe.measure(config, None) == "fits"
-    assert [call.args[2] for call in tries.call_args_list] == [None, 2, 1]
+        assert probe.measure(probe.Probe(config, 40)) == "fits"
+    assert [call.args[1] for call in tries.call_args_list] == [None, 2, 1]
 
 
 @pytest.mark.parametrize("name", ["corpus.jsonl", "2024", "a: b #c, [d].jsonl", "null", "données.jsonl"])

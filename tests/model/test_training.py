@@ -1,3 +1,4 @@
+import copy
 import math
 import re
 
@@ -6,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from milepost.core.config import Schedule
-from milepost.core.records import StepState
-from milepost.model.training.guard import judge
+from milepost.core.records import RunningMoments, StepState
+from milepost.model.training.guard import judge, will_skip
 from milepost.model.training.muon import Muon, orthogonalise
 from milepost.model.training.schedule import rate_factor
 from support.networks import in_transformers_names, learner_for, random_batch, transformers_twin
@@ -69,7 +70,7 @@ def test_muon_on_a_fused_matrix_follows_that_of_torch_on_its_parts():
     for _ in range(3):
         fused.grad = torch.randn(40, 16)
         parts[0].grad, parts[1].grad = fused.grad.clone().split([32, 8])
-        ours.step(lr=0.02, momentum=0.95, weight_decay=0.5)
+        ours.step(lr=0.02, momentum=0.95, weight_decay=0.5, divisor=torch.tensor(1.0), skip=torch.tensor(False))
         theirs.step()
     assert (fused - torch.cat(parts)).norm() < 0.03 * fused.norm()  # torch iterates in bf16
 
@@ -113,6 +114,47 @@ def test_spikes_are_skipped_only_on_request_and_do_not_enter_the_statistics():
     assert (skipped, after) == ("loss spike", state.replace(skipped_in_a_row=1))
     assert judge(state, train, 3.0, 50.0, scaled=False)[1] == "gradient spike"
     assert judge(state, learner_for().config.train, 9.0, 50.0, scaled=False)[1] is None
+
+
+def test_the_device_and_the_host_agree_on_every_skip_even_at_the_limit():
+    train, recent = learner_for({"train.spike_sigmas": 6}).config.train, RunningMoments(count=30, mean=0.1, variance=2)
+    state, limit = StepState(loss=recent, grad_norm=recent), torch.tensor(0.1 + 6 * 2**0.5)
+    values = [limit, *(limit.nextafter(limit * factor) for factor in (0, 2))]
+    values += map(torch.tensor, (math.nan, math.inf, -math.inf))
+    pairs = [(loss, norm) for loss in values for norm in values]
+    on_host = [bool(judge(state, train, float(loss), float(norm), scaled=False)[1]) for loss, norm in pairs]
+    assert [bool(will_skip(state, train, *pair)) for pair in pairs] == on_host
+    assert on_host.count(False) == 4
+
+
+@pytest.mark.parametrize("name", ["muon", "adamw"])
+@pytest.mark.parametrize("fault", ["non-finite gradient", "gradient spike"])
+def test_a_skipped_step_changes_no_weight_and_no_optimizer_state(name, fault):
+    learner = learner_for({"train.optimizer": {"name": name, "weight_decay": 0.1}, "train.spike_sigmas": 6})
+    step(learner, random_batch())
+    before = copy.deepcopy((learner.weights, learner.optimizer.state))
+    learner.carried = learner.carried.replace(grad_norm=RunningMoments(count=30, mean=100, variance=1))
+    factor = 1e6 if "spike" in fault else math.nan
+    learner.weights["blocks.0.ffn.down.weight"].register_hook(lambda gradient: gradient * factor)
+    assert step(learner, random_batch(seed=1), 2).skipped == fault
+    torch.testing.assert_close((learner.weights, learner.optimizer.state), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["muon", "adamw"])
+def test_the_host_reads_nothing_until_the_whole_step_is_queued(name):
+    learner, calls = learner_for({"train.optimizer.name": name, "hardware.micro_batch_rows": 2}), []
+
+    class Recording(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            calls.append(function.__name__)
+            return function(*args, **kwargs or {})
+
+    with Recording():
+        step(learner, random_batch())
+    reads = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__float__", "__int__"}
+    order = [call for call in calls if call in reads | {"_fused_adamw_", "_foreach_add_"}]
+    assert order[-1] == "tolist"
+    assert set(order[:-1]) == {"_fused_adamw_", "_foreach_add_"}
 
 
 def test_an_fp16_overflow_halves_the_scale_without_counting_as_divergence():
