@@ -1,6 +1,7 @@
 """Settings for the corpus and the tokenizer."""
 
 import codecs
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
@@ -20,6 +21,15 @@ def _separator(text: str) -> str:
     if not text.replace("\\n", "").replace("\\r", ""):
         raise ValueError(f'{text} means a line break only in double quotes: "{text}"')
     return text.replace("\r\n", "\n")  # as in the text that it is looked for in
+
+
+def is_written_share(value: Any) -> bool:
+    """Such as `2%` or a quoted `0.02`, which would otherwise name a file."""
+    return isinstance(value, str) and bool(re.fullmatch(r"0|0?\.\d+|\d+(\.\d+)?%", value))
+
+
+def _parse_share(value: Any) -> Any:
+    return float(value.removesuffix("%")) / (100 if "%" in value else 1) if is_written_share(value) else value
 
 
 Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "bin", "npy", "llmc", "megatron"]
@@ -66,6 +76,7 @@ Sources = Annotated[tuple[Source, ...], Field(min_length=1), BeforeValidator(as_
 ShareOrSources = Annotated[
     Annotated[BelowOne, Tag("<share>")] | Annotated[Sources, Tag("<sources>")],
     Discriminator(lambda value: "<share>" if isinstance(value, int | float) else "<sources>"),
+    BeforeValidator(_parse_share),
 ]
 
 

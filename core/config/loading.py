@@ -2,7 +2,6 @@
 
 import copy
 import difflib
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, get_args
 
@@ -12,6 +11,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from ..errors import BadInputError
+from .data import is_written_share
 from .recipe import LENGTH_KEYS, WARMUP_KEYS
 from .schema import Config
 
@@ -21,7 +21,6 @@ Part = TypeVar("Part", bound=BaseModel)
 
 MAX_CONFIG_BYTES = 4 << 20
 _MAX_VALUES = 200_000  # a few lines of YAML aliases can expand to billions
-_SHARE = re.compile(r"0|0?\.\d+|\d+(\.\d+)?%")  # in quotes, which would otherwise name a file
 
 # A section whose selector changes starts again from the defaults of the new choice.
 _SELECTORS = {"model": "size", "train.optimizer": "name", "train.schedule": "name"}
@@ -116,9 +115,8 @@ def anchor_paths(settings: Settings, anchor: Callable[[str], str], exists: Calla
     if isinstance(settings.get("run"), str):
         settings["run"] = anchored(settings["run"])
     if isinstance(data := settings.get("data"), dict):
-        if isinstance(share := data.get("validation"), str) and _SHARE.fullmatch(share):
-            data["validation"] = float(share[:-1]) / 100 if share.endswith("%") else float(share)
-        data |= {key: anchored(data[key]) for key in ("train", "validation", "store") if key in data}
+        paths = {"train", "store"} if is_written_share(data.get("validation")) else {"train", "store", "validation"}
+        data |= {key: anchored(data[key]) for key in paths & data.keys()}
     if isinstance(model := settings.get("model"), dict) and isinstance(factory := model.get("factory"), str):
         path, colon, function = factory.rpartition(":")
         model["factory"] = anchored(path) + colon + function
