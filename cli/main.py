@@ -1,5 +1,6 @@
 """The `milepost` command: lists the subcommands, and turns errors into messages and exit codes."""
 
+import gc
 import importlib.metadata
 import os
 import sys
@@ -50,6 +51,7 @@ def main() -> None:
     os.environ.setdefault("DO_NOT_TRACK", "1")
     if sys.argv[1:2] != ["serve"]:  # there they are the only ones
         os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    gc.set_threshold(50_000)  # at the usual 700, looking for garbage is a sixth of importing Prefect
     try:
         code = run(sys.argv[1:])
         sys.stdout.flush()

@@ -54,7 +54,7 @@ def read_story(store: Store, by: str) -> Story:
 
     reducers = {name: Reducer(getattr(status, by), _POINTS) for name in (*COLUMNS, "validation")}
     skipped = 0
-    for metrics in history.chunk_metrics(store, chunks):
+    for metrics in history.chunk_metrics(store, (chunk.metrics for chunk in chunks)):
         for name in COLUMNS:
             reducers[name].add(metrics.columns[by], metrics.columns[name])
         skipped += sum(map(bool, metrics.columns["skipped"]))

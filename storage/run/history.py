@@ -31,8 +31,9 @@ def lineage(store: Store, head: Head, reads: Iterable[Read | None] | None = None
 
 
 def _along_parents(
-    store: Store, head: Head, reads: Iterable[Read | None], part: Callable[[Checkpoint], Part]
+    store: Store, head: Head, reads: Iterable[Read | None], part: Callable[[Checkpoint], Part], after: str | None = None
 ) -> list[Part]:
+    """A part of each checkpoint that leads to the latest, from the first or from the one after the id `after`."""
     known: dict[str, tuple[str | None, Part]] = {}
     for read in filter(None, reads):
         # The entry after a commit repeats its checkpoint, so one unreadable entry loses nothing.
@@ -40,7 +41,7 @@ def _along_parents(
             known[checkpoint.id] = checkpoint.parent, part(checkpoint)
     chain = []
     wanted = head.state.latest.id if head.state and head.state.latest else None
-    while wanted:
+    while wanted and wanted != after:
         if wanted not in known:
             raise DamagedError(
                 f"{store.url}/{layout.entry_path(layout.slot_of(wanted))} and the entries after it are damaged.",
@@ -55,13 +56,14 @@ def state_after(store: Store, head: Head, checkpoint: Checkpoint) -> RunState | 
     """That under which the run went on from `checkpoint`, with whatever was amended or skipped there."""
     if head.state and head.state.latest == checkpoint:
         return head.state
-    successor = next(later for later in lineage(store, head) if later.parent == checkpoint.id)
-    read = read_entry(store, layout.slot_of(successor.id))
+    since = entries(store, head, layout.slot_of(checkpoint.id))
+    successor, *_ = _along_parents(store, head, since, lambda later: later.id, after=checkpoint.id)
+    read = read_entry(store, layout.slot_of(successor))
     return read.entry.state if read else None
 
 
-def chunk_metrics(store: Store, chunks: Iterable[Checkpoint]) -> Iterator[Metrics]:
-    return overlapped(lambda checkpoint: store.fetch_record(checkpoint.metrics, Metrics), chunks, at_once=4)
+def chunk_metrics(store: Store, files: Iterable[StoredFile]) -> Iterator[Metrics]:
+    return overlapped(lambda file: store.fetch_record(file, Metrics), files, at_once=4)
 
 
 def rows(store: Store, chunks: Iterable[Checkpoint]) -> Iterator[StepRow]:
@@ -75,6 +77,6 @@ def all_rows(store: Store, head: Head) -> Iterator[StepRow]:
 
 
 def _rows_in(store: Store, files: Iterable[StoredFile]) -> Iterator[StepRow]:
-    for metrics in overlapped(lambda file: store.fetch_record(file, Metrics), files, at_once=4):
+    for metrics in chunk_metrics(store, files):
         for values in zip(*metrics.columns.values(), strict=True):
             yield StepRow.model_validate(dict(zip(metrics.columns, values, strict=True)))

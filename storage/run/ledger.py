@@ -108,6 +108,6 @@ def require_unused(store: Store) -> None:
         )
 
 
-def entries(store: Store, head: Head) -> Iterator[Read | None]:
+def entries(store: Store, head: Head, first: int = 0) -> Iterator[Read | None]:
     """Every slot in order, with None for those that are unreadable."""
-    return overlapped(lambda slot: read_entry(store, slot), range(head.next_slot), at_once=8)
+    return overlapped(lambda slot: read_entry(store, slot), range(first, head.next_slot), at_once=8)

@@ -22,11 +22,12 @@ def upload_tensors(
 ) -> tuple[StoredFile, ...]:
     """Writing, hashing and uploading overlap. A large tensor is cut into `name@<first row>`."""
 
-    def upload(numbered: tuple[int, dict[str, Array]]) -> StoredFile:
-        return store.put(f"{stem}-{numbered[0]:05}.safetensors", safetensors.numpy.save(numbered[1]))
+    def upload(numbered: tuple[int, bytes]) -> StoredFile:
+        return store.put(f"{stem}-{numbered[0]:05}.safetensors", numbered[1])
 
     files = []
-    for file in overlapped(upload, enumerate(_fill_files(tensors)), _TRANSFERS):
+    # Written by this thread, whose heap has the room that the step's activations left. Another's would grow.
+    for file in overlapped(upload, enumerate(map(safetensors.numpy.save, _fill_files(tensors))), _TRANSFERS):
         files.append(file)
         on_file()
     return tuple(files)

@@ -91,7 +91,8 @@ class Artifacts:
         stride = 1 << ((len(chunks) - 1) // _CURVE_CHUNKS).bit_length()
         chosen = {chunk.id: chunk for chunk in (*chunks[::stride], chunks[-1])}
         missing = [chunk for chunk in chosen.values() if chunk.id not in self._losses]
-        for chunk, metrics in zip(missing, chunk_metrics(self._trail.store, missing), strict=True):
+        fetched = chunk_metrics(self._trail.store, [chunk.metrics for chunk in missing])
+        for chunk, metrics in zip(missing, fetched, strict=True):
             self._losses[chunk.id] = np.array([metrics.columns["step"], metrics.columns["loss"]], float)
         self._losses = {name: self._losses[name] for name in chosen}
         training, validation = (curves.Reducer(chunks[-1].step, _CURVE_POINTS) for _ in range(2))
