@@ -1,7 +1,7 @@
 """Estimates of what our network costs, in memory and arithmetic."""
 
 from ...core.config import Config, Model
-from ...core.records import Machine, Precision
+from ...core.records import Machine
 
 # Dense half-precision TFLOPS from the makers' data sheets. The first name that matches counts.
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "V100": 125, "Tesla T4": 65}
@@ -17,11 +17,12 @@ def state_bytes(model: Model) -> int:
     return 18 * (_block_parameters(model) + (2 - model.tie_embeddings) * model.hidden * (model.vocab_size or 0))
 
 
-def activation_bytes_per_token(config: Config, precision: Precision) -> int:
-    model = config.model
-    block = (18 * model.hidden + 5 * model.ffn) * (4 if precision == "fp32" else 3)
+def activation_bytes_per_token(config: Config, machine: Machine) -> int:
+    model, recomputes = config.model, machine.compile and machine.device == "cpu"
+    values = 6 * model.hidden + 2 * model.ffn if recomputes else 18 * model.hidden + 5 * model.ffn
+    block = values * (4 if machine.precision == "fp32" else 3)
     if model.attention_softcap:
-        block += 12 * model.heads * max(config.train.seq_lens)
+        block += 12 * model.heads * machine.seq_len
     kept = 4 * model.hidden if config.hardware.activation_checkpointing else block
     logits = 12 * (model.vocab_size or 0) if model.factory else 0  # a user's network makes them all at once
     return block + (model.layers - 1) * kept + logits

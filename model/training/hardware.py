@@ -27,6 +27,7 @@ _DEFAULT_THREADS = torch.get_num_threads()
 _CPU_ACTIVATION_BYTES = 1 << 30
 _CPU_MICRO_BATCH_TOKENS = 4096
 _CPU_BF16_HIDDEN = 128
+_ROWS_DEPEND_ON = ("precision", "seq_len", "processes", "parallel", "compile")
 # Compiling takes some 20 s, and saves a tenth or more. These are five minutes on two cores, or on a small GPU.
 _OPERATIONS_THAT_REPAY_COMPILING = {"cpu": 4e13, "cuda": 3e15}
 
@@ -59,27 +60,17 @@ def detect(config: Config, previous: Machine | None = None, team: Team | None = 
     name = _device_name(device)
     precision = _native_precision(config, device) if hardware.precision == "auto" else hardware.precision
     same = previous if previous and (previous.device, previous.device_name) == (device, name) else None
-    parallel = _parallel(config, device, team)
-    rows = hardware.micro_batch_rows
-    if rows == "auto":
-        alike = same and (same.precision, same.seq_len, same.processes, same.parallel) == (
-            precision,
-            seq_len,
-            team.size,
-            parallel,
-        )
-        rows = same.micro_batch_rows if same and alike else _rows_that_fit(config, device, precision, team, parallel)
     if (wants_compile := hardware.compile) == "auto":
         total_tokens = total_steps * config.train.step_tokens
         wants_compile = same.compile if same else _compile_repays(config, device, total_tokens)
-    return Machine(
+    machine = Machine(
         device=device,
         device_name=name,
         processes=team.size,
-        parallel=parallel,
+        parallel=_parallel(config, device, team),
         threads=max(1, _DEFAULT_THREADS // team.local_size) if hardware.threads == "auto" else hardware.threads,
         precision=precision,
-        micro_batch_rows=min(rows, config.train.step_tokens // seq_len),
+        micro_batch_rows=1,
         seq_len=seq_len,
         compile=wants_compile and _can_compile(device),
         deterministic=hardware.deterministic,
@@ -87,6 +78,10 @@ def detect(config: Config, previous: Machine | None = None, team: Team | None = 
         milepost_version=importlib.metadata.version("milepost"),
         code_sha256=code_sha256(),
     )
+    if (rows := hardware.micro_batch_rows) == "auto":
+        alike = same and all(getattr(same, key) == getattr(machine, key) for key in _ROWS_DEPEND_ON)
+        rows = same.micro_batch_rows if same and alike else _rows_that_fit(config, machine)
+    return machine.replace(micro_batch_rows=min(rows, config.train.step_tokens // seq_len))
 
 
 def _device_name(device: str) -> str:
@@ -118,15 +113,15 @@ def _parallel(config: Config, device: str, team: Team) -> Literal["ddp", "fsdp"]
     return "fsdp" if device == "cuda" and state_bytes(config.model) > 0.6 * _gpu_bytes() else "ddp"
 
 
-def _rows_that_fit(config: Config, device: str, precision: Precision, team: Team, parallel: str | None) -> int:
+def _rows_that_fit(config: Config, machine: Machine) -> int:
     """An estimate. If it is too high, the run halves it after running out of memory."""
-    token_bytes, seq_len = activation_bytes_per_token(config, precision), max(config.train.seq_lens)
-    if device == "cuda":
-        state = state_bytes(config.model) // (team.size if parallel == "fsdp" else 1)
+    token_bytes, seq_len = activation_bytes_per_token(config, machine), machine.seq_len
+    if machine.device == "cuda":
+        state = state_bytes(config.model) // (machine.processes if machine.parallel == "fsdp" else 1)
         tokens = int(0.85 * _gpu_bytes() - state - 3e9) // token_bytes
     else:
         tokens = min(_CPU_MICRO_BATCH_TOKENS, _CPU_ACTIVATION_BYTES // token_bytes)
-    rows = -(-config.train.step_tokens // (seq_len * team.size))
+    rows = -(-config.train.step_tokens // (seq_len * machine.processes))
     passes = -(-rows // max(1, tokens // seq_len))
     return -(-rows // passes)
 

@@ -34,6 +34,9 @@ def configure(machine: Machine) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if machine.deterministic or torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(machine.deterministic)
+    if machine.device == "cpu" and machine.compile:
+        # Keeps only the results of the large products for the backward pass. On a CPU the rest is cheap to make again.
+        importlib.import_module("torch._functorch.config").aggressive_recomputation = True  # type: ignore[attr-defined]
     if machine.device == "cpu" and platform.libc_ver()[0] == "glibc":
         # By default glibc hands each large tensor back to the kernel, and the next step faults it in again.
         mallopt = ctypes.CDLL(None).mallopt
