@@ -10,7 +10,7 @@ from torch import Tensor
 from ...core.records import IGNORE
 
 # A CPU wants the logits of a piece to stay near its caches; a GPU wants large matrix products.
-_CPU_PIECE_TOKENS = 512
+_CPU_PIECE_TOKENS, _CPU_PIECE_LOGITS = 512, 1 << 24
 _GPU_PIECE_LOGITS = 1 << 28
 
 _Score = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -33,6 +33,12 @@ def summed_loss(
     return loss
 
 
+def _piece_tokens(vocabulary: int, on_cpu: bool) -> int:
+    """A power of two, which divides most batches evenly."""
+    most = min(_CPU_PIECE_TOKENS, _CPU_PIECE_LOGITS // vocabulary) if on_cpu else _GPU_PIECE_LOGITS // vocabulary
+    return 1 << max(0, most.bit_length() - 1)
+
+
 class _HeadLoss(torch.autograd.Function):
     """Makes both gradients in the forward pass, while each piece's logits are at hand."""
 
@@ -40,7 +46,7 @@ class _HeadLoss(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, score: _Score, dtype: torch.dtype, train: bool
     ) -> Tensor:
-        size = _CPU_PIECE_TOKENS if hidden.is_cpu else max(1, _GPU_PIECE_LOGITS // len(head))
+        size = _piece_tokens(len(head), hidden.is_cpu)
         weight = head.detach().to(dtype)
         total = hidden.new_zeros((), dtype=torch.float32)
         hidden_gradients = []
@@ -82,7 +88,8 @@ def _cross_entropy(logits: Tensor, targets: Tensor, softcap: float | None, train
         gradient = log_probabilities.exp_().mul_(counts).scatter_add_(1, index, -counts.float())
     if softcap:
         gradient *= 1 - (scores / softcap) ** 2
-    return loss, gradient.to(logits.dtype)
+    # Compiled, writing over the logits costs nothing and saves a buffer of their size.
+    return loss, logits.copy_(gradient) if torch.compiler.is_compiling() else gradient.to(logits.dtype)
 
 
 @cache

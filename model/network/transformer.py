@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -44,6 +45,20 @@ class Block(nn.Module):
         return output
 
 
+class _Tied(torch.autograd.Function):
+    """The rows of `ids`, and the weight to use as the head. One gradient serves both, where autograd would make two."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(ids)
+        return F.embedding(ids, weight), weight
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        (ids,), (of_rows, of_head) = ctx.saved_tensors, gradients
+        return of_head.index_add_(0, ids.flatten(), of_rows.flatten(0, 1)), None
+
+
 class Transformer(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -83,11 +98,10 @@ class Transformer(nn.Module):
         first = caches[0].length if caches else 0
         rotation = Rotation.at(self.model, torch.arange(first, first + ids.shape[1], device=ids.device))
         visible = None if documents is None else (documents[:, None, :, None] == documents[:, None, None]).tril()
-        x = self.embedding(ids)
+        x, head = (self.embedding(ids), self.head.weight) if self.head else _Tied.apply(self.embedding.weight, ids)
         for index, block in enumerate(self.blocks):
             x = block(x, rotation, visible, caches[index] if caches else None, self._dropout if self.training else None)
         x = self.norm(x[:, -1:] if caches else x)
-        head = (self.head or self.embedding).weight
         if targets is None:
             return capped(F.linear(x, head), self.model.logit_softcap)
         return summed_loss(
