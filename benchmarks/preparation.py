@@ -21,8 +21,7 @@ from typing import NamedTuple
 
 from corpora import texts_of
 from cyclopts import App
-
-from milepost.flows.deploy.temporary import prefect_server
+from measuring import prefect_running, spread
 
 app = App(help=__doc__)
 
@@ -50,12 +49,12 @@ def written(texts: Sequence[str], megabytes: int, files: int | None) -> Iterator
         yield Path(folder)
 
 
-def timed(contender: str, corpus: Path, tokenizer: Path, server: str, python: Path = Path(sys.executable)) -> Timing:
+def timed(contender: str, corpus: Path, tokenizer: Path, python: Path = Path(sys.executable)) -> Timing:
     script = Path(__file__).with_name("preparation_contenders.py")
     with tempfile.TemporaryDirectory() as output:
         started = time.perf_counter()
         command = [str(part) for part in (python, "-P", script, contender, corpus, tokenizer.absolute(), output)]
-        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PREFECT_API_URL": server})
+        done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             sys.exit(done.stderr)
         return Timing(**json.loads(done.stdout.splitlines()[-1]), process_wall=time.perf_counter() - started)
@@ -68,27 +67,24 @@ def speed(
     """The contenders take turns. Each ratio is the median over the rounds of its speed to the bare loop's."""
     texts = texts_of(corpus)
     with (
-        prefect_server() as server,
+        prefect_running(),
         written(texts, megabytes, os.cpu_count()) as lines,
         written(texts, megabytes, None) as small_files,
     ):
         contenders = {
-            "bare loop": lambda: timed("bare_loop", lines, tokenizer, server),
-            "Milepost": lambda: timed("milepost", lines, tokenizer, server),
-            f"Milepost, {len(os.listdir(small_files)):,} files": lambda: timed(
-                "milepost", small_files, tokenizer, server
-            ),
+            "bare loop": lambda: timed("bare_loop", lines, tokenizer),
+            "Milepost": lambda: timed("milepost", lines, tokenizer),
+            f"Milepost, {len(os.listdir(small_files)):,} files": lambda: timed("milepost", small_files, tokenizer),
         }
         if python := datatrove:
-            contenders["datatrove"] = lambda: timed("datatrove", lines, tokenizer, server, python)
+            contenders["datatrove"] = lambda: timed("datatrove", lines, tokenizer, python)
         results = [{name: run() for name, run in contenders.items()} for _ in range(rounds)]
     print("| | Wall s | CPU s | Speed, by wall | By CPU | Whole process, s |\n|---|---|---|---|---|---|")
     for name in contenders:
         wall, cpu, _, whole = map(statistics.median, zip(*(result[name] for result in results), strict=True))
-        by_wall = sorted(result["bare loop"].wall / result[name].wall for result in results)
+        by_wall = spread([result["bare loop"].wall / result[name].wall for result in results])
         by_cpu = statistics.median(result["bare loop"].cpu / result[name].cpu for result in results)
-        spread = f"{statistics.median(by_wall):.2f} ({by_wall[0]:.2f} to {by_wall[-1]:.2f})"
-        print(f"| {name} | {wall:.1f} | {cpu:.1f} | {spread} | {by_cpu:.2f} | {whole:.1f} |")
+        print(f"| {name} | {wall:.1f} | {cpu:.1f} | {by_wall} | {by_cpu:.2f} | {whole:.1f} |")
 
 
 @app.command
@@ -101,12 +97,12 @@ def memory(
     """
     texts = texts_of(corpus)
     print("| Corpus | Files | Peak MB | Growth | Wall s | CPU s |\n|---|---|---|---|---|---|")
-    with prefect_server() as server:
+    with prefect_running():
         for files in counts:
             peaks = []
             for megabytes in (small, large):
                 with written(texts, megabytes, files) as folder:
-                    wall, cpu, peak, _ = timed("milepost", folder, tokenizer, server)
+                    wall, cpu, peak, _ = timed("milepost", folder, tokenizer)
                     peaks.append(peak)
                     figures = f"{peak / 1e6:.0f} | {peak / peaks[0] - 1:.0%} | {wall:.0f} | {cpu:.0f}"
                     print(f"| {megabytes} MB | {len(os.listdir(folder)):,} | {figures} |", flush=True)

@@ -1,7 +1,7 @@
 """Model sizes, and the defaults that follow from a model's width."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Shape(NamedTuple):
@@ -42,6 +42,34 @@ def batch_for(hidden: int, run_tokens: float | None) -> int:
     """A short run gains more from many steps than it loses to their noise."""
     largest = scale_for(hidden).batch_tokens
     return min(largest, 1 << max(0, round(math.log2(0.4 * run_tokens**0.6)))) if run_tokens else largest
+
+
+def _narrowness(hidden: int) -> float:
+    """1 for `small`. Nothing was tuned below the width of `nano`, so it stops growing there."""
+    return SIZES["small"].hidden / max(hidden, SIZES["nano"].hidden)
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+def init_std_for(hidden: int) -> float:
+    return _rounded(0.02 * math.sqrt(_narrowness(hidden)))
+
+
+def optimizer_for(name: object, hidden: int) -> dict[str, Any]:
+    """Muon's update has the same spectral norm at any width, so its own rate stays. AdamW's rates fall."""
+    narrowness = _narrowness(hidden)
+    if name == "adamw":
+        return {"lr": _rounded(5e-4 * narrowness), "weight_decay": 0.1, "momentum": 0.95, "betas": (0.9, 0.95)}
+    return {
+        "lr": 0.02,
+        "embedding_lr": _rounded(0.1 * math.sqrt(narrowness)),
+        "head_lr": _rounded(0.003 * math.sqrt(narrowness)),
+        "weight_decay": 0.0,
+        "momentum": 0.9 if hidden <= 512 else 0.95,
+        "betas": (0.8, 0.99),
+    }
 
 
 def heads_for(hidden: int) -> int:

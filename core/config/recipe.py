@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue, TypeAdapter, model_validator
 
-from ..presets import SIZES, ffn_for, heads_for
+from ..presets import SIZES, ffn_for, heads_for, init_std_for, optimizer_for
 from .fields import BelowOne, Count, CountOrAuto, CountOrZero, NonNegative, Positive, Ratio, Section, as_list
 
 LENGTH_KEYS = ("steps", "tokens", "epochs", "words")
@@ -49,7 +49,8 @@ class Model(Section):
     attention_gate: bool = False
     """A sigmoid gate on the attention's output."""
     norm_eps: Positive = 1e-5
-    init_std: Positive = 0.02
+    init_std: Positive
+    """The default follows the width, and is 0.02 at 768."""
     embedding_init_scale: Positive = 10.0
     """How many times larger than `init_std` an untied embedding starts."""
     zero_init_outputs: bool = True
@@ -75,7 +76,7 @@ class Model(Section):
             shape |= {"heads": heads_for(hidden), "kv_heads": heads_for(hidden), "ffn": ffn_for(hidden)}
         if given.get("heads", shape["heads"]) != shape["heads"]:
             shape["kv_heads"] = given["heads"]
-        return shape | given
+        return shape | {"init_std": init_std_for(hidden or shape["hidden"])} | given
 
     @model_validator(mode="after")
     def _heads_fit(self) -> "Model":
@@ -94,29 +95,23 @@ class Model(Section):
         return self.head_dim or self.hidden // self.heads
 
 
-_OPTIMIZER_DEFAULTS: dict[str, dict[str, float]] = {
-    "muon": {"lr": 0.02, "embedding_lr": 0.1, "head_lr": 0.004, "weight_decay": 0.0},
-    "adamw": {"lr": 3e-4, "weight_decay": 0.1},
-}
-
-
 class Optimizer(Section):
     name: Literal["muon", "adamw"] = "muon"
     """Muon trains the blocks' matrices, and leaves the embedding, head and norms to AdamW."""
     lr: Positive
-    """The peak rate. The default is 0.02 for Muon and 3e-4 for AdamW, so it needs `name`."""
+    """The peak rate. The default is 0.02 for Muon, and for AdamW 5e-4 at a width of 768. So it needs `name`."""
     embedding_lr: Positive | None = None
-    """The default is 0.1 under Muon. Null means `lr`."""
+    """Under Muon the default follows the width. Null means `lr`."""
     head_lr: Positive | None = None
-    """Also for the norms, and for an embedding that is tied to the head. Under Muon 0.004; null means `lr`."""
+    """Also for the norms, and for an embedding that is tied to the head. Default and null are as above."""
     weight_decay: NonNegative
     """The default is 0 for Muon and 0.1 for AdamW."""
     decay: Annotated[tuple[Role, ...], BeforeValidator(as_list)] = ("matrices",)
     """The weights that decay. `vectors` are norms and biases, and a tied embedding counts as the `head`."""
-    momentum: BelowOne = 0.95
-    """Muon's."""
-    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
-    """AdamW's, as is `eps`."""
+    momentum: BelowOne
+    """Muon's. The default is 0.9 up to a width of 512, then 0.95."""
+    betas: tuple[BelowOne, BelowOne]
+    """AdamW's, as is `eps`. The default is [0.8, 0.99] beside Muon, and [0.9, 0.95] alone."""
     eps: Positive = 1e-8
 
     @model_validator(mode="before")
@@ -126,7 +121,14 @@ class Optimizer(Section):
             return value
         if "lr" in given and "name" not in given:
             raise ValueError("`lr` needs `name: muon` (rates near 0.02) or `name: adamw` (rates near 3e-4)")
-        return _OPTIMIZER_DEFAULTS.get(str(given.get("name")), _OPTIMIZER_DEFAULTS["muon"]) | given
+        return with_rates(given, SIZES["small"].hidden)
+
+
+def with_rates(optimizer: Any, hidden: int) -> Any:
+    """The settings with the defaults for that width. What is malformed is left for `Optimizer` to report."""
+    if not isinstance(given := {} if optimizer is None else optimizer, dict) or ("lr" in given and "name" not in given):
+        return optimizer
+    return {"name": "muon"} | optimizer_for(given.get("name"), hidden) | given
 
 
 class Anneal(Section):

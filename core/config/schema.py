@@ -8,7 +8,7 @@ from ..presets import SIZES, scale_for
 from .data import Data, TokenizerChoice
 from .fields import Count, CountOrAll, CountOrAuto, CountOrZero, NonNegative, Positive, Section, Text, as_list
 from .log import Log
-from .recipe import Model, Train
+from .recipe import Model, Train, with_rates
 
 
 class Chunk(Section):
@@ -111,12 +111,15 @@ class Config(Section):
         if not isinstance(value, dict):
             return value
         try:
-            scale = scale_for(Model.model_validate(value.get("model")).hidden)
+            model = Model.model_validate(value.get("model"))
         except ValueError:
-            scale = scale_for(SIZES["nano"].hidden)  # reported by the field itself
+            model = Model.model_validate({})  # reported by the field itself
+        scale = scale_for(model.hidden)
         filled = {"model": {}, "tokenizer": {"vocab_size": scale.vocab_size}} | value
         if isinstance(train := value.get("train") or {}, dict):
-            filled["train"] = {"seq_len": scale.seq_len} | train
+            # The width of a user's network is unknown.
+            optimizer = with_rates(train.get("optimizer"), SIZES["small"].hidden if model.factory else model.hidden)
+            filled["train"] = {"seq_len": scale.seq_len} | train | {"optimizer": optimizer}
         return filled
 
     @model_validator(mode="after")

@@ -97,3 +97,20 @@ def test_a_bad_setting_gets_one_message_that_names_it(assignment, message):
 def test_a_malformed_file_is_refused(text, message):
     with pytest.raises(BadInputError, match=message):
         load(text=text)
+
+
+@pytest.mark.parametrize(
+    ("model", "init_std", "embedding_lr", "head_lr", "adamw_lr"),
+    [
+        ("{hidden: 64}", 0.049, 0.24, 0.0073, 0.003),
+        ("{size: nano}", 0.049, 0.24, 0.0073, 0.003),
+        ("{size: small}", 0.02, 0.1, 0.003, 5e-4),
+        ("{size: xl}", 0.01, 0.05, 0.0015, 1.3e-4),
+        ("{factory: 'mine.py:build'}", 0.049, 0.1, 0.003, 5e-4),
+    ],
+)
+def test_rates_follow_the_width(model, init_std, embedding_lr, head_lr, adamw_lr):
+    config, adamw = load(f"model={model}"), load(f"model={model}", "train.optimizer.name=adamw").train.optimizer
+    muon = config.train.optimizer
+    assert (config.model.init_std, muon.lr, muon.embedding_lr, muon.head_lr) == (init_std, 0.02, embedding_lr, head_lr)
+    assert (adamw.lr, adamw.embedding_lr, adamw.head_lr) == (adamw_lr, None, None)

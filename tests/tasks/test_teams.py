@@ -42,6 +42,7 @@ def assert_within_rounding(run, expected):
 @pytest.mark.parametrize("optimizer", [{"name": "adamw", "lr": 0.003}, {"name": "muon"}], ids=["adamw", "muon"])
 def test_one_run_moves_between_process_counts_and_wrappers(real_trainer, tmp_path, optimizer):
     recipe = {"train.optimizer": optimizer, "train.average": {"every_steps": 1, "last_ratio": 1}}
+    recipe["model.tie_embeddings"] = optimizer["name"] == "adamw"
     config = masked_config(tmp_path, recipe)
     with in_one_process():
         api.train(config, stop_after_steps=3)
