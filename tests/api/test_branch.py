@@ -4,10 +4,11 @@ from unittest.mock import patch
 import pytest
 
 from milepost import api
+from milepost.storage.run import ledger
 from milepost.storage.store import open_store
 from milepost.storage.store.bucket import Bucket
 from milepost.tasks.history.events import Committed
-from support.runs import files_of, result_of, unbroken, write_config, write_jsonl
+from support.runs import entries_of, files_of, result_of, unbroken, write_config, write_jsonl
 
 
 @pytest.fixture
@@ -33,6 +34,17 @@ def test_a_branch_follows_what_its_parent_amended_and_skipped_at_that_step(paren
     api.train(parent, {"train.optimizer.lr": 0.01}, amend=True)
     api.branch(f"{parent}@30", tmp_path / "child")
     assert api.train(tmp_path / "child").status.weights_sha256 == api.status(parent).weights_sha256
+
+
+def test_a_branch_follows_the_kept_history_and_reads_no_entry_before_its_checkpoint(parent, tmp_path):
+    api.rollback(f"{parent}@20", skip_batches=2)
+    api.train(parent, stop_after_steps=10)
+    with patch.object(ledger, "read_entry", wraps=ledger.read_entry) as reads:
+        api.branch(f"{parent}@20", tmp_path / "child")
+    slots = [slot for (store, slot), _ in reads.call_args_list if store.url == str(parent)]
+    commits = [entry for entry in entries_of(parent) if entry.kind == "commit"]
+    assert min(slots) == next(entry.slot for entry in commits if entry.state.step == 20)
+    assert api.batch(tmp_path / "child", 21).rows == api.batch(parent, 21).rows
 
 
 def test_between_buckets_the_server_copies(quick, tmp_path, bucket):

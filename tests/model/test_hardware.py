@@ -25,3 +25,9 @@ def test_a_long_run_is_compiled_and_a_resume_keeps_the_choice():
         short, long = (detect(config_of(), total_steps=steps) for steps in (100, 100_000))
         assert (short.compile, long.compile) == (False, True)
         assert not detect(config_of(), short, total_steps=100_000).compile
+
+
+def test_a_compiled_cpu_takes_more_rows_at_once_since_it_keeps_less_of_each():
+    with patch("shutil.which", return_value="c++"):
+        eager, compiled = (detect(config_of(size="small"), total_steps=steps) for steps in (0, 100_000))
+    assert compiled.micro_batch_rows > eager.micro_batch_rows

@@ -5,13 +5,16 @@ import http.server
 import logging
 import os
 import threading
+import tracemalloc
 import zipfile
 from pathlib import Path
 
 import pytest
 
+from milepost.core.config import Data
 from milepost.core.errors import BadInputError, UnreachableError
-from milepost.storage.store import open_store
+from milepost.storage.corpus.inventory import Corpus, list_sources, survey, with_hashes
+from milepost.storage.store import open_store, seal, unseal
 from support.datasets import read_source
 from support.formats import COMPRESSORS, TEXTS, jsonl, parquet, records_of, write
 from support.servers import free_port
@@ -127,3 +130,16 @@ def test_a_server_that_cannot_send_ranges_is_named(tmp_path, website):
 def test_a_server_that_is_down_is_not_taken_for_a_missing_file():
     with pytest.raises(UnreachableError):
         read_source(f"http://127.0.0.1:{free_port()}/a.txt")
+
+
+def test_a_stored_inventory_takes_under_a_kilobyte_a_file(tmp_path):
+    write(tmp_path, {f"{number}.txt": f"Text {number}." for number in range(1000)})
+    corpus = with_hashes(survey(list_sources(Data(train=str(tmp_path)))), lambda _: None)
+    assert unseal(stored := seal(corpus), Corpus, "inventory") == corpus
+    tracemalloc.start()
+    try:
+        opened = unseal(stored, Corpus, "inventory")
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 1000 * len(opened.files)
