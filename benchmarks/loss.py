@@ -30,6 +30,13 @@ from milepost.storage.store import open_store
 PEER = [sys.executable, Path(__file__).with_name("loss_peer.py")]
 SEEDS = (0, 1)
 RATES, BATCHES, BASELINE_TOKENS = (1e-3, 2e-3, 4e-3), (1024, 4096), 4_000_000
+# Found with tune.py, on a slice of the training text.
+FOR_CHARACTERS = {
+    "model.layers": 6,
+    "model.ffn": 208,
+    "model.expected_parameters": 792_832,
+    "train.optimizer": {"name": "muon", "lr": 0.035, "embedding_lr": 0.1},
+}
 
 app = App(help=__doc__)
 
@@ -50,14 +57,14 @@ def milepost(settings: dict[str, Any], tokens: int, seed: int) -> Result:
 
 
 @app.command
-def characters(file: Path) -> None:
-    """With our defaults. nanoGPT's CPU recipe reaches 1.898 in 1,536,000 tokens."""
+def characters(file: Path, *, tuned: bool = False) -> None:
+    """nanoGPT's CPU recipe reaches 1.898 in 1,536,000 tokens. `tuned` runs that length with settings for this task."""
     print("| Tokens | Seed | Validation loss | Seconds |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder, prefect_running():
-        settings = corpora.characters(file, Path(folder), tuning=False)
-        for tokens, seed in itertools.product((153_600, 1_536_000), SEEDS):
-            loss, seconds = milepost(settings, tokens, seed)
-            print(f"| {tokens:,} | {seed} | {loss:.3f} | {seconds:.0f} |", flush=True)
+        settings = corpora.characters(file, Path(folder), tuning=False) | (FOR_CHARACTERS if tuned else {})
+        for tokens, seed in itertools.product((1_536_000,) if tuned else (153_600, 1_536_000), SEEDS):
+            ours = milepost(settings, tokens, seed)
+            print(f"| {tokens:,} | {seed} | {ours.loss:.3f} | {ours.seconds:.0f} |", flush=True)
 
 
 def share_with_baseline(settings: dict[str, Any], work: Path) -> dict[str, Any]:

@@ -135,7 +135,8 @@ def test_a_server_that_is_down_is_not_taken_for_a_missing_file():
 def test_a_stored_inventory_takes_under_a_kilobyte_a_file(tmp_path):
     write(tmp_path, {f"{number}.txt": f"Text {number}." for number in range(1000)})
     corpus = with_hashes(survey(list_sources(Data(train=str(tmp_path)))), lambda _: None)
-    assert unseal(stored := seal(corpus), Corpus, "inventory") == corpus
+    stored = seal(corpus)
+    assert unseal(stored, Corpus, "inventory") == corpus
     tracemalloc.start()
     try:
         opened = unseal(stored, Corpus, "inventory")
