@@ -7,20 +7,20 @@ from ...core.config import Config
 from ...core.config.contract import resolve, with_batch
 from ...core.errors import BadInputError
 from ...storage.dataset.manifest import Dataset
-from ...storage.dataset.order import Segment, continued, total_steps
+from ...storage.dataset.order import Segments, continued, total_steps
 from ...storage.run.state import Plan
 
 
 class Course(NamedTuple):
     config: Config
     """With its defaults resolved."""
-    segments: tuple[Segment, ...]
+    segments: Segments
     total_steps: int
 
 
 def lay_out(
     config: Config,
-    earlier: Sequence[Segment],
+    earlier: Segments,
     step: int,
     manifest: str,
     part_tokens: Sequence[int],
