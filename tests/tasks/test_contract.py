@@ -7,6 +7,7 @@ import pytest
 
 from milepost import api
 from milepost.core.config import recipe
+from milepost.core.presets import optimizer_for
 from milepost.tasks.control.target import open_target
 from support.runs import DOCUMENTS, entries_of, files_of, result_of, unbroken, write_config, write_jsonl
 
@@ -65,7 +66,7 @@ def test_a_corpus_that_was_moved_touched_or_deleted_is_no_change(cli, config):
 
 
 def test_new_defaults_do_not_change_a_run(config):
-    with patch.dict(recipe._OPTIMIZER_DEFAULTS["muon"], lr=0.5):
+    with patch.object(recipe, "optimizer_for", lambda *given: optimizer_for(*given) | {"lr": 0.5}):
         api.train(config)
     assert result_of(config) == unbroken()
 
