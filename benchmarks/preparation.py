@@ -9,13 +9,15 @@ CORPUS is any source of text. Its documents are repeated, each with a new number
 import itertools
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,15 +25,62 @@ from corpora import texts_of
 from cyclopts import App
 from measuring import prefect_running, spread
 
+_TURN_SECONDS = 0.5
+
 app = App(help=__doc__)
 
 
 class Timing(NamedTuple):
-    wall: float
-    cpu: float
+    seconds: float
     peak_bytes: int
-    process_wall: float
-    """With the start of Python, the imports and the flow."""
+
+
+class Contender:
+    """A process that runs only during its turns, and whose time is counted only then."""
+
+    def __init__(self, name: str, corpus: Path, tokenizer: Path, python: Path = Path(sys.executable)) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        self._turns: list[tuple[float, float]] = []
+        self._log = Path(self._folder.name, "log")
+        script = Path(__file__).with_name("preparation_contenders.py")
+        command = [python, "-P", script, name, corpus, tokenizer.absolute(), self._folder.name]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, start_new_session=True)
+        self.signal(signal.SIGSTOP)
+
+    def signal(self, number: int) -> None:
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, number)
+
+    def take_turn(self) -> None:
+        started = time.monotonic()
+        self.signal(signal.SIGCONT)
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(_TURN_SECONDS)
+        self.signal(signal.SIGSTOP)
+        self._turns.append((started, time.monotonic()))
+
+    def timing(self) -> Timing:
+        with self._folder:
+            output, _ = self.process.communicate()
+            if self.process.returncode:
+                sys.exit(self._log.read_text())
+        result = json.loads(output.splitlines()[-1])
+        pairs = itertools.product(self._turns, result["stretches"])
+        seconds = sum(max(0, min(turn[1], timed[1]) - max(turn[0], timed[0])) for turn, timed in pairs)
+        return Timing(seconds, result["peak_bytes"])
+
+
+def race(*contenders: Contender) -> list[Timing]:
+    """Short turns give all of them the same machine, even where its speed changes from one minute to the next."""
+    try:
+        while running := [each for each in contenders if each.process.poll() is None]:
+            for contender in running:
+                contender.take_turn()
+    finally:
+        for contender in contenders:
+            contender.signal(signal.SIGKILL)
+    return [contender.timing() for contender in contenders]
 
 
 @contextmanager
@@ -49,17 +98,6 @@ def written(texts: Sequence[str], megabytes: int, files: int | None) -> Iterator
         yield Path(folder)
 
 
-def timed(contender: str, corpus: Path, tokenizer: Path, python: Path = Path(sys.executable)) -> Timing:
-    script = Path(__file__).with_name("preparation_contenders.py")
-    with tempfile.TemporaryDirectory() as output:
-        started = time.perf_counter()
-        command = [str(part) for part in (python, "-P", script, contender, corpus, tokenizer.absolute(), output)]
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(done.stderr)
-        return Timing(**json.loads(done.stdout.splitlines()[-1]), process_wall=time.perf_counter() - started)
-
-
 @app.command
 def speed(
     corpus: Path, tokenizer: Path, *, datatrove: Path | None = None, megabytes: int = 150, rounds: int = 3
@@ -71,20 +109,19 @@ def speed(
         written(texts, megabytes, os.cpu_count()) as lines,
         written(texts, megabytes, None) as small_files,
     ):
-        contenders = {
-            "bare loop": lambda: timed("bare_loop", lines, tokenizer),
-            "Milepost": lambda: timed("milepost", lines, tokenizer),
-            f"Milepost, {len(os.listdir(small_files)):,} files": lambda: timed("milepost", small_files, tokenizer),
+        entries = {
+            "bare loop": partial(Contender, "bare_loop", lines, tokenizer),
+            "Milepost": partial(Contender, "milepost", lines, tokenizer),
+            f"Milepost, {len(os.listdir(small_files)):,} files": partial(Contender, "milepost", small_files, tokenizer),
         }
-        if python := datatrove:
-            contenders["datatrove"] = lambda: timed("datatrove", lines, tokenizer, python)
-        results = [{name: run() for name, run in contenders.items()} for _ in range(rounds)]
-    print("| | Wall s | CPU s | Speed, by wall | By CPU | Whole process, s |\n|---|---|---|---|---|---|")
-    for name in contenders:
-        wall, cpu, _, whole = map(statistics.median, zip(*(result[name] for result in results), strict=True))
-        by_wall = spread([result["bare loop"].wall / result[name].wall for result in results])
-        by_cpu = statistics.median(result["bare loop"].cpu / result[name].cpu for result in results)
-        print(f"| {name} | {wall:.1f} | {cpu:.1f} | {by_wall} | {by_cpu:.2f} | {whole:.1f} |")
+        if datatrove:
+            entries["datatrove"] = partial(Contender, "datatrove", lines, tokenizer, datatrove)
+        results = [race(*(enter() for enter in entries.values())) for _ in range(rounds)]
+    print("| | Seconds | Speed to the bare loop's |\n|---|---|---|")
+    for place, name in enumerate(entries):
+        seconds = statistics.median(result[place].seconds for result in results)
+        ratios = [result[0].seconds / result[place].seconds for result in results]
+        print(f"| {name} | {seconds:.1f} | {spread(ratios)} |")
 
 
 @app.command
@@ -96,15 +133,15 @@ def memory(
     `counts` are numbers of files, and 0 is a file for each document.
     """
     texts = texts_of(corpus)
-    print("| Corpus | Files | Peak MB | Growth | Wall s | CPU s |\n|---|---|---|---|---|---|")
+    print("| Corpus | Files | Peak MB | Growth | Seconds |\n|---|---|---|---|---|")
     with prefect_running():
         for files in counts:
             peaks = []
             for megabytes in (small, large):
                 with written(texts, megabytes, files) as folder:
-                    wall, cpu, peak, _ = timed("milepost", folder, tokenizer)
+                    [(seconds, peak)] = race(Contender("milepost", folder, tokenizer))
                     peaks.append(peak)
-                    figures = f"{peak / 1e6:.0f} | {peak / peaks[0] - 1:.0%} | {wall:.0f} | {cpu:.0f}"
+                    figures = f"{peak / 1e6:.0f} | {peak / peaks[0] - 1:.0%} | {seconds:.0f}"
                     print(f"| {megabytes} MB | {len(os.listdir(folder)):,} | {figures} |", flush=True)
 
 

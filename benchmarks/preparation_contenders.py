@@ -8,52 +8,42 @@ import time
 from pathlib import Path
 from typing import Any
 
-Clock = tuple[float, float]
+Stretches = list[tuple[float, float]]
+"""The start and end of each timed part, by a clock that all processes share."""
 
 
-def clock() -> Clock:
-    """Wall and CPU seconds, with those of finished children."""
-    return time.perf_counter(), sum(os.times()[:4])
-
-
-def since(start: Clock) -> Clock:
-    now = clock()
-    return now[0] - start[0], now[1] - start[1]
-
-
-def bare_loop(corpus: Path, tokenizer: Path, _: Path) -> Clock:
+def bare_loop(corpus: Path, tokenizer: Path, _: Path) -> Stretches:
     """The texts are in memory already, and the ids are thrown away."""
     from tokenizers import Tokenizer
 
     texts = [json.loads(line)["text"] for file in sorted(corpus.iterdir()) for line in file.read_bytes().splitlines()]
     loaded = Tokenizer.from_file(str(tokenizer / "tokenizer.json"))
-    start = clock()
+    start = time.monotonic()
     for first in range(0, len(texts), 1000):
         loaded.encode_batch_fast(texts[first : first + 1000], add_special_tokens=False)
-    return since(start)
+    return [(start, time.monotonic())]
 
 
-def milepost(corpus: Path, tokenizer: Path, output: Path) -> Clock:
+def milepost(corpus: Path, tokenizer: Path, output: Path) -> Stretches:
     """The checks and the three stages, as Prefect runs them. Importing Prefect and starting the flow are left out."""
     from milepost.api import prepare
     from milepost.tasks.history.events import Event
 
     config = {"run": str(output / "run"), "data": {"train": str(corpus)}, "tokenizer": str(tokenizer)}
     (output / "config.yaml").write_text(json.dumps(config | {"model": {"size": "nano"}, "train": {"steps": 1}}))
-    first: dict[str, Clock] = {}
+    first: dict[str, float] = {}
 
     def note(event: Event) -> None:
-        first.setdefault(type(event).__name__, clock())
+        first.setdefault(type(event).__name__, time.monotonic())
 
     import milepost.flows  # noqa: F401
 
-    start = clock()
+    start = time.monotonic()
     prepare(output / "config.yaml", subscribers=[note])
-    wall, cpu = (first["Started"][n] - start[n] + first["Prepared"][n] - first["Advanced"][n] for n in (0, 1))
-    return wall, cpu
+    return [(start, first["Started"]), (first["Advanced"], first["Prepared"])]
 
 
-def datatrove(corpus: Path, tokenizer: Path, output: Path) -> Clock:
+def datatrove(corpus: Path, tokenizer: Path, output: Path) -> Stretches:
     """A process for each core, which is faster than its threads, and no shuffle, which Milepost does as it trains."""
     from importlib import import_module
 
@@ -65,9 +55,9 @@ def datatrove(corpus: Path, tokenizer: Path, output: Path) -> Clock:
     executor = import_module("datatrove.executor").LocalPipelineExecutor(
         [reader, writer], tasks=os.cpu_count(), logging_dir=str(output / "logs"), start_method="fork"
     )
-    start = clock()
+    start = time.monotonic()
     executor.run()
-    return since(start)
+    return [(start, time.monotonic())]
 
 
 def peak_bytes() -> int:
@@ -79,5 +69,5 @@ def peak_bytes() -> int:
 
 if __name__ == "__main__":
     name, *paths = sys.argv[1:]
-    wall, cpu = globals()[name](*map(Path, paths))
-    print(json.dumps({"wall": wall, "cpu": cpu, "peak_bytes": peak_bytes()}))
+    stretches = globals()[name](*map(Path, paths))
+    print(json.dumps({"stretches": stretches, "peak_bytes": peak_bytes()}))
