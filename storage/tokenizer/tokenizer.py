@@ -1,7 +1,6 @@
 """A tokenizer, and the form in which it is stored."""
 
 import base64
-import json
 import re
 from array import array
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from ...core.errors import missing_extra
 from ...core.records import Record
 from ..store import Store, StoredFile, digest_of, seal
+from .encoder import encoder_for
 
 END_OF_TEXT = "<|endoftext|>"
 
@@ -111,10 +111,12 @@ _built = lru_cache(maxsize=1)(Tokenizer)  # every piece of a corpus asks for the
 class _HuggingFace:
     def __init__(self, definition: str) -> None:
         self._tokenizer = tokenizers.Tokenizer.from_str(definition)
-        for_text = _without_special_pieces(definition)
-        self._encoder = tokenizers.Tokenizer.from_str(for_text) if for_text else self._tokenizer
-        self._encoder.encode_special_tokens = True
+        self._definition = definition
         self._decoder = repr(self._tokenizer.decoder)
+
+    @cached_property
+    def _encoder(self) -> tokenizers.Tokenizer:
+        return encoder_for(self._tokenizer, self._definition)
 
     @cached_property
     def pieces(self) -> dict[int, str]:
@@ -143,18 +145,6 @@ class _HuggingFace:
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
-
-
-def _without_special_pieces(definition: str) -> str | None:
-    """A Unigram model lists the special tokens among its pieces, and finds them in text unless they are renamed."""
-    if '"unk_id"' not in definition or "unk_id" not in (parsed := json.loads(definition))["model"]:
-        return None
-    renamed = {}
-    for added in parsed["added_tokens"]:
-        if added["special"]:
-            renamed[added["content"]] = added["content"] = f"\U0010ffff{added['id']}"  # Unicode keeps it out of text
-    parsed["model"]["vocab"] = [[renamed.get(piece, piece), score] for piece, score in parsed["model"]["vocab"]]
-    return json.dumps(parsed)
 
 
 class _SentencePiece:
