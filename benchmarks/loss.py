@@ -79,7 +79,7 @@ def share_with_baseline(settings: dict[str, Any], work: Path) -> dict[str, Any]:
 
 
 @app.command
-def bpe(corpus: Path, work: Path, *, budgets: tuple[int, ...] = (1_500_000, 2_000_000)) -> None:
+def bpe(corpus: Path, work: Path, *, budgets: tuple[int, ...] = (2_000_000,)) -> None:
     """Our defaults at each of the `budgets`, against transformers at the best of its grid, on the same tokens."""
     (work := work.absolute()).mkdir(parents=True, exist_ok=True)
     settings = corpora.documents(corpus, work, tuning=False)
