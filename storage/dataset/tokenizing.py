@@ -12,7 +12,7 @@ from ..corpus.files import Blob
 from ..corpus.listing import find_files
 from ..corpus.reading import Item, read_file, tally_for
 from ..store import Store, urls
-from ..store.transfers import one_ahead, overlapped
+from ..store.transfers import overlapped
 from ..tokenizer.tokenizer import Tokenizer
 from . import pieces
 from .assignments import Assignment, Errand
@@ -49,8 +49,8 @@ def tokenize(data: Store, tokenizer: Tokenizer | None, assignment: Assignment, o
             store.publish([_span(read, len(run)) for read, run in zip(fresh, runs, strict=True)], Tokens.join(runs))
         return sum(read.file_bytes for read in batch)
 
-    # Encoding releases the GIL, so the next piece is read while two others are encoded and uploaded.
-    for file_bytes in overlapped(make_piece, one_ahead(_fill_pieces(_read_all(assignment.errands))), at_once=2):
+    # Encoding releases the GIL, so the next piece is read while this one is encoded and uploaded.
+    for file_bytes in overlapped(make_piece, _fill_pieces(_read_all(assignment.errands)), at_once=2):
         on_bytes(file_bytes)
 
 
