@@ -1,9 +1,7 @@
 """What running on the chosen machine needs, where that differs from one device to the next."""
 
-import ctypes
 import importlib
 import os
-import platform
 import resource
 import sys
 from collections.abc import Callable
@@ -13,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...core.allocator import keep_freed_memory
 from ...core.errors import missing_extra
 from ...core.records import Machine
 
@@ -37,11 +36,8 @@ def configure(machine: Machine) -> None:
     if machine.device == "cpu" and machine.compile:
         # Keeps only the results of the large products for the backward pass. On a CPU the rest is cheap to make again.
         importlib.import_module("torch._functorch.config").aggressive_recomputation = True  # type: ignore[attr-defined]
-    if machine.device == "cpu" and platform.libc_ver()[0] == "glibc":
-        # By default glibc hands each large tensor back to the kernel, and the next step faults it in again.
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(-4, 0)  # M_MMAP_MAX
-        mallopt(-1, -1)  # M_TRIM_THRESHOLD
+    if machine.device == "cpu":
+        keep_freed_memory()
 
 
 def uncompiled(machine: Machine) -> AbstractContextManager[object]:

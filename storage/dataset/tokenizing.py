@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from ...core.allocator import release_freed_memory
 from ...core.errors import BadInputError, MilepostError
 from ..corpus.documents import Tally
 from ..corpus.files import Blob
@@ -52,6 +53,7 @@ def tokenize(data: Store, tokenizer: Tokenizer | None, assignment: Assignment, o
     # Encoding releases the GIL, so the next piece is read while this one is encoded and uploaded.
     for file_bytes in overlapped(make_piece, _fill_pieces(_read_all(assignment.errands)), at_once=2):
         on_bytes(file_bytes)
+    release_freed_memory()  # the tokenizer's threads leave hundreds of MB
 
 
 def _span(read: _ReadSpan, tokens: int) -> Span:
