@@ -95,7 +95,7 @@ def _native_precision(config: Config, device: str) -> Precision:
         # A T4 reports bf16 that it only emulates.
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     if device == "cpu":
-        # In a narrower network the conversions cost what the products save.
+        # Its gain was measured from this width up. Narrower products have less to repay the conversions with.
         wide = not config.model.factory and config.model.hidden >= _CPU_BF16_HIDDEN
         return "bf16" if wide and torch.cpu._is_avx512_bf16_supported() else "fp32"
     return "bf16" if device == "xla" and _has_tpu() else "fp32"
