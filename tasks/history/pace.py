@@ -1,7 +1,7 @@
 """Smooths the figures of recent steps, for people to watch."""
 
 from collections import deque
-from statistics import fmean
+from statistics import fmean, median_low
 
 from ...core.records import StepRow, perplexity
 from ...core.units import format_bytes, format_count, format_duration
@@ -22,7 +22,7 @@ class Pace:
     def figures(self) -> list[str]:
         row = self._recent[-1]
         losses = [each.loss for each in self._recent if each.loss is not None]
-        seconds = fmean(each.seconds for each in self._recent)
+        seconds = median_low(each.seconds for each in self._recent)  # a step that compiles may take minutes
         return [
             f"loss {fmean(losses):.3f}" if losses else "loss -",
             f"ppl {format_count(ppl) if (ppl := perplexity(fmean(losses or [0]))) >= 100 else f'{ppl:.1f}'}",
