@@ -26,7 +26,7 @@ def train_chunk(job: Job, bounds: Bounds) -> Chunk:
     if job.writer.is_fenced(job.store):
         raise job.writer.fenced()
     load(job, job.state.latest)
-    limit = job.stop.seconds_left(job.state.upload_seconds)
+    limit = job.stop.seconds_left(bounds.upload_seconds)
     trained = job.trainer.ask(Train(bounds.until_step, bounds.seconds, limit))
     job.stop.out_of_time = trained.out_of_time
     if trained.halted and not job.stop.warning:

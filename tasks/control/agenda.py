@@ -23,6 +23,8 @@ class Bounds(NamedTuple):
     after_step: int
     until_step: int
     seconds: float
+    upload_seconds: float = 0.0
+    """To set aside before a time limit."""
 
 
 def has_work(job: Job) -> bool:
@@ -37,15 +39,19 @@ def next_chunk(job: Job) -> Bounds | None:
     # An evaluation that a kill cost comes first, while its weights are loaded, unless machines keep dying in it.
     if state.unclean_stops < 2 and any(unevaluated(job)):
         return None
-    if (seconds_left := stop.seconds_left(state.upload_seconds)) <= state.step_seconds:
-        stop.out_of_time = True
-        return None
     if not state.checkpoints and saves_initial_weights(state.config):
         return Bounds(0, 0, 0.0)
+    if (seconds_left := stop.seconds_left(state.upload_seconds)) <= state.step_seconds:
+        # An earlier job's times may include compiling or an outage, and would bar every job with this limit for good.
+        if not job.chunks_committed and stop.is_mostly_filled_by(state.step_seconds, state.upload_seconds):
+            return Bounds(state.step, state.step + 1, 0.0)
+        stop.out_of_time = True
+        return None
     seconds = chunk_seconds(state.config, job.chunks_committed if job.follows_a_kill else None)
     if not job.chunks_committed:
         seconds = min(seconds, seconds_left / 2)  # measures an upload from this machine while there is time
-    return Bounds(state.step, chunk_end(state.config, job.plan, state.step, stop.steps_left), seconds)
+    end = chunk_end(state.config, job.plan, state.step, stop.steps_left)
+    return Bounds(state.step, end, seconds, state.upload_seconds)
 
 
 def unevaluated(job: Job) -> Iterator[Checkpoint]:

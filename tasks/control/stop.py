@@ -36,6 +36,7 @@ class Stop:
         self.paused = False
         self.out_of_time = False
         self._deadline = _deadline(request)
+        self._whole_seconds = self._deadline - request.asked_at
 
     @property
     def reason(self) -> Reason | None:
@@ -51,6 +52,10 @@ class Stop:
     def seconds_left(self, upload_seconds: float = 0.0) -> float:
         """For work after which an upload that last took `upload_seconds` must still fit."""
         return self._deadline - time.time() - _EXIT_SECONDS - _UPLOAD_MARGIN * upload_seconds
+
+    def is_mostly_filled_by(self, step_seconds: float, upload_seconds: float) -> bool:
+        """Whether a chunk of one step needs over half of the whole time limit."""
+        return step_seconds + _UPLOAD_MARGIN * upload_seconds > self._whole_seconds / 2
 
     def count_chunk(self, steps: int) -> None:
         self.steps_left -= steps

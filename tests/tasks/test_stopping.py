@@ -10,6 +10,7 @@ from milepost.core.config import Config
 from milepost.model.training.learner import Learner
 from milepost.storage.run.writer import Writer
 from milepost.storage.store import Store
+from milepost.tasks.control import job
 from milepost.tasks.control.chunking import chunk_seconds
 from milepost.tasks.history.events import Advanced, Stepped
 from support.processes import is_gone
@@ -78,8 +79,8 @@ def test_a_warning_stops_preparation(quick, tmp_path, stage):
 
 
 @contextmanager
-def virtual_time(step_seconds, upload_seconds):
-    """Time passes only in steps and uploads. Yields the times of the commits."""
+def virtual_time(step_seconds, upload_seconds, claim_seconds=0):
+    """Time passes only in steps, uploads and claiming the run. Yields the times of the commits."""
     now, commits = [float(int(time.time()))], []
 
     def taking(seconds, function):
@@ -93,6 +94,7 @@ def virtual_time(step_seconds, upload_seconds):
         patch.multiple("time", time=lambda: now[0], monotonic=lambda: now[0], perf_counter=lambda: now[0]),
         patch.object(Learner, "step", taking(lambda *_: step_seconds, Learner.step)),
         patch.object(Store, "put", taking(lambda _, path, __: upload_seconds * ("weights" in path), Store.put)),
+        patch.object(job, "claim", taking(lambda *_: claim_seconds, job.claim)),
         patch.object(Writer, "commit", taking(lambda *_: commits.append(now[0]) or 0, Writer.commit)),
     ):
         yield commits
@@ -111,6 +113,24 @@ def test_the_last_commit_lands_shortly_before_the_time_limit(cli, tmp_path, monk
     assert limit - 40 < commits[-1] < limit
     assert outcome.status.step == sum(steps) > 90
     assert garbage_in(tmp_path / "run") == []
+
+
+@pytest.mark.parametrize(("step_seconds", "upload_seconds"), [(900, 1), (1, 900)], ids=["step", "upload"])
+def test_one_slow_step_or_upload_does_not_bar_later_jobs(quick, tmp_path, step_seconds, upload_seconds):
+    config = write_config(tmp_path)
+    with virtual_time(step_seconds, upload_seconds):
+        api.train(config, stop_after_steps=1)
+    with virtual_time(step_seconds=1, upload_seconds=1):
+        api.train(config, time_limit="10m")
+    assert result_of(config) == unbroken()
+
+
+def test_a_job_that_starts_late_begins_no_upload_that_would_overrun(quick, tmp_path):
+    config = write_config(tmp_path)
+    with virtual_time(step_seconds=1, upload_seconds=100, claim_seconds=540):
+        api.train(config, stop_after_steps=1)
+        outcome = api.train(config, time_limit="10m")
+    assert (outcome.reason, outcome.status.step) == ("time_limit", 1)
 
 
 def test_a_limit_that_has_passed_exits_75(cli, tmp_path):
