@@ -89,6 +89,11 @@ def _annealing(manifest: Manifest, steps: int | None) -> dict[str, Any]:
     if steps < 1:
         raise BadInputError(f"Cannot anneal in {steps} steps.", "Give a positive number.")
     now = rate_factor(manifest.config.train.schedule, manifest.step + 1, manifest.plan.total_steps)
+    if not now:
+        raise BadInputError(
+            f"At step {manifest.step} the learning rate has already fallen to zero, so annealing would change nothing.",
+            "Name an earlier checkpoint, as in RUN@STEP, or train for longer with --set train.steps=N and no --anneal.",
+        )
     anneal = {"after_step": manifest.step, "from_ratio": now}
     return {"train": {"steps": manifest.step + steps, "schedule": {"anneal": anneal}}}
 

@@ -73,6 +73,13 @@ def test_annealing_falls_from_the_present_rate_in_a_straight_line(parent, tmp_pa
     assert [row.lr for row in api.metrics(tmp_path / "short")] == pytest.approx([now, now * 0.75, now / 2, now / 4])
 
 
+def test_annealing_from_a_rate_of_zero_is_refused(cli, parent, tmp_path):
+    api.train(parent)
+    result = cli("branch", parent, tmp_path / "short", "--anneal", "4")
+    assert (result.code, "already fallen to zero" in result.err) == (2, True)
+    assert not (tmp_path / "short").exists()
+
+
 def test_changes_apply_and_the_lineage_grows(parent, tmp_path):
     corpus = write_jsonl(tmp_path / "new.jsonl", ["z" * number for number in range(200, 240)])
     api.branch(parent, tmp_path / "child", {"data.train": str(corpus), "train.optimizer.lr": 0.01})
