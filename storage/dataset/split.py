@@ -4,7 +4,7 @@ import hashlib
 import itertools
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,9 @@ LONG_TOKENS = 1 << 20
 """A document longer than this gives its tail to validation, rather than all of itself or nothing."""
 
 _DRAWS = 1 << 64
+_RESERVES = 64
+
+Edges: TypeAlias = "array[int]"
 
 
 class Census(NamedTuple):
@@ -25,6 +28,27 @@ class Census(NamedTuple):
     """The sum of the documents' hashes, which does not depend on their order."""
     held_out: NDArray[np.int64]
     """The start and stop of each stretch of validation tokens, in one ascending list."""
+
+
+class _Reserves:
+    """The documents with the lowest draws, each with its copies."""
+
+    def __init__(self) -> None:
+        self._by_draw: dict[int, Edges] = {}
+        self._ceiling = _DRAWS
+
+    def offer(self, draw: int, start: int, stop: int) -> None:
+        if draw < self._ceiling:
+            self._by_draw.setdefault(draw, array("q")).extend((start, stop))
+            if len(self._by_draw) > _RESERVES:
+                self._ceiling = max(self._by_draw)
+                del self._by_draw[self._ceiling]
+
+    def added_to(self, edges: Edges) -> Iterator[Edges]:
+        """With one more document each time."""
+        for draw in sorted(self._by_draw):
+            edges = array("q", sorted(edges + self._by_draw[draw]))
+            yield edges
 
 
 def _documents(runs: Iterable[Tokens]) -> Iterator[tuple[int, int, int]]:
@@ -47,25 +71,32 @@ def take_census(runs: Callable[[], Iterable[Tokens]], share: float) -> Census:
         return max(start + 1, stop - max(2, round(share * (stop - start)))), stop
 
     documents = content = stop = 0
-    drawn, lowest, lowest_draw = array("q"), array("q"), _DRAWS
+    drawn, tails, reserves = array("q"), array("q"), _Reserves()
     for start, stop, digest in _documents(runs()):
         documents, content = documents + 1, content + digest
         if share and stop - start > LONG_TOKENS:
             drawn.extend(tail(start, stop))
+            tails.extend(tail(start, stop))
         elif share:
             if (draw := digest % _DRAWS) < share * _DRAWS:
                 drawn.extend((start, stop))
-            if draw < lowest_draw:
-                lowest, lowest_draw = array("q"), draw
-            if draw == lowest_draw:
-                lowest.extend((start, stop))
+            reserves.offer(draw, start, stop)
 
-    # With few documents the draw may take nothing or far too much. Then take one document, or every tail.
-    most = stop * min(max(5 * share, 0.1), (1 + share) / 2)
-    held_out = next((edges for edges in (drawn, lowest) if 0 < sum(edges[1::2]) - sum(edges[::2]) <= most), array("q"))
+    # With few documents the draw may take far too little or too much. Then take the lowest draws, or every tail.
+    least, most = stop * share / 5, stop * min(max(5 * share, 0.1), (1 + share) / 2)
+    held_out = array("q")
+    for edges in itertools.chain([drawn], reserves.added_to(tails)):
+        if _size(held_out) < _size(edges) <= most:
+            held_out = edges
+        if held_out and _size(held_out) >= least:
+            break
     if share and not held_out:
         held_out.extend(edge for start, stop, _ in _documents(runs()) for edge in tail(start, stop))
     return Census(documents, content % (1 << 256), np.array(held_out, np.int64))
+
+
+def _size(edges: Edges) -> int:
+    return sum(edges[1::2]) - sum(edges[::2])
 
 
 def divide(runs: Iterable[Tokens], held_out: NDArray[np.int64]) -> Iterator[tuple[Tokens, Tokens]]:

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -51,6 +52,16 @@ def test_a_long_document_among_short_ones_gives_its_tail(monkeypatch):
 
 def test_a_draw_that_takes_nothing_takes_one_document():
     assert len(divided(MANY[:30], 1e-9)[2]) == 1
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_draw_of_a_few_tiny_documents_is_topped_up(seed):
+    lengths = np.random.default_rng(seed).choice([2, 400], size=200)
+    documents = [(number + 1,) * length for number, length in enumerate(lengths)]
+    _, train, validation = divided(documents * 2, 0.01)
+    assert 0.002 <= sum(map(len, validation)) / sum(map(len, train + validation)) <= 0.1
+    assert not set(train) & set(validation)
+    assert sorted(validation) == sorted(divided(documents[::-1] * 2, 0.01)[2])
 
 
 def test_no_share_holds_nothing_out():
