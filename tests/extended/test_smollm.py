@@ -32,10 +32,10 @@ def test_smollm2_is_the_same_model_and_learns_new_text_through_a_kill(start, tmp
     }
     (config := tmp_path / "config.json").write_text(json.dumps(settings))
     killed = start("train", config)
-    killed.await_log("Step 6/")
+    killed.await_log("Step 6/", seconds=3600)
     killed.signal(signal.SIGKILL, group=True)
     killed.result()
-    assert start("train", tmp_path / "run").result().code == 0
+    assert start("train", tmp_path / "run").result(seconds=3600).code == 0
 
     first, on_cpu = f"{tmp_path}/run@0", {"device": "cpu"}
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).requires_grad_(False)

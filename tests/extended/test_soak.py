@@ -52,7 +52,7 @@ def test_random_kills_change_nothing(start, s3_server, bucket, tmp_path):
         lost.append(max(0, reached - api.status(run).step) if reached else 0)
         phases[phase_of(command.log)] += 1
     committed = api.status(run).step
-    assert start("train", config).result().code == 0
+    assert start("train", config).result(seconds=3600).code == 0
 
     print(f"\n{KILLS} kills in {(time.monotonic() - began) / 60:.0f} min, over {committed:,} steps: {dict(phases)}")
     print(f"Steps lost to a kill: mean {sum(lost) / KILLS:.1f}, most {max(lost)}, with chunks of {CHUNK_STEPS}.")

@@ -63,14 +63,14 @@ class Command:
     def log(self):
         return self._out.read_text() + self._err.read_text()
 
-    def await_log(self, text, count=1):
+    def await_log(self, text, count=1, seconds=180):
         def seen():
             ended = self.process.poll() is not None
             found = self.log.count(text) >= count
             assert found or not ended, f"it ended without printing {text!r}:\n{self.log}"
             return found
 
-        wait_until(seen, explain=lambda: self.log)
+        wait_until(seen, seconds, explain=lambda: self.log)
 
     def children(self):
         return psutil.Process(self.pid).children(recursive=True)
@@ -85,8 +85,8 @@ class Command:
     def signal(self, number, group=False):
         (os.killpg if group else os.kill)(self.pid, number)
 
-    def result(self):
-        wait_until(lambda: self.process.poll() is not None, seconds=400, explain=lambda: self.log)
+    def result(self, seconds=400):
+        wait_until(lambda: self.process.poll() is not None, seconds, explain=lambda: self.log)
         return Result(self.process.returncode, self._out.read_text(), self._err.read_text())
 
     def kill(self):
