@@ -84,19 +84,15 @@ def take_census(runs: Callable[[], Iterable[Tokens]], share: float) -> Census:
 
     # With few documents the draw may take far too little or too much. Then take the lowest draws, or every tail.
     least, most = stop * share / 5, stop * min(max(5 * share, 0.1), (1 + share) / 2)
-    held_out = array("q")
+    held_out, held = array("q"), 0
     for edges in itertools.chain([drawn], reserves.added_to(tails)):
-        if _size(held_out) < _size(edges) <= most:
-            held_out = edges
-        if held_out and _size(held_out) >= least:
-            break
+        if held < (size := sum(edges[1::2]) - sum(edges[::2])) <= most:
+            held_out, held = edges, size
+            if held >= least:
+                break
     if share and not held_out:
         held_out.extend(edge for start, stop, _ in _documents(runs()) for edge in tail(start, stop))
     return Census(documents, content % (1 << 256), np.array(held_out, np.int64))
-
-
-def _size(edges: Edges) -> int:
-    return sum(edges[1::2]) - sum(edges[::2])
 
 
 def divide(runs: Iterable[Tokens], held_out: NDArray[np.int64]) -> Iterator[tuple[Tokens, Tokens]]:
