@@ -11,7 +11,7 @@ from .. import api
 from ..core.errors import BadInputError
 from ..core.units import counted, format_bytes, format_count, format_duration
 from .options import Json, Run
-from .output import say, show_fields, show_json
+from .output import say, show_fields, show_json, until_stdout_closes
 
 _COLUMNS = {"step": "d", "loss": ".4f", "lr": ".3e", "grad_norm": ".4f", "tokens": "d", "tokens_per_second": ".0f"}
 
@@ -72,7 +72,7 @@ def metrics(
     """Show a row for each committed step."""
     if as_json and as_csv:
         raise BadInputError("Both --json and --csv were given.", "Choose one.")
-    rows = api.metrics(run)
+    rows = until_stdout_closes(api.metrics(run))
     if as_json:
         _stream_json(rows)
     elif as_csv:

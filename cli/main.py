@@ -10,7 +10,7 @@ from cyclopts import App, CycloptsError, Group, Parameter
 
 from ..core.errors import RUN_AGAIN, BadInputError, MilepostError
 from . import deploying, exchange, inspection, models, repair, starting, training
-from .output import set_up_logging, show_error
+from .output import set_up_logging, show_error, survive_closed_pipes
 
 app = App(
     name="milepost",
@@ -47,6 +47,7 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    survive_closed_pipes()
     # Prefect reads these when it is imported. Its lines would repeat ours, with tracebacks for expected errors.
     os.environ.setdefault("DO_NOT_TRACK", "1")
     if sys.argv[1:2] != ["serve"]:  # there they are the only ones
@@ -55,8 +56,6 @@ def main() -> None:
     try:
         code = run(sys.argv[1:])
         sys.stdout.flush()
-    except BrokenPipeError:  # as in `milepost metrics RUN | head`
-        os._exit(0)
     except KeyboardInterrupt:
         print("Stopped at once.", file=sys.stderr, flush=True)
         os._exit(RUN_AGAIN)

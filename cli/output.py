@@ -1,11 +1,15 @@
 """Results go to stdout, and logs and progress to stderr. Users' text is never taken for markup or control codes."""
 
+import io
 import json
 import logging
+import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import takewhile
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
@@ -13,6 +17,48 @@ from ..core.errors import MilepostError
 from ..core.text import printable
 from ..tasks.history.events import Event, Started, Subscriber
 from ..tasks.history.lines import progress_log
+
+Item = TypeVar("Item")
+
+_closed_streams: set[str] = set()
+
+
+class _StandardStream(io.FileIO):
+    """This is stdout or stderr. Once its reader has gone, it discards what is written."""
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except ConnectionError:  # A pipe is broken, and a socket may be reset.
+            _closed_streams.add(self.name)
+            # The descriptor itself is replaced, since a trainer that starts later inherits it.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self.fileno())
+            return super().write(data)
+
+
+def survive_closed_pipes() -> None:
+    """Lets a command finish its work and exit with its own code, even if nobody reads its output.
+
+    The streams are replaced because cyclopts, rich, Prefect and Python's own exit write to them too.
+    """
+    for name in ("stdout", "stderr"):
+        if stream := getattr(sys, name):  # It is None after `2>&-`.
+            raw = _StandardStream(stream.fileno(), "w", closefd=False)
+            raw.name = name
+            replacement = io.TextIOWrapper(
+                raw if stream.write_through else io.BufferedWriter(raw),
+                stream.encoding,
+                stream.errors,
+                line_buffering=stream.line_buffering,
+                write_through=stream.write_through,
+            )
+            setattr(sys, name, replacement)
+
+
+def until_stdout_closes(items: Iterable[Item]) -> Iterator[Item]:
+    """Ends a long listing when its reader has gone, as in `milepost metrics RUN | head`."""
+    return takewhile(lambda _: "stdout" not in _closed_streams, items)
 
 
 class _Log(logging.Handler):
@@ -30,7 +76,7 @@ class _Log(logging.Handler):
             sys.stderr.write(line + "\n")
             sys.stderr.flush()
         except OSError:
-            pass  # a full log disk or a closed pipe is no reason to lose a chunk
+            pass  # a full log disk is no reason to lose a chunk
 
 
 _log = _Log()
