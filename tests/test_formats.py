@@ -7,6 +7,14 @@ from pathlib import Path
 import pytest
 
 from milepost import api
+from support.runs import entries_of
+from support.stored_runs import batch_hash
+
+RELEASED = sorted(path.parent for path in Path(__file__).parent.glob("fixtures/release-*/*/expected.json"))
+each_released_run = pytest.mark.parametrize("fixture", RELEASED, ids=lambda path: f"{path.parent.name}-{path.name}")
+
+# Processors round differently. Another batch typically changes a loss by about 1%.
+LOSS_TOLERANCE = 2e-4
 
 
 @pytest.mark.parametrize("fixture", sorted(Path(__file__).parent.glob("fixtures/format-*")), ids=lambda path: path.name)
@@ -21,4 +29,63 @@ def test_a_stored_run_opens_whole_and_continues(quick, tmp_path, fixture):
     assert api.batch(run, len(expected["losses"])).rows[-1] == expected["last_row"]
     assert [row.loss for row in api.metrics(run)] == pytest.approx(expected["losses"], rel=1e-4)
     assert api.evaluate(f"{run}@average").loss == pytest.approx(expected["average_loss"], rel=1e-4)
+    assert api.report([run], tmp_path / "report.html").size > 0
+
+
+def column(steps, name):
+    return [step[name] for step in steps]
+
+
+def amendments(run):
+    return [entry.slot for entry in entries_of(run) if entry.kind == "amend"]
+
+
+@each_released_run
+def test_a_released_run_opens_as_it_was_left(quick, tmp_path, fixture):
+    expected = json.loads((fixture / "expected.json").read_text())
+    run = shutil.copytree(fixture / "run", tmp_path / "run")
+    status = api.status(run)
+    for name in ("state", "step", "tokens", "weights_sha256"):
+        assert getattr(status, name) == expected[name], name
+    assert status.dataset.fingerprint == expected["fingerprint"]
+    # Skipped batches shorten a run that is counted in epochs, which a release may notice only when it next trains.
+    steps = expected["steps"]
+    assert status.total_steps in (expected["total_steps"], len(steps))
+
+    verification = api.verify(run)
+    assert verification.damaged == []
+    assert verification.intact_steps == list(status.checkpoints) == expected["checkpoints"]
+    losses = [api.evaluate(f"{run}@{step}").loss for step in status.checkpoints]
+    assert losses == pytest.approx(expected["checkpoint_losses"], rel=LOSS_TOLERANCE)
+    assert [row.loss for row in api.metrics(run)] == column(steps[: status.step], "loss")
+    assert [batch_hash(run, step) for step in column(steps, "step")] == column(steps, "batch")
+
+
+@each_released_run
+@pytest.mark.parametrize("at_hand", ["url", "config", "config and corpus"])
+def test_a_released_run_goes_on_as_its_release_would_have(quick, tmp_path, fixture, at_hand):
+    expected = json.loads((fixture / "expected.json").read_text())
+    run = shutil.copytree(fixture / "run", tmp_path / "run")
+    for file in fixture.iterdir():
+        if file.is_file() and (at_hand == "config and corpus" or (at_hand, file.name) == ("config", "config.yaml")):
+            shutil.copy(file, tmp_path)
+    target, amended = (run if at_hand == "url" else tmp_path / "config.yaml"), amendments(run)
+
+    # The second start reads what today's code wrote on top of the release's files.
+    api.train(target, stop_after_steps=1)
+    status = api.train(target).status
+    assert (status.state, status.dataset.fingerprint) == ("complete", expected["fingerprint"])
+    assert amendments(run) == amended
+
+    steps, rows = expected["steps"], [row.model_dump() for row in api.metrics(run)]
+    assert [batch_hash(run, row["step"]) for row in rows] == column(steps, "batch")
+    for name in ("step", "tokens", "seq_len", "targets"):
+        assert column(rows, name) == column(steps, name), name
+    for name in ("lr", "dropout"):  # A cosine's last bit depends on the C library.
+        assert column(rows, name) == pytest.approx(column(steps, name), rel=1e-12, abs=0), name
+    assert column(rows, "loss") == pytest.approx(column(steps, "loss"), rel=LOSS_TOLERANCE)
+    assert status.validation_loss == pytest.approx(expected["validation_loss"], rel=LOSS_TOLERANCE)
+    if expected["average_loss"]:
+        assert api.evaluate(f"{run}@average").loss == pytest.approx(expected["average_loss"], rel=LOSS_TOLERANCE)
+    assert api.verify(run).damaged == []
     assert api.report([run], tmp_path / "report.html").size > 0
