@@ -1,23 +1,30 @@
 """Starts a new run from a checkpoint of another."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..core.config import Config
+from ..core.config import Config, Data
 from ..core.config.contract import differences, with_contract
-from ..core.config.loading import merge, nest, validate
+from ..core.config.loading import merge, nest, require_settings, validate
 from ..core.errors import BadInputError
 from ..storage.run import history, layout
-from ..storage.run.checkpoints import Manifest, Reference, Saved, reading
-from ..storage.run.ledger import open_run
-from ..storage.run.state import Origin, RunState
+from ..storage.run.checkpoints import Saved, reading
+from ..storage.run.ledger import Head, open_run
+from ..storage.run.references import Reference
+from ..storage.run.state import Checkpoint, Origin, Plan, RunState
 from ..storage.run.status import Status
 from ..storage.store import Store, StoredFile, open_store
 from ..storage.store.transfers import overlapped
 from ..tasks.control.target import anchored, run_of
 from ..tasks.history.events import Subscriber
 from .training import Path, prepare
+
+if TYPE_CHECKING:
+    from ..tasks.control.retiming import Terms
+
+log = logging.getLogger(__name__)
 
 _CORPUS_KEYS = ("train", "validation")
 
@@ -35,7 +42,10 @@ def branch(
     `anneal` ends the branch after that many steps, over which the rate falls in a straight line to its floor.
     """
     from ..storage.dataset.manifest import read_manifest
+    from ..tasks.control.amending import require_steps_left
+    from ..tasks.control.effects import effects_of
     from ..tasks.control.planning import planned
+    from ..tasks.control.retiming import Terms, retimed
     from ..tasks.control.seeding import seed
 
     reference = Reference.parse(os.fspath(checkpoint))
@@ -45,23 +55,24 @@ def branch(
         raise BadInputError(f"{store.url} is inside its parent.", "Give the branch a place of its own.")
     head, parent_state = open_run(parent)
     given = anchored(nest(overrides or {}), None)
+    require_settings(given)
     data_given = given["data"] if isinstance(given.get("data"), dict) else {}
     new_corpus = {key: data_given.pop(key) for key in _CORPUS_KEYS if key in data_given}
 
-    with reading(parent, chosen := reference.choose(parent_state)) as manifest:
-        if (after := history.state_after(parent, head, chosen)) and after.plan:
-            manifest = manifest.replace(config=after.config, plan=after.plan)
-        stored = with_contract(parent_state.config, manifest.config)
-        config = _changed(stored, merge(given, _annealing(manifest, anneal)), store.url, parent.url)
+    with reading(parent, chosen := reference.choose(parent, head)) as manifest:
+        data, step = layout.data_store(parent, parent_state.config), manifest.step
+        before = _terms_after(parent, head, chosen, Terms(manifest.config, manifest.plan))
+        stored, dataset = before.config, read_manifest(data, before.plan.manifest)
+        config = _changed(stored, merge(given, _annealing(before, step, anneal)), store.url, parent.url)
         _check_corpus(config, new_corpus)
-        data = layout.data_store(parent, stored)
-        dataset = read_manifest(data, manifest.plan.manifest)
-        config, plan = planned(config, manifest.plan, manifest.step, manifest.plan.manifest, dataset)
+        after = Terms(*planned(config, before.plan, step, before.plan.manifest, dataset))
+        require_steps_left(before, after, step, dataset)
+        config, plan = after.config, retimed(before, after, step)
 
         def upload(checkpoint_id: str) -> Saved:
             saved = _copy_checkpoint(parent, manifest.saved, store, checkpoint_id)  # first, before it is pruned
             if not config.data.store:
-                _copy_data(data, manifest, layout.data_store(store, config))
+                _copy_data(data, plan, layout.data_store(store, config))
             if source := plan.network_source:
                 store.copy(parent, source, source.path)
             return saved
@@ -69,7 +80,13 @@ def branch(
         notes = tuple(map(str, differences(stored, config)))
         origin = Origin(kind="branch", source=parent.url, step=chosen.step, sha256=chosen.weights_sha256, notes=notes)
         state = RunState(config=config, plan=plan, origins=(origin, *parent_state.origins))
-        status = seed(store, state, manifest.step, manifest.machine, upload)
+        if notes:
+            # The advice on where to branch from names the parent's checkpoints.
+            effects = effects_of(
+                before, parent_state.replace(config=config.model_copy(update={"run": parent.url}), plan=plan), step
+            )
+            log.warning("Branching after step %d: %s%s", step, "; ".join(notes), "".join(f"\n  {it}" for it in effects))
+        status = seed(store, state, step, manifest.machine, upload)
     if not new_corpus:
         return status
     outcome = prepare(store.url, {"data": new_corpus}, amend=True, subscribers=subscribers)
@@ -81,21 +98,36 @@ def branch(
     return outcome.status
 
 
-def _annealing(manifest: Manifest, steps: int | None) -> dict[str, Any]:
+def _terms_after(parent: Store, head: Head, checkpoint: Checkpoint, committed: "Terms") -> "Terms":
+    """What the parent went on under from there, with every batch that it has skipped since."""
+    from ..tasks.control.planning import upgraded
+    from ..tasks.control.retiming import Terms
+
+    assert head.state
+    data = layout.data_store(parent, head.state.config)
+    state = history.state_after(parent, head, checkpoint) or RunState(config=committed.config, plan=committed.plan)
+    plan, present = upgraded(state, data).plan, upgraded(head.state, data).plan
+    assert plan
+    assert present
+    skips = tuple(dict.fromkeys((*plan.skips, *present.skips)))
+    return Terms(with_contract(head.state.config, state.config), plan.replace(skips=skips))
+
+
+def _annealing(before: "Terms", step: int, steps: int | None) -> dict[str, Any]:
     from ..model.training.schedule import rate_factor
 
     if steps is None:
         return {}
     if steps < 1:
         raise BadInputError(f"Cannot anneal in {steps} steps.", "Give a positive number.")
-    now = rate_factor(manifest.config.train.schedule, manifest.step + 1, manifest.plan.total_steps)
-    if not now:
+    now = rate_factor(before.config.train.schedule, step + 1, before.plan.total_steps, before.plan.timeline)
+    if now < 1e-12:
         raise BadInputError(
-            f"At step {manifest.step} the learning rate has already fallen to zero, so annealing would change nothing.",
+            f"At step {step} the learning rate has already fallen to zero, so annealing would change nothing.",
             "Name an earlier checkpoint, as in RUN@STEP, or train for longer with --set train.steps=N and no --anneal.",
         )
-    anneal = {"after_step": manifest.step, "from_ratio": now}
-    return {"train": {"steps": manifest.step + steps, "schedule": {"anneal": anneal}}}
+    anneal = {"after_step": step, "from_ratio": now}
+    return {"train": {"steps": step + steps, "schedule": {"anneal": anneal}}}
 
 
 def _changed(stored: Config, given: dict[str, Any], run: str, parent: str) -> Config:
@@ -117,10 +149,14 @@ def _cannot_change(keys: list[str]) -> BadInputError:
 
 
 def _check_corpus(config: Config, new_corpus: dict[str, Any]) -> None:
+    """The parent's own sources need not be here, since their tokens are copied."""
     from ..storage.corpus.inventory import list_sources, survey
 
     if new_corpus:
-        survey(list_sources(validate(merge(config.model_dump(mode="json"), {"data": new_corpus}), "--set").data))
+        data = validate(merge(config.model_dump(mode="json"), {"data": new_corpus}), "--set").data
+        known = {source.path for part in config.data.all_parts for source in part}
+        if new := [source for part in data.all_parts for source in part if source.path not in known]:
+            survey(list_sources(Data(train=tuple(source.model_copy(update={"weight": None}) for source in new))))
 
 
 def _copy_checkpoint(parent: Store, saved: Saved, store: Store, checkpoint_id: str) -> Saved:
@@ -135,10 +171,11 @@ def _copy_checkpoint(parent: Store, saved: Saved, store: Store, checkpoint_id: s
     return saved.replace(**parts)
 
 
-def _copy_data(source: Store, manifest: Manifest, target: Store) -> None:
+def _copy_data(source: Store, plan: Plan, target: Store) -> None:
+    from ..storage.corpus.inventory import Corpus
     from ..storage.dataset.manifest import read_manifest
+    from ..storage.dataset.pieces import Pieces
 
-    plan = manifest.plan
     files = [plan.corpus, *filter(None, [plan.tokenizer])]
     datasets = {segment.dataset: read_manifest(source, segment.dataset) for segment in plan.segments}
     files += [shard for dataset in datasets.values() for shard in dataset.shards]
@@ -146,3 +183,7 @@ def _copy_data(source: Store, manifest: Manifest, target: Store) -> None:
         pass
     for path, dataset in datasets.items():
         target.publish(path, dataset)
+    # With the pieces, the branch can change its mixture on a machine that lacks the corpus.
+    corpus = source.fetch_record(plan.corpus, Corpus)
+    retired = [file for part in corpus.retired for file in part]
+    Pieces(source, plan.tokenizer_sha256).refresh().copy_to(target, corpus.files + retired)

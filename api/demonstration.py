@@ -10,8 +10,8 @@ from typing import Any
 from ..core.errors import BadInputError
 from ..core.records import Record, Sample
 from ..storage.run import layout
-from ..storage.run.checkpoints import find_checkpoint
 from ..storage.run.ledger import open_run
+from ..storage.run.references import find_checkpoint
 from ..storage.store import open_store
 from ..tasks.control.request import Outcome
 from ..tasks.history.events import Subscriber

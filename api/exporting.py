@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from ..core.errors import BadInputError
 from ..core.records import Record
 from ..storage.run import layout
-from ..storage.run.checkpoints import Manifest, Reference, reading
+from ..storage.run.checkpoints import Manifest, reading
 from ..storage.run.ledger import open_run
+from ..storage.run.references import Reference
 from ..storage.store import urls
 from ..tasks.control.target import run_of
 from .model_card import model_card
@@ -45,14 +46,14 @@ def export(
 
     target = _empty_place(os.fspath(folder))
     reference = Reference.parse(os.fspath(checkpoint))
-    state = open_run(store := run_of(reference.run))[1]
-    with reading(store, chosen := reference.choose(state)) as manifest:
+    head, state = open_run(store := run_of(reference.run))
+    with reading(store, chosen := reference.choose(store, head)) as manifest:
         config, plan, files = manifest.config, manifest.plan, reference.weights_in(manifest)
         tokenizer = Tokenizer.fetch(layout.data_store(store, config), plan.tokenizer) if plan.tokenizer else None
         tensors: Iterable[tuple[str, Tensor]] = (
             (name, torch.from_numpy(array)) for name, array in fetch_tensors(store, files, lambda: None)
         )
-        evaluation = None if reference.which == "average" else chosen.evaluation
+        evaluation = None if reference.average else chosen.evaluation
         texts: dict[str, Any] = {"README.md": model_card(target.name, manifest, evaluation, state.origins, raw=raw)}
         texts |= _tokenizer_files(tokenizer, _context(manifest), raw=raw) if tokenizer else {}
         if raw:

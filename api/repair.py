@@ -1,18 +1,22 @@
 """Finds damage in a run, and takes a run back to an earlier checkpoint."""
 
+import logging
 import os
 from collections.abc import Iterator
 
 from ..core.errors import BadInputError, DamagedError, FencedError
 from ..core.records import Record
 from ..storage.run import history, layout, ledger
-from ..storage.run.checkpoints import Manifest, Reference
+from ..storage.run.checkpoints import Manifest
+from ..storage.run.references import Reference
 from ..storage.run.state import Checkpoint, Plan
 from ..storage.run.status import Status, released_status
 from ..storage.store import Store, StoredFile
 from ..storage.store.transfers import overlapped
 from ..tasks.control.target import run_of
 from .training import Path
+
+log = logging.getLogger(__name__)
 
 
 class Verification(Record):
@@ -103,10 +107,11 @@ def _check_data(data: Store, plan: Plan, audit: _Audit) -> None:
 def rollback(checkpoint: Path, *, skip_batches: int = 0, take_over: bool = False) -> Status:
     """Makes `checkpoint` the latest, with its contract, and leaves the run paused.
 
-    Later checkpoints, metrics and evaluations are dropped. `skip_batches` passes over the data that came next.
+    Later checkpoints, metrics and evaluations are dropped. `skip_batches` passes over the data that came next,
+    and adds to what was skipped before: no rollback undoes a skip.
     """
-    from ..storage.run.rollback import rolled_back
     from ..tasks.control.claim import claim, clean_up, require_free
+    from ..tasks.control.rollback import rolled_back
 
     if skip_batches < 0:
         raise BadInputError(f"Cannot skip {skip_batches} batches.", "Give 0 or more.")
@@ -117,11 +122,11 @@ def rollback(checkpoint: Path, *, skip_batches: int = 0, take_over: bool = False
         head, state = ledger.open_run(store)
         to_start = reference.which == "0" and state.plan and not state.starts_midway
         to_start = to_start and all(kept.step for kept in state.checkpoints)
-        target = None if to_start else reference.choose(state)
+        target = None if to_start else reference.choose(store, head)
         if not take_over:
             require_free(store, head, keep_going=lambda: None)
         # Checked before the claim, so that a damaged target changes nothing.
-        earlier = rolled_back(store, state, target, skip_batches)
+        earlier, undone, notes = rolled_back(store, state, target, skip_batches)
         try:
             writer = claim(store, head, state.config, state.replace(phase="paused"))
         except FencedError:
@@ -130,4 +135,8 @@ def rollback(checkpoint: Path, *, skip_batches: int = 0, take_over: bool = False
         writer.append("rollback", earlier.replace(claim=writer.state.claim, phase="paused", error=None), note)
         writer.append("release", writer.state.replace(claim=None), "paused")
         clean_up(writer)
+        if undone:
+            log.warning("This undid a later --amend: %s.", "; ".join(undone))
+        for sentence in notes:
+            log.warning("%s", sentence)
         return released_status(store.url, writer.state)

@@ -67,7 +67,8 @@ def run_request(request: Request, subscribers: Sequence[Subscriber]) -> Outcome:
 
     try:
         with hold(request, subscribers) as job:
-            if request.purpose == "prepare" or not job.state.finished or job.setup.changes:
+            keeps_others = job.setup.config.keep != job.state.config.keep
+            if request.purpose == "prepare" or not job.state.finished or job.setup.changes or keeps_others:
                 if request.purpose == "train":
                     job.trainer.start()
                 from ..flows.launch import launch

@@ -19,8 +19,9 @@ import numpy as np
 from milepost.core.config import Config
 from milepost.storage.dataset.batches import Batches
 from milepost.storage.dataset.blocks import DiskCache
+from milepost.storage.dataset.continuation import continued
 from milepost.storage.dataset.manifest import Dataset
-from milepost.storage.dataset.order import Segments, continued
+from milepost.storage.dataset.order import Segments
 from milepost.storage.dataset.shards import StreamWriter
 from milepost.storage.dataset.tokens import Tokens
 from milepost.storage.store import Store, open_store

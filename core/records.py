@@ -1,7 +1,7 @@
 """Frozen records that cross between the model, the store and the stages."""
 
 import math
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -14,6 +14,9 @@ Precision = Literal["fp32", "bf16", "fp16"]
 class Record(BaseModel):
     # Schemas are built on first use, which keeps `milepost status` quick to start.
     model_config = ConfigDict(frozen=True, defer_build=True)
+
+    format_version: ClassVar[int] = 1
+    """The format in which a file of this kind is written: the oldest whose readers understand all of it."""
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
@@ -116,6 +119,33 @@ class StepState(Record):
     """Copies of the weights in their average."""
     loss: RunningMoments = RunningMoments()
     grad_norm: RunningMoments = RunningMoments()
+
+
+class Clock(Record):
+    """Lets a schedule go on from where it stood when the number of steps changed under it."""
+
+    after_step: int
+    done: float
+    """The schedule's own steps up to then. What is left of them is spread evenly over the run's remaining steps."""
+    total: float
+
+
+class Rewarmup(Record):
+    """A straight line up to the schedule, where an amendment would have made the learning rate jump."""
+
+    after_step: int
+    steps: int
+    from_ratio: float
+
+
+class Timeline(Record):
+    """What amendments have done to the schedules. In a run without any, they follow the step itself."""
+
+    rate: Clock | None = None
+    """For the learning rate and the weight average."""
+    progress: Clock | None = None
+    """For dropout and a network's `set_progress`."""
+    rewarmup: Rewarmup | None = None
 
 
 class DatasetSummary(Record):

@@ -26,7 +26,7 @@ def evaluate(job: Job, checkpoint: Checkpoint) -> Checkpoint:
         job.evaluations_put_off = True
         job.stop.out_of_time |= trained
         return checkpoint
-    checkpoint = checkpoint.replace(evaluation=evaluation)
+    checkpoint = checkpoint.replace(evaluation=evaluation, validation_text=job.plan.validation_text)
     state = job.booked(evaluation=time.monotonic() - started)
     kept = tuple(checkpoint if each.id == checkpoint.id else each for each in state.checkpoints)
     job.writer.append("evaluation", state.replace(checkpoints=kept), checkpoint=checkpoint)

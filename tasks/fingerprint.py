@@ -9,8 +9,9 @@ from ..storage.dataset.manifest import read_manifest, summarise
 from ..storage.run import layout
 from ..storage.run.state import Plan
 from ..storage.store import StoredFile
+from .control.amending import amended
 from .control.job import Job
-from .control.planning import planned
+from .control.planning import planned, upgraded
 from .history.events import Prepared
 from .pack import Packed
 from .stage import stage
@@ -25,36 +26,37 @@ class Fingerprinted(Record):
 
 @stage("fingerprint")
 def fingerprint(job: Job, packed: Packed) -> Fingerprinted:
-    state, config, tokenized = job.state, job.setup.config, packed.tokenized
+    config, tokenized = job.setup.config, packed.tokenized
     dataset = read_manifest(job.data, tokenized.manifest)
     summary = summarise(dataset, job.setup.corpus)
-    unplanned = Plan(
+    state = upgraded(job.state, job.data)
+    found = Plan(
         corpus=tokenized.corpus,
         tokenizer=dataset.tokenizer,
         tokenizer_sha256=dataset.tokenizer_sha256,
         dataset=summary,
-        can_evaluate=any(stream.targets for stream in dataset.validation),
-        segments=state.plan.segments if state.plan and _keeps_its_order(job) else (),
+        can_evaluate=False,
+        segments=(),
         total_steps=0,
         network_source=_store_network_source(job),
+        skips=state.plan.skips if state.plan else (),
     )
-    config, plan = planned(config, unplanned, state.step, tokenized.manifest, dataset)
-    if changed := (config, plan) != (state.config, state.plan):
-        note = "; ".join(map(str, job.setup.changes))
-        state = job.booked(preparation=time.time() - tokenized.started).replace(config=config, plan=plan)
-        job.writer.append("amend" if note else "plan", state, note)
-        if note:
-            log.warning("Amended from step %d: %s", state.step + 1, note)
+    effects: list[str] = []
+    if state.checkpoints:
+        state, effects = amended(job.store, state, config, tokenized.manifest, dataset)
+        assert state.plan
+        plan = state.plan.replace(corpus=found.corpus, dataset=summary, network_source=found.network_source)
+    else:
+        config, plan = planned(config, found, 0, tokenized.manifest, dataset)
+        state = state.replace(config=config)
+    note = "; ".join(map(str, job.setup.changes))
+    if note:
+        log.warning("Amending from step %d: %s%s", state.step + 1, note, "".join(f"\n  {it}" for it in effects))
+    if changed := (state := state.replace(plan=plan)) != job.state:
+        time_spent = job.booked(preparation=time.time() - tokenized.started).time
+        job.writer.append("amend" if note else "plan", state.replace(time=time_spent), note)
     job.publish(Prepared(summary))
     return Fingerprinted(dataset=summary, reused=packed.reused and not changed)
-
-
-def _keeps_its_order(job: Job) -> bool:
-    """Before the first checkpoint a changed config starts afresh, and an unchanged one keeps skipped batches."""
-    stored, wanted = job.state.config, job.setup.config
-    if job.state.checkpoints:
-        return True
-    return stored.data.offset_tokens == wanted.data.offset_tokens and not job.state.starts_midway
 
 
 def _store_network_source(job: Job) -> StoredFile | None:

@@ -7,6 +7,7 @@ from typing import Any
 from ...core.config import Config
 from ...core.records import Machine, Record
 from ...core.units import format_bytes
+from ...storage.run import layout
 from ...storage.run.state import RunState
 from ...tasks.control.request import Request
 from ...tasks.control.target import open_target
@@ -42,7 +43,7 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
     """Takes a few real optimizer steps. It creates no run, and changes none."""
     from ...storage.dataset.order import segment_of
     from ...tasks.control.checks import check
-    from ...tasks.control.planning import lay_out
+    from ...tasks.control.planning import lay_out, upgraded
     from ...tasks.trainer.probe import Probe, measure
     from .data_size import data_size
 
@@ -51,15 +52,23 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
     config, state = setup.config, opened.head.state or RunState(config=setup.config)
     store = check_store(opened.store)
     data = data_size(opened, setup)
-    earlier = state.plan.segments if state.plan and state.checkpoints else ()
+    trained = upgraded(state, layout.data_store(opened.store, config)).plan if state.checkpoints else None
     config, segments, steps = lay_out(
-        config, earlier, state.step, data.manifest or "estimate", data.part_tokens, data.words, data.vocabulary
+        config,
+        trained.segments if trained else (),
+        state.step,
+        data.manifest or "estimate",
+        data.part_tokens,
+        data.words,
+        data.vocabulary,
+        data.streams,
+        trained.skips if trained else (),
     )
     source = setup.network_source
     if source is None and state.plan and state.plan.network_source:
         source = opened.store.fetch(state.plan.network_source)
     measured = measure(Probe(config, steps, state.machine, source))
-    last = segment_of(segments, steps)
+    last, changes = segment_of(segments, steps), "; ".join(map(str, setup.changes))
     found = RunPlan(
         run=opened.store.url,
         parameters=measured.parameters,
@@ -75,7 +84,7 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
         seconds=max(0, steps - state.step) * measured.step_seconds,
         checkpoint_bytes=measured.checkpoint_bytes,
         store=store,
-        warnings=tuple(f"This needs --amend. {change}" for change in setup.changes),
+        warnings=(" ".join(["This needs --amend.", f"{changes}.", *setup.effects]),) if changes else (),
     )
     return found.replace(warnings=(*found.warnings, *_warnings(found, config, len(state.checkpoints))))
 

@@ -14,6 +14,7 @@ from ...storage.corpus.reading import Item, read_file, tally_for
 from ...storage.corpus.streams import open_raw
 from ...storage.dataset.encoding import encode, size_of
 from ...storage.dataset.manifest import Dataset, manifest_path
+from ...storage.dataset.order import Ancestry
 from ...storage.dataset.tokens import Tokens
 from ...storage.dataset.words import WordCounter
 from ...storage.run import layout
@@ -37,6 +38,7 @@ class DataSize(NamedTuple):
     vocabulary: int
     manifest: str | None
     """None for an estimate."""
+    streams: tuple[Ancestry, ...] = ()
 
 
 class _Count(NamedTuple):
@@ -52,7 +54,8 @@ def data_size(target: Target, setup: Setup) -> DataSize:
         tokenizer = tokenizer or (Tokenizer.fetch(data, plan.tokenizer) if plan.tokenizer else None)
         path = manifest_path(corpus, tokenizer.sha256 if tokenizer else None, config.data.validation_share)
         if dataset := data.read_record(path, Dataset):
-            return DataSize([part.tokens for part in dataset.train], dataset.train_words, dataset.vocabulary, path)
+            part_tokens = [part.tokens for part in dataset.train]
+            return DataSize(part_tokens, dataset.train_words, dataset.vocabulary, path, dataset.streams)
     with tempfile.TemporaryDirectory() as folder:
         samples = [_sample(part, Path(folder, str(number))) for number, part in enumerate(corpus.train)]
         if not tokenizer and isinstance(config.tokenizer, TrainedTokenizer) and not _holds_tokens(corpus):

@@ -114,6 +114,11 @@ class Data(Section):
         return tuple((source,) for source in self.train) if self.train[0].weight else (self.train,)
 
     @property
+    def all_parts(self) -> tuple[tuple[Source, ...], ...]:
+        """Those of the mixture, then one for each validation source."""
+        return self.parts + tuple((source,) for source in self.validation_sources)
+
+    @property
     def weights(self) -> tuple[float, ...]:
         return tuple(part[0].weight or 1.0 for part in self.parts)
 

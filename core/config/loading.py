@@ -23,7 +23,9 @@ MAX_CONFIG_BYTES = 4 << 20
 _MAX_VALUES = 200_000  # a few lines of YAML aliases can expand to billions
 
 # A section whose selector changes starts again from the defaults of the new choice.
-_SELECTORS = {"model": "size", "train.optimizer": "name", "train.schedule": "name"}
+_SELECTORS = {"model": "size", "train.optimizer": "name"}
+# Null switches these off. Under any other heading it is what YAML makes of keys that are all commented out.
+_OPTIONAL_SECTIONS = ("model.rope_scaling", "train.average", "train.schedule.anneal")
 _ALTERNATIVES = {"train": LENGTH_KEYS, "train.schedule": WARMUP_KEYS}
 _FOUND_FROM_THE_DATA = {"model": ("vocab_size",), "train": ("batch_tokens",), "train.schedule": WARMUP_KEYS}
 
@@ -87,6 +89,8 @@ def merge(base: Settings, top: Settings, *, resolved: bool = False, section: str
     merged = dict(base)
     if resolved and (selector := _SELECTORS.get(section)) and top.get(selector, base[selector]) != base[selector]:
         merged = {}
+    if resolved and section == "train.schedule" and top.get("name", base["name"]) != base["name"]:
+        merged["anneal"] = None  # it would hide the new schedule
     alternatives = _ALTERNATIVES.get(section, ())
     if any(top.get(key) is not None for key in alternatives):
         merged = {key: value for key, value in merged.items() if key not in alternatives}
@@ -94,11 +98,28 @@ def merge(base: Settings, top: Settings, *, resolved: bool = False, section: str
         if resolved and value in (None, "auto") and key in _FOUND_FROM_THE_DATA.get(section, ()):
             continue  # it asks for the default, and the base holds what that came to
         below = merged.get(key)
-        if isinstance(below, dict) and isinstance(value, dict | None):
-            path = f"{section}.{key}".lstrip(".")
+        path = f"{section}.{key}".lstrip(".")
+        if path == "model.options" and value in (None, {}):
+            value = {}
+        elif isinstance(below, dict) and (
+            isinstance(value, dict) or (value is None and path not in _OPTIONAL_SECTIONS)
+        ):
             value = merge(below, value or {}, resolved=resolved, section=path)
         merged[key] = value
     return merged
+
+
+def require_settings(overrides: Settings, section: type[BaseModel] = Config, prefix: str = "") -> None:
+    """On a stored run, a null in place of a whole section would change nothing."""
+    for key, value in overrides.items():
+        field = section.model_fields.get(key)
+        nested = next(_sections_in(field.annotation), None) if field else None
+        if nested and isinstance(value, dict):
+            require_settings(value, nested, f"{prefix}{key}.")
+        elif nested and value is None and prefix + key not in _OPTIONAL_SECTIONS:
+            raise BadInputError(
+                f"{prefix}{key} cannot be switched off with null.", "Give the settings under it the values you want."
+            )
 
 
 def anchor_paths(settings: Settings, anchor: Callable[[str], str], exists: Callable[[str], bool]) -> Settings:

@@ -10,6 +10,8 @@ from .fields import BelowOne, Count, CountOrAuto, CountOrZero, NonNegative, Posi
 LENGTH_KEYS = ("steps", "tokens", "epochs", "words")
 WARMUP_KEYS = ("warmup_steps", "warmup_ratio")
 
+_COUNT: TypeAdapter[int] = TypeAdapter(Count)
+
 Role = Literal["matrices", "embedding", "head", "vectors"]
 
 
@@ -69,7 +71,7 @@ class Model(Section):
             return value
         shape = SIZES.get(str(given.get("size")), SIZES["nano"])._asdict()
         try:
-            hidden = TypeAdapter(Count).validate_python(given["hidden"]) if "hidden" in given else None
+            hidden = _COUNT.validate_python(given["hidden"]) if "hidden" in given else None
         except ValueError:
             hidden = None  # reported by the field itself
         if hidden and hidden != shape["hidden"]:

@@ -85,6 +85,8 @@ class Keep(Section):
     """Keeps the first step that reaches each."""
     epochs: bool = False
     """Keeps the step that ends each epoch."""
+    finished: bool = True
+    """When a finished run is extended, keeps the checkpoint that it had ended with, and that one's average."""
 
 
 class Config(Section):

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ...core.config import Config
-from ...core.records import IGNORE, Machine, StepState
+from ...core.records import IGNORE, Machine, StepState, Timeline
 from ..network.transformer import Transformer, seed_for
 from .guard import judge, will_skip
 from .optimizer import Optimizer
 from .runtime import end_graph, read_later, seed_device
-from .schedule import dropout_at, is_averaged, rate_factor
+from .schedule import UNAMENDED, dropout_at, is_averaged, progress_after, rate_factor
 from .scorer import ALONE, Array, Scorer
 from .state import fill
 from .team import Team, local
@@ -62,31 +62,38 @@ class Learner(Scorer):
             )
 
     def step(
-        self, step: int, total_steps: int, rows: Array, targets: Array, documents: Array, on_pass: Callable[[], None]
+        self,
+        step: int,
+        total_steps: int,
+        rows: Array,
+        targets: Array,
+        documents: Array,
+        on_pass: Callable[[], None],
+        timeline: Timeline = UNAMENDED,
     ) -> Measured:
         train = self.config.train
-        factor = rate_factor(train.schedule, step, total_steps)
-        dropout = dropout_at(train, step, total_steps)
+        factor = rate_factor(train.schedule, step, total_steps, timeline)
+        dropout = dropout_at(train, step, total_steps, timeline)
         measured = Measured(
             0.0, train.optimizer.lr * factor, 0.0, int((targets != IGNORE).sum()), "no targets", dropout
         )
         if measured.targets:
             scaled = self.machine.precision == "fp16"
             scale = self.carried.loss_scale if scaled else 1.0
-            with self._training(step, total_steps, dropout):
+            with self._training(progress_after(step - 1, total_steps, timeline), dropout):
                 losses = self._accumulate(step, rows, targets, documents, measured.targets, scale, on_pass)
             loss, auxiliary_loss, grad_norm = self._update(self._measure(losses, scale), factor, scale)
             self.carried, skipped = judge(self.carried, train, loss, grad_norm, scaled=scaled)
             measured = measured._replace(loss=loss, grad_norm=grad_norm, skipped=skipped, auxiliary_loss=auxiliary_loss)
         for weight in self._trained:
             weight.grad = None
-        self._update_average(step, total_steps)
+        self._update_average(is_averaged(train, step, total_steps, timeline))
         end_graph(self.machine)
         return measured
 
     @contextmanager
-    def _training(self, step: int, total_steps: int, dropout: float) -> Iterator[None]:
-        self.set_progress((step - 1) / total_steps)
+    def _training(self, progress: float, dropout: float) -> Iterator[None]:
+        self.set_progress(progress)
         if isinstance(self.network, Transformer):
             self.network.set_dropout(dropout)
         self.objective.train()
@@ -148,8 +155,7 @@ class Learner(Scorer):
         return read()
 
     @torch.no_grad()
-    def _update_average(self, step: int, total_steps: int) -> None:
-        due = is_averaged(self.config.train, step, total_steps)
+    def _update_average(self, due: bool | None) -> None:
         count = 0 if due is None else self.carried.averaged + due
         self.carried = self.carried.replace(averaged=count)
         for name, weight in self.weights.items() if due else ():

@@ -1,6 +1,7 @@
 """A file of the corpus: where it is, how it is read, and the hash of its bytes."""
 
 import hashlib
+from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated
@@ -35,6 +36,10 @@ class CorpusFile:
     mask: Blob | None = None
     index: Blob | None = None
     """Megatron's `.idx`."""
+    lot: int = 0
+    """Files that join a source during a run are packed after its others, so that its rows stay what they were."""
+    held_out: float = 0.0
+    """The validation share that stays out of training, though validation now has sources of its own."""
 
     @property
     def blobs(self) -> list[Blob]:
@@ -68,8 +73,22 @@ def _reading_key(reading: Reading) -> str:
 
 
 def in_packing_order(files: Files) -> list[CorpusFile]:
-    """By content, so that names make no difference."""
-    return sorted(files, key=lambda file: file.key)
+    """By content within each lot, so that names make no difference."""
+    return sorted(files, key=lambda file: (file.lot, file.key))
+
+
+def keys_of(files: Files) -> Counter[str]:
+    return Counter(file.key for file in files)
+
+
+def without(files: Files, others: Files) -> Files:
+    """Compared by content. Each of `others` takes away one copy."""
+    left, rest = keys_of(others), []
+    for file in files:
+        left[file.key] -= 1
+        if left[file.key] < 0:
+            rest.append(file)
+    return tuple(rest)
 
 
 def some_names(names: list[str], most: int = 5) -> str:

@@ -2,7 +2,8 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...core.config import Data, Reading, Source
@@ -21,11 +22,21 @@ OnBytes = Callable[[int], None]
 _LARGE_FILE_BYTES = 1 << 20
 
 
+class StandIn(Record):
+    """Files that were found to hold the same documents as those that the run has packed."""
+
+    files: Files
+    packed: Files
+
+
 class Corpus(Record):
     train: tuple[Files, ...]
     """One entry for each part of the mixture."""
     validation: tuple[Files, ...]
     passed_over: dict[str, int]
+    stand_ins: tuple[StandIn, ...] = ()
+    retired: tuple[Files, ...] = ()
+    """Parts that have left the mixture. One that comes back is packed as it was, so that it keeps its place."""
 
     @property
     def files(self) -> list[CorpusFile]:
@@ -35,6 +46,17 @@ class Corpus(Record):
     def keys(self) -> list[list[list[str]]]:
         return [[sorted(file.key for file in part) for part in side] for side in (self.train, self.validation)]
 
+    @property
+    def lots(self) -> list[tuple[int, str, int, float]]:
+        """The files that an amendment has set apart for packing, each with the number of its part."""
+        files = ((number, file) for number, part in enumerate(self.train) for file in part)
+        return sorted(
+            (number, file.key, file.lot, file.held_out) for number, file in files if file.lot or file.held_out
+        )
+
+
+Part = tuple[Source, ...]
+
 
 class Listing(NamedTuple):
     """What each source of a config names, before any file is opened."""
@@ -42,39 +64,50 @@ class Listing(NamedTuple):
     data: Data
     found: dict[Source, list[Found]]
 
-    @property
-    def absent(self) -> list[str]:
-        return [source.path for source, files in self.found.items() if not files]
-
 
 def list_sources(data: Data, outside: tuple[str, ...] = ()) -> Listing:
     return Listing(data, {source: find_files(source.path, outside) for source in data.train + data.validation_sources})
 
 
-def survey(listing: Listing, known: Corpus | None = None) -> Corpus:
-    """Decides how each file is read. Those that `known` has with the same size and stamp keep their hash."""
-    if listing.absent:
-        raise BadInputError(
-            f"No file is at {', '.join(listing.absent)}.",
-            "Correct the path. In a config file, a relative path starts at that file's folder.",
-        )
-    blobs = (blob for file in (known.files if known else ()) for blob in file.blobs)
+def not_found(paths: Sequence[str]) -> BadInputError:
+    return BadInputError(
+        f"No file is at {', '.join(paths)}.",
+        "Correct the path. In a config file, a relative path starts at that file's folder.",
+    )
+
+
+def survey(listing: Listing, known: Corpus | None = None, stored: Mapping[Part, Files] | None = None) -> Corpus:
+    """Decides how each file is read. Those that `known` has with the same size and stamp keep their hash.
+
+    The parts and single sources in `stored` are not looked at, and have the files given there.
+    """
+    stored = stored or {}
+    wanted = (source for part in listing.data.all_parts if part not in stored for source in part)
+    if absent := [source.path for source in wanted if (source,) not in stored and not listing.found[source]]:
+        raise not_found(absent)
+    seen = [*known.files, *(file for stand_in in known.stand_ins for file in stand_in.files)] if known else []
+    blobs = (blob for file in seen for blob in file.blobs)
     hashes = {(blob.url, blob.size, blob.stamp): blob.sha256 for blob in blobs if blob.stamp}
     passed_over: Counter[str] = Counter()
 
     def blob(file: Found) -> Blob:
         return Blob(url=file.url, size=file.size, stamp=file.stamp, sha256=hashes.get(file[:3], ""))
 
-    def part(sources: Sequence[Source]) -> Files:
+    def part(sources: Part) -> Files:
+        if sources in stored:
+            return stored[sources]
         once: dict[tuple[str, Reading], CorpusFile] = {}  # a file that two sources of one part name is read once
         for source in sources:
-            files, strays = select(source, listing.found[source], blob)
+            kept = stored.get((source,))
+            files, strays = (list(kept), Counter()) if kept else select(source, listing.found[source], blob)
             once |= {(file.blob.url, file.reading): file for file in files}
             passed_over.update(strays)
         return tuple(once.values())
 
     train = tuple(map(part, listing.data.parts))
-    validation = tuple(part([source]) for source in listing.data.validation_sources)
+    validation = tuple(part((source,)) for source in listing.data.validation_sources)
+    if known and stored:
+        passed_over |= Counter(known.passed_over)
     return Corpus(train=train, validation=validation, passed_over=passed_over)
 
 
@@ -94,9 +127,8 @@ def with_hashes(corpus: Corpus, on_bytes: OnBytes) -> Corpus:
         return Blob(blob.url, blob.size, blob.stamp, digest.hexdigest())
 
     def hashed_file(file: CorpusFile) -> CorpusFile:
-        return CorpusFile(
-            hashed(file.blob), file.reading, file.mask and hashed(file.mask), file.index and hashed(file.index)
-        )
+        mask, index = file.mask and hashed(file.mask), file.index and hashed(file.index)
+        return replace(file, blob=hashed(file.blob), mask=mask, index=index)
 
     def hashed_part(part: Files) -> Files:
         # On small local files, threads cost more than they save.
@@ -111,6 +143,8 @@ def describe_change(stored: Corpus, wanted: Corpus) -> str | None:
     """None if both hold the same content."""
     if stored.keys == wanted.keys:
         return None
+    if [sorted(side) for side in stored.keys] == [sorted(side) for side in wanted.keys]:
+        return "the same sources in another order"
     return "; ".join(_changes(stored, wanted)) or "the same files, divided differently among the sources"
 
 

@@ -12,7 +12,6 @@ from ..store import Store
 from .blocks import BlockReader, DiskCache
 from .manifest import read_manifest
 from .order import Segment, Segments, segment_of
-from .shuffle import Shuffle
 from .tokens import Tokens
 
 _LOOKAHEAD_TOKENS = 4 << 20
@@ -85,8 +84,8 @@ class _Part:
     def __init__(self, reader: BlockReader, segment: Segment, part: int) -> None:
         self.reader = reader
         self._seq_len = segment.seq_len
-        rows_per_block = max(1, reader.stream.block_tokens // segment.seq_len)
-        self._shuffle = Shuffle(f"{segment.seed}/{part}", segment.epoch_rows[part], rows_per_block)
+        self._rows_per_block = max(1, reader.stream.block_tokens // segment.seq_len)
+        self._order = segment.order_of(part)
         share = segment.weights[part] / sum(segment.weights)
         self._lookahead = min(segment.epoch_rows[part], 1 + int(share * _LOOKAHEAD_TOKENS / segment.seq_len))
         self._fetched = range(0)
@@ -103,7 +102,7 @@ class _Part:
         return starts
 
     def _starts(self, position: int, count: int) -> list[int]:
-        starts: list[int] = (self._shuffle.take(position, count) * self._seq_len).tolist()
+        starts: list[int] = (self._order.take(position, count, self._rows_per_block) * self._seq_len).tolist()
         return starts
 
 

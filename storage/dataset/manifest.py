@@ -5,7 +5,10 @@ from ...core.records import DatasetSummary, Record
 from ..corpus.inventory import Corpus
 from ..store import Store, StoredFile, digest_of
 from ..tokenizer.tokenizer import Tokenizer
+from .order import Ancestry
 from .shards import SHARD_FOLDER, Stream
+
+EARLIER_SPLIT = "documents of the earlier validation split"
 
 
 class Dataset(Record):
@@ -27,10 +30,19 @@ class Dataset(Record):
         return [shard for stream in self.train + self.validation for shard in stream.shards]
 
     @property
+    def streams(self) -> tuple[Ancestry, ...]:
+        return tuple(stream.ancestry for stream in self.train)
+
+    @property
     def train_words(self) -> int | None:
         """None if some of the tokens were made elsewhere."""
         counts = [part.words for part in self.train]
         return None if None in counts else sum(filter(None, counts))
+
+    def validation_text(self, most_tokens: int | str) -> str:
+        """Equal where evaluations under that limit score the same tokens."""
+        binds = isinstance(most_tokens, int) and most_tokens < sum(stream.tokens for stream in self.validation)
+        return digest_of([sorted(stream.identity for stream in self.validation), most_tokens if binds else "all"])
 
     def missing_shards(self, data: Store) -> list[StoredFile]:
         present = {f"{SHARD_FOLDER}/{name}" for name in data.names(SHARD_FOLDER)}
@@ -43,10 +55,9 @@ class Dataset(Record):
 def summarise(dataset: Dataset, corpus: Corpus) -> DatasetSummary:
     """The fingerprint covers the documents, the tokenizer and the split, but no file's name, time or format."""
     skipped = dataset.skipped | corpus.passed_over
+    identity: list[object] = [dataset.tokenizer_sha256, dataset.contents, len(dataset.train), dataset.validation_share]
     return DatasetSummary(
-        fingerprint=digest_of(
-            [dataset.tokenizer_sha256, dataset.contents, len(dataset.train), dataset.validation_share]
-        ),
+        fingerprint=digest_of(identity + ([skipped[EARLIER_SPLIT]] if EARLIER_SPLIT in skipped else [])),
         documents=dataset.documents,
         train_tokens=sum(stream.tokens for stream in dataset.train),
         validation_tokens=sum(stream.tokens for stream in dataset.validation),
@@ -57,7 +68,7 @@ def summarise(dataset: Dataset, corpus: Corpus) -> DatasetSummary:
 
 def manifest_path(corpus: Corpus, tokenizer_sha256: str | None, validation_share: float) -> str:
     """Where the dataset made from these inputs is published."""
-    return f"datasets/{digest_of([corpus.keys, tokenizer_sha256, validation_share])}.json"
+    return f"datasets/{digest_of([corpus.keys, tokenizer_sha256, validation_share, *corpus.lots])}.json"
 
 
 def read_manifest(data: Store, path: str) -> Dataset:

@@ -6,9 +6,12 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from ...core.config import Config
-from ...core.config.recipe import LengthStage
 from ...core.errors import BadInputError
 from ...core.records import Record
+from .shuffle import Order
+
+Ancestry = tuple[str, ...]
+"""The identities that a stream of tokens has had as files were added to it, and last its present one."""
 
 
 class Segment(Record):
@@ -26,11 +29,25 @@ class Segment(Record):
     epoch_rows: tuple[int, ...]
     """For each part of the mixture, the rows in one epoch."""
     positions: tuple[int, ...]
-    """For each part, the rows that were taken before this segment."""
+    """For each part, the rows that were taken before this segment, besides its share of `skipped_rows`."""
     skipped_rows: int = 0
     """Rows of the mixture that are passed over at its start."""
     whole_epochs: bool = False
     """Each epoch ends with a step, whose batch may be short. Only for a dataset of one part."""
+    streams: tuple[Ancestry, ...] = ()
+    """By these a part is known again in another dataset. Format 1 did not record them."""
+    orders: tuple[Order, ...] = ()
+    """Empty where each part is shuffled by the seed and its own number."""
+    most_epochs: float = 0.0
+    """The most that the run had reached before, since adding data lowers the count."""
+
+    def order_of(self, part: int) -> Order:
+        return self.orders[part] if self.orders else Order(key=f"{self.seed}/{part}", rows=self.epoch_rows[part])
+
+    def resumed(self, step: int) -> "Segment":
+        """The same batches, as a segment that starts after `step`."""
+        skipped = self.skipped_rows + self.rows_after(step)
+        return self.replace(after_step=step, tokens_before=self.tokens_after(step), skipped_rows=skipped)
 
     def rows_after(self, step: int) -> int:
         """Trained on in this segment."""
@@ -89,81 +106,13 @@ def epochs_after(segments: Segments, step: int) -> Fraction:
     return segment_of(segments, step + 1).epochs_after(step)
 
 
-def continued(segments: Segments, step: int, config: Config, manifest: str, part_tokens: Sequence[int]) -> Segments:
-    """The segments with which `config` goes on after `step`. A new dataset is read from its start."""
-    longest = max(config.train.seq_lens)
-    for part, tokens in zip(config.data.parts, part_tokens, strict=True):
-        if tokens <= longest:
-            raise BadInputError(
-                f"{part[0].path} gives {tokens:,} training tokens, and one row needs {longest + 1:,}.",
-                "Add more text, or lower train.seq_len.",
-            )
-
-    def joined(segments: Segments, step: int, seq_len: int) -> Segments:
-        return _joined(segments, _fresh(config, manifest, part_tokens, step, seq_len))
-
-    def start_of(stage: LengthStage, segments: Segments) -> int:
-        if stage.after_steps or not segments:
-            return stage.after_steps or step + 1
-        return first_step_with(lambda later: epochs_after(segments, later) >= Fraction(str(stage.after_epochs)), step)
-
-    segments = tuple(segment for segment in segments if segment.after_step <= step)
-    stages = config.train.seq_len_schedule
-    begun = [stage for stage in stages if start_of(stage, segments) <= step]
-    segments = joined(segments, step, begun[-1].seq_len if begun else config.train.seq_len)
-    for stage in stages[len(begun) :]:
-        segments = joined(segments, start_of(stage, segments), stage.seq_len)
-    return segments
-
-
-def _fresh(config: Config, manifest: str, part_tokens: Sequence[int], step: int, seq_len: int) -> Segment:
-    return Segment(
-        after_step=step,
-        tokens_before=0,
-        dataset=manifest,
-        seed=config.seed,
-        seq_len=seq_len,
-        batch_rows=config.train.step_tokens // seq_len,
-        weights=config.data.weights,
-        epoch_rows=tuple((tokens - 1) // seq_len for tokens in part_tokens),
-        positions=(0,) * len(part_tokens),
-        skipped_rows=-(-config.data.offset_tokens // seq_len),
-        whole_epochs=bool(config.train.epochs or config.train.words) and len(part_tokens) == 1,
-    )
-
-
-def _joined(segments: Segments, fresh: Segment) -> Segments:
-    """Has `fresh` take up where the last segment has got to."""
-    if not segments:
-        return (fresh,)
-    last, step = segments[-1], fresh.after_step
-    same = ("dataset", "seed", "seq_len", "batch_rows", "weights", "whole_epochs")
-    if all(getattr(last, name) == getattr(fresh, name) for name in same):
-        return segments
-    fresh = fresh.replace(tokens_before=last.tokens_after(step))
-    if last.dataset == fresh.dataset:
-        taken = zip(last.positions_after(step), last.epoch_rows, fresh.epoch_rows, strict=True)
-        positions = tuple(_same_place(*part, last.seq_len, fresh.seq_len) for part in taken)
-        fresh = fresh.replace(positions=positions, skipped_rows=0)
-    return _extended(segments, fresh)
-
-
-def skipping(segments: Segments, step: int, batches: int) -> Segments:
-    """The segments with the `batches` that come after `step` passed over. `continued` plans the rest anew."""
-    last = segment_of(segments, step + 1)
-    skipped = last.skipped_rows + last.rows_after(step + batches)
-    return _extended(
-        segments, last.replace(after_step=step, tokens_before=last.tokens_after(step), skipped_rows=skipped)
-    )
-
-
-def _extended(segments: Segments, segment: Segment) -> Segments:
+def extended(segments: Segments, segment: Segment) -> Segments:
     return (*(earlier for earlier in segments if earlier.after_step < segment.after_step), segment)
 
 
-def _same_place(position: int, old_rows: int, new_rows: int, old_length: int, new_length: int) -> int:
-    epoch, row = divmod(position, old_rows)
-    return epoch * new_rows + min(new_rows, -(-row * old_length // new_length))
+def spans(segments: Segments, last_step: int) -> list[tuple[Segment, int]]:
+    """Each segment with the step that it ends on."""
+    return list(zip(segments, [*(later.after_step for later in segments[1:]), last_step], strict=True))
 
 
 def total_steps(config: Config, segments: Segments, step: int, epoch_words: int | None) -> int:

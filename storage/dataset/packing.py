@@ -1,21 +1,31 @@
 """Joins tokenized files into a dataset."""
 
+import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 from ...core.errors import BadInputError
-from ..corpus.files import CorpusFile, in_packing_order
+from ..corpus.files import CorpusFile, Files, in_packing_order
 from ..corpus.inventory import Corpus
 from ..store import Store
 from ..store.transfers import one_ahead
 from ..tokenizer.tokenizer import Tokenizer
-from .manifest import Dataset
+from .manifest import EARLIER_SPLIT, Dataset
 from .pieces import Pieces, StoredSpan, count_skipped
 from .shards import SHARD_FOLDER, Stream, StreamWriter
-from .split import Census, divide, take_census
+from .split import divide, take_census
 from .tokens import Tokens, dtype_for, regrouped
 from .words import WordCounter
 
 _RUN_TOKENS = 1 << 20
+
+
+class _Lot(NamedTuple):
+    """Each lot is split by itself, so that a later one changes nothing about those before it."""
+
+    spans: list[StoredSpan]
+    held_out: float
 
 
 def pack(
@@ -31,8 +41,8 @@ def pack(
     """
     pieces = Pieces(data, tokenizer.sha256 if tokenizer else None).refresh()
     sources = corpus.train + corpus.validation
-    parts = [[span for file in in_packing_order(files) for span in _spans(data, pieces, file)] for files in sources]
-    spans = [stored for part in parts for stored in part]
+    parts = [_lots(data, pieces, files) for files in sources]
+    spans = [stored for part in parts for lot in part for stored in lot.spans]
     vocabulary = tokenizer.vocabulary if tokenizer else 1 + max(stored.piece.largest_id for stored in spans)
     stored_shards = set(data.names(SHARD_FOLDER))
     counter = WordCounter(tokenizer.spellings) if tokenizer else None
@@ -44,17 +54,27 @@ def pack(
             yield run
             on_progress(done := min(done + len(run), total), total)
 
-    def pack_part(number: int) -> tuple[Census, Stream, Stream]:
-        census = take_census(lambda: runs(parts[number]), validation_share)
+    skipped, censuses = count_skipped(spans), []
+
+    def pack_part(number: int) -> tuple[int, Stream, Stream]:
         words = None if any(file.holds_tokens for file in sources[number]) else counter
         train, validation = (StreamWriter(data, dtype_for(vocabulary), stored_shards, words) for _ in range(2))
-        for kept, held_out in divide(runs(parts[number]), census.held_out):
-            train.add(kept)
-            validation.add(held_out)
-        return census, train.finish(), validation.finish()
+        content = 0
+        for lot in parts[number]:
+            if lot is not parts[number][0]:
+                train.mark_prefix()
+            censuses.append(census := take_census(partial(runs, lot.spans), lot.held_out or validation_share))
+            content += census.content
+            for kept, held_out in divide(runs(lot.spans), census.held_out):
+                train.add(kept)
+                if not lot.held_out:
+                    validation.add(held_out)
+            if lot.held_out and len(census.held_out):
+                skipped[EARLIER_SPLIT] += len(census.held_out) // 2
+        return content % (1 << 256), train.finish(), validation.finish()
 
     # With validation sources the share is 0, and they are the parts after those for training.
-    censuses, kept, held_out = zip(*map(pack_part, range(len(parts))), strict=True)
+    contents, kept, held_out = zip(*map(pack_part, range(len(parts))), strict=True)
     return Dataset(
         tokenizer=tokenizer.save(data) if tokenizer else None,
         tokenizer_sha256=tokenizer.sha256 if tokenizer else None,
@@ -62,10 +82,15 @@ def pack(
         train=kept[: len(corpus.train)],
         validation=kept[len(corpus.train) :] or held_out,
         validation_share=validation_share,
-        contents=tuple(f"{census.content:064x}" for census in censuses),
+        contents=tuple(f"{content:064x}" for content in contents),
         documents=sum(census.documents for census in censuses),
-        skipped=count_skipped(spans),
+        skipped=skipped,
     )
+
+
+def _lots(data: Store, pieces: Pieces, files: Files) -> list[_Lot]:
+    groups = itertools.groupby(in_packing_order(files), lambda file: (file.lot, file.held_out))
+    return [_Lot([span for file in lot for span in _spans(data, pieces, file)], share) for (_, share), lot in groups]
 
 
 def _spans(data: Store, pieces: Pieces, file: CorpusFile) -> list[StoredSpan]:

@@ -96,9 +96,22 @@ class Pieces:
         largest_id = int(tokens.ids.max(initial=0))
         payload = tokens.to_bytes(dtype := dtype_for(largest_id + 1))
         stored = self._data.put(f"{self.folder}/{hashlib.sha256(payload).hexdigest()}.bin", payload)
-        key = digest_of([(span.file, span.portion, span.number) for span in spans])
         piece = Piece(tokens=stored, dtype=dtype, largest_id=largest_id, spans=tuple(spans))
-        self._data.publish(f"{self.folder}/{key}.json", piece)
+        self._data.publish(self._path_of(piece), piece)
+
+    def copy_to(self, target: Store, files: Iterable[CorpusFile]) -> None:
+        """Copies the pieces that hold the tokens of these files."""
+
+        def copy(piece: Piece) -> None:
+            target.copy(self._data, piece.tokens, piece.tokens.path)
+            target.publish(self._path_of(piece), piece)
+
+        used = {id(stored.piece): stored.piece for file in files for stored in self.of_file(file) or ()}
+        for _ in overlapped(copy, used.values(), at_once=4):
+            pass
+
+    def _path_of(self, piece: Piece) -> str:
+        return f"{self.folder}/{digest_of([(span.file, span.portion, span.number) for span in piece.spans])}.json"
 
     def tokens(self, spans: Sequence[StoredSpan]) -> Iterator[Tokens]:
         """A piece is held only while a later span needs it."""

@@ -1,12 +1,13 @@
 """The packed form of a stream of tokens: shards made of blocks that each carry a checksum."""
 
+import copy
 import hashlib
 from collections.abc import Container
 
 import numpy as np
 
 from ...core.records import Record
-from ..store import Store, StoredFile
+from ..store import Store, StoredFile, digest_of
 from .tokens import Tokens, stored_size
 from .words import WordCounter
 
@@ -27,6 +28,16 @@ class Stream(Record):
     block_tokens: int
     shard_blocks: int
     shards: tuple[StoredFile, ...]
+    prefixes: tuple[str, ...] = ()
+    """The identities of the shorter streams that this one begins with, from before files were added."""
+
+    @property
+    def identity(self) -> str:
+        return digest_of([shard.sha256 for shard in self.shards])
+
+    @property
+    def ancestry(self) -> tuple[str, ...]:
+        return (*self.prefixes, self.identity)
 
     def tokens_in(self, block: int) -> int:
         return min(self.block_tokens + 1, self.tokens - block * self.block_tokens)
@@ -55,6 +66,8 @@ class StreamWriter:
         self._tokens = self._targets = self._words = self._blocks = 0
         self._shard = bytearray()
         self._shards: list[StoredFile] = []
+        self._prefixes: list[str] = []
+        self._uploads = True
 
     def add(self, tokens: Tokens) -> None:
         self._waiting.append(tokens)
@@ -65,6 +78,12 @@ class StreamWriter:
                 self._add_block(rest[: BLOCK_TOKENS + 1])
                 rest = rest[BLOCK_TOKENS:]
             self._waiting = [rest]
+
+    def mark_prefix(self) -> None:
+        """Notes the identity that the stream would have if it ended here."""
+        ended = copy.copy(self)
+        ended._shard, ended._shards, ended._uploads = self._shard.copy(), self._shards.copy(), False
+        self._prefixes.append(ended.finish().identity)
 
     def finish(self) -> Stream:
         if len(rest := Tokens.join(self._waiting)) > 1:
@@ -79,6 +98,7 @@ class StreamWriter:
             block_tokens=BLOCK_TOKENS,
             shard_blocks=SHARD_BLOCKS,
             shards=tuple(self._shards),
+            prefixes=tuple(self._prefixes),
         )
 
     def _add_block(self, tokens: Tokens) -> None:
@@ -94,6 +114,6 @@ class StreamWriter:
     def _upload(self) -> None:
         shard, self._shard = bytes(self._shard), bytearray()
         sha256 = hashlib.sha256(shard).hexdigest()
-        if (name := f"{sha256}.bin") not in self._stored:
+        if (name := f"{sha256}.bin") not in self._stored and self._uploads:
             self._data.write(f"{SHARD_FOLDER}/{name}", shard)
         self._shards.append(StoredFile(path=f"{SHARD_FOLDER}/{name}", size=len(shard), sha256=sha256))

@@ -51,7 +51,7 @@ class _Reserves:
             yield edges
 
 
-def _documents(runs: Iterable[Tokens]) -> Iterator[tuple[int, int, int]]:
+def documents_in(runs: Iterable[Tokens]) -> Iterator[tuple[int, int, int]]:
     """The start, stop and hash of each document, whatever the runs it arrives in."""
     digest, start, offset = hashlib.sha256(), 0, 0
     for run in runs:
@@ -72,7 +72,7 @@ def take_census(runs: Callable[[], Iterable[Tokens]], share: float) -> Census:
 
     documents = content = stop = 0
     drawn, tails, reserves = array("q"), array("q"), _Reserves()
-    for start, stop, digest in _documents(runs()):
+    for start, stop, digest in documents_in(runs()):
         documents, content = documents + 1, content + digest
         if share and stop - start > LONG_TOKENS:
             drawn.extend(tail(start, stop))
@@ -91,7 +91,7 @@ def take_census(runs: Callable[[], Iterable[Tokens]], share: float) -> Census:
             if held >= least:
                 break
     if share and not held_out:
-        held_out.extend(edge for start, stop, _ in _documents(runs()) for edge in tail(start, stop))
+        held_out.extend(edge for start, stop, _ in documents_in(runs()) for edge in tail(start, stop))
     return Census(documents, content % (1 << 256), np.array(held_out, np.int64))
 
 

@@ -1,6 +1,7 @@
 """The chunks that led to the latest checkpoint, and their metrics. These outlive the checkpoints themselves."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from ...core.errors import DamagedError
@@ -60,6 +61,15 @@ def state_after(store: Store, head: Head, checkpoint: Checkpoint) -> RunState | 
     successor, *_ = _along_parents(store, head, since, lambda later: later.id, after=checkpoint.id)
     read = read_entry(store, layout.slot_of(successor))
     return read.entry.state if read else None
+
+
+def state_at_first_commit(store: Store, head: Head) -> RunState | None:
+    """None without a commit, or where damaged entries hide it."""
+    with suppress(DamagedError):
+        ids = _along_parents(store, head, entries(store, head), lambda checkpoint: checkpoint.id)
+        if ids and (read := read_entry(store, layout.slot_of(ids[0]))):
+            return read.entry.state
+    return None
 
 
 def chunk_metrics(store: Store, files: Iterable[StoredFile]) -> Iterator[Metrics]:

@@ -7,10 +7,15 @@ from ..dataset.order import Segments, segment_of
 from .state import Checkpoint
 
 
-def by_validation_loss(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
-    """Those that are evaluated, best first."""
-    scored = [(kept.evaluation.loss, -kept.step, kept) for kept in checkpoints if kept.evaluation]
-    return [kept for *_, kept in sorted(scored, key=lambda score: score[:2])]
+def rankings(checkpoints: Sequence[Checkpoint]) -> list[list[Checkpoint]]:
+    """The evaluated checkpoints, best first, in a list for each validation text. The newest text comes first."""
+    by_text: dict[str | None, list[tuple[float, int, Checkpoint]]] = {}
+    text = None
+    for checkpoint in reversed(checkpoints):
+        if checkpoint.evaluation:
+            text = checkpoint.validation_text or text  # format 1 did not record it
+            by_text.setdefault(text, []).append((checkpoint.evaluation.loss, -checkpoint.step, checkpoint))
+    return [[score[2] for score in sorted(scores, key=lambda score: score[:2])] for scores in by_text.values()]
 
 
 def milestones_passed(keep: Keep, segments: Segments, step: int) -> int:
@@ -23,12 +28,14 @@ def milestones_passed(keep: Keep, segments: Segments, step: int) -> int:
 
 
 def retained(checkpoints: Sequence[Checkpoint], keep: Keep, segments: Segments = ()) -> tuple[Checkpoint, ...]:
-    chosen = {kept.id for kept in (*checkpoints[-keep.last :], *by_validation_loss(checkpoints)[: keep.best])}
+    best = [kept for ranking in rankings(checkpoints) for kept in ranking[: keep.best]]
+    chosen = {kept.id for kept in (*checkpoints[-keep.last :], *best)}
     return tuple(
         checkpoint
         for checkpoint in checkpoints
         if checkpoint.id in chosen
         or checkpoint.awaits_evaluation  # it may turn out to be the best
+        or (checkpoint.finished and keep.finished)
         or checkpoint.step in keep.milestones
         or milestones_passed(keep, segments, checkpoint.step) > milestones_passed(keep, segments, checkpoint.step - 1)
         or (keep.every_steps and checkpoint.step % keep.every_steps == 0)

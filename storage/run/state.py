@@ -3,8 +3,9 @@
 from typing import Literal
 
 from ...core.config import Config
-from ...core.records import DatasetSummary, Evaluation, Machine, Record
+from ...core.records import DatasetSummary, Evaluation, Machine, Record, Timeline
 from ..dataset.order import Segments
+from ..dataset.skips import Skips
 from ..store import StoredFile
 
 Phase = Literal["stopped", "paused", "failed", "complete"]
@@ -33,6 +34,11 @@ class Plan(Record):
     words_per_token: float | None = None
     network_source: StoredFile | None = None
     """Of `model.factory`, in the run itself."""
+    skips: Skips = ()
+    """All that a person has chosen to pass over, also ahead of the present step."""
+    timeline: Timeline = Timeline()
+    validation_text: str | None = None
+    """Identifies the tokens that an evaluation scores."""
 
     @property
     def manifest(self) -> str:
@@ -51,6 +57,12 @@ class Checkpoint(Record):
     """The rows of the steps since its parent."""
     evaluation_due: bool
     evaluation: Evaluation | None = None
+    validation_text: str | None = None
+    """That of the plan under which it was evaluated. Losses on different texts are never compared."""
+    has_average: bool | None = None
+    """None where format 1 did not record it."""
+    finished: bool = False
+    """It was the run's last, until the run was extended."""
 
     @property
     def awaits_evaluation(self) -> bool:
@@ -90,6 +102,8 @@ class RunState(Record):
     claim: Claim | None = None
     origins: tuple[Origin, ...] = ()
     """Its own, then its parent's, and so on."""
+    rewound: bool = False
+    """It was rolled back to its start, so its first weights are those of `origins`, whatever `init_from` names now."""
     plan: Plan | None = None
     checkpoints: tuple[Checkpoint, ...] = ()
     """Those that are kept, oldest first."""
@@ -128,6 +142,8 @@ class RunState(Record):
 
 
 class Entry(Record):
+    format_version = 2
+
     slot: int
     kind: Kind
     writer: str

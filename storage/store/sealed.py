@@ -9,7 +9,8 @@ from pydantic import ValidationError
 from ...core.errors import BadInputError, DamagedError
 from ...core.records import Record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest that this release reads."""
 
 R = TypeVar("R", bound=Record)
 
@@ -20,7 +21,7 @@ def digest_of(value: Any) -> str:
 
 
 def seal(record: Record) -> bytes:
-    content = {"format_version": FORMAT_VERSION, **record.model_dump(mode="json")}
+    content = {"format_version": record.format_version, **record.model_dump(mode="json")}
     return json.dumps({**content, "content_sha256": digest_of(content)}, separators=(",", ":")).encode()
 
 

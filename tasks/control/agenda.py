@@ -5,16 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ...core.config.contract import differences
 from ...core.errors import BadInputError, DamagedCheckpointError, OutOfMemoryError, TrainerError
 from ...core.records import Machine
 from ...core.units import counted
-from ...storage.run.rollback import fallen_back
 from ...storage.run.state import Checkpoint
 from ..trainer.protocol import Load, Loaded
 from ..trainer.ranks import launched_by_torchrun
 from .chunking import chunk_end, chunk_seconds, saves_initial_weights
 from .job import Job
+from .rollback import fallen_back
 
 log = logging.getLogger(__name__)
 
@@ -131,11 +130,11 @@ def _after_damage(job: Job, error: DamagedCheckpointError) -> None:
         kept = tuple(checkpoint for checkpoint in state.checkpoints if checkpoint != damaged)
         job.writer.append("discard", state.replace(checkpoints=kept), error.cause)
         return
-    job.writer.append("rollback", fallen_back(job.store, state), error.cause)
-    log.warning("%s Rolled back to step %d.", error.cause, job.state.step)
-    undone = differences(job.state.config, state.config) or job.plan.manifest != (state.plan or job.plan).manifest
+    earlier, undone, notes = fallen_back(job.store, state)
+    job.writer.append("rollback", earlier, error.cause)
+    log.warning("%s", " ".join([error.cause, f"Rolled back to step {earlier.step}.", *notes]))
     if undone:
         raise BadInputError(
-            f"Rolling back to step {job.state.step} also undid a later --amend.",
+            f"Rolling back to step {earlier.step} also undid a later --amend: {'; '.join(undone)}.",
             "Run again to continue with the earlier settings, or give the change again with --amend.",
         )

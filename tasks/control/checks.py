@@ -1,27 +1,31 @@
 """Everything that can be refused before the run is touched: missing inputs, and changes to its contract."""
 
-import logging
 from collections.abc import Callable
+from pathlib import PurePath
 from typing import NamedTuple
 
 from ...core.config import Config, TrainedTokenizer
 from ...core.config.contract import Difference, differences, require_vocabulary_fits
 from ...core.errors import BadInputError
-from ...storage.corpus.inventory import Corpus, describe_change, list_sources, survey, with_hashes
+from ...storage.corpus.inventory import Corpus, describe_change, not_found
 from ...storage.corpus.listing import find_files
-from ...storage.corpus.reading import require_documents
+from ...storage.dataset.lots import restarting
+from ...storage.dataset.manifest import Dataset, manifest_path
+from ...storage.dataset.order import total_steps
 from ...storage.run import layout
 from ...storage.run.state import Origin, Plan, RunState
+from ...storage.store import Store, urls
 from ...storage.tokenizer.loading import is_path, load_tokenizer
 from ...storage.tokenizer.tokenizer import Tokenizer
 from ..history.mirrors import require_extras
-from .planning import require_future
+from .amending import amended
+from .effects import part_names
+from .planning import require_future, upgraded
 from .request import Request
+from .sources import find_sources
 from .start import init_change
-from .target import Target
+from .target import Target, located
 from .trust import network_source, require_same_code
-
-log = logging.getLogger(__name__)
 
 
 class Setup(NamedTuple):
@@ -31,6 +35,8 @@ class Setup(NamedTuple):
     """None if the run's stored tokenizer serves, or one is still to be trained."""
     changes: list[Difference]
     """To the contract of a run that has checkpoints."""
+    effects: list[str]
+    """What they do, as far as that is known before any new data is prepared."""
     origins: tuple[Origin, ...]
     network_source: bytes | None
     """None if there is no `model.factory`, or the stored source serves."""
@@ -48,7 +54,7 @@ def check(target: Target, request: Request, keep_going: Callable[[], None]) -> S
     if bound and bound.config.data.store != config.data.store:
         changes.append(Difference("data.store", f"{bound.config.data.store} -> {config.data.store}"))
 
-    if bound and (change := init_change(bound, config)):
+    if bound and (change := init_change(bound, config, located)):
         changes.append(change)
 
     if target.start:
@@ -57,24 +63,52 @@ def check(target: Target, request: Request, keep_going: Callable[[], None]) -> S
     if bound and plan and (change := _tokenizer_change(bound, plan, config, tokenizer)):
         changes.append(change)
 
+    data = _data_store(target)
     stored = None
     if state and plan and state.config.data.store == config.data.store:
-        stored = layout.data_store(target.store, config).fetch_record(plan.corpus, Corpus)
-    corpus = _corpus(target, stored, amend=amend)
-    if bound and stored and corpus is not stored:
-        corpus = with_hashes(corpus, lambda _: keep_going())
-        if described := describe_change(stored, corpus):
-            changes.append(Difference("data", described))
+        stored = data.fetch_record(plan.corpus, Corpus)
+    corpus, assumed = find_sources(target, stored, keep_going, amend=amend)
+    if bound and stored and (described := describe_change(stored, corpus)):
+        changes.append(Difference("data", described))
+    if amend and assumed and not changes:
+        raise not_found(assumed)  # the new path is all that the amendment can have meant
 
+    effects: list[str] = []
     if bound:
-        require_allowed(changes, bound, amend=amend)
-        require_future(config.train.steps, bound.step)
+        if stored and changes and all(change.amendable for change in changes):
+            effects = _foreseen(target, bound, corpus, stored)
+        require_allowed(changes, effects, bound, amend=amend)
     if tokenizer:
         require_vocabulary_fits(config, tokenizer.vocabulary)
     source = network_source(target, trust_code=request.trust_code, will_run=request.purpose != "prepare")
     if bound and config.hardware.strict_code:
         require_same_code(bound, source)
-    return Setup(config, corpus, tokenizer, changes, origins, source)
+    return Setup(config, corpus, tokenizer, changes, effects, origins, source)
+
+
+def _data_store(target: Target) -> Store:
+    data = layout.data_store(target.store, target.config)
+    if target.config.data.store:
+        if file := next(filter(urls.is_local_file, (data.url, *map(str, PurePath(data.url).parents))), None):
+            raise BadInputError(f"data.store is {data.url}, but {file} is a file.", "Give a folder or an s3:// URL.")
+        data.names()  # a bucket that is missing or closed to us fails here, before the run is made
+    return data
+
+
+def _foreseen(target: Target, state: RunState, corpus: Corpus, stored: Corpus) -> list[str]:
+    """Refuses a length that the run has passed."""
+    assert state.plan
+    config, data = target.config, layout.data_store(target.store, target.config)
+    manifest = manifest_path(corpus, state.plan.tokenizer_sha256, config.data.validation_share)
+    if dataset := data.read_record(manifest, Dataset):
+        return amended(target.store, upgraded(state, data), config, manifest, dataset).effects
+    if config.train.steps or config.train.tokens:
+        require_future(total_steps(config, state.plan.segments, 0, None), state.step)
+    names, share = part_names(config), state.config.data.validation_share
+    return [
+        f"{names[part]} starts from its first row, so whatever of its text is trained on already will repeat."
+        for part in restarting(corpus, config.data, stored, share)
+    ]
 
 
 def _origins(target: Target, request: Request) -> tuple[Origin, ...]:
@@ -87,6 +121,8 @@ def _origins(target: Target, request: Request) -> tuple[Origin, ...]:
             f"The {state.origins[0].kind} of {state.origins[0].source} into {target.store.url} did not finish.",
             f"Run `milepost {state.origins[0].kind}` again.",
         )
+    if state and state.rewound and state.config.init_from == target.config.init_from:
+        return state.origins
     return target.start.origins if target.start else ()
 
 
@@ -97,11 +133,12 @@ def require_no_checkpoint(state: RunState | None) -> None:
         )
 
 
-def require_allowed(changes: list[Difference], state: RunState, *, amend: bool) -> None:
+def require_allowed(changes: list[Difference], effects: list[str], state: RunState, *, amend: bool) -> None:
     fixed = [change.key for change in changes if not change.amendable]
     if not changes or (amend and not fixed):
         return
     listed = "".join(f"\n  {change}" for change in changes)
+    listed += "".join(["\nWith that change:" * bool(effects), *(f"\n  {effect}" for effect in effects)])
     if fixed:
         remedy = f"{', '.join(fixed)} cannot change within a run. Undo that, or set `run` to a new place."
     else:
@@ -131,25 +168,3 @@ def _tokenizer_change(state: RunState, plan: Plan, config: Config, tokenizer: To
     if isinstance(after, TrainedTokenizer) and after != before:
         return Difference("tokenizer", f"{before} -> {after}")
     return None
-
-
-def _corpus(target: Target, stored: Corpus | None, *, amend: bool) -> Corpus:
-    config = target.config
-    named = isinstance(given := target.given.get("data"), dict) and given.keys() & {"train", "validation"}
-    if stored and not named:
-        return stored
-    listing = list_sources(config.data, outside=tuple(filter(None, (config.run, config.data.store))))
-    state = target.head.state
-    if stored and state and len(listing.absent) == len(listing.found):
-        unchanged = config.data == state.config.data
-        if unchanged or (state.checkpoints and not amend):
-            log.warning("No file is at %s. Continuing on the stored dataset.", ", ".join(listing.absent))
-            return stored
-    corpus = survey(listing, stored)
-    if corpus != stored:
-        names = [part[0].path for part in config.data.parts] + [
-            source.path for source in config.data.validation_sources
-        ]
-        for name, files in zip(names, corpus.train + corpus.validation, strict=True):
-            require_documents(files, name)
-    return corpus

@@ -46,4 +46,5 @@ def describe(
         manifest=store.put(f"{layout.checkpoint_folder(checkpoint_id)}/checkpoint.json", seal(manifest)),
         metrics=save_rows(store, checkpoint_id, rows),
         evaluation_due=evaluation_due(state.config, state.plan, step),
+        has_average=bool(saved.average),
     )

@@ -156,6 +156,8 @@ def _start(request: Request, stop: Stop, subscribers: Sequence[Subscriber]) -> J
         if request.purpose == "continue":
             _require_resumable(target.store.url, state)
         setup = check(target, request, stop.keep_going)
+        if request.amend and state.checkpoints and not setup.changes:
+            log.info("There is nothing to amend: the run has these settings already.")
         if not request.take_over:
             require_free(target.store, target.head, stop.keep_going)
         if not state.checkpoints:

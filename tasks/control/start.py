@@ -1,6 +1,7 @@
 """What `init_from` supplies: a model's settings, its tokenizer, and the identity of its weights."""
 
 import hashlib
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,8 +12,9 @@ from ...core.errors import BadInputError
 from ...model.interop.hf_config import model_settings
 from ...storage import pretrained
 from ...storage.run import layout
-from ...storage.run.checkpoints import Reference, reading
+from ...storage.run.checkpoints import reading
 from ...storage.run.ledger import open_run
+from ...storage.run.references import Reference
 from ...storage.run.state import Origin, RunState
 from ...storage.store import StoredFile, digest_of, open_store
 
@@ -72,6 +74,17 @@ def open_start(name: str) -> Start:
     return _from_pretrained(name) if pretrained.is_pretrained(name) else _from_run(name)
 
 
+def open_origin(origin: Origin) -> Start:
+    """The very weights that a run started from, wherever a name such as `@best` has moved to since."""
+    with suppress(BadInputError):
+        if (start := open_start(origin.source)).origins[0].sha256 == origin.sha256:
+            return start
+    raise BadInputError(
+        f"Step 0 is not kept, and {origin.source} no longer holds the weights that this run started from.",
+        "Restore them, or name a later checkpoint. With keep.milestones: [0], a run keeps its first weights.",
+    )
+
+
 def _from_pretrained(name: str) -> Start:
     if (config := pretrained.read_json(name, "config.json")) is None:
         raise BadInputError(f"{name} has no config.json.", "Name a Hugging Face model, its folder, or a run.")
@@ -88,11 +101,11 @@ def _from_run(name: str) -> Start:
     from ...storage.tokenizer.tokenizer import Tokenizer
 
     reference = Reference.parse(name)
-    state = open_run(store := open_store(reference.run))[1]
-    with reading(store, checkpoint := reference.choose(state)) as manifest:
+    head, state = open_run(store := open_store(reference.run))
+    with reading(store, checkpoint := reference.choose(store, head)) as manifest:
         config, plan, files = manifest.config, manifest.plan, reference.weights_in(manifest)
     # A live run moves on, so the origin names the step that was the latest just now.
-    pinned = f"{store.url}@{'average' if reference.which == 'average' else checkpoint.step}"
+    pinned = f"{store.url}@{checkpoint.step}{':average' * reference.average}"
     origin = Origin(kind="init", source=pinned, step=checkpoint.step, sha256=identity_of(files))
     return Start(
         origins=(origin, *state.origins),
@@ -108,7 +121,7 @@ def identity_of(files: tuple[StoredFile, ...]) -> str:
     return digest_of([file.sha256 for file in files])
 
 
-def init_change(state: RunState, config: Config) -> Difference | None:
+def init_change(state: RunState, config: Config, located: Callable[[str], str]) -> Difference | None:
     """The same name is not looked up again. Another name is no change if it holds the same weights, or is absent."""
     before, after = state.config.init_from, config.init_from
     if before == after:
@@ -116,7 +129,7 @@ def init_change(state: RunState, config: Config) -> Difference | None:
     if before and after:
         found = None
         with suppress(BadInputError):
-            found = open_start(after).origins[0].sha256
+            found = open_start(located(after)).origins[0].sha256
         if found is None or found in {origin.sha256 for origin in state.origins}:
             return None
     return Difference("init_from", f"{before} -> {after}")

@@ -5,12 +5,22 @@ from typing import Any, NamedTuple
 
 from ...core.config import Config
 from ...core.config.contract import CONTRACT_SECTIONS
-from ...core.config.loading import MAX_CONFIG_BYTES, Settings, anchor_paths, merge, nest, parse_settings, validate
+from ...core.config.loading import (
+    MAX_CONFIG_BYTES,
+    Settings,
+    anchor_paths,
+    merge,
+    nest,
+    parse_settings,
+    require_settings,
+    validate,
+)
 from ...core.errors import BadInputError
 from ...core.text import encoding_of
 from ...storage.run.ledger import Head, open_run, read_head, require_unused
+from ...storage.run.references import Reference
 from ...storage.store import Store, open_store, urls
-from .start import Start, open_start
+from .start import Start, open_origin, open_start
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -36,9 +46,10 @@ def open_target(target: str, overrides: Mapping[str, Any], defaults: Settings | 
                 "`run` cannot be set on a run.", "To start a new run from this one, use `milepost branch`."
             )
         head, state = open_run(store := open_store(url))
+        require_settings(nest(overrides))
         settings = merge(state.config.model_dump(mode="json"), given, resolved=True) | {"run": store.url}
         config = validate(settings, f"The config of {target}")
-        start = open_start(config.init_from) if config.init_from and not state.checkpoints else None
+        start = _start(config.init_from, head) if config.init_from and not state.checkpoints else None
         return Target(config, store, head, given, start)
 
     own_code = urls.is_local(url) and _factory(written) is not None and _factory(given) is None
@@ -48,17 +59,32 @@ def open_target(target: str, overrides: Mapping[str, Any], defaults: Settings | 
     head = read_head(store := open_store(given["run"]))
     settings, start = merge(defaults or {}, given), None
     if head.state and head.state.checkpoints:
+        require_settings(nest(overrides))
         # A key that is left out means its stored value, so that new defaults never change a run.
         # `keep` is treated alike, since falling back to its default would delete checkpoints.
         stored = head.state.config.model_dump(mode="json", include={*CONTRACT_SECTIONS, "keep"})
         settings = merge(stored, given, resolved=True)
     elif isinstance(init_from := given.get("init_from"), str) and init_from:
-        start = open_start(init_from)
+        start = _start(init_from, head)
         settings = merge(start.defaults(given), given)
     config = validate(settings, target)
     if not head.state:
         require_unused(store)
     return Target(config, store, head, given, start, own_code)
+
+
+def _start(init_from: str, head: Head) -> Start:
+    state = head.state
+    if state and state.rewound and state.origins and state.config.init_from == init_from:
+        return open_origin(state.origins[0])
+    return open_start(located(init_from))
+
+
+def located(init_from: str) -> str:
+    """With a config file replaced by its run. A Hub name is the only value that is not absolute by now."""
+    run = Reference.parse(init_from).run
+    is_path = run.startswith("/") or not urls.is_local(run)
+    return run_of(run).url + init_from.removeprefix(run) if is_path else init_from
 
 
 def _factory(settings: Settings) -> object:

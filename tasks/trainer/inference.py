@@ -8,6 +8,7 @@ from ...core.config.loading import validate_part
 from ...core.errors import BadInputError
 from ...core.records import Evaluation, Sampling
 from ...model.training.hardware import choose_device, detect
+from ...model.training.schedule import progress_after
 from ...model.training.scorer import Scorer
 from ...model.training.state import fill
 from ...storage.corpus.documents import SURROGATE
@@ -19,8 +20,10 @@ from ...storage.dataset.manifest import read_manifest
 from ...storage.dataset.order import segment_of
 from ...storage.dataset.tokens import Tokens
 from ...storage.run import layout
-from ...storage.run.checkpoints import Manifest, Reference, reading
+from ...storage.run.checkpoints import reading
 from ...storage.run.ledger import open_run
+from ...storage.run.references import Reference
+from ...storage.run.state import RunState
 from ...storage.run.tensors import fetch_tensors
 from ...storage.store import Store
 from ...storage.tokenizer.tokenizer import Tokenizer
@@ -30,8 +33,9 @@ from .scoring import continuation, score, validation_sources
 
 
 class Opened(NamedTuple):
-    manifest: Manifest
+    run: RunState
     config: Config
+    """The checkpoint's, with this machine's hardware."""
     data: Store
     scorer: Scorer
     tokenizer: Tokenizer | None
@@ -44,18 +48,18 @@ def open_checkpoint(reference: str, hardware: Mapping[str, Any] | None = None, t
     if here.precision == "auto" and choose_device(here) == "cpu":
         here = here.model_copy(update={"precision": "fp32"})  # so that a score is the same on every CPU
     named = Reference.parse(reference)
-    store = run_of(named.run)
-    with reading(store, named.choose(open_run(store)[1])) as manifest:
+    head, state = open_run(store := run_of(named.run))
+    with reading(store, named.choose(store, head)) as manifest:
         config, plan, source = manifest.config.model_copy(update={"hardware": here}), manifest.plan, None
         if plan.network_source:
             require_trust(store.url, trust_code)
             source = store.fetch(plan.network_source)
         scorer = Scorer(config, detect(config, manifest.machine), source=source)
         fill(scorer.weights, fetch_tensors(store, named.weights_in(manifest), lambda: None))
-    scorer.set_progress(manifest.step / plan.total_steps)
+    scorer.set_progress(progress_after(manifest.step, plan.total_steps, plan.timeline))
     data = layout.data_store(store, config)
     tokenizer = Tokenizer.fetch(data, plan.tokenizer) if plan.tokenizer else None
-    return Opened(manifest, config, data, scorer, tokenizer, segment_of(plan.segments, manifest.step).seq_len)
+    return Opened(state, config, data, scorer, tokenizer, segment_of(plan.segments, manifest.step).seq_len)
 
 
 def evaluate(
@@ -65,19 +69,21 @@ def evaluate(
     hardware: Mapping[str, Any] | None = None,
     trust_code: bool = False,
 ) -> Evaluation:
-    """On the sources `data` in full, or on as much of the validation split as the run itself scores."""
+    """On the sources `data` in full, or on the validation text that the run itself now scores."""
     other = None
     if data is not None:
         other = validate_part(Data, anchored({"data": {"train": data}}, None)["data"], "data")
     most = None if tokens is None else validate_part(Evaluate, {"tokens": tokens}, "evaluate").tokens
     opened = open_checkpoint(reference, hardware, trust_code)
-    most = most or ("all" if other else opened.config.evaluate.tokens)
+    most = most or ("all" if other else opened.run.config.evaluate.tokens)
     limit = None if most == "all" else most
     if other:
         sources = {"data": rows_of(_tokens_of(other, opened), opened.seq_len, limit)}
     else:
-        dataset = read_manifest(opened.data, opened.manifest.plan.manifest)
-        sources = validation_sources(opened.data, dataset, opened.config, opened.seq_len, limit)
+        assert opened.run.plan
+        dataset = read_manifest(opened.data, opened.run.plan.manifest)
+        config = opened.config.model_copy(update={"data": opened.run.config.data})
+        sources = validation_sources(opened.data, dataset, config, opened.seq_len, limit)
     evaluation = score(opened.scorer, sources, opened.seq_len, opened.tokenizer, go_on=lambda: True)
     assert evaluation
     return evaluation

@@ -8,7 +8,8 @@ from ...core.config import Config
 from ...core.errors import BadInputError, DamagedCheckpointError
 from ...model.interop.hf_weights import read_weight_files, to_ours
 from ...storage import pretrained
-from ...storage.run.checkpoints import Reference, find_checkpoint, reading
+from ...storage.run.checkpoints import reading
+from ...storage.run.references import Reference, find_checkpoint
 from ...storage.run.state import Origin
 from ...storage.run.tensors import Array, fetch_tensors
 from ..control.start import identity_of

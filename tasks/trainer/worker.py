@@ -9,11 +9,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+from ...core.config import Config
+from ...core.config.contract import differences
 from ...core.errors import DivergedError, MilepostError
 from ...core.records import Evaluation, Sample, Sampling, StepRow
 from ...model.training import hardware, runtime
 from ...model.training.cost import utilisation
 from ...model.training.learner import Learner
+from ...model.training.schedule import progress_after
 from ...model.training.state import fill
 from ...model.training.team import Team
 from ...storage.dataset.batches import Batches
@@ -48,6 +51,8 @@ class _Held:
     saved_step: int
     checkpoint_id: str | None
     """Of the checkpoint last loaded or saved, or None for the initial weights."""
+    saved_config: Config
+    """That checkpoint's, which a rollback to it restores."""
     changed: bool = False
 
     @cached_property
@@ -102,9 +107,10 @@ class Worker:
         machine = self._team.from_leader(machine.replace(network_sha256=code.sha256 if code else None))
         runtime.configure(machine)
         learner = Learner(config, machine, self._team, store.fetch(code) if code else None)
+        saved_config = config
         if checkpoint:
             with reading(store, checkpoint) as manifest:
-                saved = manifest.saved
+                saved, saved_config = manifest.saved, manifest.config
                 fill(learner.weights, fetch_tensors(store, saved.weights, self._alive))
                 fill(learner.optimizer.state, fetch_tensors(store, saved.optimizer, self._alive))
                 if saved.average:
@@ -116,7 +122,7 @@ class Worker:
             learner.initialise()
         batches = Batches(data, request.plan.segments, cache_for(data, config.hardware.cache_gb))
         step, checkpoint_id = (checkpoint.step, checkpoint.id) if checkpoint else (0, None)
-        return _Held(request, store, data, learner, batches, step, step, checkpoint_id)
+        return _Held(request, store, data, learner, batches, step, step, checkpoint_id, saved_config)
 
     def _train(self, held: _Held, request: Train) -> Trained:
         started = time.monotonic()
@@ -141,7 +147,7 @@ class Worker:
         started, plan, step = time.perf_counter(), held.source.plan, held.step + 1
         batch = held.batches.at(step)
         held.changed = True
-        measured = held.learner.step(step, plan.total_steps, *batch, on_pass=self._alive)
+        measured = held.learner.step(step, plan.total_steps, *batch, on_pass=self._alive, timeline=plan.timeline)
         held.step = step
         self._step_seconds = time.perf_counter() - started
         if measured.skipped:
@@ -173,6 +179,7 @@ class Worker:
         except DivergedError as error:
             raise _diverged(held, error.cause) from None
         held.checkpoint_id, held.changed, held.saved_step = request.checkpoint_id, False, held.step
+        held.saved_config = held.source.config
         return saved
 
     def _evaluate(self, held: _Held, request: Evaluate) -> Evaluation | None:
@@ -185,17 +192,18 @@ class Worker:
         plan, limit = held.source.plan, None if config.evaluate.tokens == "all" else config.evaluate.tokens
         seq_len = segment_of(plan.segments, held.step).seq_len
         sources = validation_sources(held.data, read_manifest(held.data, plan.manifest), config, seq_len, limit)
-        held.learner.set_progress(held.step / plan.total_steps)
+        held.learner.set_progress(progress_after(held.step, plan.total_steps, plan.timeline))
         # Evaluation has shapes of its own, for which compiling would cost more than it saves.
         with runtime.uncompiled(held.learner.machine):
             if not (evaluation := score(held.learner, sources, seq_len, held.tokenizer, go_on)):
                 return None
-            sampling = Sampling(max_tokens=config.evaluate.sample_tokens)
-            samples = [
-                Sample(prompt=prompt, text=continuation(held.learner, held.tokenizer, prompt, sampling, seq_len))
-                for prompt in config.evaluate.prompts
-                if held.tokenizer and go_on()
-            ]
+            sampling, samples = Sampling(max_tokens=config.evaluate.sample_tokens), []
+            for prompt in config.evaluate.prompts if held.tokenizer else ():
+                if not go_on():
+                    return None  # an evaluation is recorded whole, or stays due
+                assert held.tokenizer
+                text = continuation(held.learner, held.tokenizer, prompt, sampling, seq_len)
+                samples.append(Sample(prompt=prompt, text=text))
         return evaluation.replace(samples=tuple(samples))
 
 
@@ -212,9 +220,15 @@ def _require_within_ceiling(held: _Held, row: StepRow) -> None:
 
 
 def _diverged(held: _Held, cause: str) -> DivergedError:
-    run, committed = held.store.url, held.saved_step
+    run, committed, config = held.store.url, held.saved_step, held.source.config
+    # A rollback counts batches in the size that it restores.
+    batches = -(-(held.step - committed) * config.train.step_tokens // held.saved_config.train.step_tokens)
+    remedy = (
+        f"To pass over that data, run: milepost rollback {shlex.quote(f'{run}@{committed}')} --skip-batches {batches}"
+    )
+    if undone := differences(held.saved_config, config):
+        remedy += f"\nThat undoes the amendment at step {committed}, so give it again: {'; '.join(map(str, undone))}."
     return DivergedError(
         f"Training diverged at step {held.step}: {cause} Step {committed} is intact.",
-        f"To pass over that data, run: milepost rollback {shlex.quote(f'{run}@{committed}')} "
-        f"--skip-batches {held.step - committed}\nIf it diverges again, lower train.optimizer.lr with --amend.",
+        f"{remedy}\nIf it diverges again, lower train.optimizer.lr with --amend.",
     )

@@ -6,8 +6,8 @@ import numpy as np
 
 from milepost.core.config import Config
 from milepost.storage.dataset import shards
+from milepost.storage.dataset.continuation import continued
 from milepost.storage.dataset.manifest import Dataset
-from milepost.storage.dataset.order import continued
 from milepost.storage.dataset.tokens import Tokens
 from milepost.storage.store import open_store
 
@@ -26,8 +26,8 @@ def numbered(folder, *sizes):
     return data
 
 
-def segments_for(sizes, seq_len=8, rows=4, *, weights=(1,), offset=0, seed=0, earlier=(), step=0):
+def segments_for(sizes, seq_len=8, rows=4, *, weights=(1,), offset=0, seed=0, earlier=(), step=0, skips=()):
     sources = [{"path": f"/part-{number}", "weight": weight} for number, weight in enumerate(weights)]
     train = {"steps": 1, "seq_len": seq_len, "batch_tokens": rows * seq_len}
     config = Config(run="/run", seed=seed, data={"train": sources, "offset_tokens": offset}, train=train)
-    return continued(earlier, step, config, "manifest", sizes)
+    return continued(earlier, step, config, "manifest", sizes, skips=skips)

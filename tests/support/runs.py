@@ -64,6 +64,22 @@ def _unbroken(overrides):
         return result_of(config)
 
 
+def rows_of(run, first, last):
+    """The rows of those steps, in order."""
+    return [tuple(row) for step in range(first, last + 1) for row in api.batch(run, step).rows]
+
+
+def refused(cli, folder, *arguments):
+    """The message of a command that must exit 2 and change nothing in `folder`."""
+    before = files_of(folder)
+    result = cli(*arguments)
+    assert result.code == 2, result.err
+    assert result.err.count("Error:") == 1
+    assert "Traceback" not in result.err
+    assert files_of(folder) == before
+    return result.err
+
+
 def files_of(url, folder=""):
     """Every file of a folder or prefix, with its bytes."""
     store, files = open_store(str(url)), {}

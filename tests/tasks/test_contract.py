@@ -9,7 +9,7 @@ from milepost import api
 from milepost.core.config import recipe
 from milepost.core.presets import optimizer_for
 from milepost.tasks.control.target import open_target
-from support.runs import DOCUMENTS, entries_of, files_of, result_of, unbroken, write_config, write_jsonl
+from support.runs import DOCUMENTS, entries_of, refused, result_of, unbroken, write_config, write_jsonl
 
 NEW_RATE = ("--set", "train.optimizer.name=muon", "--set", "train.optimizer.lr=0.01")
 
@@ -19,16 +19,6 @@ def config(quick, tmp_path):
     """Of a run that is half done."""
     api.train(config := write_config(tmp_path), stop_after_steps=20)
     return config
-
-
-def refused(cli, folder, *arguments):
-    before = files_of(folder)
-    result = cli(*arguments)
-    assert result.code == 2, result.err
-    assert result.err.count("Error:") == 1
-    assert "Traceback" not in result.err
-    assert files_of(folder) == before
-    return result.err
 
 
 def test_a_changed_learning_rate_is_refused(cli, config):

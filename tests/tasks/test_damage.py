@@ -4,6 +4,7 @@ import pytest
 
 from milepost import api
 from milepost.storage.store import open_store
+from milepost.storage.store.sealed import FORMAT_VERSION
 from support.quick import in_one_process
 from support.runs import (
     checkpoint_file,
@@ -110,7 +111,7 @@ def test_a_half_copied_ledger_is_refused_and_nothing_deleted(cli, original, plac
 
 def test_a_newer_format_is_refused(cli, run):
     store, path = open_store(run), ledger_paths(run)[-1]
-    store.write(path, json.dumps(json.loads(store.read(path)) | {"format_version": 2}).encode())
+    store.write(path, json.dumps(json.loads(store.read(path)) | {"format_version": FORMAT_VERSION + 1}).encode())
     for command in ("status", "train"):
         result = cli(command, run)
         assert result.code == 2

@@ -1,5 +1,4 @@
 import errno
-import math
 import re
 import shlex
 from multiprocessing.connection import wait
@@ -9,9 +8,9 @@ import pytest
 import torch
 
 from milepost import api
-from milepost.model.network.transformer import Transformer
 from milepost.model.training.optimizer import Optimizer
 from milepost.storage.store import folder
+from support.poison import poisoned
 from support.runs import entries_of, garbage_in, result_of, unbroken, write_config
 from support.servers import S3Server
 from support.trainer_faults import Fault
@@ -96,17 +95,6 @@ def test_a_full_disk_fails_clearly_and_loses_no_commit(cli, tmp_path):
     assert "is full" in result.err
     assert cli("train", config).code == 0
     assert result_of(config) == unbroken()
-
-
-def poisoned(config, steps):
-    """Makes the loss NaN on the batches that these steps would have."""
-    api.prepare(config)
-    bad, forward = [[row[:-1] for row in api.batch(config, step).rows] for step in steps], Transformer.forward
-
-    def maybe_nan(network, ids, *rest, **options):
-        return forward(network, ids, *rest, **options) * (math.nan if ids.tolist() in bad else 1)
-
-    return patch.object(Transformer, "forward", maybe_nan)
 
 
 def test_a_non_finite_step_is_skipped_and_logged_and_replays_exactly(cli, tmp_path):

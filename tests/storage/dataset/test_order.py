@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from milepost.core.errors import BadInputError
 from milepost.storage.dataset.batches import Batches
-from milepost.storage.dataset.order import apportion, skipping
+from milepost.storage.dataset.order import apportion
+from milepost.storage.dataset.skips import skips_for
 from support.numbered import PART, numbered, segments_for
 
 
@@ -83,7 +84,8 @@ def test_an_unchanged_config_adds_no_segment():
 
 def test_skipped_batches_are_passed_over(tmp_path):
     data, segments = numbered(tmp_path, 2000), segments_for([2000])
-    assert (rows_at(data, skipping(segments, 5, 3), [5, 6, 7]) == rows_at(data, segments, [5, 9, 10])).all()
+    skipping = segments_for([2000], earlier=segments, step=5, skips=skips_for(segments, 5, 3, ()))
+    assert (rows_at(data, skipping, [5, 6, 7]) == rows_at(data, segments, [5, 9, 10])).all()
 
 
 def test_a_batch_numbers_the_documents_of_each_row(tmp_path):

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from milepost.storage.dataset.shuffle import Shuffle
+from milepost.storage.dataset.shuffle import Order, Shuffle
 
 shuffles = st.builds(Shuffle, st.text(max_size=4), st.integers(1, 300), st.integers(1, 40), st.integers(1, 9))
 
@@ -34,3 +34,20 @@ def test_batches_are_well_mixed_when_the_corpus_is_sorted_by_topic():
 
 def test_a_window_needs_few_blocks():
     assert len(set(Shuffle("0/0", 1_000_000, 64).take(0, 16_000) // 64)) <= 256
+
+
+# With one row in a block, these sizes have up to four windows.
+@given(st.integers(1, 900), st.lists(st.tuples(st.floats(0, 0.9), st.integers(0, 300)), max_size=4), st.integers(1, 50))
+def test_an_epoch_has_each_row_once_through_new_seeds_and_added_rows(rows, changes, batch):
+    order, position, taken = Order(key="first", rows=rows), 0, []
+
+    def read(until):
+        for start in range(position, until, batch):
+            taken.extend(order.take(start, min(batch, until - start), 1))
+        return until
+
+    for number, (share, added) in enumerate(changes):
+        position = read(position + int(share * (order.rows - position)))
+        order = order.grown(position, order.rows + added)[0] if added else order.reshuffled(position, str(number))
+    read(2 * order.rows)
+    assert sorted(taken[: order.rows]) == sorted(taken[order.rows :]) == list(range(order.rows))

@@ -1,0 +1,165 @@
+"""Lays out the segments of the steps to come. Each source goes on from where it stood, whatever changes around it."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from ...core.config import Config
+from ...core.config.recipe import LengthStage
+from ...core.errors import BadInputError
+from .order import Ancestry, Segment, Segments, extended, first_step_with, spans
+from .shuffle import Order
+from .skips import Skips, next_skip, past_skips
+
+_DECIDE_THE_BATCHES = ("streams", "seed", "seq_len", "batch_rows", "weights", "whole_epochs")
+
+
+class Place(NamedTuple):
+    """Where a part stood when it was last in the mixture."""
+
+    segment: Segment
+    part: int
+    position: int
+
+    @property
+    def ancestry(self) -> Ancestry:
+        return self.segment.streams[self.part]
+
+
+def continued(
+    segments: Segments,
+    step: int,
+    config: Config,
+    manifest: str,
+    part_tokens: Sequence[int],
+    streams: Sequence[Ancestry] = (),
+    skips: Skips = (),
+) -> Segments:
+    """The segments with which `config` goes on after `step`. Without `streams`, parts are known by their number."""
+    _require_a_row(config, part_tokens)
+    streams = streams or numbered_streams(manifest, len(part_tokens))
+
+    def fresh(step: int, seq_len: int) -> Segment:
+        return _fresh(config, manifest, part_tokens, streams, step, seq_len)
+
+    segments = tuple(segment for segment in segments if segment.after_step <= step)
+    stages = list(config.train.seq_len_schedule)
+    seq_len = config.train.seq_len
+    while stages and _start_of(stages[0], segments, step) <= step:
+        seq_len = stages.pop(0).seq_len
+    if len(segments) > 1 and segments[-1].after_step == step and not _alike(segments[-1], fresh(step, seq_len)):
+        # No step has used the last segment, so undoing its amendment leaves no trace.
+        segments = segments[:-1]
+        while next_skip(segments[-1], step, skips) == step:
+            segments = extended(segments, past_skips(segments[-1], step, skips))
+    segments = _joined(segments, fresh(step, seq_len))
+    while True:
+        step = max(step, segments[-1].after_step)
+        due = next_skip(segments[-1], step, skips)
+        if stages and (start := _start_of(stages[0], segments, step)) <= (start if due is None else due):
+            segments = _joined(segments, fresh(start, stages.pop(0).seq_len))
+        elif due is not None:
+            segments = extended(segments, past_skips(segments[-1], due, skips))
+        else:
+            return segments
+
+
+def numbered_streams(manifest: str, parts: int) -> tuple[Ancestry, ...]:
+    return tuple((f"{manifest}#{part}",) for part in range(parts))
+
+
+def places(segments: Segments, step: int, streams: Sequence[Ancestry]) -> list[Place | None]:
+    """For each stream, where it stood after `step` or when it left the mixture. None if its rows are new."""
+    newest_first = [
+        Place(segment, part, position)
+        for segment, end in reversed(spans(segments, step))
+        for part, position in enumerate(segment.positions_after(end))
+    ]
+    found: list[Place | None] = []
+    for ancestry in streams:
+        kin = [place for place in newest_first if place.ancestry[0] == ancestry[0]]
+        # A stream that has lost files has other rows, and an older place of it would be out of date.
+        usable = (
+            place
+            for place in kin
+            if place.segment is kin[0].segment and begins_with(ancestry, place.ancestry) and place not in found
+        )
+        found.append(max(usable, key=lambda place: len(place.ancestry), default=None))
+    return found
+
+
+def begins_with(ancestry: Ancestry, start: Ancestry) -> bool:
+    return ancestry[: len(start)] == start
+
+
+def _require_a_row(config: Config, part_tokens: Sequence[int]) -> None:
+    longest = max(config.train.seq_lens)
+    for part, tokens in zip(config.data.parts, part_tokens, strict=True):
+        if tokens <= longest:
+            raise BadInputError(
+                f"{part[0].path} gives {tokens:,} training tokens, and one row needs {longest + 1:,}.",
+                "Add more text, or lower train.seq_len.",
+            )
+
+
+def _start_of(stage: LengthStage, segments: Segments, step: int) -> int:
+    if stage.after_epochs is None or not segments:
+        return stage.after_steps or step + 1
+    last, epochs = segments[-1], Fraction(str(stage.after_epochs))
+    if last.most_epochs >= stage.after_epochs:
+        return step
+    return first_step_with(lambda later: last.epochs_after(later) >= epochs, step)
+
+
+def _fresh(
+    config: Config, manifest: str, part_tokens: Sequence[int], streams: Sequence[Ancestry], step: int, seq_len: int
+) -> Segment:
+    return Segment(
+        after_step=step,
+        tokens_before=0,
+        dataset=manifest,
+        seed=config.seed,
+        seq_len=seq_len,
+        batch_rows=config.train.step_tokens // seq_len,
+        weights=config.data.weights,
+        epoch_rows=tuple((tokens - 1) // seq_len for tokens in part_tokens),
+        positions=(0,) * len(part_tokens),
+        skipped_rows=-(-config.data.offset_tokens // seq_len),
+        whole_epochs=bool(config.train.epochs or config.train.words) and len(part_tokens) == 1,
+        streams=tuple(streams),
+    )
+
+
+def _alike(one: Segment, other: Segment, names: Sequence[str] = ("dataset", *_DECIDE_THE_BATCHES)) -> bool:
+    return all(getattr(one, name) == getattr(other, name) for name in names)
+
+
+def _joined(segments: Segments, fresh: Segment) -> Segments:
+    """Has each part of `fresh` take up where it has got to."""
+    if not segments:
+        return (fresh,)
+    last, step = segments[-1], fresh.after_step
+    if _alike(last, fresh):
+        return segments
+    if _alike(last, fresh, _DECIDE_THE_BATCHES):
+        return extended(segments, last.resumed(step).replace(dataset=fresh.dataset))
+    most_epochs = max(last.most_epochs, float(last.epochs_after(step)))
+    fresh = fresh.replace(tokens_before=last.tokens_after(step), most_epochs=most_epochs)
+    if any(found := places(segments, step, fresh.streams)):
+        orders, positions = zip(*(_taken_up(fresh, part, place) for part, place in enumerate(found)), strict=True)
+        fresh = fresh.replace(orders=orders, positions=positions, skipped_rows=0)
+    return extended(segments, fresh)
+
+
+def _taken_up(fresh: Segment, part: int, place: Place | None) -> tuple[Order, int]:
+    new = fresh.order_of(part)
+    if not place:
+        return new, 0
+    before, position = place.segment, place.position
+    order = before.order_of(place.part)
+    key = order.key if before.seed == fresh.seed else new.key
+    if before.seq_len != fresh.seq_len:
+        epoch, row = divmod(position, order.rows)
+        return new.replace(key=key), epoch * new.rows + min(new.rows, -(-row * before.seq_len // fresh.seq_len))
+    order, position = order.grown(position, new.rows)
+    return (order.seen_from(position) if before.seed == fresh.seed else order.reshuffled(position, key)), position

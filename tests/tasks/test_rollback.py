@@ -1,0 +1,156 @@
+"""A rollback restores all of its target, and what was skipped stays skipped."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+
+from milepost import api
+from support.poison import poisoned
+from support.runs import checkpoint_file, flip_a_byte, refused, result_of, rows_of, unbroken, write_config, write_jsonl
+
+pytestmark = pytest.mark.usefixtures("quick")
+
+KEEPING = {"chunk.steps": 10, "keep.last": 9}
+
+
+@pytest.fixture
+def run(quick, tmp_path):
+    """At step 20 of 40."""
+    api.train(write_config(tmp_path, KEEPING), stop_after_steps=20)
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def planned(run):
+    """The rows of each step without a skip."""
+    return {step: rows_of(run, step, step) for step in range(1, 41)}
+
+
+@pytest.mark.parametrize(
+    "change", [{"train.batch_tokens": 64}, {"train.batch_tokens": 384}, {"train.seq_len": 64}, {"seed": 3}], ids=str
+)
+@pytest.mark.parametrize("target", [20, 10, 0])
+def test_a_rollback_past_an_amendment_gives_the_unbroken_run(cli, run, change, target):
+    api.train(run, change, amend=True, stop_after_steps=5)
+    printed = cli("rollback", f"{run}@{target}").err
+    api.train(run)
+    assert result_of(run) == unbroken()
+    assert f"undid a later --amend: {next(iter(change))}" in printed
+
+
+def test_a_skip_holds_when_the_run_falls_back_from_damage(cli, run, planned):
+    api.rollback(f"{run}@20", skip_batches=10)
+    api.train(run, stop_after_steps=10)
+    flip_a_byte(run, checkpoint_file(run, 30, "weights-00000.safetensors"))
+    printed = cli("train", run).err
+    assert rows_of(run, 21, 21) == planned[31]
+    assert "Rolled back to step 20. Step 21 trains on the batch that was that of step 31" in printed
+
+
+def test_a_second_skip_adds_to_the_first_and_says_which_batch_comes_next(cli, run, planned):
+    assert "that of step 31: 10 batches" in cli("rollback", f"{run}@20", "--skip-batches", 10).err
+    assert "that of step 35: 14 batches" in cli("rollback", f"{run}@20", "--skip-batches", 4).err
+    assert rows_of(run, 21, 21) == planned[35]
+    api.rollback(f"{run}@20")
+    assert rows_of(run, 21, 21) == planned[35]
+
+
+@pytest.mark.parametrize("target", [10, 0])
+def test_a_skip_holds_after_a_rollback_to_before_it(cli, tmp_path, target):
+    write_jsonl(tmp_path / "digits.jsonl", [str(7**power) for power in range(100, 200)])
+    sources = [{"path": "corpus.jsonl", "weight": 6}, {"path": "digits.jsonl", "weight": 1}]
+    api.train(config := write_config(tmp_path, KEEPING | {"data.train": sources}), stop_after_steps=20)
+    expected = rows_of(config, 1, 20) + rows_of(config, 24, 40)
+    api.rollback(f"{config}@20", skip_batches=3)
+    api.train(config)
+    first = result_of(config)
+    api.branch(f"{config}@10", tmp_path / "child")
+    assert "skipped after step 20 stay skipped" in cli("rollback", f"{config}@{target}").err
+    api.train(config)
+    assert rows_of(config, 1, 37) == expected
+    assert result_of(config) == first
+    assert api.train(tmp_path / "child").status.weights_sha256 == first[0]
+
+
+def test_a_skip_that_lies_ahead_holds_under_another_batch_size(run, planned):
+    api.rollback(f"{run}@20", skip_batches=3)
+    api.rollback(f"{run}@10")
+    api.prepare(run, {"train.batch_tokens": 96}, amend=True)
+    rows = rows_of(run, 11, 40)
+    assert not set(rows) & {*planned[21], *planned[22], *planned[23]}
+    assert {*planned[19], *planned[24]} <= set(rows)
+
+
+def test_an_amendment_that_loses_a_skip_says_so(cli, run, planned):
+    api.rollback(f"{run}@20", skip_batches=3)
+    assert "skipped may come again" not in cli("prepare", run, "--amend", "--set", "seed=1").err
+    assert not set(rows_of(run, 21, 40)) & {*planned[21], *planned[22], *planned[23]}
+    api.rollback(f"{run}@10")
+    assert "skipped may come again" in cli("prepare", run, "--amend", "--set", "seed=1").err
+
+
+def test_a_skip_in_a_run_of_epochs_does_not_move_the_rate(tmp_path):
+    api.train(config := write_config(tmp_path, {"train.epochs": 0.2}), stop_after_steps=30)
+    api.rollback(f"{config}@30", skip_batches=8)
+    api.train(config, stop_after_steps=1)
+    assert result_of(config)[1][30][2] == pytest.approx(unbroken({"train.epochs": 0.2})[1][30][2])
+
+
+def advised(cli, *arguments):
+    failure = cli("train", *arguments)
+    assert failure.code == 1
+    assert cli(*shlex.split(re.search("milepost (rollback .*)", failure.err)[1])).code == 0
+    return failure.err
+
+
+def test_the_advice_on_a_divergence_is_right_the_second_time(cli, tmp_path):
+    config = write_config(tmp_path, KEEPING | {"train.max_skipped_steps": 2})
+    with poisoned(config, [27, 28, 31, 32]):
+        next_good = rows_of(config, 33, 33)
+        assert "--skip-batches 8" in advised(cli, config)
+        assert "--skip-batches 4" in advised(cli, config)
+        assert cli("train", config).code == 0
+    assert rows_of(config, 21, 21) == next_good
+
+
+def test_the_advice_names_an_amendment_that_it_undoes_and_counts_in_the_restored_batches(cli, tmp_path):
+    config = write_config(tmp_path, KEEPING | {"train.max_skipped_steps": 2})
+    with poisoned(config, [23, 24, 25, 26]):
+        next_good = rows_of(config, 27, 27)
+        api.train(config, stop_after_steps=20)
+        printed = advised(cli, config, "--amend", "--set", "train.batch_tokens=256")
+    assert "undoes the amendment at step 20, so give it again: train.batch_tokens: 128 -> 256" in printed
+    assert rows_of(config, 21, 21) == next_good
+
+
+@pytest.fixture
+def continuing(run, tmp_path):
+    """Started from the best checkpoint of `run`, with its step 0 pruned."""
+    settings = {"init_from": f"{run}@best", "chunk.steps": 2, "train.steps": 8}
+    api.train(config := write_config(tmp_path / "second", settings))
+    assert 0 not in api.status(config).checkpoints
+    return config
+
+
+@pytest.mark.parametrize("target", ["config.yaml", "run"])
+def test_a_rollback_to_the_start_gives_the_first_weights_though_best_has_moved(run, continuing, target):
+    first = result_of(continuing)
+    api.train(run)
+    api.rollback(f"{continuing}@0")
+    api.train(continuing.parent / target)
+    assert result_of(continuing) == first
+
+
+def test_a_rollback_to_first_weights_that_are_gone_is_refused(cli, run, continuing):
+    shutil.rmtree(run)
+    assert "no longer holds the weights" in refused(cli, continuing.parent, "rollback", f"{continuing}@0")
+
+
+@pytest.mark.parametrize("which", ["@best", "@20", ""])
+def test_a_config_stands_for_its_run_in_init_from(run, tmp_path, which):
+    settings = {"init_from": f"config.yaml{which}", "run": "second"}
+    api.train(config := write_config(tmp_path, settings, name="second.yaml"), stop_after_steps=1)
+    assert api.status(config).lineage[0].source == f"{run}@20"
+    assert api.train(config, stop_after_steps=1).status.step == 2
