@@ -16,6 +16,8 @@ class Skip(Record):
     order: Order
     start: int
     stop: int
+    mixture: tuple[int, ...]
+    """Where every part stood. The skips that share it were made together, and are passed together."""
 
 
 Skips = tuple[Skip, ...]
@@ -55,9 +57,10 @@ def next_skip(segment: Segment, step: int, skips: Skips) -> int | None:
 def past_skips(segment: Segment, step: int, skips: Skips) -> Segment:
     """The segment that follows `step`, with each part moved past the skips that it has come to."""
     now, after_next = segment.positions_after(step), segment.positions_after(step + 1)
-    moved = list(now)
-    for part, skip in _ahead(segment, step, skips):
-        if skip.start <= now[part] or skip.start < after_next[part]:
+    moved, ahead = list(now), _ahead(segment, step, skips)
+    reached = {skip.mixture for part, skip in ahead if skip.start < after_next[part]}
+    for part, skip in ahead:
+        if skip.mixture in reached and (skip.start <= now[part] or skip.start < after_next[part]):
             moved[part] = max(moved[part], skip.stop)
     # The mixture counts the skipped rows as taken, so the later batches are those that it would have had.
     resumed = segment.resumed(step)
@@ -97,8 +100,8 @@ def _taken_over_after(order: Order, skip: Skip) -> bool:
 def _between(segment: Segment, starts: tuple[int, ...], stops: tuple[int, ...]) -> Iterator[Skip]:
     for part, (start, stop) in enumerate(zip(starts, stops, strict=True)):
         if start < stop:
-            order = segment.order_of(part).seen_from(start)
-            yield Skip(stream=segment.streams[part][-1], seq_len=segment.seq_len, order=order, start=start, stop=stop)
+            stream, order = segment.streams[part][-1], segment.order_of(part).seen_from(start)
+            yield Skip(stream=stream, seq_len=segment.seq_len, order=order, start=start, stop=stop, mixture=starts)
 
 
 def _applying(segment: Segment, skips: Skips) -> Iterator[tuple[int, Skip]]:

@@ -173,6 +173,14 @@ class ChangingRuns(RuleBasedStateMachine):
         if then_steps:
             self.train(then_steps)
 
+    @precondition(lambda self: self.plain.newest_evaluated)
+    @rule()
+    def validate_on_other_text(self):
+        terms = self.plain.terms
+        longer = terms.length + 9 * (terms.batch_rows * SEQ_LEN if terms.unit == "tokens" else 1)
+        self.apply(terms._replace(validation="w" if terms.validation == "v" else "v", length=longer))
+        self.train(9)
+
     @precondition(lambda self: self.plain.step)
     @rule(weights=st.lists(st.integers(1, 3), min_size=1, max_size=3))
     def reweigh_without_the_corpus(self, weights):

@@ -57,6 +57,19 @@ def test_a_second_skip_adds_to_the_first_and_says_which_batch_comes_next(cli, ru
     assert rows_of(run, 21, 21) == planned[35]
 
 
+def test_skips_add_up_in_a_mixture_whose_batches_lack_some_sources(tmp_path):
+    for power in (3, 7):
+        write_jsonl(tmp_path / f"{power}.jsonl", [str(power**exponent) for exponent in range(100, 200)])
+    weights = {"corpus.jsonl": 2, "3.jsonl": 2, "7.jsonl": 3}
+    sources = [{"path": path, "weight": weight} for path, weight in weights.items()]
+    api.train(config := write_config(tmp_path, {"data.train": sources, "train.batch_tokens": 64}), stop_after_steps=3)
+    expected, skipped = rows_of(config, 4, 40), 0
+    for batches in (1, 3, 1, 1, 2, 1):
+        api.rollback(f"{config}@3", skip_batches=batches)
+        skipped += batches
+        assert rows_of(config, 4, 8) == expected[2 * skipped :][:10]
+
+
 @pytest.mark.parametrize("target", [10, 0])
 def test_a_skip_holds_after_a_rollback_to_before_it(cli, tmp_path, target):
     write_jsonl(tmp_path / "digits.jsonl", [str(7**power) for power in range(100, 200)])
