@@ -4,10 +4,9 @@ from ..core.errors import BadInputError, BusyError, DamagedError, DivergedError,
 from ..core.records import DatasetSummary, Evaluation, StepRow
 from ..storage.run.state import Origin
 from ..storage.run.status import Status
-from ..tasks.control.request import Outcome
+from ..tasks.setup.request import Outcome
 from .branching import branch
 from .demonstration import Demo, demo
-from .deploying import Schedule, Serving, schedule, serve, unschedule
 from .drilling import Drill, drill
 from .exporting import Export, export
 from .importing import import_checkpoint
@@ -16,6 +15,7 @@ from .models import evaluate, sample
 from .planning import RunPlan, plan
 from .repair import Verification, rollback, verify
 from .reporting import Report, report
+from .scheduling import Schedule, Serving, schedule, serve, unschedule
 from .starting import init
 from .training import prepare, train
 

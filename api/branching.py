@@ -17,12 +17,12 @@ from ..storage.run.state import Checkpoint, Origin, Plan, RunState
 from ..storage.run.status import Status
 from ..storage.store import Store, StoredFile, open_store
 from ..storage.store.transfers import overlapped
-from ..tasks.control.target import anchored, run_of
-from ..tasks.history.events import Subscriber
+from ..tasks.setup.target import anchored, run_of
+from ..tasks.tracking.events import Subscriber
 from .training import Path, prepare
 
 if TYPE_CHECKING:
-    from ..tasks.control.retiming import Terms
+    from ..tasks.setup.retiming import Terms
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +42,11 @@ def branch(
     `anneal` ends the branch after that many steps, over which the rate falls in a straight line to its floor.
     """
     from ..storage.dataset.manifest import read_manifest
-    from ..tasks.control.amending import require_steps_left
-    from ..tasks.control.effects import effects_of
-    from ..tasks.control.planning import planned
-    from ..tasks.control.retiming import Terms, retimed
-    from ..tasks.control.seeding import seed
+    from ..tasks.session.initial import seed
+    from ..tasks.setup.amending import require_steps_left
+    from ..tasks.setup.effects import effects_of
+    from ..tasks.setup.planning import planned
+    from ..tasks.setup.retiming import Terms, retimed
 
     reference = Reference.parse(os.fspath(checkpoint))
     reference.require_resumable()
@@ -100,8 +100,8 @@ def branch(
 
 def _terms_after(parent: Store, head: Head, checkpoint: Checkpoint, committed: "Terms") -> "Terms":
     """What the parent went on under from there, with every batch that it has skipped since."""
-    from ..tasks.control.planning import upgraded
-    from ..tasks.control.retiming import Terms
+    from ..tasks.setup.planning import upgraded
+    from ..tasks.setup.retiming import Terms
 
     assert head.state
     data = layout.data_store(parent, head.state.config)
@@ -114,13 +114,13 @@ def _terms_after(parent: Store, head: Head, checkpoint: Checkpoint, committed: "
 
 
 def _annealing(before: "Terms", step: int, steps: int | None) -> dict[str, Any]:
-    from ..model.training.schedule import rate_factor
+    from ..model.training.schedule import lr_multiplier
 
     if steps is None:
         return {}
     if steps < 1:
         raise BadInputError(f"Cannot anneal in {steps} steps.", "Give a positive number.")
-    now = rate_factor(before.config.train.schedule, step + 1, before.plan.total_steps, before.plan.timeline)
+    now = lr_multiplier(before.config.train.schedule, step + 1, before.plan.total_steps, before.plan.timeline)
     if now < 1e-12:
         raise BadInputError(
             f"At step {step} the learning rate has already fallen to zero, so annealing would change nothing.",

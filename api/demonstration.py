@@ -13,8 +13,8 @@ from ..storage.run import layout
 from ..storage.run.ledger import open_run
 from ..storage.run.references import find_checkpoint
 from ..storage.store import open_store
-from ..tasks.control.request import Outcome
-from ..tasks.history.events import Subscriber
+from ..tasks.setup.request import Outcome
+from ..tasks.tracking.events import Subscriber
 from .training import Path, train
 
 _CONFIG = """\

@@ -19,8 +19,8 @@ from ..core.errors import BadInputError, MilepostError
 from ..core.records import Record
 from ..storage.run import layout
 from ..storage.store import Store, open_store
-from ..tasks.control.target import open_target
-from ..tasks.control.trust import require_trust
+from ..tasks.setup.target import open_target
+from ..tasks.setup.trust import require_trust
 from .inspection import metrics, status
 from .training import Path
 

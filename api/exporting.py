@@ -15,7 +15,7 @@ from ..storage.run.checkpoints import Manifest, reading
 from ..storage.run.ledger import open_run
 from ..storage.run.references import Reference
 from ..storage.store import urls
-from ..tasks.control.target import run_of
+from ..tasks.setup.target import run_of
 from .model_card import model_card
 from .training import Path
 

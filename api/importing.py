@@ -11,9 +11,9 @@ from ..core.errors import BadInputError, DivergedError
 from ..storage.run import layout
 from ..storage.run.ledger import open_run
 from ..storage.run.state import Origin
-from ..tasks.control.request import Outcome, Request
-from ..tasks.control.target import open_target
-from ..tasks.history.events import Subscriber
+from ..tasks.setup.request import Outcome, Request
+from ..tasks.setup.target import open_target
+from ..tasks.tracking.events import Subscriber
 from .training import Path, run_request
 
 
@@ -32,13 +32,13 @@ def import_checkpoint(
     from ..model.interop.adoption import adopt
     from ..model.interop.foreign import read_foreign
     from ..model.training.hardware import detect
-    from ..model.training.learner import Learner
-    from ..model.training.state import arrays_of
+    from ..model.training.state import state_arrays
+    from ..model.training.trainer import Trainer
     from ..storage.dataset.manifest import read_manifest
-    from ..tasks.control.checks import check
-    from ..tasks.control.planning import planned, require_future
-    from ..tasks.control.seeding import seed
-    from ..tasks.trainer.saving import save
+    from ..tasks.session.initial import seed
+    from ..tasks.setup.checks import check
+    from ..tasks.setup.planning import planned, require_future
+    from ..tasks.trainer.checkpointing import save
 
     # Everything is read and fitted first, so that a bad checkpoint creates no run.
     foreign = read_foreign(path := pathlib.Path(source).absolute())
@@ -47,14 +47,14 @@ def import_checkpoint(
     defaults |= {"tokenizer": str(foreign.tokenizer)} if foreign.tokenizer else {}
     request = Request(target=os.fspath(config), overrides=dict(overrides or {}), origin=origin, trust_code=trust_code)
     target = open_target(request.target, request.overrides, defaults)
-    setup = check(target, request, keep_going=lambda: None)
+    setup = check(target, request, raise_if_stopped=lambda: None)
     require_future(setup.config.train.steps, foreign.step)
     text = not all(file.holds_tokens for file in setup.corpus.files)
     here = _on_this_cpu(setup.config, setup.tokenizer.vocabulary if setup.tokenizer else None, has_text=text)
-    learner = Learner(here, detect(here), source=setup.network_source)
-    defaults["train"]["optimizer"] = theirs = adopt(learner, foreign)
+    trainer = Trainer(here, detect(here), source=setup.network_source)
+    defaults["train"]["optimizer"] = theirs = adopt(trainer, foreign)
     try:
-        for _ in arrays_of(learner.weights | learner.optimizer.state):
+        for _ in state_arrays(trainer.weights | trainer.optimizer.state):
             pass
     except DivergedError as error:
         raise BadInputError(f"In {path}, {error.cause}", "Import an earlier checkpoint.") from None
@@ -73,9 +73,9 @@ def import_checkpoint(
     resolved, plan = planned(wanted, state.plan.replace(segments=(first,)), foreign.step, first.dataset, dataset)
 
     def upload(checkpoint_id: str) -> Any:
-        return save(learner, target.store, checkpoint_id, lambda: None)
+        return save(trainer, target.store, checkpoint_id, lambda: None)
 
-    machine = learner.machine.replace(network_sha256=plan.network_source and plan.network_source.sha256)
+    machine = trainer.machine.replace(network_sha256=plan.network_source and plan.network_source.sha256)
     status = seed(target.store, state.replace(config=resolved, plan=plan), foreign.step, machine, upload)
     return outcome.replace(status=status)
 

@@ -8,7 +8,7 @@ from ..core.records import IGNORE, Record, StepRow
 from ..storage.run import history, layout
 from ..storage.run.ledger import open_run
 from ..storage.run.status import Status, status_of
-from ..tasks.control.target import run_of
+from ..tasks.setup.target import run_of
 from .training import Path
 
 

@@ -18,7 +18,7 @@ def evaluate(
     trust_code: bool = False,
 ) -> Evaluation:
     """Scores `data`, a source as in a config, or else the run's validation split."""
-    from ..tasks.trainer import inference
+    from ..tasks import inference
 
     source = os.fspath(data) if isinstance(data, os.PathLike) else data
     return inference.evaluate(os.fspath(checkpoint), source, tokens, hardware, trust_code)
@@ -39,6 +39,6 @@ def sample(
     """The text that follows `prompt`. A temperature of 0 is greedy, and a `top_k` of 0 is no limit."""
     options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     sampling = validate_part(Sampling, options, "The sampling options")
-    from ..tasks.trainer import inference
+    from ..tasks import inference
 
     return inference.sample(inference.open_checkpoint(os.fspath(checkpoint), hardware, trust_code), prompt, sampling)

@@ -13,7 +13,7 @@ from ..storage.run.state import Checkpoint, Plan
 from ..storage.run.status import Status, released_status
 from ..storage.store import Store, StoredFile
 from ..storage.store.transfers import overlapped
-from ..tasks.control.target import run_of
+from ..tasks.setup.target import run_of
 from .training import Path
 
 log = logging.getLogger(__name__)
@@ -110,8 +110,8 @@ def rollback(checkpoint: Path, *, skip_batches: int = 0, take_over: bool = False
     Later checkpoints, metrics and evaluations are dropped. `skip_batches` passes over the data that came next,
     and adds to what was skipped before: no rollback undoes a skip.
     """
-    from ..tasks.control.claim import claim, clean_up, require_free
-    from ..tasks.control.rollback import rolled_back
+    from ..tasks.session.claim import claim, clean_up, require_free
+    from ..tasks.session.rollback import rolled_back
 
     if skip_batches < 0:
         raise BadInputError(f"Cannot skip {skip_batches} batches.", "Give 0 or more.")
@@ -124,7 +124,7 @@ def rollback(checkpoint: Path, *, skip_batches: int = 0, take_over: bool = False
         to_start = to_start and all(kept.step for kept in state.checkpoints)
         target = None if to_start else reference.choose(store, head)
         if not take_over:
-            require_free(store, head, keep_going=lambda: None)
+            require_free(store, head, raise_if_stopped=lambda: None)
         # Checked before the claim, so that a damaged target changes nothing.
         earlier, undone, notes = rolled_back(store, state, target, skip_batches)
         try:

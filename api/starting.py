@@ -9,7 +9,7 @@ from ..core.config.loading import parse_settings, validate
 from ..core.errors import BadInputError
 from ..storage.corpus.listing import find_files
 from ..storage.store import open_store, urls
-from ..tasks.control.target import anchored
+from ..tasks.setup.target import anchored
 from .files import write_file
 from .training import Path
 

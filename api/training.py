@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..tasks.control.request import Outcome, Request
-from ..tasks.history.events import Subscriber
+from ..tasks.setup.request import Outcome, Request
+from ..tasks.tracking.events import Subscriber
 from ..tasks.trainer.ranks import is_follower
 
 Path = str | os.PathLike[str]
@@ -62,8 +62,8 @@ def prepare(
 
 def run_request(request: Request, subscribers: Sequence[Subscriber]) -> Outcome:
     """Bad input is refused, and the trainer is importing torch, before Prefect is so much as imported."""
-    from ..tasks.control.job import hold
-    from ..tasks.control.stop import StoppedError
+    from ..tasks.session.session import hold
+    from ..tasks.session.stop import StoppedError
 
     try:
         with hold(request, subscribers) as job:

@@ -10,7 +10,7 @@ import numpy as np
 from milepost.core.config import Data
 from milepost.storage.corpus.documents import Passage
 from milepost.storage.corpus.inventory import list_sources, survey
-from milepost.storage.corpus.reading import read_file, tally_for
+from milepost.storage.corpus.reading import read_file, skip_counter_for
 
 _HELD_OUT_ONE_IN = 50
 
@@ -18,7 +18,9 @@ _HELD_OUT_ONE_IN = 50
 def texts_of(source: Path) -> list[str]:
     """Long documents come in several passages."""
     files = survey(list_sources(Data.model_validate({"train": str(source.absolute())}))).files
-    return [item.text for file in files for item in read_file(file, tally_for(file)) if isinstance(item, Passage)]
+    return [
+        item.text for file in files for item in read_file(file, skip_counter_for(file)) if isinstance(item, Passage)
+    ]
 
 
 def characters(file: Path, folder: Path, *, tuning: bool) -> dict[str, Any]:

@@ -15,8 +15,8 @@ from pydantic import BaseModel
 
 from ..core.errors import MilepostError
 from ..core.text import printable
-from ..tasks.history.events import Event, Started, Subscriber
-from ..tasks.history.lines import progress_log
+from ..tasks.tracking.events import Event, Started, Subscriber
+from ..tasks.tracking.progress import progress_log
 
 Item = TypeVar("Item")
 
@@ -102,7 +102,7 @@ def watching() -> Iterator[list[Subscriber]]:
                 if sys.stderr.isatty() and not _log.as_json:
                     from rich.console import Console
 
-                    from ..tasks.history.bars import progress_bar
+                    from ..tasks.tracking.progress import progress_bar
 
                     bars.append(stack.enter_context(progress_bar(Console(stderr=True, soft_wrap=True))))
                     _log.addFilter(hide := lambda record: record.name != progress_log.name)

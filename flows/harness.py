@@ -16,11 +16,11 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from ..core.config.loading import nest
 from ..core.errors import BadInputError
 from ..storage.store import urls
-from ..tasks.control.job import Job, hold
-from ..tasks.control.request import Outcome, Request
-from ..tasks.control.stop import Stop, StoppedError
-from ..tasks.control.target import anchored, run_of
-from ..tasks.history.names import label
+from ..tasks.session.session import Job, hold
+from ..tasks.session.stop import Stop, StoppedError
+from ..tasks.setup.request import Outcome, Request
+from ..tasks.setup.target import anchored, run_of
+from ..tasks.tracking.names import label
 from .deploy.temporary import prefect_server
 from .deploy.turns import turn
 from .logs import logging_to_prefect
@@ -110,7 +110,7 @@ def holding(request: Request) -> Iterator[Job]:
             run = run_of(request.target, request.overrides).url
             # The time limit is for work, so it starts when the wait is over.
             with (waiting := Stop(request.replace(time_limit=None))).listening():
-                after_release.enter_context(turn(run, waiting.keep_going, take_over=request.take_over))
+                after_release.enter_context(turn(run, waiting.raise_if_stopped, take_over=request.take_over))
             request = request.replace(asked_at=time.time())
         with hold(request) as job, recording(job, after_release):
             yield job

@@ -15,7 +15,7 @@ from prefect.settings import (
 )
 
 from ..core.errors import MilepostError
-from ..tasks.control.job import Job
+from ..tasks.session.session import Job
 from .deploy.client import API_ERRORS, PrefectUnavailableError, brief_client, unavailable
 from .deploy.temporary import prefect_server
 from .pipeline import prepare, pretrain
@@ -34,14 +34,14 @@ def launch(job: Job) -> None:
         else:
             # The command cannot exit until Prefect has given up on recording its end.
             stack.enter_context(temporary_settings(set_defaults=_IMPATIENT))
-        stack.enter_context(prefect_server(job.keep_going))
+        stack.enter_context(prefect_server(job.raise_if_stopped))
         try:
             flow(**parameters)
         except CancelledRun:
             pass  # the job's outcome says that it is paused
         except TerminationSignal:
             # Prefect's handler is in place just before and after the flow's body. It passes the signal on to ours.
-            job.keep_going()
+            job.raise_if_stopped()
             raise
         except API_ERRORS as error:
             if not job.outcome or not job.outcome.status:

@@ -11,7 +11,7 @@ from prefect.exceptions import CancelledRun
 
 from ..core.errors import MilepostError
 from ..core.text import printable
-from ..tasks.control.stop import StoppedError
+from ..tasks.session.stop import StoppedError
 
 
 def _without_expected_tracebacks(record: logging.LogRecord) -> bool:

@@ -3,16 +3,16 @@
 from typing import Any
 
 from ..tasks.checkpoint_upload import checkpoint_upload
-from ..tasks.control.agenda import has_work, next_chunk, recovering, unevaluated
-from ..tasks.control.job import Job
-from ..tasks.control.request import Outcome, Request
 from ..tasks.evaluate import evaluate
 from ..tasks.fingerprint import fingerprint
 from ..tasks.pack import pack
+from ..tasks.session.loop import has_work, next_chunk, recovering, unevaluated
+from ..tasks.session.session import Job
+from ..tasks.setup.request import Outcome, Request
 from ..tasks.tokenize import tokenize
 from ..tasks.train_chunk import train_chunk
 from .harness import ended, holding, run_flow
-from .ticks import tick
+from .schedules import tick
 
 
 def prepare_data(job: Job) -> object:

@@ -1,4 +1,4 @@
-"""Keeps Prefect and the other onlookers up to date with a job, and hears Cancel. Training waits for none of it."""
+"""Keeps Prefect and the other reporters up to date with a job, and hears Cancel. Training waits for none of it."""
 
 import logging
 import re
@@ -16,13 +16,13 @@ from prefect.runtime import flow_run as this_flow_run
 
 from ..core.records import Evaluation
 from ..storage.store import Store, urls
-from ..tasks.control.job import Job
-from ..tasks.history import names
-from ..tasks.history.artifacts import Artifacts, describe_evaluation
-from ..tasks.history.background import Background
-from ..tasks.history.events import Committed, Evaluated, Event, Prepared
-from ..tasks.history.mirrors import TensorBoard, WeightsAndBiases
-from ..tasks.history.trail import Trail
+from ..tasks.session.session import Job
+from ..tasks.tracking import names
+from ..tasks.tracking.artifacts import Artifacts, describe_evaluation
+from ..tasks.tracking.background import Background
+from ..tasks.tracking.checkpoint_history import CheckpointHistory
+from ..tasks.tracking.events import Committed, Evaluated, Event, Prepared
+from ..tasks.tracking.loggers import TensorBoard, WeightsAndBiases
 from .deploy.client import PrefectUnavailableError, brief_client
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 cancelled_jobs: WeakSet[Job] = WeakSet()
 
 _PREFECT_SECONDS = 5
-_MIRROR_RETRY_SECONDS = 60
+_LOGGER_RETRY_SECONDS = 60
 _CATCH_UP_SECONDS = 60
 _HURRIED_SECONDS = 3
 
@@ -50,16 +50,16 @@ def name_after(client: SyncPrefectClient, run: str) -> None:
 
 @contextmanager
 def recording(job: Job, after_release: ExitStack) -> Iterator[None]:
-    """The onlookers' last round comes after the release, which a machine that is going down needs first."""
+    """The reporters' last round comes after the release, which a machine that is going down needs first."""
     config, flow_run_id = job.setup.config, current_flow_run().id
-    trail = Trail(Store(job.store.url, job.store.backend, patience=0))
-    artifacts, named = Artifacts(trail, flow_run_id), False
+    checkpoint_history = CheckpointHistory(Store(job.store.url, job.store.backend, patience=0))
+    artifacts, named = Artifacts(checkpoint_history, flow_run_id), False
 
     def hear_cancel(client: SyncPrefectClient) -> None:
         state = client.read_flow_run(flow_run_id).state
         if state and (state.is_cancelling() or state.is_cancelled()):
             cancelled_jobs.add(job)
-            job.stop.paused, job.stop.warning = True, job.stop.warning or signal.SIGTERM
+            job.stop.paused, job.stop.signal = True, job.stop.signal or signal.SIGTERM
 
     def update_prefect() -> None:
         nonlocal named
@@ -71,30 +71,30 @@ def recording(job: Job, after_release: ExitStack) -> Iterator[None]:
             artifacts.send(client, job.state, last=job.outcome is not None)
 
     def wake(event: Event) -> None:
-        for onlooker in onlookers if isinstance(event, Prepared | Committed | Evaluated) else ():
-            onlooker.wake()
+        for reporter in reporters if isinstance(event, Prepared | Committed | Evaluated) else ():
+            reporter.wake()
 
     def finish() -> None:
-        seconds = 0 if job.stop.warning and not job.stop.paused else min(_CATCH_UP_SECONDS, job.stop.seconds_left())
+        seconds = 0 if job.stop.signal and not job.stop.paused else min(_CATCH_UP_SECONDS, job.stop.seconds_left())
         deadline = time.monotonic() + max(_HURRIED_SECONDS, seconds)
-        for onlooker in onlookers:
-            onlooker.end()
-        for onlooker in onlookers:
-            onlooker.join(deadline - time.monotonic())
+        for reporter in reporters:
+            reporter.end()
+        for reporter in reporters:
+            reporter.join(deadline - time.monotonic())
 
-    onlookers = [Background("Prefect", update_prefect, _PREFECT_SECONDS)]
+    reporters = [Background("Prefect", update_prefect, _PREFECT_SECONDS)]
     if config.log.tensorboard:
-        onlookers.append(Background("TensorBoard", TensorBoard(trail).catch_up, _MIRROR_RETRY_SECONDS))
+        reporters.append(Background("TensorBoard", TensorBoard(checkpoint_history).catch_up, _LOGGER_RETRY_SECONDS))
     if config.log.wandb_project:
-        wandb = WeightsAndBiases(trail, config)
-        onlookers.append(Background("Weights & Biases", wandb.catch_up, _MIRROR_RETRY_SECONDS, then=wandb.close))
-    job.subscribers += [trail, artifacts, wake]
+        wandb = WeightsAndBiases(checkpoint_history, config)
+        reporters.append(Background("Weights & Biases", wandb.catch_up, _LOGGER_RETRY_SECONDS, then=wandb.close))
+    job.subscribers += [checkpoint_history, artifacts, wake]
     after_release.callback(finish)
     try:
         yield
     finally:
         # A worker passes Cancel on as a SIGTERM, like that of a machine going down. Only the server knows which.
-        if job.stop.warning and not job.stop.paused:
+        if job.stop.signal and not job.stop.paused:
             with suppress(PrefectUnavailableError), brief_client(_HURRIED_SECONDS, retries=0) as client:
                 hear_cancel(client)
 

@@ -4,11 +4,11 @@ import time
 
 from ..core.errors import FencedError
 from ..storage.run.state import Checkpoint
-from .control.agenda import machine_change
-from .control.describing import describe
-from .control.job import Job
-from .history.events import Committed
+from .session.describing import describe
+from .session.loop import machine_change
+from .session.session import Job
 from .stage import stage
+from .tracking.events import Committed
 from .train_chunk import Chunk
 from .trainer.protocol import Save
 

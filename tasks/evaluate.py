@@ -5,10 +5,10 @@ import time
 
 from ..core.records import Evaluation
 from ..storage.run.state import Checkpoint
-from .control.agenda import load
-from .control.job import Job
-from .history.events import Evaluated
+from .session.loop import load
+from .session.session import Job
 from .stage import stage
+from .tracking.events import Evaluated
 from .trainer.protocol import Evaluate
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def evaluate(job: Job, checkpoint: Checkpoint) -> Checkpoint:
 @stage("evaluate", "evaluate {checkpoint}")
 def evaluate_stored(checkpoint: str, data: str | None, tokens: int | str | None) -> Evaluation:
     """Scores a checkpoint of a run that this flow does not hold."""
-    from .trainer import inference  # imports torch
+    from . import inference  # imports torch
 
     evaluation = inference.evaluate(checkpoint, data, tokens)
     log.info("%s has loss %.4f on %s tokens.", checkpoint, evaluation.loss, f"{evaluation.tokens:,}")

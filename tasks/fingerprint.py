@@ -9,12 +9,12 @@ from ..storage.dataset.manifest import read_manifest, summarise
 from ..storage.run import layout
 from ..storage.run.state import Plan
 from ..storage.store import StoredFile
-from .control.amending import amended
-from .control.job import Job
-from .control.planning import planned, upgraded
-from .history.events import Prepared
 from .pack import Packed
+from .session.session import Job
+from .setup.amending import amended
+from .setup.planning import planned, upgraded
 from .stage import stage
+from .tracking.events import Prepared
 
 log = logging.getLogger(__name__)
 

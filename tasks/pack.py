@@ -4,10 +4,10 @@ from ..core.records import Record
 from ..storage.dataset import packing
 from ..storage.dataset.manifest import Dataset
 from ..storage.tokenizer.tokenizer import Tokenizer
-from .control.job import Job
-from .history.events import Advanced
+from .session.session import Job
 from .stage import stage
 from .tokenize import Tokenized
+from .tracking.events import Advanced
 
 
 class Packed(Record):
@@ -23,7 +23,7 @@ def pack(job: Job, tokenized: Tokenized) -> Packed:
 
     def on_progress(done: int, total: int) -> None:
         job.publish(Advanced("pack", done, total))
-        job.keep_going()
+        job.raise_if_stopped()
 
     tokenizer = Tokenizer.fetch(job.data, tokenized.tokenizer.file) if tokenized.tokenizer else None
     corpus, share = job.setup.corpus, job.setup.config.data.validation_share

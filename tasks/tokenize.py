@@ -23,9 +23,9 @@ from ..storage.dataset.pieces import Pieces
 from ..storage.store import StoredFile, digest_of, open_store, seal
 from ..storage.tokenizer.bpe import train_bpe
 from ..storage.tokenizer.tokenizer import Tokenizer
-from .control.job import Job, open_job
-from .history.events import Advanced
+from .session.session import Job, open_job
 from .stage import stage
+from .tracking.events import Advanced
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +96,7 @@ def _spread(
     def finish_oldest() -> None:
         assignment, future = waiting[0]
         while (unreported := _result_if_ready(future)) is None:
-            job.keep_going()
+            job.raise_if_stopped()
             if leases:
                 leases.keep()
         waiting.popleft()
@@ -106,7 +106,7 @@ def _spread(
 
     try:
         for number, assignment in enumerate(left, 1):
-            job.keep_going()
+            job.raise_if_stopped()
             if leases and not leases.take(assignment.key):
                 put_off.append(assignment)
                 continue
@@ -162,7 +162,7 @@ def _meter(job: Job, name: str, total: int) -> Callable[[int], None]:
     def advance(amount: int) -> None:
         nonlocal done
         job.publish(Advanced(name, done := done + amount, total))
-        job.keep_going()
+        job.raise_if_stopped()
 
     return advance
 
@@ -181,5 +181,5 @@ def _tokenizer(job: Job, corpus: Corpus) -> TokenizerRef | None:
     if trained := job.data.read_record(path, TokenizerRef):
         return trained
     log.info("Training a tokenizer with %s entries.", f"{choice.vocab_size:,}")
-    tokenizer = train_bpe([file for part in corpus.train for file in part], choice.vocab_size, job.keep_going)
+    tokenizer = train_bpe([file for part in corpus.train for file in part], choice.vocab_size, job.raise_if_stopped)
     return job.data.publish(path, TokenizerRef(file=tokenizer.save(job.data), sha256=tokenizer.sha256))

@@ -3,8 +3,8 @@
 import signal
 
 from ..core.records import Record
-from .control.agenda import Bounds, load
-from .control.job import Job
+from .session.loop import Bounds, load
+from .session.session import Job
 from .stage import stage
 from .trainer.protocol import Train
 
@@ -29,8 +29,8 @@ def train_chunk(job: Job, bounds: Bounds) -> Chunk:
     limit = job.stop.seconds_left(bounds.upload_seconds)
     trained = job.trainer.ask(Train(bounds.until_step, bounds.seconds, limit))
     job.stop.out_of_time = trained.out_of_time
-    if trained.halted and not job.stop.warning:
-        job.stop.warning = signal.SIGTERM  # another machine of the team was warned
+    if trained.halted and not job.stop.signal:
+        job.stop.signal = signal.SIGTERM  # another machine of the team was warned
     job.require_claim()
     return Chunk(
         after_step=bounds.after_step,

@@ -9,8 +9,8 @@ from ...core.records import Machine, Record
 from ...core.units import format_bytes
 from ...storage.run import layout
 from ...storage.run.state import RunState
-from ...tasks.control.request import Request
-from ...tasks.control.target import open_target
+from ...tasks.setup.request import Request
+from ...tasks.setup.target import open_target
 from ..training import Path
 from .store_check import StoreCheck, check_store
 
@@ -42,8 +42,8 @@ class RunPlan(Record):
 def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code: bool = False) -> RunPlan:
     """Takes a few real optimizer steps. It creates no run, and changes none."""
     from ...storage.dataset.order import segment_of
-    from ...tasks.control.checks import check
-    from ...tasks.control.planning import lay_out, upgraded
+    from ...tasks.setup.checks import check
+    from ...tasks.setup.planning import resolve_plan, upgraded
     from ...tasks.trainer.probe import Probe, measure
     from .data_size import data_size
 
@@ -53,7 +53,7 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
     store = check_store(opened.store)
     data = data_size(opened, setup)
     trained = upgraded(state, layout.data_store(opened.store, config)).plan if state.checkpoints else None
-    config, segments, steps = lay_out(
+    config, segments, steps = resolve_plan(
         config,
         trained.segments if trained else (),
         state.step,

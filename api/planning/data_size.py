@@ -10,7 +10,7 @@ from ...core.config import TrainedTokenizer
 from ...core.errors import BadInputError
 from ...storage.corpus.files import Blob, CorpusFile, Files
 from ...storage.corpus.inventory import Corpus
-from ...storage.corpus.reading import Item, read_file, tally_for
+from ...storage.corpus.reading import Item, read_file, skip_counter_for
 from ...storage.corpus.streams import open_raw
 from ...storage.dataset.encoding import encode, size_of
 from ...storage.dataset.manifest import Dataset, manifest_path
@@ -21,8 +21,8 @@ from ...storage.run import layout
 from ...storage.store import urls
 from ...storage.tokenizer.bpe import train_bpe
 from ...storage.tokenizer.tokenizer import Tokenizer
-from ...tasks.control.checks import Setup
-from ...tasks.control.target import Target
+from ...tasks.setup.checks import Setup
+from ...tasks.setup.target import Target
 
 SAMPLE_BYTES = 16 << 20
 """Of each part of the mixture."""
@@ -104,7 +104,7 @@ def _start_of(file: CorpusFile, limit: int, folder: Path) -> tuple[CorpusFile, b
 
 def _items(file: CorpusFile, cut: bool) -> Iterator[Item]:
     with suppress(*[BadInputError] * cut):  # a start ends in mid-record
-        yield from read_file(file, tally_for(file))
+        yield from read_file(file, skip_counter_for(file))
 
 
 def _count(
@@ -118,7 +118,7 @@ def _count(
             characters += size_of(item)
         else:
             rest += size_of(item)
-    ids = Tokens.join(list(encode(encoded, tokenizer, tally_for(file)))).ids
+    ids = Tokens.join(list(encode(encoded, tokenizer, skip_counter_for(file)))).ids
     words = counter.count(ids, continued=False) if counter else 0
     scale = 1 + rest / max(1, characters)
     return _Count(len(ids) * scale, words * scale, int(ids.max(initial=0)))

@@ -7,7 +7,7 @@ from typing import Literal
 from ...core.errors import BadInputError
 from ...core.records import Record
 from ...storage.store import open_store, urls
-from ...tasks.control.target import run_of
+from ...tasks.setup.target import run_of
 from ..files import write_file
 from ..training import Path
 

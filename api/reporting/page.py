@@ -13,8 +13,8 @@ import numpy as np
 
 from ...core.text import printable
 from ...core.units import format_count, format_duration
-from ...tasks.history import curves
-from ...tasks.history.names import label
+from ...tasks.tracking import curves
+from ...tasks.tracking.names import label
 from .story import Stint, Story
 
 MARK = "Milepost report"

@@ -9,7 +9,7 @@ from ...storage.run.ledger import Read, entries, open_run
 from ...storage.run.state import Entry, RunState
 from ...storage.run.status import Status, status_of
 from ...storage.store import Store
-from ...tasks.history.curves import Curve, Reducer
+from ...tasks.tracking.curves import Curve, Reducer
 
 COLUMNS = ("loss", "lr", "grad_norm", "tokens_per_second")
 

@@ -20,8 +20,8 @@ from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
+from ...core.children import spawn
 from ...core.errors import BadInputError, MilepostError
-from ...tasks.control.children import spawn
 from ...tasks.stage import recent_task_runs
 
 NO_ANALYTICS = {"DO_NOT_TRACK": "1", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
@@ -32,7 +32,7 @@ _POLL_SECONDS = 0.1
 
 
 @contextmanager
-def prefect_server(keep_going: Callable[[], None] = lambda: None, *, port: int | None = None) -> Iterator[str]:
+def prefect_server(raise_if_stopped: Callable[[], None] = lambda: None, *, port: int | None = None) -> Iterator[str]:
     """Yields the address of the API. The history stays in Prefect's usual database.
 
     With a `port`, the server is a whole one, with the UI, the scheduler and automations.
@@ -48,7 +48,7 @@ def prefect_server(keep_going: Callable[[], None] = lambda: None, *, port: int |
         server = spawn(f"{__package__}.temporary_process", listener.fileno(), environment, output)
         listener.close()  # else a dead server's port would go on accepting connections
         try:
-            if not await_api(url, server, keep_going):
+            if not await_api(url, server, raise_if_stopped):
                 output.seek(0)
                 raise MilepostError(
                     f"Prefect's server did not start:\n{output.read().decode(errors='replace')[-1500:]}",
@@ -88,11 +88,11 @@ def _whole_server(home: Path) -> dict[str, str]:
     }
 
 
-def await_api(url: str, server: subprocess.Popen[bytes], keep_going: Callable[[], None]) -> bool:
+def await_api(url: str, server: subprocess.Popen[bytes], raise_if_stopped: Callable[[], None]) -> bool:
     deadline = time.monotonic() + _START_SECONDS
     with httpx.Client(timeout=1, trust_env=False) as client:
         while server.poll() is None and time.monotonic() < deadline:
-            keep_going()
+            raise_if_stopped()
             with suppress(httpx.HTTPError):
                 if client.get(f"{url}/health").is_success:
                     return True

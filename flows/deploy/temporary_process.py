@@ -7,7 +7,7 @@ import socket
 import sys
 from contextlib import suppress
 
-from ...tasks.control.children import die_with_parent
+from ...core.children import die_with_parent
 
 
 async def serve(listener: socket.socket) -> None:

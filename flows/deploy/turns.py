@@ -17,7 +17,7 @@ from prefect.settings import get_current_settings
 
 from ...core.errors import BusyError
 from ...storage.store import digest_of
-from ...tasks.history import names
+from ...tasks.tracking import names
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.5
 
 
 @contextmanager
-def turn(run: str, keep_going: Callable[[], None], *, take_over: bool = False) -> Iterator[None]:
+def turn(run: str, raise_if_stopped: Callable[[], None], *, take_over: bool = False) -> Iterator[None]:
     """A run has one place at most, so its ticks cannot pile up behind another run."""
     devices = digest_of([socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")])[:12]
     folder, key = get_current_settings().home / "milepost-turns" / devices, names.key(run)
@@ -43,7 +43,7 @@ def turn(run: str, keep_going: Callable[[], None], *, take_over: bool = False) -
             if not announced:
                 log.info("Waiting for this machine's devices, which %s is using.", ahead.suffix[1:])
                 announced = True
-            keep_going()
+            raise_if_stopped()
             time.sleep(_POLL_SECONDS)
         yield
 

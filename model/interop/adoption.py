@@ -7,25 +7,25 @@ import torch
 from torch import Tensor
 
 from ...core.errors import BadInputError
-from ..training.learner import Learner
 from ..training.optimizer import roles_of
-from ..training.state import fill
+from ..training.state import load_state
+from ..training.trainer import Trainer
 from .foreign import Foreign
 from .hf_weights import counterparts, to_ours
 from .moments import Moments, named_moments
 
 
-def adopt(learner: Learner, foreign: Foreign) -> dict[str, Any]:
+def adopt(trainer: Trainer, foreign: Foreign) -> dict[str, Any]:
     """Returns the optimizer settings that the checkpoint was trained with."""
-    model, network = learner.config.model, learner.network
+    model, network = trainer.config.model, trainer.network
     roles = roles_of(network, model.vocab_size)
     if model.factory:
-        known = network.state_dict().keys() - learner.weights.keys()  # the second name of a tied weight
-        fill(learner.weights, ((name, tensor) for name, tensor in foreign.weights.items() if name not in known))
-        moments = named_moments(foreign.optimizer, {name: learner.weights[name].shape for name in roles}, roles)
+        known = network.state_dict().keys() - trainer.weights.keys()  # the second name of a tied weight
+        load_state(trainer.weights, ((name, tensor) for name, tensor in foreign.weights.items() if name not in known))
+        moments = named_moments(foreign.optimizer, {name: trainer.weights[name].shape for name in roles}, roles)
         by_our_name = {name: [each] for name, each in moments.items()}
     elif foreign.model:
-        fill(learner.weights, to_ours(foreign.weights, model, "the checkpoint"))
+        load_state(trainer.weights, to_ours(foreign.weights, model, "the checkpoint"))
         pairs = counterparts(model)
         shapes = {name: shape for theirs in pairs.values() for name, shape in theirs.items()}
         moments = named_moments(
@@ -36,9 +36,9 @@ def adopt(learner: Learner, foreign: Foreign) -> dict[str, Any]:
         raise BadInputError(
             "The checkpoint is of its author's own network.", "Name that network in the config, with model.factory."
         )
-    fill(learner.optimizer.state, _state(by_our_name))
+    load_state(trainer.optimizer.state, _state(by_our_name))
     if foreign.loss_scale:
-        learner.carried = learner.carried.replace(loss_scale=foreign.loss_scale)
+        trainer.step_state = trainer.step_state.replace(loss_scale=foreign.loss_scale)
     return _settings({roles[name]: parts[0].group for name, parts in by_our_name.items()})
 
 

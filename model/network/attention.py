@@ -23,12 +23,12 @@ class RMSNorm(nn.Module):
         return F.rms_norm(x.to(self.weight.dtype), self.weight.shape, self.weight, self.eps)
 
 
-class Rotation(NamedTuple):
+class RotaryEmbedding(NamedTuple):
     cos: Tensor  # [positions, 1, head width]
     sin: Tensor
 
     @classmethod
-    def at(cls, model: Model, positions: Tensor) -> "Rotation":
+    def at(cls, model: Model, positions: Tensor) -> "RotaryEmbedding":
         exponents = torch.arange(0, model.head_width, 2, device=positions.device).float() / model.head_width
         frequencies = 1.0 / model.rope_theta**exponents
         if scaling := model.rope_scaling:
@@ -73,31 +73,37 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(width, model.norm_eps) if model.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(width, model.norm_eps) if model.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, rotation: Rotation, visible: Tensor | None, cache: KVCache | None) -> Tensor:
-        """`visible` says which keys each query sees. None means all those up to itself."""
+    def forward(
+        self, x: Tensor, rotary: RotaryEmbedding, attention_mask: Tensor | None, cache: KVCache | None
+    ) -> Tensor:
+        """`attention_mask` says which keys each query sees. None means all those up to itself."""
         q, k, v = self.qkv(x).unflatten(-1, (sum(self.head_counts), -1)).split(self.head_counts, dim=2)
-        q, k = rotation.apply(self.q_norm(q)), rotation.apply(self.k_norm(k))
+        q, k = rotary.apply(self.q_norm(q)), rotary.apply(self.k_norm(k))
         q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (q, k, v))  # [rows, heads, positions, width]
         if cache is not None:
             k, v = cache.extend(k, v)
-        mixed = _attend(q, k, v, visible, self.softcap).transpose(1, 2).flatten(2)
+        mixed = _attend(q, k, v, attention_mask, self.softcap).transpose(1, 2).flatten(2)
         output: Tensor = self.out(mixed if self.gate is None else mixed * self.gate(x).sigmoid())
         return output
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, softcap: float | None) -> Tensor:
-    causal = visible is None and q.shape[2] > 1
+def _attend(q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, softcap: float | None) -> Tensor:
+    causal = attention_mask is None and q.shape[2] > 1
     if causal and not softcap and q.is_cpu and q.shape[2] <= _LONGEST_IN_STRIPES:
         return _attend_in_stripes(q, k, v)
     # On a GPU only the flash kernel shares key heads. The others would fall back to quadratic memory.
-    if softcap or (not q.is_cpu and (visible is not None or q.dtype != torch.bfloat16)):
+    if softcap or (not q.is_cpu and (attention_mask is not None or q.dtype != torch.bfloat16)):
         k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], dim=1) for part in (k, v))
     if not softcap:
-        return F.scaled_dot_product_attention(q, k, v, visible, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
+        return F.scaled_dot_product_attention(
+            q, k, v, attention_mask, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
+        )
     scores = softcap * torch.tanh((q @ k.mT).float() / (softcap * math.sqrt(q.shape[3])))
     if causal:
-        visible = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).tril()
-    return (scores if visible is None else scores.masked_fill(~visible, -math.inf)).softmax(-1).to(v.dtype) @ v
+        attention_mask = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).tril()
+    return (scores if attention_mask is None else scores.masked_fill(~attention_mask, -math.inf)).softmax(-1).to(
+        v.dtype
+    ) @ v
 
 
 def _attend_in_stripes(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...core.config import Model
-from .attention import Attention, KVCache, RMSNorm, Rotation
+from .attention import Attention, KVCache, RMSNorm, RotaryEmbedding
 from .loss import capped, summed_loss
 
 
@@ -38,9 +38,14 @@ class Block(nn.Module):
         self.ffn = FeedForward(model)
 
     def forward(
-        self, x: Tensor, rotation: Rotation, visible: Tensor | None, cache: KVCache | None, dropout: Tensor | None
+        self,
+        x: Tensor,
+        rotary: RotaryEmbedding,
+        attention_mask: Tensor | None,
+        cache: KVCache | None,
+        dropout: Tensor | None,
     ) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), rotation, visible, cache)
+        x = x + self.attention(self.attention_norm(x), rotary, attention_mask, cache)
         output: Tensor = x + self.ffn(self.ffn_norm(x), dropout)
         return output
 
@@ -96,11 +101,13 @@ class Transformer(nn.Module):
         With `caches`, `ids` is a whole prompt or the one token after it, and only the last logits are made.
         """
         first = caches[0].length if caches else 0
-        rotation = Rotation.at(self.model, torch.arange(first, first + ids.shape[1], device=ids.device))
-        visible = None if documents is None else (documents[:, None, :, None] == documents[:, None, None]).tril()
+        rotary = RotaryEmbedding.at(self.model, torch.arange(first, first + ids.shape[1], device=ids.device))
+        attention_mask = None if documents is None else (documents[:, None, :, None] == documents[:, None, None]).tril()
         x, head = (self.embedding(ids), self.head.weight) if self.head else _Tied.apply(self.embedding.weight, ids)
         for index, block in enumerate(self.blocks):
-            x = block(x, rotation, visible, caches[index] if caches else None, self._dropout if self.training else None)
+            x = block(
+                x, rotary, attention_mask, caches[index] if caches else None, self._dropout if self.training else None
+            )
         x = self.norm(x[:, -1:] if caches else x)
         if targets is None:
             return capped(F.linear(x, head), self.model.logit_softcap)

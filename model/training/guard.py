@@ -15,7 +15,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 def will_skip(state: StepState, train: Train, loss: Tensor, grad_norm: Tensor) -> Tensor:
-    """Whether `judge` will give a reason. The device works this out itself, so that it need not wait for the host."""
+    """Whether `check_step` will give a reason. The device works this out itself, so that it need not wait for the host."""
     loss_is_fine, norm_is_fine = (
         value.isfinite() & (value <= _limit(recent, train.spike_sigmas))
         for value, recent in ((loss, state.loss), (grad_norm, state.grad_norm))
@@ -23,7 +23,7 @@ def will_skip(state: StepState, train: Train, loss: Tensor, grad_norm: Tensor) -
     return ~(loss_is_fine & norm_is_fine)
 
 
-def judge(
+def check_step(
     state: StepState, train: Train, loss: float, grad_norm: float, *, scaled: bool
 ) -> tuple[StepState, str | None]:
     """The next state, and the reason to skip this step if there is one. `scaled` is true under fp16."""

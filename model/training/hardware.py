@@ -18,8 +18,8 @@ from ...core.config import Config, Hardware
 from ...core.errors import BadInputError
 from ...core.records import Machine, Precision
 from .cost import activation_bytes_per_token, flops_per_token, state_bytes
+from .distributed import Distributed
 from .runtime import xla
-from .team import Team
 
 log = logging.getLogger(__name__)
 
@@ -51,11 +51,13 @@ def _has_tpu() -> bool:
     return bool(importlib.util.find_spec("torch_xla")) and xla().runtime.device_type() == "TPU"
 
 
-def detect(config: Config, previous: Machine | None = None, team: Team | None = None, total_steps: int = 0) -> Machine:
+def detect(
+    config: Config, previous: Machine | None = None, distributed: Distributed | None = None, total_steps: int = 0
+) -> Machine:
     """On the hardware of `previous`, `auto` chooses what it chose then, which keeps a resume bitwise."""
-    hardware, team, seq_len = config.hardware, team or Team(), max(config.train.seq_lens)
+    hardware, distributed, seq_len = config.hardware, distributed or Distributed(), max(config.train.seq_lens)
     device = choose_device(hardware)
-    if team.size > 1 and device not in ("cpu", "cuda"):
+    if distributed.size > 1 and device not in ("cpu", "cuda"):
         raise BadInputError(f"Several processes cannot train on {device}.", "Set hardware.processes to 1.")
     name = _device_name(device)
     precision = _native_precision(config, device) if hardware.precision == "auto" else hardware.precision
@@ -66,9 +68,9 @@ def detect(config: Config, previous: Machine | None = None, team: Team | None = 
     machine = Machine(
         device=device,
         device_name=name,
-        processes=team.size,
-        parallel=_parallel(config, device, team),
-        threads=max(1, _DEFAULT_THREADS // team.local_size) if hardware.threads == "auto" else hardware.threads,
+        processes=distributed.size,
+        parallel=_parallel(config, device, distributed),
+        threads=max(1, _DEFAULT_THREADS // distributed.local_size) if hardware.threads == "auto" else hardware.threads,
         precision=precision,
         micro_batch_rows=1,
         seq_len=seq_len,
@@ -105,8 +107,8 @@ def _gpu_bytes() -> int:
     return int(torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory)
 
 
-def _parallel(config: Config, device: str, team: Team) -> Literal["ddp", "fsdp"] | None:
-    if team.size == 1:
+def _parallel(config: Config, device: str, distributed: Distributed) -> Literal["ddp", "fsdp"] | None:
+    if distributed.size == 1:
         return None
     if config.hardware.parallel != "auto":
         return config.hardware.parallel

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from .team import local, own_rows, whole
+from .distributed import local, own_rows, whole
 
 # Keller Jordan's quintic, which pushes every singular value close to 1 in five rounds.
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)

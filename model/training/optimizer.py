@@ -10,8 +10,8 @@ from torch.optim.adamw import adamw
 from ...core.config import Config
 from ...core.config.recipe import Role
 from ..network.transformer import Transformer
+from .distributed import local
 from .muon import Muon
-from .team import local
 
 
 class _Rule(NamedTuple):
@@ -77,10 +77,10 @@ class Optimizer:
                 self.state[f"{name}.step"] = torch.zeros((), device=weight.device)
 
     @torch.no_grad()
-    def step(self, rate_factor: float, divisor: Tensor, skip: Tensor) -> None:
+    def step(self, lr_multiplier: float, divisor: Tensor, skip: Tensor) -> None:
         """Divides the gradients by `divisor` and applies them. If `skip` is true, nothing changes."""
         for rule, weights in self._rules.items():
-            lr = rule.lr * rate_factor
+            lr = rule.lr * lr_multiplier
             if rule in self._muons:
                 self._muons[rule].step(lr, self._settings.momentum, rule.weight_decay, divisor, skip)
             elif skip.device.type in ("cpu", "cuda"):

@@ -20,7 +20,7 @@ def read_clock(clock: Clock | None, step: int, total_steps: int) -> tuple[float,
     return clock.done + (clock.total - clock.done) * share, clock.total
 
 
-def rate_factor(schedule: Schedule, step: int, total_steps: int, timeline: Timeline = UNAMENDED) -> float:
+def lr_multiplier(schedule: Schedule, step: int, total_steps: int, timeline: Timeline = UNAMENDED) -> float:
     """The learning rate, as a share of the peak."""
     factor = _scheduled(schedule, *read_clock(timeline.rate, step - 1, total_steps))
     if (rewarmup := timeline.rewarmup) and 0 < (since := step - rewarmup.after_step) < rewarmup.steps:

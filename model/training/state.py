@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from ...core.errors import BadInputError, DivergedError
-from .scorer import Array
-from .team import local, own_rows, whole
+from .distributed import local, own_rows, whole
+from .language_model import Array
 
 _REMEDY = "Use the settings, or the source, of the network that it was saved from."
 
 
-def arrays_of(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Array]]:
+def state_arrays(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Array]]:
     """On the CPU these are views, and from a device one tensor is copied at a time."""
     for name, live in tensors.items():
         tensor = whole(live.detach()).cpu().contiguous()
@@ -22,7 +22,7 @@ def arrays_of(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Array]]:
 
 
 @torch.no_grad()
-def fill(tensors: Mapping[str, Tensor], arrays: Iterable[tuple[str, Array | Tensor]]) -> None:
+def load_state(tensors: Mapping[str, Tensor], arrays: Iterable[tuple[str, Array | Tensor]]) -> None:
     unfilled = dict(tensors)
     for name, array in arrays:
         if name not in unfilled:

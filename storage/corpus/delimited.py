@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ...core.config import Reading
 from ...core.errors import BadInputError
-from .documents import MAX_RECORD_CHARACTERS, Tally
+from .documents import MAX_RECORD_CHARACTERS, SkipCounter
 from .fields import Layout, find_layout, no_text_field
 from .streams import TextStream
 
@@ -27,12 +27,12 @@ class _Table(NamedTuple):
     """A space follows each delimiter, as in `id, text`."""
 
 
-def read_csv(stream: TextStream, reading: Reading, tally: Tally) -> Iterator[tuple[Layout, int, Any]]:
+def read_csv(stream: TextStream, reading: Reading, counter: SkipCounter) -> Iterator[tuple[Layout, int, Any]]:
     csv.field_size_limit(MAX_RECORD_CHARACTERS)  # the default stops at 131,072 characters
-    table = (_without_header if reading.text_column else _find_header)(stream.head, reading, tally.url)
+    table = (_without_header if reading.text_column else _find_header)(stream.head, reading, counter.url)
     above = [stream.readline(MAX_RECORD_CHARACTERS) for _ in range(table.first_line - 1)]
     if titles := sum(bool(line.strip()) for line in above[:-1]):
-        tally.skipped["lines above a header"] += titles
+        counter.skipped["lines above a header"] += titles
     rows = _rows(iter(lambda: stream.readline(MAX_RECORD_CHARACTERS + 1), ""), table.delimiter, reading, table)
     names = table.names
     width = max(index for index, name in enumerate(names) if name) + 1
@@ -42,19 +42,19 @@ def read_csv(stream: TextStream, reading: Reading, tally: Tally) -> Iterator[tup
             row = next(rows, None)
         except csv.Error as error:
             if "limit" in str(error):
-                raise tally.too_long(number) from None
+                raise counter.too_long(number) from None
             problem = "a quote is not closed, or not doubled inside its cell"
             # Skipping could lose any number of good rows that the open quote has swallowed.
-            if not tally.skip_bad_records or stream.line > number + 1:
-                raise BadInputError(f"{tally.place(number)}: {problem}.", f"Correct it. {_QUOTES}") from None
-            tally.bad_record(number, problem)
+            if not counter.skip_bad_records or stream.line > number + 1:
+                raise BadInputError(f"{counter.place(number)}: {problem}.", f"Correct it. {_QUOTES}") from None
+            counter.bad_record(number, problem)
             continue
         if row is None:
             return
         if [cell.strip().lstrip("\ufeff") for cell in row] == names:
-            tally.skipped["repeated headers"] += 1
+            counter.skipped["repeated headers"] += 1
         elif any(cell.strip() for cell in row[len(names) :]) or ("".join(row).strip() and len(row) < width):
-            tally.bad_record(number, f"the row has {len(row)} cells, and the table {width} columns")
+            counter.bad_record(number, f"the row has {len(row)} cells, and the table {width} columns")
         elif row:
             yield table.layout, number, dict(itertools.zip_longest(names, row[: len(names)]))
 

@@ -48,14 +48,14 @@ class BadRecordError(ValueError):
 
 
 @dataclass
-class Tally:
+class SkipCounter:
     """Counts what a file's reader leaves out, and decides whether a bad record stops it."""
 
     url: str
     skip_bad_records: bool
     unit: str = "line"
     count_before: Callable[[], int] = lambda: 0
-    """The lines or rows before the portion that is being read. Only an error is worth counting them for."""
+    """The lines or rows before the range that is being read. Only an error is worth counting them for."""
     skipped: Counter[str] = field(default_factory=Counter)
 
     def place(self, number: int) -> str:
@@ -85,7 +85,7 @@ def has_surrogate(text: str) -> bool:
     return False
 
 
-def passages(pieces: Iterable[str], tally: Tally) -> Iterator[Passage]:
+def passages(pieces: Iterable[str], counter: SkipCounter) -> Iterator[Passage]:
     """One document's text, cut at places that don't depend on the pieces it arrived in."""
     rest, started = "", False
     for piece in pieces:
@@ -103,4 +103,4 @@ def passages(pieces: Iterable[str], tally: Tally) -> Iterator[Passage]:
     if started or (rest and not rest.isspace()):
         yield Passage(rest, ends_document=True, starts_document=not started)
     else:
-        tally.skipped["empty texts"] += 1
+        counter.skipped["empty texts"] += 1

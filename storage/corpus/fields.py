@@ -11,7 +11,7 @@ from .documents import (
     BadRecordError,
     Conversation,
     Passage,
-    Tally,
+    SkipCounter,
     Turn,
     has_surrogate,
     passages,
@@ -57,9 +57,9 @@ def no_text_field(place: str, names: Sequence[str], text_field: str | None, reme
     )
 
 
-def documents_in(record: Any, layout: Layout, number: int, tally: Tally) -> Iterator[Passage | Conversation]:
+def documents_in(record: Any, layout: Layout, number: int, counter: SkipCounter) -> Iterator[Passage | Conversation]:
     try:
-        content = record or "" if isinstance(record, str | None) else _content(record, layout, tally)
+        content = record or "" if isinstance(record, str | None) else _content(record, layout, counter)
         texts = [content] if isinstance(content, str) else [text for turn in content for text in turn]
         limit = MAX_RECORD_CHARACTERS if isinstance(content, str) else MAX_CONVERSATION_CHARACTERS
         if sum(map(len, texts)) > limit:
@@ -67,17 +67,17 @@ def documents_in(record: Any, layout: Layout, number: int, tally: Tally) -> Iter
         if any(map(has_surrogate, texts)):
             raise BadRecordError(f"{NOT_UTF8}, or it holds half of a surrogate pair")
     except BadRecordError as error:
-        tally.bad_record(number, error)
+        counter.bad_record(number, error)
         return
     if isinstance(content, str):
-        yield from passages(texts, tally)
+        yield from passages(texts, counter)
     elif any(turn.role == "assistant" and turn.content.strip() for turn in content):
         yield Conversation(content, number)
     else:
-        tally.skipped["conversations without an assistant's text"] += 1
+        counter.skipped["conversations without an assistant's text"] += 1
 
 
-def _content(record: Any, layout: Layout, tally: Tally) -> str | tuple[Turn, ...]:
+def _content(record: Any, layout: Layout, counter: SkipCounter) -> str | tuple[Turn, ...]:
     if layout.shape == "instruction":
         asked = (_text(_field(record, "instruction")), _text(_field(record, "input", required=False)))
         turns = [Turn("user", "\n\n".join(filter(None, asked))), Turn("assistant", _text(_field(record, "output")))]
@@ -89,17 +89,17 @@ def _content(record: Any, layout: Layout, tally: Tally) -> str | tuple[Turn, ...
             if isinstance(value, str) and layout.fields[0].lower() in _CHAT_NAMES and value.startswith("[{"):
                 raise BadRecordError(f"{layout.fields[0]!r} is a string, and not a list of turns")
             return _text(value)
-        turns = [_turn(turn, tally) for turn in value]
+        turns = [_turn(turn, counter) for turn in value]
     if turns and turns[0].role != "system" and (system := _text(_field(record, "system", required=False))):
         turns.insert(0, Turn("system", system))
     return tuple(turns)
 
 
-def _turn(turn: Any, tally: Tally) -> Turn:
+def _turn(turn: Any, counter: SkipCounter) -> Turn:
     role_key, content_key = ("from", "value") if isinstance(turn, dict) and turn.get("from") else ("role", "content")
     role = _text(_field(turn, role_key)).lower()
     if calls_tools := bool(turn.get("tool_calls")):
-        tally.skipped["tool calls"] += 1
+        counter.skipped["tool calls"] += 1
     content = _field(turn, content_key, required=not calls_tools)
     if isinstance(content, list):
         if any(isinstance(part, dict) and part.get("text") is None for part in content):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...core.errors import BadInputError
-from .documents import MAX_RECORD_CHARACTERS, Tally
+from .documents import MAX_RECORD_CHARACTERS, SkipCounter
 from .streams import TextStream
 
 _READ_CHARACTERS = 1 << 20
@@ -21,32 +21,32 @@ def is_json_lines(head: str) -> bool:
     return not is_array and not re.match(r"\s*\{\s*\n", head)
 
 
-def read_json(stream: TextStream, tally: Tally) -> Iterator[tuple[int, Any]]:
+def read_json(stream: TextStream, counter: SkipCounter) -> Iterator[tuple[int, Any]]:
     """Records, each with its line."""
-    return _read_lines(stream, tally) if is_json_lines(stream.head) else _read_values(stream, tally)
+    return _read_lines(stream, counter) if is_json_lines(stream.head) else _read_values(stream, counter)
 
 
-def _read_lines(stream: TextStream, tally: Tally) -> Iterator[tuple[int, Any]]:
+def _read_lines(stream: TextStream, counter: SkipCounter) -> Iterator[tuple[int, Any]]:
     while True:
         number = stream.line
         if not (line := stream.readline(MAX_RECORD_CHARACTERS + 1)):
             return
         if len(line) > MAX_RECORD_CHARACTERS:
-            if not tally.skip_bad_records:
-                raise tally.too_long(number)
+            if not counter.skip_bad_records:
+                raise counter.too_long(number)
             while line and not line.endswith("\n"):
                 line = stream.readline(_READ_CHARACTERS)
-            tally.bad_record(number, "too long")
+            counter.bad_record(number, "too long")
         elif line := line.lstrip("\ufeff").strip():
             try:
                 record = _DECODER.decode(line)
             except (ValueError, RecursionError) as error:
-                tally.bad_record(number, f"this is not valid JSON ({_problem(error)})")
+                counter.bad_record(number, f"this is not valid JSON ({_problem(error)})")
             else:
                 yield number, record
 
 
-def _read_values(stream: TextStream, tally: Tally) -> Iterator[tuple[int, Any]]:
+def _read_values(stream: TextStream, counter: SkipCounter) -> Iterator[tuple[int, Any]]:
     """The items of one array, or objects that each span several lines."""
     text, at, line = "", 0, 1
     started = in_array = False
@@ -68,15 +68,15 @@ def _read_values(stream: TextStream, tally: Tally) -> Iterator[tuple[int, Any]]:
                 line, at = line + text.count("\n", at, end), end
                 continue
         if len(text) - at > MAX_RECORD_CHARACTERS and _may_go_on(failure, text):
-            raise tally.too_long(line)
+            raise counter.too_long(line)
         wanted = at == len(text) or _may_go_on(failure, text)
         if wanted and (more := stream.read(max(_READ_CHARACTERS, len(text) - at))):
             text, at = text[at:] + more, 0
         elif at < len(text):
             line += text.count("\n", at, getattr(failure, "pos", at))
-            raise _broken(tally.place(line), _problem(failure))
+            raise _broken(counter.place(line), _problem(failure))
         elif in_array:
-            raise _broken(tally.place(line), "the file ends before its array does")
+            raise _broken(counter.place(line), "the file ends before its array does")
         else:
             return
 

@@ -4,32 +4,32 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from .documents import NOT_UTF8, Passage, Tally, has_surrogate, passages
+from .documents import NOT_UTF8, Passage, SkipCounter, has_surrogate, passages
 from .streams import TextStream
 
 _READ_CHARACTERS = 1 << 20
 
 
-def read_text(stream: TextStream, separator: str | None, tally: Tally) -> Iterator[Passage]:
-    pieces = _valid_pieces(stream, tally)
+def read_text(stream: TextStream, separator: str | None, counter: SkipCounter) -> Iterator[Passage]:
+    pieces = _valid_pieces(stream, counter)
     if separator is None:
-        yield from passages(pieces, tally)
+        yield from passages(pieces, counter)
         return
     for _, group in itertools.groupby(_split(pieces, separator), key=lambda numbered: numbered[0]):
-        yield from passages((text for _, text in group), tally)
+        yield from passages((text for _, text in group), counter)
 
 
-def with_open_ends(portion: Iterator[Passage], *, at_start: bool, at_end: bool) -> Iterator[Passage]:
-    """A file is cut into portions in the middle of a document."""
-    if held := next(portion, None):
+def with_open_ends(file_range: Iterator[Passage], *, at_start: bool, at_end: bool) -> Iterator[Passage]:
+    """A file is cut into ranges in the middle of a document."""
+    if held := next(file_range, None):
         held = held._replace(starts_document=not at_start)
-        for passage in portion:
+        for passage in file_range:
             yield held
             held = passage
         yield held._replace(ends_document=not at_end)
 
 
-def _valid_pieces(stream: TextStream, tally: Tally) -> Iterator[str]:
+def _valid_pieces(stream: TextStream, counter: SkipCounter) -> Iterator[str]:
     """In plain text, the record that can be bad is a line."""
     while True:
         first_line = stream.line
@@ -39,7 +39,7 @@ def _valid_pieces(stream: TextStream, tally: Tally) -> Iterator[str]:
             kept = []
             for number, line in enumerate(re.split("(?<=\n)", piece), first_line):
                 if has_surrogate(line):
-                    tally.bad_record(number, NOT_UTF8)
+                    counter.bad_record(number, NOT_UTF8)
                 else:
                     kept.append(line)
             piece = "".join(kept)

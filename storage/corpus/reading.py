@@ -5,12 +5,12 @@ from typing import Any
 
 from ...core.errors import BadInputError
 from .delimited import read_csv
-from .documents import Conversation, Passage, Tally
+from .documents import Conversation, Passage, SkipCounter
 from .fields import Layout, documents_in, find_layout, no_text_field
 from .files import CorpusFile, Files
 from .json_records import read_json
 from .plain import read_text, with_open_ends
-from .portions import WHOLE, Portion
+from .ranges import WHOLE, FileRange
 from .streams import TextStream, lines_before, open_text
 from .tables import Row, read_arrow, read_parquet
 from .token_files import ForeignTokens, read_token_file
@@ -18,42 +18,44 @@ from .token_files import ForeignTokens, read_token_file
 Item = Passage | Conversation | ForeignTokens
 
 
-def tally_for(file: CorpusFile, portion: Portion = WHOLE) -> Tally:
+def skip_counter_for(file: CorpusFile, file_range: FileRange = WHOLE) -> SkipCounter:
     url = file.blob.url
     if file.reading.format in ("parquet", "arrow"):
-        return Tally(url, file.skips_bad_records, "row")
-    return Tally(url, file.skips_bad_records, "line", lambda: lines_before(url, portion.start) if portion.start else 0)
+        return SkipCounter(url, file.skips_bad_records, "row")
+    return SkipCounter(
+        url, file.skips_bad_records, "line", lambda: lines_before(url, file_range.start) if file_range.start else 0
+    )
 
 
-def read_file(file: CorpusFile, tally: Tally, portion: Portion = WHOLE) -> Iterator[Item]:
+def read_file(file: CorpusFile, counter: SkipCounter, file_range: FileRange = WHOLE) -> Iterator[Item]:
     url, reading = file.blob.url, file.reading
     if file.holds_tokens:
-        yield from read_token_file(file, *portion)
+        yield from read_token_file(file, *file_range)
     elif reading.format == "parquet":
-        yield from _documents(read_parquet(url, reading.text_field, *portion), tally)
+        yield from _documents(read_parquet(url, reading.text_field, *file_range), counter)
     elif reading.format == "arrow":
-        yield from _documents(read_arrow(url, reading.text_field), tally)
+        yield from _documents(read_arrow(url, reading.text_field), counter)
     else:
-        with open_text(url, reading.encoding, *portion) as stream:
+        with open_text(url, reading.encoding, *file_range) as stream:
             if reading.format == "text" or not stream.head:
-                text = read_text(stream, reading.separator, tally)
-                yield from with_open_ends(text, at_start=portion.start > 0, at_end=portion.stop is not None)
+                text = read_text(stream, reading.separator, counter)
+                yield from with_open_ends(text, at_start=file_range.start > 0, at_end=file_range.stop is not None)
             elif reading.format in ("csv", "tsv"):
-                yield from _documents(read_csv(stream, reading, tally), tally)
+                yield from _documents(read_csv(stream, reading, counter), counter)
             else:
-                layout = _opening_layout(file) if portion.start else None
-                yield from _documents(_json_rows(stream, layout, reading.text_field, tally), tally)
+                layout = _opening_layout(file) if file_range.start else None
+                yield from _documents(_json_rows(stream, layout, reading.text_field, counter), counter)
 
 
-def _documents(rows: Iterator[Row], tally: Tally) -> Iterator[Item]:
+def _documents(rows: Iterator[Row], counter: SkipCounter) -> Iterator[Item]:
     for layout, number, record in rows:
-        yield from documents_in(record, layout, number, tally)
+        yield from documents_in(record, layout, number, counter)
 
 
 def _opening_layout(file: CorpusFile) -> Layout | None:
-    """So that a later portion is read as it would be in one go."""
+    """So that a later range is read as it would be in one go."""
     with open_text(file.blob.url, file.reading.encoding) as stream:
-        for _, record in read_json(stream, tally_for(file)):
+        for _, record in read_json(stream, skip_counter_for(file)):
             if not isinstance(record, dict) or (layout := _layout_of(record, file.reading.text_field)):
                 return layout if isinstance(record, dict) else None
     return None
@@ -64,13 +66,15 @@ def _layout_of(record: dict[str, Any], text_field: str | None) -> Layout | None:
     return find_layout(list(record), text_field, strings)
 
 
-def _json_rows(stream: TextStream, layout: Layout | None, text_field: str | None, tally: Tally) -> Iterator[Row]:
+def _json_rows(
+    stream: TextStream, layout: Layout | None, text_field: str | None, counter: SkipCounter
+) -> Iterator[Row]:
     """The first object settles the layout, unless it is a bad record that may be skipped."""
     failure = None
-    for number, record in read_json(stream, tally):
+    for number, record in read_json(stream, counter):
         if layout is None and isinstance(record, dict) and not (layout := _layout_of(record, text_field)):
-            failure = failure or no_text_field(tally.place(number), list(record), text_field)
-            if not tally.skip_bad_records:
+            failure = failure or no_text_field(counter.place(number), list(record), text_field)
+            if not counter.skip_bad_records:
                 raise failure
         yield layout or Layout("named", (text_field or "text",)), number, record
     if failure and layout is None:
@@ -79,5 +83,5 @@ def _json_rows(stream: TextStream, layout: Layout | None, text_field: str | None
 
 def require_documents(part: Files, name: str) -> None:
     """Reads as far as the first document, so that an empty or unreadable source is refused at once."""
-    if not any(next(read_file(file, tally_for(file)), None) for file in part):
+    if not any(next(read_file(file, skip_counter_for(file)), None) for file in part):
         raise BadInputError(f"{name} holds no text: every document is empty.", "Point it at files with text in them.")

@@ -191,9 +191,9 @@ def open_text(url: str, declared: str | None, start: int = 0, stop: int | None =
     with open_bytes(url) as file:
         encoding = text_encoding(head := file.read(HEAD_BYTES), declared) or "utf-8-sig"
         file.seek(start)
-        portion = file if stop is None else io.BufferedReader(_Limited(file, stop - start), 1 << 16)
+        file_range = file if stop is None else io.BufferedReader(_Limited(file, stop - start), 1 << 16)
         stream = TextStream(
-            io.TextIOWrapper(portion, encoding, errors="surrogateescape"),
+            io.TextIOWrapper(file_range, encoding, errors="surrogateescape"),
             head.decode(encoding, "ignore").replace("\r\n", "\n").replace("\r", "\n"),
         )
         try:

@@ -130,7 +130,7 @@ def _npy_layout(url: str, file: IO[bytes]) -> TokenLayout:
     return TokenLayout(dtype, file.tell(), int(np.prod(shape)))
 
 
-@lru_cache(maxsize=1)  # every portion of a file needs it
+@lru_cache(maxsize=1)  # every range of a file needs it
 def _megatron_layout(index: Blob) -> TokenLayout:
     with open_raw(index.url) as file:
         try:

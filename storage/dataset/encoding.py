@@ -8,7 +8,7 @@ from typing import TypeVar, cast
 import numpy as np
 
 from ...core.errors import BadInputError
-from ..corpus.documents import BadRecordError, Conversation, Passage, Tally
+from ..corpus.documents import BadRecordError, Conversation, Passage, SkipCounter
 from ..corpus.reading import Item
 from ..corpus.token_files import ForeignTokens
 from ..tokenizer import chat
@@ -42,29 +42,29 @@ def in_batches(items: Iterable[Kind], size: int) -> Iterator[list[Kind]]:
         yield batch
 
 
-def encode(items: Iterable[Item], tokenizer: Tokenizer | None, tally: Tally) -> Iterator[Tokens]:
+def encode(items: Iterable[Item], tokenizer: Tokenizer | None, counter: SkipCounter) -> Iterator[Tokens]:
     for batch in in_batches(items, _BATCH_CHARACTERS):
-        yield from encode_groups([(batch, tally)], tokenizer)
+        yield from encode_groups([(batch, counter)], tokenizer)
 
 
-def encode_groups(groups: Sequence[tuple[list[Item], Tally]], tokenizer: Tokenizer | None) -> list[Tokens]:
+def encode_groups(groups: Sequence[tuple[list[Item], SkipCounter]], tokenizer: Tokenizer | None) -> list[Tokens]:
     """The tokens of each group of items. Each document ends with the end-of-text token.
 
     Text is encoded across the groups, so that small files too keep every core busy.
     """
     encoded = _passage_ids((item for items, _ in groups for item in items if isinstance(item, Passage)), tokenizer)
 
-    def tokens_of(items: list[Item], tally: Tally) -> Iterator[Tokens]:
+    def tokens_of(items: list[Item], counter: SkipCounter) -> Iterator[Tokens]:
         for kind, some in itertools.groupby(items, type):
             if kind is ForeignTokens:
-                yield from (_checked(cast(ForeignTokens, run), tokenizer, tally.url) for run in some)
+                yield from (_checked(cast(ForeignTokens, run), tokenizer, counter.url) for run in some)
             elif tokenizer is None:
                 raise BadInputError(
-                    f"{tally.url} holds text, and this run has no tokenizer.",
+                    f"{counter.url} holds text, and this run has no tokenizer.",
                     "Set `tokenizer` to the one that made its files of tokens.",
                 )
             elif kind is Conversation:
-                yield from _conversations(cast(Iterator[Conversation], some), tokenizer, tally)
+                yield from _conversations(cast(Iterator[Conversation], some), tokenizer, counter)
             else:
                 yield _joined([(cast(Passage, passage), next(encoded)) for passage in some], tokenizer.end_of_text)
 
@@ -92,14 +92,16 @@ def _joined(encoded: list[tuple[Passage, Ids]], end_of_text: int) -> Tokens:
     return Tokens(np.concatenate(parts), ends, np.ones(length, bool))
 
 
-def _conversations(conversations: Iterator[Conversation], tokenizer: Tokenizer, tally: Tally) -> Iterator[Tokens]:
+def _conversations(
+    conversations: Iterator[Conversation], tokenizer: Tokenizer, counter: SkipCounter
+) -> Iterator[Tokens]:
     for batch in in_batches(conversations, _BATCH_CHARACTERS):
         rendered = []
         for conversation in batch:
             try:
                 rendered.append(chat.render(tokenizer, conversation.turns))
             except BadRecordError as error:
-                tally.bad_record(conversation.number, error)
+                counter.bad_record(conversation.number, error)
         for ids, targets in chat.encode(tokenizer, rendered):
             yield Tokens(ids, np.arange(len(ids)) == len(ids) - 1, targets)
 

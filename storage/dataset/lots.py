@@ -10,7 +10,7 @@ import numpy as np
 from ...core.config import Data
 from ..corpus.files import Files, keys_of, some_names, without
 from ..corpus.inventory import Corpus, StandIn
-from ..corpus.reading import read_file, tally_for
+from ..corpus.reading import read_file, skip_counter_for
 from ..store import Store, StoredFile, urls
 from ..tokenizer.tokenizer import Tokenizer
 from .encoding import encode
@@ -95,7 +95,7 @@ def _goes_on_in(packed: Files, files: Files, data: Data) -> bool:
 
 
 def hold_same_documents(
-    data: Store, tokenizer_file: StoredFile | None, keep_going: Callable[[], None], files: Files, packed: Files
+    data: Store, tokenizer_file: StoredFile | None, raise_if_stopped: Callable[[], None], files: Files, packed: Files
 ) -> bool:
     """Whether `files` give the tokens of `packed`, in any order. It stops at the first document that is new."""
     tokenizer = Tokenizer.fetch(data, tokenizer_file) if tokenizer_file else None
@@ -110,13 +110,13 @@ def hold_same_documents(
     def hashes(runs: Iterable[Tokens]) -> Iterator[int]:
         for number, (_, _, digest) in enumerate(documents_in(runs)):
             if number % 1000 == 0:
-                keep_going()
+                raise_if_stopped()
             yield digest % (1 << 64)
 
     stored = np.sort(array("Q", hashes(pieces.tokens([span for some in spans for span in some or ()]))))
     found = array("Q")
     for file in files:
-        for digest in hashes(encode(read_file(file, tally := tally_for(file)), tokenizer, tally)):
+        for digest in hashes(encode(read_file(file, counter := skip_counter_for(file)), tokenizer, counter)):
             if (place := stored.searchsorted(np.uint64(digest))) == len(stored) or int(stored[place]) != digest:
                 return False
             found.append(digest)

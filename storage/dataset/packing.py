@@ -14,7 +14,7 @@ from ..tokenizer.tokenizer import Tokenizer
 from .manifest import EARLIER_SPLIT, Dataset
 from .pieces import Pieces, StoredSpan, count_skipped
 from .shards import SHARD_FOLDER, Stream, StreamWriter
-from .split import divide, take_census
+from .split import divide, split_stats_of
 from .tokens import Tokens, dtype_for, regrouped
 from .words import WordCounter
 
@@ -54,7 +54,7 @@ def pack(
             yield run
             on_progress(done := min(done + len(run), total), total)
 
-    skipped, censuses = count_skipped(spans), []
+    skipped, split_stats = count_skipped(spans), []
 
     def pack_part(number: int) -> tuple[int, Stream, Stream]:
         words = None if any(file.holds_tokens for file in sources[number]) else counter
@@ -63,14 +63,14 @@ def pack(
         for lot in parts[number]:
             if lot is not parts[number][0]:
                 train.mark_prefix()
-            censuses.append(census := take_census(partial(runs, lot.spans), lot.held_out or validation_share))
-            content += census.content
-            for kept, held_out in divide(runs(lot.spans), census.held_out):
+            split_stats.append(stats := split_stats_of(partial(runs, lot.spans), lot.held_out or validation_share))
+            content += stats.content
+            for kept, held_out in divide(runs(lot.spans), stats.held_out):
                 train.add(kept)
                 if not lot.held_out:
                     validation.add(held_out)
-            if lot.held_out and len(census.held_out):
-                skipped[EARLIER_SPLIT] += len(census.held_out) // 2
+            if lot.held_out and len(stats.held_out):
+                skipped[EARLIER_SPLIT] += len(stats.held_out) // 2
         return content % (1 << 256), train.finish(), validation.finish()
 
     # With validation sources the share is 0, and they are the parts after those for training.
@@ -83,7 +83,7 @@ def pack(
         validation=kept[len(corpus.train) :] or held_out,
         validation_share=validation_share,
         contents=tuple(f"{content:064x}" for content in contents),
-        documents=sum(census.documents for census in censuses),
+        documents=sum(stats.documents for stats in split_stats),
         skipped=skipped,
     )
 

@@ -1,6 +1,6 @@
 """Tokenized text in the store.
 
-Each portion of a file is cut into spans, by its own content alone. A piece holds one large span or many small ones,
+Each range of a file is cut into spans, by its own content alone. A piece holds one large span or many small ones,
 and is published as soon as it is full, so a kill loses little and a new file costs only its own spans.
 """
 
@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from ...core.errors import DamagedError
 from ...core.records import Record
-from ..corpus import portions
+from ..corpus import ranges
 from ..corpus.documents import BAD_RECORDS
 from ..corpus.files import CorpusFile
-from ..corpus.portions import Portion
+from ..corpus.ranges import FileRange
 from ..store import Store, StoredFile, digest_of
 from ..store.transfers import overlapped
 from .tokens import Tokens, dtype_for
@@ -30,10 +30,11 @@ _HELD_PIECES = 16
 class Span:
     file: str
     """The `tokens_key` of a CorpusFile."""
-    portion: Portion
+    portion: FileRange
+    """This name is stored."""
     number: int
     last: bool
-    """In its portion."""
+    """In its range."""
     tokens: int
     skipped: dict[str, int]
 
@@ -59,7 +60,7 @@ class Pieces:
     def __init__(self, data: Store, tokenizer_sha256: str | None) -> None:
         self._data = data
         # Spans that were cut to other sizes would not join up.
-        self.folder = f"pieces/{digest_of([tokenizer_sha256, portions.PORTION_BYTES, SPAN_CHARACTERS])}"
+        self.folder = f"pieces/{digest_of([tokenizer_sha256, ranges.RANGE_BYTES, SPAN_CHARACTERS])}"
         self._spans: dict[tuple[str, int], dict[int, StoredSpan]] = {}
         self._known: set[str] = set()
 
@@ -76,7 +77,7 @@ class Pieces:
                     self._spans.setdefault((span.file, span.portion.start), {})[span.number] = stored
         return self
 
-    def of_portion(self, file: CorpusFile, start: int) -> dict[int, StoredSpan]:
+    def of_range(self, file: CorpusFile, start: int) -> dict[int, StoredSpan]:
         """By number. A span that left out bad records serves only a source that asks for that."""
         spans = self._spans.get((file.tokens_key, start), {})
         return {n: it for n, it in spans.items() if file.skips_bad_records or BAD_RECORDS not in it.span.skipped}
@@ -86,7 +87,7 @@ class Pieces:
         found: list[StoredSpan] = []
         start: int | None = 0
         while start is not None:
-            if not is_complete(spans := self.of_portion(file, start)):
+            if not is_complete(spans := self.of_range(file, start)):
                 return None
             found += [spans[number] for number in range(len(spans))]
             start = found[-1].span.portion.stop
@@ -134,8 +135,8 @@ class Pieces:
             raise DamagedError(error.cause, "Delete it and run the config again: its text is tokenized anew.") from None
 
 
-def is_complete(portion: dict[int, StoredSpan]) -> bool:
-    return (final := portion.get(len(portion) - 1)) is not None and final.span.last
+def is_complete(spans: dict[int, StoredSpan]) -> bool:
+    return (final := spans.get(len(spans) - 1)) is not None and final.span.last
 
 
 def count_skipped(spans: Iterable[StoredSpan]) -> Counter[str]:

@@ -20,7 +20,7 @@ _RESERVES = 64
 Edges: TypeAlias = "array[int]"
 
 
-class Census(NamedTuple):
+class SplitStats(NamedTuple):
     """What one pass over the documents learns."""
 
     documents: int
@@ -64,7 +64,7 @@ def documents_in(runs: Iterable[Tokens]) -> Iterator[tuple[int, int, int]]:
         offset += len(run)
 
 
-def take_census(runs: Callable[[], Iterable[Tokens]], share: float) -> Census:
+def split_stats_of(runs: Callable[[], Iterable[Tokens]], share: float) -> SplitStats:
     """A document is held out if its hash falls within the share, so its copies all land on one side."""
 
     def tail(start: int, stop: int) -> tuple[int, int]:
@@ -92,7 +92,7 @@ def take_census(runs: Callable[[], Iterable[Tokens]], share: float) -> Census:
                 break
     if share and not held_out:
         held_out.extend(edge for start, stop, _ in documents_in(runs()) for edge in tail(start, stop))
-    return Census(documents, content % (1 << 256), np.array(held_out, np.int64))
+    return SplitStats(documents, content % (1 << 256), np.array(held_out, np.int64))
 
 
 def divide(runs: Iterable[Tokens], held_out: NDArray[np.int64]) -> Iterator[tuple[Tokens, Tokens]]:

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 from ...core.allocator import release_freed_memory
 from ...core.errors import BadInputError, MilepostError
-from ..corpus.documents import Tally
+from ..corpus.documents import SkipCounter
 from ..corpus.files import Blob
 from ..corpus.listing import find_files
-from ..corpus.reading import Item, read_file, tally_for
+from ..corpus.reading import Item, read_file, skip_counter_for
 from ..store import Store, urls
 from ..store.transfers import overlapped
 from ..tokenizer.tokenizer import Tokenizer
 from . import pieces
-from .assignments import Assignment, Errand
+from .assignments import Assignment, WorkItem
 from .encoding import encode_groups, in_batches, size_of
 from .pieces import Pieces, Span
 from .tokens import Tokens
@@ -27,11 +27,11 @@ _SMALL_FILE_BYTES = 1 << 18
 class _ReadSpan(NamedTuple):
     """A span that is read but not yet encoded."""
 
-    errand: Errand
+    work: WorkItem
     number: int
     items: list[Item]
     size: int
-    tally: Tally
+    counter: SkipCounter
     file_bytes: int
 
     @property
@@ -45,42 +45,42 @@ def tokenize(data: Store, tokenizer: Tokenizer | None, assignment: Assignment, o
     store = Pieces(data, tokenizer.sha256 if tokenizer else None)
 
     def make_piece(batch: list[_ReadSpan]) -> int:
-        if fresh := [read for read in batch if read.number not in read.errand.done]:
-            runs = encode_groups([(read.items, read.tally) for read in fresh], tokenizer)
+        if fresh := [read for read in batch if read.number not in read.work.done]:
+            runs = encode_groups([(read.items, read.counter) for read in fresh], tokenizer)
             store.publish([_span(read, len(run)) for read, run in zip(fresh, runs, strict=True)], Tokens.join(runs))
         return sum(read.file_bytes for read in batch)
 
     # Encoding releases the GIL, so the next piece is read while this one is encoded and uploaded.
-    for file_bytes in overlapped(make_piece, _fill_pieces(_read_all(assignment.errands)), at_once=2):
+    for file_bytes in overlapped(make_piece, _fill_pieces(_read_all(assignment.work_items)), at_once=2):
         on_bytes(file_bytes)
     release_freed_memory()  # the tokenizer's threads leave hundreds of MB
 
 
 def _span(read: _ReadSpan, tokens: int) -> Span:
-    key, portion = read.errand.file.tokens_key, read.errand.portion
-    return Span(key, portion, read.number, read.last, tokens, dict(read.tally.skipped))
+    key, file_range = read.work.file.tokens_key, read.work.file_range
+    return Span(key, file_range, read.number, read.last, tokens, dict(read.counter.skipped))
 
 
-def _read_all(errands: Sequence[Errand]) -> Iterator[_ReadSpan]:
+def _read_all(work_items: Sequence[WorkItem]) -> Iterator[_ReadSpan]:
     """Small remote files are read several at a time, since their cost is the wait for each reply."""
 
-    def is_small_and_remote(errand: Errand) -> bool:
-        return errand.file.blob.size < _SMALL_FILE_BYTES and not urls.is_local(errand.file.blob.url)
+    def is_small_and_remote(work: WorkItem) -> bool:
+        return work.file.blob.size < _SMALL_FILE_BYTES and not urls.is_local(work.file.blob.url)
 
-    for together, group in itertools.groupby(errands, is_small_and_remote):
-        for spans in overlapped(lambda errand: list(_read(errand)), group, 8) if together else map(_read, group):
+    for together, group in itertools.groupby(work_items, is_small_and_remote):
+        for spans in overlapped(lambda work: list(_read(work)), group, 8) if together else map(_read, group):
             yield from spans
 
 
-def _read(errand: Errand) -> Iterator[_ReadSpan]:
-    tally, left = tally_for(errand.file, errand.portion), errand.size
-    batches = in_batches(read_file(errand.file, tally, errand.portion), pieces.SPAN_CHARACTERS)
+def _read(work: WorkItem) -> Iterator[_ReadSpan]:
+    counter, left = skip_counter_for(work.file, work.file_range), work.size
+    batches = in_batches(read_file(work.file, counter, work.file_range), pieces.SPAN_CHARACTERS)
     for number, items in enumerate(itertools.chain(batches, [[]])):
-        for blob in errand.file.blobs:
+        for blob in work.file.blobs:
             _require_unchanged(blob)
         size = sum(map(size_of, items))
-        read = _ReadSpan(errand, number, items, size, dataclasses.replace(tally), file_bytes=left)
-        tally.skipped = Counter()  # the counts so far stay with that span
+        read = _ReadSpan(work, number, items, size, dataclasses.replace(counter), file_bytes=left)
+        counter.skipped = Counter()  # the counts so far stay with that span
         if read.last:
             yield read
             return

@@ -19,6 +19,7 @@ class Saved(Record):
     average: tuple[StoredFile, ...] = ()
     weights_sha256: str
     carried: StepState
+    """The trainer's `step_state`. This name is stored."""
 
     @property
     def files(self) -> tuple[StoredFile, ...]:

@@ -7,7 +7,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from ..corpus.documents import Conversation, Passage
 from ..corpus.files import CorpusFile
-from ..corpus.reading import read_file, tally_for
+from ..corpus.reading import read_file, skip_counter_for
 from .tokenizer import BYTE_LETTERS, END_OF_TEXT, Tokenizer, TokenizerRecord
 
 SAMPLE_CHARACTERS = 32_000_000
@@ -53,7 +53,7 @@ def _sample(files: Sequence[CorpusFile], between_files: Callable[[], None]) -> I
     for done, file in enumerate(sorted(chosen, key=lambda file: file.blob.size)):
         between_files()
         floor = left - left // (len(chosen) - done)
-        for item in read_file(file, tally_for(file)):
+        for item in read_file(file, skip_counter_for(file)):
             if isinstance(item, Conversation):
                 item = Passage("\n".join(turn.content for turn in item.turns), ends_document=True)
             if not isinstance(item, Passage) or left <= floor:

@@ -11,7 +11,7 @@ import tokenizers
 from ...core.errors import BadInputError, MilepostError
 from ..corpus.listing import find_files
 from ..corpus.streams import open_raw
-from ..hub import hub_file
+from ..pretrained import hub_file
 from ..store import urls
 from .bpe import bytes_tokenizer
 from .tokenizer import END_OF_TEXT, Tokenizer, TokenizerRecord, open_sentencepiece

@@ -10,13 +10,13 @@ from contextlib import nullcontext, suppress
 from multiprocessing.connection import Connection, wait
 from typing import cast, overload
 
+from ...core.children import spawn
 from ...core.config import Config
 from ...core.errors import MilepostError, TrainerError
 from ...core.records import Evaluation, StepRow
 from ...core.units import format_duration
 from ...storage.dataset.blocks import cache_folder
 from ...storage.run.checkpoints import Saved
-from ..control.children import spawn
 from .protocol import SHARED_ERRORS, Evaluate, Halt, Load, Loaded, Note, Quit, Reply, Request, Save, Train, Trained
 from .ranks import environment_of, launched_by_torchrun, local_processes
 
@@ -27,7 +27,7 @@ _QUIT_SECONDS = 120
 _STDERR = 2  # stdout is kept for a command's result
 
 
-class Trainer:
+class TrainerClient:
     def __init__(self, should_halt: Callable[[], bool], on_row: Callable[[StepRow], None], config: Config) -> None:
         self._should_halt, self._on_row, self._config = should_halt, on_row, config
         self._children: dict[Connection, subprocess.Popen[bytes]] = {}

@@ -11,11 +11,11 @@ import time
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
+from ...core.children import die_with_parent, spawn
 from ...core.config import Config
 from ...core.errors import MilepostError, OutOfMemoryError, TrainerError, is_out_of_memory
 from ...core.records import Machine, Record
 from ...core.units import counted
-from ..control.children import die_with_parent, spawn
 
 _STEPS = 4
 _ENOUGH_SECONDS = 20
@@ -81,11 +81,11 @@ def take_steps(config: Config, machine: Machine, source: bytes | None = None) ->
     import numpy as np
 
     from ...model.training import runtime
-    from ...model.training.learner import Learner
+    from ...model.training.trainer import Trainer
 
     runtime.configure(machine)
-    learner = Learner(config, machine, source=source)
-    learner.initialise()
+    trainer = Trainer(config, machine, source=source)
+    trainer.initialise()
     batch_rows = config.train.step_tokens // machine.seq_len  # at the longest length, which takes the most memory
     count = min(batch_rows, _PASSES * machine.micro_batch_rows)
     started = time.perf_counter()
@@ -94,14 +94,14 @@ def take_steps(config: Config, machine: Machine, source: bytes | None = None) ->
     for step in range(1, _STEPS + 1):
         rows = np.random.default_rng(step).integers(config.model.vocab_size or 1, size=(count, machine.seq_len + 1))
         targets, before = rows[:, 1:].copy(), time.perf_counter()
-        learner.step(step, _STEPS, rows, targets, np.zeros_like(targets), on_pass=lambda: passes.append(_now(machine)))
+        trainer.step(step, _STEPS, rows, targets, np.zeros_like(targets), on_pass=lambda: passes.append(_now(machine)))
         seconds.append((passes[-1] - before) * batch_rows / count + _now(machine) - passes[-1])
         if step > 1 and time.perf_counter() - started > _ENOUGH_SECONDS:
             break
-    tensors = [*learner.weights.values(), *learner.optimizer.state.values()]
+    tensors = [*trainer.weights.values(), *trainer.optimizer.state.values()]
     return Measurement(
         machine=machine,
-        parameters=learner.parameters,
+        parameters=trainer.parameters,
         checkpoint_bytes=sum(tensor.numel() * tensor.element_size() for tensor in tensors),
         peak_memory_bytes=runtime.peak_memory_bytes(machine.device),
         step_seconds=statistics.median(seconds[1:]),  # the first pays for compiling and for first allocations

@@ -11,8 +11,8 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
+from ...core.children import STOP_SIGNALS, die_with_parent
 from ...core.errors import MilepostError, OutOfMemoryError, TrainerError, is_out_of_memory
-from ..control.children import WARNINGS, die_with_parent
 from .protocol import SHARED_ERRORS, Halt, Note, Quit, Reply, Request
 
 
@@ -53,7 +53,7 @@ def follow() -> None:
             raise message.value
 
     halted = threading.Event()
-    for warning in WARNINGS:
+    for warning in STOP_SIGNALS:
         signal.signal(warning, lambda *_: halted.set())
     serve(Quit, send, halted)
 
@@ -67,16 +67,16 @@ def serve(receive: Callable[[], Request | Quit], send: Callable[[object], None],
 
     gc.freeze()
     gc.enable()
-    team = join()
-    worker = Worker(send if team.rank == 0 else lambda _: None, team, halted)
+    distributed = join()
+    worker = Worker(send if distributed.rank == 0 else lambda _: None, distributed, halted)
     while True:
         try:
-            if isinstance(request := team.from_leader(receive() if team.rank == 0 else Quit()), Quit):
+            if isinstance(request := distributed.broadcast(receive() if distributed.rank == 0 else Quit()), Quit):
                 return
             result = worker.handle(request)
         except Exception as error:
             result = _expected(error)
-        if team.rank == 0 or (isinstance(result, MilepostError) and not isinstance(result, SHARED_ERRORS)):
+        if distributed.rank == 0 or (isinstance(result, MilepostError) and not isinstance(result, SHARED_ERRORS)):
             send(Reply(result))
 
 

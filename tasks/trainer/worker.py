@@ -15,10 +15,10 @@ from ...core.errors import DivergedError, MilepostError
 from ...core.records import Evaluation, Sample, Sampling, StepRow
 from ...model.training import hardware, runtime
 from ...model.training.cost import utilisation
-from ...model.training.learner import Learner
+from ...model.training.distributed import Distributed
 from ...model.training.schedule import progress_after
-from ...model.training.state import fill
-from ...model.training.team import Team
+from ...model.training.state import load_state
+from ...model.training.trainer import Trainer
 from ...storage.dataset.batches import Batches
 from ...storage.dataset.blocks import cache_for
 from ...storage.dataset.manifest import read_manifest
@@ -28,10 +28,9 @@ from ...storage.run.checkpoints import Saved, reading
 from ...storage.run.tensors import fetch_tensors
 from ...storage.store import Store, open_store
 from ...storage.tokenizer.tokenizer import Tokenizer
-from .initial import initial_weights
+from .checkpointing import initial_weights, save
+from .evaluators import continuation, score, validation_sources
 from .protocol import Alive, Evaluate, Load, Loaded, Request, Save, Train, Trained
-from .saving import save
-from .scoring import continuation, score, validation_sources
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +44,7 @@ class _Held:
     source: Load
     store: Store
     data: Store
-    learner: Learner
+    trainer: Trainer
     batches: Batches
     step: int
     saved_step: int
@@ -62,13 +61,16 @@ class _Held:
 
 
 class Worker:
-    """Every process of a team handles the same requests. Only the first uploads, and only its replies count."""
+    """Every rank handles the same requests. Only the first uploads, and only its replies count."""
 
     def __init__(
-        self, send: Callable[[Alive | StepRow], None], team: Team | None = None, halted: threading.Event | None = None
+        self,
+        send: Callable[[Alive | StepRow], None],
+        distributed: Distributed | None = None,
+        halted: threading.Event | None = None,
     ) -> None:
         self.halted = halted or threading.Event()
-        self._send, self._team = send, team or Team()
+        self._send, self._distributed = send, distributed or Distributed()
         self._held: _Held | None = None
         self._step_seconds = 0.0
 
@@ -95,40 +97,40 @@ class Worker:
                 held.batches.close()
             held = self._held = None  # frees the memory first, and leaves nothing half loaded after an error
             held = self._held = self._read(request)
-        return Loaded(held.learner.machine, held.learner.parameters)
+        return Loaded(held.trainer.machine, held.trainer.parameters)
 
     def _read(self, request: Load) -> _Held:
         config, checkpoint = request.config, request.checkpoint
         store = open_store(config.run, config.chunk.outage_minutes * 60)
         data = layout.data_store(store, config)
         code = request.plan.network_source
-        machine = hardware.detect(config, request.previous, self._team, request.plan.total_steps)
+        machine = hardware.detect(config, request.previous, self._distributed, request.plan.total_steps)
         # Machines may differ, and all must cut the batch alike.
-        machine = self._team.from_leader(machine.replace(network_sha256=code.sha256 if code else None))
+        machine = self._distributed.broadcast(machine.replace(network_sha256=code.sha256 if code else None))
         runtime.configure(machine)
-        learner = Learner(config, machine, self._team, store.fetch(code) if code else None)
+        trainer = Trainer(config, machine, self._distributed, store.fetch(code) if code else None)
         saved_config = config
         if checkpoint:
             with reading(store, checkpoint) as manifest:
                 saved, saved_config = manifest.saved, manifest.config
-                fill(learner.weights, fetch_tensors(store, saved.weights, self._alive))
-                fill(learner.optimizer.state, fetch_tensors(store, saved.optimizer, self._alive))
+                load_state(trainer.weights, fetch_tensors(store, saved.weights, self._alive))
+                load_state(trainer.optimizer.state, fetch_tensors(store, saved.optimizer, self._alive))
                 if saved.average:
-                    fill(learner.average, fetch_tensors(store, saved.average, self._alive))
-            learner.carried = saved.carried
+                    load_state(trainer.average, fetch_tensors(store, saved.average, self._alive))
+            trainer.step_state = saved.carried
         elif config.init_from:
-            fill(learner.weights, initial_weights(config, request.origins[0], self._alive))
+            load_state(trainer.weights, initial_weights(config, request.origins[0], self._alive))
         else:
-            learner.initialise()
+            trainer.initialise()
         batches = Batches(data, request.plan.segments, cache_for(data, config.hardware.cache_gb))
         step, checkpoint_id = (checkpoint.step, checkpoint.id) if checkpoint else (0, None)
-        return _Held(request, store, data, learner, batches, step, step, checkpoint_id, saved_config)
+        return _Held(request, store, data, trainer, batches, step, step, checkpoint_id, saved_config)
 
     def _train(self, held: _Held, request: Train) -> Trained:
         started = time.monotonic()
         while held.step < request.until_step:
             elapsed = time.monotonic() - started
-            halted, out_of_time, chunk_over = self._team.any(
+            halted, out_of_time, chunk_over = self._distributed.any(
                 self.halted.is_set(),
                 elapsed + _STEP_TIME_MARGIN * self._step_seconds > request.limit_seconds,
                 elapsed >= request.seconds and held.changed,
@@ -138,8 +140,8 @@ class Worker:
             row = self._step(held)
             self._send(row)
             _require_within_ceiling(held, row)
-            if row.skipped and held.learner.carried.skipped_in_a_row >= held.source.config.train.max_skipped_steps:
-                cause = f"{held.learner.carried.skipped_in_a_row} steps in a row were skipped ({row.skipped})."
+            if row.skipped and held.trainer.step_state.skipped_in_a_row >= held.source.config.train.max_skipped_steps:
+                cause = f"{held.trainer.step_state.skipped_in_a_row} steps in a row were skipped ({row.skipped})."
                 raise _diverged(held, cause)
         return Trained(out_of_time=False, halted=False)
 
@@ -147,12 +149,12 @@ class Worker:
         started, plan, step = time.perf_counter(), held.source.plan, held.step + 1
         batch = held.batches.at(step)
         held.changed = True
-        measured = held.learner.step(step, plan.total_steps, *batch, on_pass=self._alive, timeline=plan.timeline)
+        measured = held.trainer.step(step, plan.total_steps, *batch, on_pass=self._alive, timeline=plan.timeline)
         held.step = step
         self._step_seconds = time.perf_counter() - started
         if measured.skipped:
             log.warning("Step %d was skipped: %s.", step, measured.skipped)
-        segment, machine = segment_of(plan.segments, step), held.learner.machine
+        segment, machine = segment_of(plan.segments, step), held.trainer.machine
         tokens, speed = segment.tokens_after(step), batch.targets.size / max(self._step_seconds, 1e-9)
         return StepRow(
             step=step,
@@ -175,7 +177,7 @@ class Worker:
 
     def _save(self, held: _Held, request: Save) -> Saved | None:
         try:
-            saved = save(held.learner, held.store, request.checkpoint_id, self._alive)
+            saved = save(held.trainer, held.store, request.checkpoint_id, self._alive)
         except DivergedError as error:
             raise _diverged(held, error.cause) from None
         held.checkpoint_id, held.changed, held.saved_step = request.checkpoint_id, False, held.step
@@ -187,22 +189,22 @@ class Worker:
 
         def go_on() -> bool:
             self._alive()
-            return not any(self._team.any(self.halted.is_set(), time.monotonic() >= deadline))
+            return not any(self._distributed.any(self.halted.is_set(), time.monotonic() >= deadline))
 
         plan, limit = held.source.plan, None if config.evaluate.tokens == "all" else config.evaluate.tokens
         seq_len = segment_of(plan.segments, held.step).seq_len
         sources = validation_sources(held.data, read_manifest(held.data, plan.manifest), config, seq_len, limit)
-        held.learner.set_progress(progress_after(held.step, plan.total_steps, plan.timeline))
+        held.trainer.set_progress(progress_after(held.step, plan.total_steps, plan.timeline))
         # Evaluation has shapes of its own, for which compiling would cost more than it saves.
-        with runtime.uncompiled(held.learner.machine):
-            if not (evaluation := score(held.learner, sources, seq_len, held.tokenizer, go_on)):
+        with runtime.uncompiled(held.trainer.machine):
+            if not (evaluation := score(held.trainer, sources, seq_len, held.tokenizer, go_on)):
                 return None
             sampling, samples = Sampling(max_tokens=config.evaluate.sample_tokens), []
             for prompt in config.evaluate.prompts if held.tokenizer else ():
                 if not go_on():
                     return None  # an evaluation is recorded whole, or stays due
                 assert held.tokenizer
-                text = continuation(held.learner, held.tokenizer, prompt, sampling, seq_len)
+                text = continuation(held.trainer, held.tokenizer, prompt, sampling, seq_len)
                 samples.append(Sample(prompt=prompt, text=text))
         return evaluation.replace(samples=tuple(samples))
 

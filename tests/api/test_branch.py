@@ -7,7 +7,7 @@ from milepost import api
 from milepost.storage.run import ledger
 from milepost.storage.store import open_store
 from milepost.storage.store.bucket import Bucket
-from milepost.tasks.history.events import Committed
+from milepost.tasks.tracking.events import Committed
 from support.runs import entries_of, files_of, result_of, unbroken, write_config, write_jsonl
 
 

@@ -9,7 +9,7 @@ import transformers
 from milepost import api
 from milepost.api import exporting
 from milepost.storage.tokenizer.loading import load_tokenizer
-from milepost.tasks.trainer.inference import open_checkpoint
+from milepost.tasks.inference import open_checkpoint
 from support.runs import DOCUMENTS, files_of, write_config
 
 TEXT = "Naïve tëxt,  with\ttabs\n\nand 数字 123."

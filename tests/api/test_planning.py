@@ -15,9 +15,9 @@ from milepost.core.errors import OutOfMemoryError
 from milepost.model.training import hardware
 from milepost.model.training.optimizer import Optimizer
 from milepost.storage.store import open_store
-from milepost.tasks.control.checks import check
-from milepost.tasks.control.request import Request
-from milepost.tasks.control.target import open_target
+from milepost.tasks.setup.checks import check
+from milepost.tasks.setup.request import Request
+from milepost.tasks.setup.target import open_target
 from milepost.tasks.trainer import probe
 from support.runs import DOCUMENTS, files_of, write_config, write_jsonl
 

@@ -16,7 +16,7 @@ from milepost.storage.run.ledger import open_run
 from milepost.storage.run.state import TimeSpent
 from milepost.storage.run.writer import Writer
 from milepost.storage.store import open_store, seal
-from milepost.tasks.history.curves import Reducer
+from milepost.tasks.tracking.curves import Reducer
 from support.quick import in_one_process
 from support.runs import files_of, write_config
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from milepost import api
-from support.networks import learner_for, random_batch
+from support.networks import random_batch, trainer_for
 from support.runs import result_of, unbroken, write_config
 
 DEVICE = os.environ.get("CHECK_DEVICE", "cuda")
@@ -66,10 +66,10 @@ def test_a_batch_far_beyond_the_memory_is_cut_to_fit(real_trainer, tmp_path):
 @pytest.mark.skipif(DEVICE != "cuda", reason="only a GPU has a queue to drain")
 @pytest.mark.parametrize("name", ["muon", "adamw"])
 def test_a_step_never_drains_the_queue(name):
-    learner = learner_for({"train.optimizer.name": name, "hardware": {"device": DEVICE, "precision": "auto"}})
-    learner.step(1, 2, *random_batch(), on_pass=lambda: None)
+    trainer = trainer_for({"train.optimizer.name": name, "hardware": {"device": DEVICE, "precision": "auto"}})
+    trainer.step(1, 2, *random_batch(), on_pass=lambda: None)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        assert learner.step(2, 2, *random_batch(), on_pass=lambda: None).loss > 0
+        assert trainer.step(2, 2, *random_batch(), on_pass=lambda: None).loss > 0
     finally:
         torch.cuda.set_sync_debug_mode("default")

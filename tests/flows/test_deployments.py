@@ -13,8 +13,8 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.states import Cancelling, Running
 
 from milepost import api, flows
-from milepost.flows.deploy.deployments import AUTOMATION, crash_automation, deploy
 from milepost.flows.deploy.temporary import await_api
+from milepost.flows.deployments import AUTOMATION, crash_automation, deploy
 from milepost.storage.store import open_store
 from support.flow_runs import ask, flow_runs_of, schedules_of
 from support.processes import Command, is_gone, wait_until

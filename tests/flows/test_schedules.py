@@ -9,8 +9,8 @@ import pytest
 from milepost import api, flows
 from milepost.core.errors import BusyError, DivergedError, StoreError
 from milepost.flows.deploy.turns import turn
-from milepost.tasks.control.job import hold
-from milepost.tasks.control.request import Request
+from milepost.tasks.session.session import hold
+from milepost.tasks.setup.request import Request
 from support.flow_runs import ask, late_ticks, run_deployment, run_tick, schedules_of, take
 from support.processes import wait_until
 from support.runs import files_of, result_of, unbroken, write_config
@@ -65,7 +65,7 @@ def test_a_tick_leaves_a_live_run_alone(scheduled):
 
 @pytest.mark.parametrize(("error", "goes_on"), [(DivergedError("a", "b"), False), (StoreError("a", "b"), True)])
 def test_only_a_failure_that_will_not_pass_ends_the_schedule(scheduled, error, goes_on):
-    with patch("milepost.model.training.learner.Learner.step", side_effect=error):
+    with patch("milepost.model.training.trainer.Trainer.step", side_effect=error):
         assert run_tick(scheduled).is_failed()
     assert is_on(scheduled) == goes_on
     assert (run_tick(scheduled).name, api.status(scheduled).step) == (("Stopped", 20) if goes_on else ("RunFailed", 0))

@@ -7,7 +7,7 @@ from milepost.core.records import Sampling
 from milepost.model.network.attention import _attend
 from milepost.model.network.generation import choose, generate
 from milepost.model.network.loss import summed_loss
-from support.networks import VOCABULARY, in_transformers_names, learner_for, random_batch, transformers_twin
+from support.networks import VOCABULARY, in_transformers_names, random_batch, trainer_for, transformers_twin
 
 
 @pytest.mark.parametrize(
@@ -20,18 +20,18 @@ from support.networks import VOCABULARY, in_transformers_names, learner_for, ran
     ids=["llama", "tied-llama", "qwen3"],
 )
 def test_logits_and_gradients_equal_those_of_transformers(options):
-    learner = learner_for(options)
-    twin = transformers_twin(learner)
+    trainer = trainer_for(options)
+    twin = transformers_twin(trainer)
     rows, targets, _ = map(torch.from_numpy, random_batch(rows=20, masked=True))  # more than one piece of the loss
 
     expected = twin(rows[:, :-1]).logits
-    torch.testing.assert_close(learner.network(rows[:, :-1]), expected, atol=2e-5, rtol=1e-5)
+    torch.testing.assert_close(trainer.network(rows[:, :-1]), expected, atol=2e-5, rtol=1e-5)
 
     expected_loss = F.cross_entropy(expected.flatten(0, 1), targets.flatten())
-    loss = learner.network(rows[:, :-1], targets) / (targets >= 0).sum()
+    loss = trainer.network(rows[:, :-1], targets) / (targets >= 0).sum()
     torch.testing.assert_close(loss, expected_loss)
     (expected_loss + loss).backward()
-    ours = in_transformers_names({name: weight.grad for name, weight in learner.weights.items()}, learner.config.model)
+    ours = in_transformers_names({name: weight.grad for name, weight in trainer.weights.items()}, trainer.config.model)
     torch.testing.assert_close(ours, {name: w.grad for name, w in twin.named_parameters()}, atol=1e-6, rtol=1e-4)
 
 
@@ -47,23 +47,23 @@ def test_the_loss_in_half_precision_stays_near_fp32(dtype):
 
 
 def test_isolated_documents_give_the_logits_that_each_has_alone():
-    network, ids = learner_for().network, torch.from_numpy(random_batch(rows=1, seq_len=15)[0])
+    network, ids = trainer_for().network, torch.from_numpy(random_batch(rows=1, seq_len=15)[0])
     together = network(ids, documents=(torch.arange(16) >= 6)[None].long())
     torch.testing.assert_close(together, torch.cat([network(ids[:, :6]), network(ids[:, 6:])], 1), atol=1e-4, rtol=0)
 
 
 def test_greedy_generation_with_the_cache_equals_that_of_transformers():
-    learner, prompt = learner_for(), [5, 9, 2]
+    trainer, prompt = trainer_for(), [5, 9, 2]
     ours = generate(
-        learner.logits, prompt, Sampling(max_tokens=20, temperature=0), context=32, vocabulary=VOCABULARY, layers=2
+        trainer.logits, prompt, Sampling(max_tokens=20, temperature=0), context=32, vocabulary=VOCABULARY, layers=2
     )
-    theirs = transformers_twin(learner).generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)
+    theirs = transformers_twin(trainer).generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)
     assert prompt + list(ours) == theirs[0].tolist()
 
 
 def test_generation_goes_on_past_the_context_and_never_picks_padding():
     sampling = Sampling(max_tokens=50, temperature=5, top_k=0)
-    tokens = list(generate(learner_for().logits, list(range(20)), sampling, context=8, vocabulary=30, layers=2))
+    tokens = list(generate(trainer_for().logits, list(range(20)), sampling, context=8, vocabulary=30, layers=2))
     assert len(tokens) == 50
     assert max(tokens) < 30
 
@@ -78,9 +78,9 @@ def test_top_k_and_top_p_limit_the_choice(options, possible):
 
 
 def test_soft_caps_equal_their_formulas():
-    learner = learner_for({"model.logit_softcap": 2.0, "model.attention_softcap": 0.5})
+    trainer = trainer_for({"model.logit_softcap": 2.0, "model.attention_softcap": 0.5})
     rows, targets, _ = map(torch.from_numpy, random_batch())
-    twin = transformers_twin(learner)
+    twin = transformers_twin(trainer)
 
     def attention(module, q, k, v, attention_mask, **_):
         k, v = (part.repeat_interleave(2, dim=1) for part in (k, v))
@@ -90,15 +90,15 @@ def test_soft_caps_equal_their_formulas():
     AttentionInterface.register("capped", attention)
     twin.set_attn_implementation("capped")
     expected = 2 * torch.tanh(twin(rows[:, :-1]).logits / 2)
-    torch.testing.assert_close(learner.network(rows[:, :-1]), expected, atol=2e-5, rtol=0)
+    torch.testing.assert_close(trainer.network(rows[:, :-1]), expected, atol=2e-5, rtol=0)
     (
-        F.cross_entropy(expected.flatten(0, 1), targets.flatten()) + learner.network(rows[:, :-1], targets) / 128
+        F.cross_entropy(expected.flatten(0, 1), targets.flatten()) + trainer.network(rows[:, :-1], targets) / 128
     ).backward()
-    torch.testing.assert_close(learner.network.embedding.weight.grad, twin.model.embed_tokens.weight.grad)
+    torch.testing.assert_close(trainer.network.embedding.weight.grad, twin.model.embed_tokens.weight.grad)
 
 
 def test_a_gate_of_zeros_halves_the_attention():
-    gated, plain = learner_for({"model.attention_gate": True}), learner_for()
+    gated, plain = trainer_for({"model.attention_gate": True}), trainer_for()
     with torch.no_grad():
         for name, weight in gated.weights.items():
             weight.copy_(plain.weights[name] * (2 if ".out." in name else 1) if name in plain.weights else 0 * weight)

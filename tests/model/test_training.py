@@ -8,24 +8,24 @@ import torch.nn.functional as F
 
 from milepost.core.config import Schedule
 from milepost.core.records import RunningMoments, StepState
-from milepost.model.training.guard import judge, will_skip
+from milepost.model.training.guard import check_step, will_skip
 from milepost.model.training.muon import Muon, orthogonalise
-from milepost.model.training.schedule import rate_factor
-from support.networks import in_transformers_names, learner_for, random_batch, transformers_twin
+from milepost.model.training.schedule import lr_multiplier
+from support.networks import in_transformers_names, random_batch, trainer_for, transformers_twin
 
 ADAMW = {"train.optimizer": {"name": "adamw", "lr": 1e-3, "eps": 1e-4}, "train.schedule.warmup_steps": 0}
 
 
-def step(learner, batch, number=1):
-    return learner.step(number, 100, *batch, on_pass=lambda: None)
+def step(trainer, batch, number=1):
+    return trainer.step(number, 100, *batch, on_pass=lambda: None)
 
 
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("micro_batch_rows", [1, 4])
 def test_accumulation_equals_one_large_batch(micro_batch_rows, masked):
     sized = ADAMW | {"train.batch_tokens": 6 * 32}
-    whole = learner_for(sized | {"hardware.micro_batch_rows": 6})
-    cut = learner_for(sized | {"hardware.micro_batch_rows": micro_batch_rows})
+    whole = trainer_for(sized | {"hardware.micro_batch_rows": 6})
+    cut = trainer_for(sized | {"hardware.micro_batch_rows": micro_batch_rows})
     batch = random_batch(rows=6, masked=masked)
     assert step(cut, batch)[:4] == pytest.approx(step(whole, batch)[:4], rel=1e-5)
     # After one step, AdamW's first moment is the gradient times a constant.
@@ -33,8 +33,8 @@ def test_accumulation_equals_one_large_batch(micro_batch_rows, masked):
 
 
 def test_adamw_steps_equal_those_of_torch_on_transformers():
-    learner = learner_for(ADAMW | {"train.schedule.name": "constant"})
-    twin = transformers_twin(learner)
+    trainer = trainer_for(ADAMW | {"train.schedule.name": "constant"})
+    twin = transformers_twin(trainer)
     decayed = [weight for name, weight in twin.named_parameters() if "proj" in name]
     others = [weight for name, weight in twin.named_parameters() if "proj" not in name]
     groups = [{"params": decayed, "weight_decay": 0.1}, {"params": others, "weight_decay": 0}]
@@ -46,9 +46,9 @@ def test_adamw_steps_equal_those_of_torch_on_transformers():
         norm = torch.nn.utils.clip_grad_norm_(twin.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        assert step(learner, batch, number).grad_norm == pytest.approx(float(norm), rel=1e-5)
+        assert step(trainer, batch, number).grad_norm == pytest.approx(float(norm), rel=1e-5)
         assert norm > 1
-    ours = in_transformers_names(learner.weights, learner.config.model)
+    ours = in_transformers_names(trainer.weights, trainer.config.model)
     torch.testing.assert_close(ours, dict(twin.named_parameters()), atol=1e-6, rtol=0)
 
 
@@ -76,9 +76,9 @@ def test_muon_on_a_fused_matrix_follows_that_of_torch_on_its_parts():
 
 
 def test_a_batch_without_targets_changes_nothing():
-    learner, (rows, targets, documents) = learner_for(), random_batch()
-    assert step(learner, (rows, targets * 0 - 100, documents)).skipped == "no targets"
-    torch.testing.assert_close(learner.weights, learner_for().weights, atol=0, rtol=0)
+    trainer, (rows, targets, documents) = trainer_for(), random_batch()
+    assert step(trainer, (rows, targets * 0 - 100, documents)).skipped == "no targets"
+    torch.testing.assert_close(trainer.weights, trainer_for().weights, atol=0, rtol=0)
 
 
 def cosine(x):
@@ -102,27 +102,27 @@ W, T, R, D = 10, 200, 0.1, 160
 def test_each_schedule_equals_its_formula(settings, formula, warmup):
     schedule = Schedule(min_lr_ratio=R, **warmup, **settings)
     expected = [(s + 1) / W if s < W else formula(s) for s in range(T)]
-    assert [rate_factor(schedule, s + 1, T) for s in range(T)] == pytest.approx(expected, abs=1e-12)
+    assert [lr_multiplier(schedule, s + 1, T) for s in range(T)] == pytest.approx(expected, abs=1e-12)
 
 
 def test_spikes_are_skipped_only_on_request_and_do_not_enter_the_statistics():
-    train, state = learner_for({"train.spike_sigmas": 6}).config.train, StepState()
+    train, state = trainer_for({"train.spike_sigmas": 6}).config.train, StepState()
     for number in range(30):
-        state, skipped = judge(state, train, 3 + 0.1 * (number % 2), 1 + 0.1 * (number % 3), scaled=False)
+        state, skipped = check_step(state, train, 3 + 0.1 * (number % 2), 1 + 0.1 * (number % 3), scaled=False)
         assert skipped is None
-    after, skipped = judge(state, train, 9.0, 1.0, scaled=False)
+    after, skipped = check_step(state, train, 9.0, 1.0, scaled=False)
     assert (skipped, after) == ("loss spike", state.replace(skipped_in_a_row=1))
-    assert judge(state, train, 3.0, 50.0, scaled=False)[1] == "gradient spike"
-    assert judge(state, learner_for().config.train, 9.0, 50.0, scaled=False)[1] is None
+    assert check_step(state, train, 3.0, 50.0, scaled=False)[1] == "gradient spike"
+    assert check_step(state, trainer_for().config.train, 9.0, 50.0, scaled=False)[1] is None
 
 
 def test_the_device_and_the_host_agree_on_every_skip_even_at_the_limit():
-    train, recent = learner_for({"train.spike_sigmas": 6}).config.train, RunningMoments(count=30, mean=0.1, variance=2)
+    train, recent = trainer_for({"train.spike_sigmas": 6}).config.train, RunningMoments(count=30, mean=0.1, variance=2)
     state, limit = StepState(loss=recent, grad_norm=recent), torch.tensor(0.1 + 6 * 2**0.5)
     values = [limit, *(limit.nextafter(limit * factor) for factor in (0, 2))]
     values += map(torch.tensor, (math.nan, math.inf, -math.inf))
     pairs = [(loss, norm) for loss in values for norm in values]
-    on_host = [bool(judge(state, train, float(loss), float(norm), scaled=False)[1]) for loss, norm in pairs]
+    on_host = [bool(check_step(state, train, float(loss), float(norm), scaled=False)[1]) for loss, norm in pairs]
     assert [bool(will_skip(state, train, *pair)) for pair in pairs] == on_host
     assert on_host.count(False) == 4
 
@@ -130,19 +130,19 @@ def test_the_device_and_the_host_agree_on_every_skip_even_at_the_limit():
 @pytest.mark.parametrize("name", ["muon", "adamw"])
 @pytest.mark.parametrize("fault", ["non-finite gradient", "gradient spike"])
 def test_a_skipped_step_changes_no_weight_and_no_optimizer_state(name, fault):
-    learner = learner_for({"train.optimizer": {"name": name, "weight_decay": 0.1}, "train.spike_sigmas": 6})
-    step(learner, random_batch())
-    before = copy.deepcopy((learner.weights, learner.optimizer.state))
-    learner.carried = learner.carried.replace(grad_norm=RunningMoments(count=30, mean=100, variance=1))
+    trainer = trainer_for({"train.optimizer": {"name": name, "weight_decay": 0.1}, "train.spike_sigmas": 6})
+    step(trainer, random_batch())
+    before = copy.deepcopy((trainer.weights, trainer.optimizer.state))
+    trainer.step_state = trainer.step_state.replace(grad_norm=RunningMoments(count=30, mean=100, variance=1))
     factor = 1e6 if "spike" in fault else math.nan
-    learner.weights["blocks.0.ffn.down.weight"].register_hook(lambda gradient: gradient * factor)
-    assert step(learner, random_batch(seed=1), 2).skipped == fault
-    torch.testing.assert_close((learner.weights, learner.optimizer.state), before, atol=0, rtol=0)
+    trainer.weights["blocks.0.ffn.down.weight"].register_hook(lambda gradient: gradient * factor)
+    assert step(trainer, random_batch(seed=1), 2).skipped == fault
+    torch.testing.assert_close((trainer.weights, trainer.optimizer.state), before, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["muon", "adamw"])
 def test_the_host_reads_nothing_until_the_whole_step_is_queued(name):
-    learner, calls = learner_for({"train.optimizer.name": name, "hardware.micro_batch_rows": 2}), []
+    trainer, calls = trainer_for({"train.optimizer.name": name, "hardware.micro_batch_rows": 2}), []
 
     class Recording(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -150,7 +150,7 @@ def test_the_host_reads_nothing_until_the_whole_step_is_queued(name):
             return function(*args, **kwargs or {})
 
     with Recording():
-        step(learner, random_batch())
+        step(trainer, random_batch())
     reads = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__float__", "__int__"}
     order = [call for call in calls if call in reads | {"_fused_adamw_", "_foreach_add_"}]
     assert order[-1] == "tolist"
@@ -158,7 +158,7 @@ def test_the_host_reads_nothing_until_the_whole_step_is_queued(name):
 
 
 def test_an_fp16_overflow_halves_the_scale_without_counting_as_divergence():
-    state, skipped = judge(StepState(), learner_for().config.train, 3.0, math.inf, scaled=True)
+    state, skipped = check_step(StepState(), trainer_for().config.train, 3.0, math.inf, scaled=True)
     assert (skipped, state.loss_scale, state.skipped_in_a_row) == ("fp16 overflow", 2**15, 0)
 
 
@@ -167,8 +167,8 @@ def test_an_fp16_overflow_halves_the_scale_without_counting_as_divergence():
     [("matrices", "blocks.*(qkv|out|up|down)"), ("embedding", "embed"), ("head", "head"), ("vectors", "norm")],
 )
 def test_weight_decay_reaches_only_the_chosen_weights(decay, word):
-    plain, decayed = (learner_for(ADAMW | {"train.optimizer.decay": roles}) for roles in ([], decay))
-    for learner in (plain, decayed):
-        step(learner, random_batch())
+    plain, decayed = (trainer_for(ADAMW | {"train.optimizer.decay": roles}) for roles in ([], decay))
+    for trainer in (plain, decayed):
+        step(trainer, random_batch())
     changed = [name for name in plain.weights if not torch.equal(plain.weights[name], decayed.weights[name])]
     assert changed == [name for name in plain.weights if re.search(word, name)]

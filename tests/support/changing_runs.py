@@ -16,7 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from milepost import api
 from milepost.model.network.transformer import Transformer
-from milepost.tasks.history.events import Committed, Evaluated
+from milepost.tasks.tracking.events import Committed, Evaluated
 
 from .plain_run import ADDED_ROWS, SEQ_LEN, SOURCE_ROWS, WARMUP, Course, Keep, Learned, PlainRun, Terms
 from .quick import in_one_process

@@ -9,7 +9,7 @@ from milepost import api
 from milepost.core.config import Data
 from milepost.storage.corpus.documents import Conversation
 from milepost.storage.corpus.inventory import list_sources, survey
-from milepost.storage.corpus.reading import read_file, tally_for
+from milepost.storage.corpus.reading import read_file, skip_counter_for
 from milepost.storage.dataset.blocks import BlockReader
 from milepost.storage.dataset.manifest import Dataset, read_manifest
 from milepost.storage.dataset.tokens import Tokens
@@ -18,7 +18,7 @@ from milepost.storage.run.ledger import open_run
 from milepost.storage.run.state import Plan
 from milepost.storage.store import Store
 from milepost.storage.tokenizer.loading import load_tokenizer
-from milepost.tasks.control.target import run_of
+from milepost.tasks.setup.target import run_of
 
 from .runs import write_config
 
@@ -70,7 +70,7 @@ def read_source(path, **options):
     corpus = survey(list_sources(Data(train={"path": str(path), **options})))
     documents, text, skipped = [], "", dict(corpus.passed_over)
     for file in corpus.files:
-        for item in read_file(file, tally := tally_for(file)):
+        for item in read_file(file, counter := skip_counter_for(file)):
             if isinstance(item, Conversation):
                 documents.append([tuple(turn) for turn in item.turns])
                 continue
@@ -78,7 +78,7 @@ def read_source(path, **options):
             if item.ends_document:
                 documents.append(text)
                 text = ""
-        skipped |= {reason: skipped.get(reason, 0) + count for reason, count in tally.skipped.items()}
+        skipped |= {reason: skipped.get(reason, 0) + count for reason, count in counter.skipped.items()}
     return documents, skipped
 
 

@@ -9,14 +9,14 @@ from prefect.flow_engine import run_flow
 from prefect.states import Pending
 
 from milepost.flows import continue_run
-from milepost.tasks.history.names import label
+from milepost.tasks.tracking.names import label
 
 from .processes import wait_until
 from .quick import LocalTrainer
 
 
 def local_trainer():
-    return patch("milepost.tasks.control.job.Trainer", LocalTrainer)
+    return patch("milepost.tasks.session.session.TrainerClient", LocalTrainer)
 
 
 def ask(method, *arguments, **options):

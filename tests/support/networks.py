@@ -6,23 +6,23 @@ import torch
 from milepost.core.config import Config
 from milepost.core.config.loading import merge, nest
 from milepost.model.training.hardware import detect
-from milepost.model.training.learner import Learner
+from milepost.model.training.trainer import Trainer
 
 from .runs import TINY
 
 VOCABULARY = 96
 
 
-def learner_for(overrides=None):
+def trainer_for(overrides=None):
     """With random weights everywhere: zeroed outputs and unit norms would hide mistakes."""
     base = {"model.vocab_size": VOCABULARY, "model.heads": 4, "model.kv_heads": 2}
     config = Config.model_validate(merge(TINY, nest(base | (overrides or {}))))
-    learner = Learner(config, detect(config))
+    trainer = Trainer(config, detect(config))
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
-        for weight in learner.weights.values():
+        for weight in trainer.weights.values():
             weight.copy_(torch.randn(weight.shape, generator=generator) * 0.2 + (weight.ndim == 1))
-    return learner
+    return trainer
 
 
 def random_batch(rows=4, seq_len=32, seed=0, masked=False):
@@ -60,10 +60,10 @@ def in_transformers_names(tensors, model):
     return renamed
 
 
-def transformers_twin(learner):
+def transformers_twin(trainer):
     import transformers
 
-    model = learner.config.model
+    model = trainer.config.model
     kind = transformers.Qwen3Config if model.qk_norm else transformers.LlamaConfig
     twin = transformers.AutoModelForCausalLM.from_config(
         kind(
@@ -79,6 +79,6 @@ def transformers_twin(learner):
             tie_word_embeddings=model.tie_embeddings,
         )
     )
-    missing, unexpected = twin.load_state_dict(in_transformers_names(learner.weights, model), strict=False)
+    missing, unexpected = twin.load_state_dict(in_transformers_names(trainer.weights, model), strict=False)
     assert (missing, unexpected) == (["lm_head.weight"] * model.tie_embeddings, [])
     return twin

@@ -64,5 +64,5 @@ def without_prefect():
 
 @contextmanager
 def in_one_process():
-    with without_prefect(), patch("milepost.tasks.control.job.Trainer", LocalTrainer):
+    with without_prefect(), patch("milepost.tasks.session.session.TrainerClient", LocalTrainer):
         yield

@@ -23,7 +23,7 @@ from ruamel.yaml import YAML
 from milepost import api, flows
 from milepost.cli import main
 from milepost.core.config import Config
-from milepost.flows.deploy.deployments import deploy
+from milepost.flows.deployments import deploy
 
 from .quick import in_one_process
 from .stored_runs import SMALL, texts, write_config, write_jsonl

@@ -8,7 +8,7 @@ import pytest
 from milepost import api
 from milepost.core.config import recipe
 from milepost.core.presets import optimizer_for
-from milepost.tasks.control.target import open_target
+from milepost.tasks.setup.target import open_target
 from support.runs import DOCUMENTS, entries_of, refused, result_of, unbroken, write_config, write_jsonl
 
 NEW_RATE = ("--set", "train.optimizer.name=muon", "--set", "train.optimizer.lr=0.01")

@@ -5,7 +5,7 @@ import pytest
 
 from milepost import api
 from milepost.core.errors import BadInputError
-from milepost.storage.corpus import portions, token_files
+from milepost.storage.corpus import ranges, token_files
 from support.datasets import opened, prepare
 from support.formats import COMPRESSORS, TEXTS, WRITERS, jsonl, llmc, megatron, npy, records_of, write
 from support.runs import DOCUMENTS, TINY, copy_files, write_config
@@ -30,7 +30,7 @@ TOKEN_FILES = {
 
 @pytest.fixture(autouse=True)
 def small_reads(monkeypatch):
-    monkeypatch.setattr(portions, "PORTION_BYTES", 6000)
+    monkeypatch.setattr(ranges, "RANGE_BYTES", 6000)
     monkeypatch.setattr(token_files, "_READ_TOKENS", 700)
 
 

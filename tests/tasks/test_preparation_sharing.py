@@ -12,12 +12,12 @@ from prefect_dask import DaskTaskRunner
 from milepost import api
 from milepost.core.errors import BadInputError, DamagedError
 from milepost.flows import prepare as prepare_flow
-from milepost.storage.corpus import portions
+from milepost.storage.corpus import ranges
 from milepost.storage.dataset import leases, pieces, tokenizing
 from milepost.storage.store import open_store
 from milepost.storage.tokenizer.tokenizer import Tokenizer
 from milepost.tasks import tokenize
-from milepost.tasks.history.events import Advanced
+from milepost.tasks.tracking.events import Advanced
 from support.datasets import opened, prepare
 from support.formats import COMPRESSORS, jsonl, records_of, write
 from support.processes import wait_until
@@ -31,7 +31,7 @@ LINES = jsonl(records_of(DOCUMENTS))
 @pytest.fixture
 def small_pieces(monkeypatch):
     monkeypatch.setattr(pieces, "SPAN_CHARACTERS", 2000)
-    monkeypatch.setattr(portions, "PORTION_BYTES", 10_000)
+    monkeypatch.setattr(ranges, "RANGE_BYTES", 10_000)
     monkeypatch.setattr(tokenize, "_POLL_SECONDS", 0.02)
 
 

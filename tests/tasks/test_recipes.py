@@ -174,7 +174,7 @@ def test_a_broken_expectation_fails_the_run(cli, tmp_path, overrides, code, mess
 
 def test_changed_code_is_announced_and_on_request_refused(cli, tmp_path, monkeypatch):
     cli("train", config := write_config(tmp_path), "--stop-after-steps", 5)
-    for module in ("milepost.model.training.hardware", "milepost.tasks.control.trust"):
+    for module in ("milepost.model.training.hardware", "milepost.tasks.setup.trust"):
         monkeypatch.setattr(f"{module}.code_sha256", lambda: "edited")
     assert cli("train", config, "--set", "hardware.strict_code=true").code == 2
     assert "-> edited" in cli("train", config).err

@@ -7,12 +7,12 @@ import pytest
 
 from milepost import api
 from milepost.core.config import Config
-from milepost.model.training.learner import Learner
+from milepost.model.training.trainer import Trainer
 from milepost.storage.run.writer import Writer
 from milepost.storage.store import Store
-from milepost.tasks.control import job
-from milepost.tasks.control.chunking import chunk_seconds
-from milepost.tasks.history.events import Advanced, Stepped
+from milepost.tasks.session import session as job
+from milepost.tasks.session.loop import chunk_seconds
+from milepost.tasks.tracking.events import Advanced, Stepped
 from support.processes import is_gone
 from support.quick import in_one_process
 from support.runs import TINY, entries_of, garbage_in, result_of, unbroken, write_config
@@ -92,7 +92,7 @@ def virtual_time(step_seconds, upload_seconds, claim_seconds=0):
 
     with (
         patch.multiple("time", time=lambda: now[0], monotonic=lambda: now[0], perf_counter=lambda: now[0]),
-        patch.object(Learner, "step", taking(lambda *_: step_seconds, Learner.step)),
+        patch.object(Trainer, "step", taking(lambda *_: step_seconds, Trainer.step)),
         patch.object(Store, "put", taking(lambda _, path, __: upload_seconds * ("weights" in path), Store.put)),
         patch.object(job, "claim", taking(lambda *_: claim_seconds, job.claim)),
         patch.object(Writer, "commit", taking(lambda *_: commits.append(now[0]) or 0, Writer.commit)),

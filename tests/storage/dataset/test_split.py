@@ -11,9 +11,9 @@ def divided(documents, share, run_length=1000):
     ids = np.array([token for document in documents for token in (*document, 0)], np.uint32)
     whole = Tokens(ids, ids == 0, np.ones(len(ids), bool))
     runs = [whole[start : start + run_length] for start in range(0, len(ids), run_length)]
-    census = split.take_census(lambda: runs, share)
-    sides = (Tokens.join(side) for side in zip(*split.divide(runs, census.held_out), strict=True))
-    return census, *(
+    stats = split.split_stats_of(lambda: runs, share)
+    sides = (Tokens.join(side) for side in zip(*split.divide(runs, stats.held_out), strict=True))
+    return stats, *(
         [tuple(part.tolist()) for part in np.split(side.ids, np.flatnonzero(side.ends) + 1)[:-1]] for side in sides
     )
 
@@ -74,9 +74,9 @@ def test_no_share_holds_nothing_out():
     st.integers(1, 50),
 )
 def test_both_sides_get_tokens_none_is_lost_and_runs_make_no_difference(documents, share, run_length):
-    census, train, validation = divided(documents, share, run_length)
+    stats, train, validation = divided(documents, share, run_length)
     assert train
     assert validation
     assert sorted(sum(train + validation, ())) == sorted(token for document in documents for token in (*document, 0))
     assert (train, validation) == divided(documents, share)[1:]
-    assert (census.documents, census.content) == (len(documents), divided(documents[::-1], share)[0].content)
+    assert (stats.documents, stats.content) == (len(documents), divided(documents[::-1], share)[0].content)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tokenizers import models, normalizers, pre_tokenizers, processors
 
 from milepost.core.errors import BadInputError
-from milepost.storage.corpus.documents import Tally, passages
+from milepost.storage.corpus.documents import SkipCounter, passages
 from milepost.storage.dataset.encoding import encode
 from milepost.storage.dataset.tokens import Tokens
 from milepost.storage.dataset.words import WordCounter
@@ -35,8 +35,8 @@ def loaded(folder, tokenizer, **settings):
 
 def ids_of(tokenizer, text):
     """As preparation encodes a document: in passages, with an end-of-text token."""
-    tally = Tally("text", skip_bad_records=False)
-    return Tokens.join(list(encode(passages([text], tally), tokenizer, tally))).ids.tolist()
+    counter = SkipCounter("text", skip_bad_records=False)
+    return Tokens.join(list(encode(passages([text], counter), tokenizer, counter))).ids.tolist()
 
 
 @given(st.text())

@@ -8,10 +8,10 @@ from pathlib import Path
 
 
 def inject(kind, folder, step=None, times=10**6, rank="0"):
-    from milepost.model.training.learner import Learner
+    from milepost.model.training.trainer import Trainer
     from milepost.storage.store.store import Store
 
-    real_step, real_put = Learner.step, Store.put
+    real_step, real_put = Trainer.step, Store.put
 
     def strikes():
         count = len(list(Path(folder).glob("struck-*")))
@@ -24,19 +24,19 @@ def inject(kind, folder, step=None, times=10**6, rank="0"):
         while not Path(folder, "go").exists():
             time.sleep(0.02)
 
-    def faulty_step(learner, number, *arguments, **options):
-        if kind == "out of memory" and learner.machine.micro_batch_rows > 1:
+    def faulty_step(trainer, number, *arguments, **options):
+        if kind == "out of memory" and trainer.machine.micro_batch_rows > 1:
             raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
         if number == step and strikes():
             wait_for_go() if kind == "wait" else os._exit(3)
-        return real_step(learner, number, *arguments, **options)
+        return real_step(trainer, number, *arguments, **options)
 
     def faulty_put(store, path, data):
         if kind.endswith("in upload") and "optimizer" in path and strikes():
             wait_for_go() if kind == "wait in upload" else os._exit(3)
         return real_put(store, path, data)
 
-    Learner.step, Store.put = faulty_step, faulty_put
+    Trainer.step, Store.put = faulty_step, faulty_put
 
 
 if "milepost.tasks.trainer.process" in sys.orig_argv:

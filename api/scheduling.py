@@ -1,0 +1,195 @@
+"""Runs Milepost from Prefect: a server with a worker, and schedules."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+from ..core.errors import BadInputError
+from ..core.records import Record
+from ..core.units import parse_duration
+from ..storage.run.state import RunState
+from ..tasks.session.stop import Stop, StoppedError
+from ..tasks.setup.request import Request
+from ..tasks.setup.target import open_target, run_of
+from .training import Path, prepare
+
+if TYPE_CHECKING:
+    from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
+
+_DEFAULT_EVERY = "30m"
+_SLICE_SHARE = 0.9  # of the time between ticks, so that one has ended when the next looks at the run
+_SHORTEST_SLICE_SECONDS = 300  # start-up would take most of a shorter one
+
+
+class Serving(Record):
+    api_url: str
+    ui_url: str
+    own_server: bool
+
+
+class Schedule(Record):
+    run: str
+    active: bool
+    every: str | None = None
+    cron: str | None = None
+    time_limit: str | None = None
+    stop_after_chunks: int | None = None
+    paused: bool = False
+    """Whether the run is, in which case ticks leave it alone."""
+    worker_online: bool = False
+
+
+def serve(port: int = 4200, *, on_ready: Callable[[Serving], None] = lambda _: None) -> None:
+    """Runs a worker until SIGINT or SIGTERM, with a server on `port` unless one is configured."""
+    with _stop_signals() as (stopping, hurrying), suppress(StoppedError):
+        import asyncio
+
+        from prefect.settings import get_current_settings
+
+        from ..flows.deploy.client import brief_client, shown
+        from ..flows.deploy.temporary import prefect_server
+        from ..flows.deploy.worker import work
+        from ..flows.deployments import deploy
+
+        def raise_if_stopped() -> None:
+            if stopping.is_set():
+                raise StoppedError("signal")
+
+        settings = get_current_settings()
+        with prefect_server(raise_if_stopped, port=port) as url:
+            with brief_client(30) as client:
+                deploy(client)
+            ui_url = (settings.api.url and settings.ui_url) or url.removesuffix("/api")
+            serving = Serving(api_url=shown(url), ui_url=shown(ui_url), own_server=not settings.api.url)
+            raise_if_stopped()
+            asyncio.run(work(stopping, hurrying, lambda: on_ready(serving)))
+
+
+@contextmanager
+def _stop_signals() -> Iterator[tuple[threading.Event, threading.Event]]:
+    """The first signal sets one event, and a Ctrl-C after it the other."""
+    stopping, hurrying = threading.Event(), threading.Event()
+
+    def handle(number: int, _frame: object) -> None:
+        (hurrying if stopping.is_set() and number == signal.SIGINT else stopping).set()
+
+    numbers = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield stopping, hurrying
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def schedule(
+    target: Path,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    every: str | None = None,
+    cron: str | None = None,
+    timezone: str | None = None,
+    time_limit: str | None = None,
+    stop_after_chunks: int | None = None,
+) -> Schedule:
+    """Has Prefect continue the run, a slice at each tick, until it is complete. An interval starts now."""
+    every = every if every is not None or cron is not None else _DEFAULT_EVERY
+    request = Request(target=os.fspath(target), overrides=dict(overrides or {}), purpose="prepare")
+    Stop(request.replace(time_limit=time_limit, stop_after_chunks=stop_after_chunks))  # refuses bad bounds
+    when, gap_seconds = _timetable(every, cron, timezone)
+    if time_limit is None and stop_after_chunks is None:
+        time_limit = f"{max(_SHORTEST_SLICE_SECONDS, _SLICE_SHARE * gap_seconds) / 60:.10g}m"
+    bounds: dict[str, Any] = {"time_limit": time_limit, "stop_after_chunks": stop_after_chunks}
+    run, state = _register(request)
+
+    from ..flows import deployments, schedules
+    from ..flows.deploy.client import brief_client
+    from ..flows.deploy.temporary import prefect_server
+
+    with prefect_server(), brief_client(30) as client:
+        if not deployments.continuation(client):
+            deployments.deploy(client)
+        deployment_id = deployments.continuation(client)
+        assert deployment_id
+        schedules.put(client, deployment_id, when, run, bounds)
+        if every:
+            client.create_flow_run_from_deployment(deployment_id, parameters={"run": run, **bounds})
+        pool = client.read_work_pool(client.read_deployment(deployment_id).work_pool_name or deployments.POOL)
+    online = pool.status is not None and pool.status.value == "READY"
+    return Schedule(
+        run=run, active=True, every=every, cron=cron, paused=state.phase == "paused", worker_online=online, **bounds
+    )
+
+
+def unschedule(target: Path, overrides: Mapping[str, Any] | None = None) -> Schedule:
+    """Switches the run's schedule off. A tick that is training goes on to its bound."""
+    run = run_of(os.fspath(target), overrides).url
+
+    from ..flows import deployments, schedules
+    from ..flows.deploy.client import brief_client
+    from ..flows.deploy.temporary import prefect_server
+
+    with prefect_server(), brief_client(30) as client:
+        deployment_id = deployments.continuation(client)
+        if not deployment_id or not schedules.of_run(client, deployment_id, run):
+            raise BadInputError(f"{run} has no schedule on this Prefect server.", "Check the path and PREFECT_API_URL.")
+        schedules.switch_off(client, deployment_id, run)
+    return Schedule(run=run, active=False)
+
+
+def _timetable(
+    every: str | None, cron: str | None, timezone: str | None
+) -> "tuple[CronSchedule | IntervalSchedule, float]":
+    """With the shortest time between two ticks."""
+    if every is not None and (cron is not None or timezone):
+        raise BadInputError("--every was given with --cron or --timezone.", "Give --every, or else --cron.")
+    from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
+
+    if every is not None:
+        try:
+            if not 1 <= (seconds := parse_duration(every)) <= 366 * 86_400:
+                raise ValueError(f"{every!r} is not between a second and a year")
+        except ValueError as error:
+            raise BadInputError(f"The interval {error}.", "Write it as in --every 30m.") from None
+        return IntervalSchedule(interval=timedelta(seconds=seconds), anchor_date=datetime.now(UTC)), seconds
+
+    from prefect._vendor.croniter.croniter import croniter
+
+    try:
+        when = CronSchedule(cron=str(cron), timezone=timezone or "UTC")
+        ticks = croniter(cron, datetime.now(UTC))
+        return when, min(after - before for before, after in pairwise(ticks.get_next(float) for _ in range(50)))
+    except ValueError:
+        raise BadInputError(
+            f"{cron!r} in the time zone {timezone or 'UTC'} is not a schedule.",
+            "Give five fields, as in --cron '0 22 * * *', and a zone such as Europe/Paris.",
+        ) from None
+
+
+def _register(request: Request) -> tuple[str, RunState]:
+    """Ticks know only the run's URL, so what the caller asks for goes into the store first."""
+    from ..tasks.session.session import hold
+    from ..tasks.setup.checks import check
+
+    target = open_target(request.target, request.overrides)
+    run, state = target.store.url, target.head.state
+    if not state or (target.given and not state.plan):
+        with hold(request):
+            pass  # the first tick prepares the data, on the worker
+    elif target.given:
+        check(target, request, raise_if_stopped=lambda: None)
+        free = {"chunk", "hardware", "evaluate", "keep", "log"}
+        if not state.checkpoints or target.config.model_dump(include=free) != state.config.model_dump(include=free):
+            prepare(request.target, request.overrides)
+    state = open_target(run, {}).head.state
+    assert state
+    if state.finished:
+        raise BadInputError(f"{run} is complete.", "To train on, first make it longer with `milepost prepare --amend`.")
+    if state.phase == "failed" and not state.error_may_pass and not state.claim:
+        raise BadInputError(f"{run} has failed: {state.error}", f"Then start it explicitly: milepost train {run}")
+    return run, state

@@ -1,0 +1,166 @@
+"""The schedules of the `continue/run` deployment: one for each run."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from uuid import UUID
+
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas import filters
+from prefect.client.schemas.actions import DeploymentScheduleCreate
+from prefect.client.schemas.objects import DeploymentSchedule, FlowRun, StateType
+from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
+from prefect.client.schemas.sorting import FlowRunSort
+from prefect.states import Completed
+
+from ..core.errors import BusyError, MilepostError, StoreError
+from ..storage.run.ledger import Head, open_run, read_entry
+from ..storage.run.status import released_status
+from ..storage.store import Store
+from ..tasks.session.claim import require_free
+from ..tasks.session.session import NotResumableError
+from ..tasks.session.stop import Stop
+from ..tasks.setup.request import Outcome, Request
+from ..tasks.setup.target import run_of
+from ..tasks.tracking import names
+from .deploy.client import PrefectUnavailableError, brief_client
+from .harness import EarlyEnd, require_absolute
+from .recording import current_flow_run, name_after
+
+MISSED = "Missed"
+
+_PAGE = 200
+
+
+def put(
+    client: SyncPrefectClient,
+    deployment_id: UUID,
+    when: CronSchedule | IntervalSchedule,
+    run: str,
+    bounds: dict[str, object],
+) -> None:
+    """Takes the place of any schedule that the run has."""
+    for earlier in of_run(client, deployment_id, run):
+        client.delete_deployment_schedule(deployment_id, earlier.id)
+    schedule = DeploymentScheduleCreate(schedule=when, slug=names.key(run), parameters={"run": run, **bounds})
+    client.create_deployment_schedules(deployment_id, [schedule])
+
+
+def of_run(client: SyncPrefectClient, deployment_id: UUID, run: str) -> list[DeploymentSchedule]:
+    return [each for each in client.read_deployment_schedules(deployment_id) if _run_of(each) == run]
+
+
+def switch_off(client: SyncPrefectClient, deployment_id: UUID, run: str | None, own: UUID | None = None) -> bool:
+    """The schedules of `run`, and the one called `own`. Returns whether any was on."""
+    schedules = client.read_deployment_schedules(deployment_id)
+    active = {each.id for each in schedules if each.active and (_run_of(each) == run or each.id == own)}
+    for schedule_id in active:
+        client.update_deployment_schedule(deployment_id, schedule_id, active=False)
+    # Prefect withdraws the ticks to come, but not those that are late.
+    for tick in _due_ticks(client, deployment_id) if active else ():
+        if schedule_of(tick) in active:
+            client.set_flow_run_state(tick.id, Completed(name=MISSED, message="The schedule was switched off."))
+    return bool(active)
+
+
+def drop_missed_ticks(client: SyncPrefectClient, deployment_id: UUID) -> None:
+    """Of each schedule's ticks that no worker has taken, only the newest is left to run."""
+    seen = set()
+    for tick in _due_ticks(client, deployment_id):
+        if (schedule := schedule_of(tick)) in seen:
+            client.set_flow_run_state(tick.id, Completed(name=MISSED, message="A later tick is due."))
+        seen.add(schedule)
+
+
+def schedule_of(flow_run: FlowRun) -> UUID | None:
+    """None if it was asked for by a person."""
+    return flow_run.created_by.id if flow_run.created_by and flow_run.created_by.type == "SCHEDULE" else None
+
+
+def _due_ticks(client: SyncPrefectClient, deployment_id: UUID) -> list[FlowRun]:
+    """Newest first."""
+    due = filters.FlowRunFilter(
+        deployment_id=filters.FlowRunFilterDeploymentId(any_=[deployment_id]),
+        state=filters.FlowRunFilterState(type=filters.FlowRunFilterStateType(any_=[StateType.SCHEDULED])),
+        expected_start_time=filters.FlowRunFilterExpectedStartTime(before_=datetime.now(UTC)),
+    )
+    found: list[FlowRun] = []
+    while page := client.read_flow_runs(
+        flow_run_filter=due, sort=FlowRunSort.EXPECTED_START_TIME_DESC, limit=_PAGE, offset=len(found)
+    ):
+        found += page
+    return [flow_run for flow_run in found if schedule_of(flow_run)]
+
+
+def _run_of(schedule: DeploymentSchedule) -> str:
+    return str(schedule.parameters.get("run")).rstrip("/")
+
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def tick(request: Request) -> Iterator[None]:
+    store = None
+    try:
+        require_absolute(request.target)
+        store = run_of(request.target)
+        with suppress(PrefectUnavailableError), brief_client() as client:
+            name_after(client, store.url)
+            if deployment_id := current_flow_run().deployment_id:
+                drop_missed_ticks(client, deployment_id)
+        _leave_if_not_needed(store, request)
+        yield
+        if open_run(store)[1].finished:
+            _switch_off(store, "the run is complete")
+    except NotResumableError as error:  # it was paused while this tick waited for its turn
+        raise EarlyEnd("RunPaused", error.cause) from None
+    except BusyError as error:
+        raise EarlyEnd("RunBusy", error.cause) from None
+    except MilepostError as error:
+        if not isinstance(error, StoreError):
+            _switch_off(store, "another try would fail alike")
+        raise
+
+
+def _leave_if_not_needed(store: Store, request: Request) -> None:
+    head, state = open_run(store)
+    if state.claim:
+        with (stop := Stop(request)).listening():
+            require_free(store, head, stop.raise_if_stopped)
+    elif state.finished:
+        _switch_off(store, "the run is complete")
+        outcome = Outcome(reason="complete", status=released_status(store.url, state))
+        raise EarlyEnd("Completed", f"{store.url} is complete.", outcome)
+    elif state.phase == "paused":
+        raise EarlyEnd("RunPaused", f"{store.url} is paused. Only an explicit start resumes it.")
+    elif state.phase == "failed" and not state.error_may_pass:
+        _switch_off(store, "the run has failed")
+        raise EarlyEnd("RunFailed", f"{store.url} has failed: {state.error}")
+    elif _had_a_turn(store, head):
+        raise EarlyEnd(MISSED, f"{store.url} has had a turn since this tick was due.")
+
+
+def _had_a_turn(store: Store, head: Head) -> bool:
+    """Since this tick was due. Clocks that differ can cost or add one tick here, and nothing else."""
+    flow_run = current_flow_run()
+    if not schedule_of(flow_run) or not flow_run.expected_start_time:
+        return False
+    for read in filter(None, (read_entry(store, slot) for slot in reversed(range(head.next_slot)))):
+        if read.entry.time <= flow_run.expected_start_time.timestamp():
+            break
+        if read.entry.kind == "claim":
+            return True
+    return False
+
+
+def _switch_off(store: Store | None, reason: str) -> None:
+    flow_run = current_flow_run()
+    if not flow_run.deployment_id:
+        return
+    own = schedule_of(flow_run)
+    # After an outage, the next tick comes to the same conclusion.
+    with suppress(PrefectUnavailableError), brief_client() as client:
+        if switch_off(client, flow_run.deployment_id, store.url if store else None, own):
+            log.info("The schedule is switched off, since %s.", reason)

@@ -1,1 +1,0 @@
-"""What one process needs to hold a run: its checks, claim, heartbeat and stop policy."""

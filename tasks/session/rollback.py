@@ -1,0 +1,115 @@
+"""Makes an earlier checkpoint the latest, with all that it was trained under."""
+
+import itertools
+from typing import NamedTuple
+
+from ...core.config.contract import differences, with_contract
+from ...core.errors import DamagedCheckpointError, DamagedError
+from ...core.units import counted
+from ...storage.dataset.manifest import read_manifest
+from ...storage.dataset.order import first_step_with, segment_of
+from ...storage.dataset.skips import Skips, lapsed, skips_for
+from ...storage.run import history, layout
+from ...storage.run.checkpoints import check_intact
+from ...storage.run.ledger import open_run
+from ...storage.run.state import Checkpoint, Plan, RunState
+from ...storage.store import Store
+from ..setup.effects import SKIPS_LAPSE
+from ..setup.init_from import open_origin
+from ..setup.planning import planned, upgraded
+from ..setup.retiming import Terms, retimed
+
+
+class RolledBack(NamedTuple):
+    state: RunState
+    undone: list[str]
+    """The amendments that came after the target."""
+    notes: list[str]
+    """Sentences on what the skipped batches come to."""
+
+
+def rolled_back(store: Store, state: RunState, target: Checkpoint | None, skip_batches: int = 0) -> RolledBack:
+    """The state at `target`, once its files have been checked. None is the start. Skipped batches stay skipped."""
+    data = layout.data_store(store, state.config)
+    state = upgraded(state, data)
+    earlier = upgraded(_at_checkpoint(store, state, target) if target else _at_the_start(store, state), data)
+    assert state.plan
+    assert earlier.plan
+    restored, step = Terms(earlier.config, earlier.plan), earlier.step
+    skips = tuple(dict.fromkeys((*restored.plan.skips, *state.plan.skips)))
+    dataset = read_manifest(data, restored.plan.manifest)
+
+    def skipping(skips: Skips) -> Plan:
+        return planned(restored.config, restored.plan.replace(skips=skips), step, restored.plan.manifest, dataset)[1]
+
+    plan = skipping(skips + skips_for(skipping(skips).segments, step, skip_batches, skips))
+    plan = retimed(restored, Terms(restored.config, plan), step)
+    undone = [str(change) for change in differences(earlier.config, state.config)]
+    if plan.manifest != state.plan.manifest:
+        undone.append("the change of data")
+    notes = _on_skips(restored.plan, plan, step)
+    if lapsed(plan.segments, plan.skips) - lapsed(state.plan.segments, state.plan.skips):
+        notes.append(SKIPS_LAPSE)
+    return RolledBack(earlier.replace(plan=plan), undone, notes)
+
+
+def fallen_back(store: Store, state: RunState) -> RolledBack:
+    """To the newest intact checkpoint before the latest."""
+    for candidate in reversed(state.checkpoints[:-1]):
+        try:
+            return rolled_back(store, state, candidate)
+        except DamagedCheckpointError:
+            continue
+    if len(state.checkpoints) == 1 and state.checkpoints[0].parent is None and not state.starts_midway:
+        return rolled_back(store, state, None)  # only the first chunk is lost
+    raise DamagedError(
+        f"No checkpoint of {store.url} is intact.",
+        "If this is a copy, finish copying it; else restore a checkpoint from a backup. Nothing was deleted.",
+    )
+
+
+def _at_checkpoint(store: Store, state: RunState, target: Checkpoint) -> RunState:
+    manifest = check_intact(store, target)
+    return _undoing(state, manifest.step_seconds).replace(
+        config=with_contract(state.config, manifest.config),
+        plan=manifest.plan,
+        machine=manifest.machine,  # `auto` then chooses what it had chosen there
+        checkpoints=tuple(kept for kept in state.checkpoints if kept.step <= target.step),
+    )
+
+
+def _at_the_start(store: Store, state: RunState) -> RunState:
+    first = history.state_at_first_commit(store, open_run(store)[0]) or state
+    if state.origins and state.checkpoints:
+        open_origin(state.origins[0])
+    return _undoing(state, 0.0).replace(
+        config=with_contract(state.config, first.config),
+        plan=first.plan,
+        machine=first.machine,
+        checkpoints=(),
+        rewound=state.rewound or bool(state.checkpoints),
+    )
+
+
+def _undoing(state: RunState, kept_seconds: float) -> RunState:
+    undone = state.time.steps - kept_seconds
+    return state.replace(faults=0, time=state.time.plus(steps=-undone, redone=undone))
+
+
+def _on_skips(restored: Plan, plan: Plan, step: int) -> list[str]:
+    """Batches are numbered by the steps that they had when the target was committed."""
+    was, now = segment_of(restored.segments, step + 1), segment_of(plan.segments, step + 1)
+    position = sum(now.positions_after(step))
+    notes = []
+    if skipped := first_step_with(lambda later: sum(was.positions_after(later)) >= position, step) - step:
+        notes.append(
+            f"Step {step + 1:,} trains on the batch that was that of step {step + skipped + 1:,}: "
+            f"{counted(skipped, 'batch', 'batches')} in all {'is' if skipped == 1 else 'are'} skipped here."
+        )
+    for earlier, later in itertools.pairwise(plan.segments):
+        jumps = earlier.positions_after(later.after_step) != later.positions_after(later.after_step)
+        if jumps and earlier.seq_len == later.seq_len and step < later.after_step < plan.total_steps:
+            notes.append(f"The batches that were skipped after step {later.after_step:,} stay skipped.")
+    if plan.total_steps != restored.total_steps:
+        notes.append(f"The run ends at step {plan.total_steps:,}, in place of {restored.total_steps:,}.")
+    return notes

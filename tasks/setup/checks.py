@@ -1,0 +1,170 @@
+"""Everything that can be refused before the run is touched: missing inputs, and changes to its contract."""
+
+from collections.abc import Callable
+from pathlib import PurePath
+from typing import NamedTuple
+
+from ...core.config import Config, TrainedTokenizer
+from ...core.config.contract import Difference, differences, require_vocabulary_fits
+from ...core.errors import BadInputError
+from ...storage.corpus.inventory import Corpus, describe_change, not_found
+from ...storage.corpus.listing import find_files
+from ...storage.dataset.lots import restarting
+from ...storage.dataset.manifest import Dataset, manifest_path
+from ...storage.dataset.order import total_steps
+from ...storage.run import layout
+from ...storage.run.state import Origin, Plan, RunState
+from ...storage.store import Store, urls
+from ...storage.tokenizer.loading import is_path, load_tokenizer
+from ...storage.tokenizer.tokenizer import Tokenizer
+from ..tracking.loggers import require_extras
+from .amending import amended
+from .effects import part_names
+from .init_from import init_change
+from .planning import require_future, upgraded
+from .request import Request
+from .sources import find_sources
+from .target import Target, located
+from .trust import network_source, require_same_code
+
+
+class Setup(NamedTuple):
+    config: Config
+    corpus: Corpus
+    tokenizer: Tokenizer | None
+    """None if the run's stored tokenizer serves, or one is still to be trained."""
+    changes: list[Difference]
+    """To the contract of a run that has checkpoints."""
+    effects: list[str]
+    """What they do, as far as that is known before any new data is prepared."""
+    origins: tuple[Origin, ...]
+    network_source: bytes | None
+    """None if there is no `model.factory`, or the stored source serves."""
+
+
+def check(target: Target, request: Request, raise_if_stopped: Callable[[], None]) -> Setup:
+    """Until its first checkpoint a run has nothing to drift from, so any change is accepted."""
+    config, state, amend = target.config, target.head.state, request.amend
+    if "log" in target.given:
+        require_extras(config.log)
+    origins = _origins(target, request)
+    plan = state.plan if state else None
+    bound = state if state and state.checkpoints else None
+    changes = differences(bound.config, config) if bound else []
+    if bound and bound.config.data.store != config.data.store:
+        changes.append(Difference("data.store", f"{bound.config.data.store} -> {config.data.store}"))
+
+    if bound and (change := init_change(bound, config, located)):
+        changes.append(change)
+
+    if target.start:
+        target.start.require_fit(config)
+    tokenizer = target.start.tokenizer_for(config) if target.start else _tokenizer(config, state)
+    if bound and plan and (change := _tokenizer_change(bound, plan, config, tokenizer)):
+        changes.append(change)
+
+    data = _data_store(target)
+    stored = None
+    if state and plan and state.config.data.store == config.data.store:
+        stored = data.fetch_record(plan.corpus, Corpus)
+    corpus, assumed = find_sources(target, stored, raise_if_stopped, amend=amend)
+    if bound and stored and (described := describe_change(stored, corpus)):
+        changes.append(Difference("data", described))
+    if amend and assumed and not changes:
+        raise not_found(assumed)  # the new path is all that the amendment can have meant
+
+    effects: list[str] = []
+    if bound:
+        if stored and changes and all(change.amendable for change in changes):
+            effects = _foreseen(target, bound, corpus, stored)
+        require_allowed(changes, effects, bound, amend=amend)
+    if tokenizer:
+        require_vocabulary_fits(config, tokenizer.vocabulary)
+    source = network_source(target, trust_code=request.trust_code, will_run=request.purpose != "prepare")
+    if bound and config.hardware.strict_code:
+        require_same_code(bound, source)
+    return Setup(config, corpus, tokenizer, changes, effects, origins, source)
+
+
+def _data_store(target: Target) -> Store:
+    data = layout.data_store(target.store, target.config)
+    if target.config.data.store:
+        if file := next(filter(urls.is_local_file, (data.url, *map(str, PurePath(data.url).parents))), None):
+            raise BadInputError(f"data.store is {data.url}, but {file} is a file.", "Give a folder or an s3:// URL.")
+        data.names()  # a bucket that is missing or closed to us fails here, before the run is made
+    return data
+
+
+def _foreseen(target: Target, state: RunState, corpus: Corpus, stored: Corpus) -> list[str]:
+    """Refuses a length that the run has passed."""
+    assert state.plan
+    config, data = target.config, layout.data_store(target.store, target.config)
+    manifest = manifest_path(corpus, state.plan.tokenizer_sha256, config.data.validation_share)
+    if dataset := data.read_record(manifest, Dataset):
+        return amended(target.store, upgraded(state, data), config, manifest, dataset).effects
+    if config.train.steps or config.train.tokens:
+        require_future(total_steps(config, state.plan.segments, 0, None), state.step)
+    names, share = part_names(config), state.config.data.validation_share
+    return [
+        f"{names[part]} starts from its first row, so whatever of its text is trained on already will repeat."
+        for part in restarting(corpus, config.data, stored, share)
+    ]
+
+
+def _origins(target: Target, request: Request) -> tuple[Origin, ...]:
+    state = target.head.state
+    if request.origin:
+        require_no_checkpoint(state)
+        return (request.origin,)
+    if state and state.starts_midway and not state.checkpoints:
+        raise BadInputError(
+            f"The {state.origins[0].kind} of {state.origins[0].source} into {target.store.url} did not finish.",
+            f"Run `milepost {state.origins[0].kind}` again.",
+        )
+    if state and state.rewound and state.config.init_from == target.config.init_from:
+        return state.origins
+    return target.start.origins if target.start else ()
+
+
+def require_no_checkpoint(state: RunState | None) -> None:
+    if state and state.checkpoints:
+        raise BadInputError(
+            f"There is a run at {state.config.run} already.", "Choose a new place. Nothing was changed."
+        )
+
+
+def require_allowed(changes: list[Difference], effects: list[str], state: RunState, *, amend: bool) -> None:
+    fixed = [change.key for change in changes if not change.amendable]
+    if not changes or (amend and not fixed):
+        return
+    listed = "".join(f"\n  {change}" for change in changes)
+    listed += "".join(["\nWith that change:" * bool(effects), *(f"\n  {effect}" for effect in effects)])
+    if fixed:
+        remedy = f"{', '.join(fixed)} cannot change within a run. Undo that, or set `run` to a new place."
+    else:
+        remedy = f"To apply it from step {state.step + 1}, add --amend. Else undo it, or set `run` to a new place."
+    raise BadInputError(f"This differs from what {state.config.run} has trained with so far:{listed}", remedy)
+
+
+def _tokenizer(config: Config, state: RunState | None) -> Tokenizer | None:
+    name = config.tokenizer
+    if isinstance(name, TrainedTokenizer):
+        return None
+    if state and state.plan:
+        if config.init_from and name == state.config.tokenizer:
+            return None  # it came with the weights
+        # A Hub name is not looked up again, so that resuming needs no network and never follows an update.
+        if name == state.config.tokenizer and not is_path(name):
+            return None
+        if is_path(name) and not find_files(name) and (state.checkpoints or name == state.config.tokenizer):
+            return None
+    return load_tokenizer(name)
+
+
+def _tokenizer_change(state: RunState, plan: Plan, config: Config, tokenizer: Tokenizer | None) -> Difference | None:
+    before, after = state.config.tokenizer, config.tokenizer
+    if tokenizer and tokenizer.sha256 != plan.tokenizer_sha256:
+        return Difference("tokenizer", f"the content of {after} is not that of the stored one")
+    if isinstance(after, TrainedTokenizer) and after != before:
+        return Difference("tokenizer", f"{before} -> {after}")
+    return None

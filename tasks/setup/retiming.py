@@ -1,0 +1,82 @@
+"""Carries the schedules of the learning rate and of dropout across a change to a run."""
+
+from typing import NamedTuple
+
+from ...core.config import Config
+from ...core.config.recipe import LENGTH_KEYS
+from ...core.records import Clock, Rewarmup, Timeline
+from ...model.training.schedule import lr_multiplier, read_clock, warmup_length
+from ...storage.run.state import Plan
+
+_LEAST_REWARMUP_STEPS = 10
+
+
+class Terms(NamedTuple):
+    """What a run trains under."""
+
+    config: Config
+    plan: Plan
+
+    def lr_multiplier_after(self, step: int) -> float:
+        """Of the next step, or in a finished run of the last."""
+        total = self.plan.total_steps
+        return lr_multiplier(self.config.train.schedule, min(step + 1, total), total, self.plan.timeline)
+
+    def rate_after(self, step: int) -> float:
+        return self.config.train.optimizer.lr * self.lr_multiplier_after(step)
+
+
+def retimed(before: Terms, after: Terms, step: int) -> Plan:
+    """The plan of `after`, with schedules that go on from where `before` has them after `step`."""
+    if not step:
+        return after.plan.replace(timeline=Timeline())
+    same_anneal = before.config.train.schedule.anneal == after.config.train.schedule.anneal
+    timeline = Timeline(
+        rate=_rate_clock(before, after, step),
+        progress=_progress_clock(before, after, step),
+        rewarmup=before.plan.timeline.rewarmup if same_anneal else None,
+    )
+    after = Terms(after.config, after.plan.replace(timeline=timeline))
+    # A peak rate that is raised by name applies at once, and one that is lowered may leave nothing to warm up to.
+    rises = after.lr_multiplier_after(step) > before.lr_multiplier_after(step) + 1e-9
+    if not rises or after.rate_after(step) <= before.rate_after(step):
+        return after.plan
+    total = after.plan.total_steps
+    steps = min(max(warmup_length(after.config.train.schedule, total), _LEAST_REWARMUP_STEPS), (total - step + 1) // 2)
+    from_ratio = before.rate_after(step) / after.config.train.optimizer.lr
+    rewarmup = Rewarmup(after_step=step, steps=steps, from_ratio=from_ratio)
+    return after.plan.replace(timeline=timeline.replace(rewarmup=rewarmup))
+
+
+def keeps_its_length(before: Terms, after: Terms) -> bool:
+    """Whether both ask for the same training, in however many steps."""
+    old, new = before.config.train, after.config.train
+    same_data = sorted(before.plan.segments[-1].streams) == sorted(after.plan.segments[-1].streams)
+    counts_data = new.epochs or new.words
+    return all(getattr(old, key) == getattr(new, key) for key in LENGTH_KEYS) and (same_data or not counts_data)
+
+
+def _rate_clock(before: Terms, after: Terms, step: int) -> Clock | None:
+    """A run that is counted in steps schedules its rate by steps, and any other by the share of its tokens."""
+    clock, old_total, new_total = before.plan.timeline.rate, before.plan.total_steps, after.plan.total_steps
+    growth = after.config.train.step_tokens / before.config.train.step_tokens
+    if after.config.train.steps:
+        return None
+    if new_total == old_total and growth == 1:
+        return clock
+    done, total = read_clock(clock, step, old_total)
+    if keeps_its_length(before, after):
+        return Clock(after_step=step, done=done, total=total)
+    if not clock and growth == 1:
+        return None
+    pace = (clock.total - clock.done) / max(old_total - clock.after_step, 1) if clock else 1.0
+    return Clock(after_step=step, done=done, total=done + (new_total - step) * (pace or 1.0) * growth)
+
+
+def _progress_clock(before: Terms, after: Terms, step: int) -> Clock | None:
+    if before.config.train.ffn_dropout != after.config.train.ffn_dropout:
+        return _rate_clock(before, after, step)  # a new list covers the whole run
+    if before.plan.total_steps == after.plan.total_steps:
+        return before.plan.timeline.progress
+    done, total = read_clock(before.plan.timeline.progress, step, before.plan.total_steps)
+    return Clock(after_step=step, done=done, total=total)

@@ -1,0 +1,113 @@
+"""Finds the files that a config trains on: on this machine, or else by their tokens in the store."""
+
+import fnmatch
+import itertools
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from ...core.config import Source
+from ...storage.corpus.files import Files
+from ...storage.corpus.inventory import Corpus, Listing, Part, survey, with_hashes
+from ...storage.corpus.listing import find_files
+from ...storage.corpus.reading import require_documents
+from ...storage.dataset.lots import hold_same_documents, in_lots, with_stand_ins
+from ...storage.run import layout
+from ...storage.store import urls
+from .target import Target
+
+log = logging.getLogger(__name__)
+
+_SAME = 1 << 16
+
+
+class Sources(NamedTuple):
+    corpus: Corpus
+    assumed: tuple[str, ...] = ()
+    """Paths that lead nowhere, and were taken for stored sources by their names alone."""
+
+
+def find_sources(
+    target: Target, stored: Corpus | None, raise_if_stopped: Callable[[], None], *, amend: bool
+) -> Sources:
+    """Only the sources that the caller names are looked at again."""
+    config, state = target.config, target.head.state
+    given = target.given["data"] if isinstance(target.given.get("data"), dict) else {}
+    if stored and not given.keys() & {"train", "validation"}:
+        return Sources(stored)
+    named = [
+        *(config.data.train if "train" in given or not stored else ()),
+        *(config.data.validation_sources if "validation" in given or not stored else ()),
+    ]
+    outside = tuple(filter(None, (config.run, config.data.store)))
+    listing = Listing(config.data, {source: find_files(source.path, outside) for source in named})
+    if not (stored and state and state.plan):
+        return Sources(_surveyed(listing, None, {}))
+
+    earlier = dict(zip(state.config.data.all_parts, stored.train + stored.validation, strict=True))
+    kept = _stored_files(listing, earlier, by_name=bool(state.checkpoints))
+    absent = [source for source in named if not listing.found[source]]
+    known = {source.path for part in earlier for source in part}
+    assumed = tuple(source.path for source in absent if source.path not in known)
+    unmatched = any(part not in kept for part in config.data.all_parts)
+    if unmatched and absent and absent == named and state.checkpoints and not amend:
+        corpus = stored
+    elif not state.checkpoints:
+        corpus = _surveyed(listing, stored, kept)
+    else:
+        corpus = with_hashes(_surveyed(listing, stored, kept), lambda _: raise_if_stopped())
+        data, file = layout.data_store(target.store, config), state.plan.tokenizer
+        same = partial(hold_same_documents, data, file, raise_if_stopped)
+        corpus = in_lots(with_stand_ins(corpus, stored, same), config.data, stored, state.config.data.validation_share)
+    if absent:
+        log.warning("No file is at %s. Continuing on the stored dataset.", ", ".join(source.path for source in absent))
+    return Sources(corpus, assumed)
+
+
+def _surveyed(listing: Listing, stored: Corpus | None, kept: dict[Part, Files]) -> Corpus:
+    corpus = survey(listing, stored, kept)
+    read = {file.blob for file in stored.files} if stored else set()
+    for part, files in zip(listing.data.all_parts, corpus.train + corpus.validation, strict=True):
+        if not any(file.blob in read for file in files):
+            require_documents(files, part[0].path)
+    return corpus
+
+
+def _stored_files(listing: Listing, earlier: dict[Part, Files], *, by_name: bool) -> dict[Part, Files]:
+    """For each part that was not listed or is not here, and for such sources in a part that is here."""
+    kept = {}
+    for part in listing.data.all_parts:
+        missing = [source for source in part if not listing.found.get(source)]
+        if len(missing) == len(part) and (twin := _twin(part, list(earlier), by_name=by_name)):
+            kept[part] = earlier[twin]
+            continue
+        for source in missing:
+            holders = (files for old, files in earlier.items() if any(_likeness(source, it) == _SAME for it in old))
+            if files := tuple(file for file in next(holders, ()) if _is_under(file.blob.url, source.path)):
+                kept[(source,)] = files
+    return kept
+
+
+def _twin(part: Part, earlier: list[Part], *, by_name: bool) -> Part | None:
+    """On another machine the same config has other paths, so the one that ends most alike is taken, if one does."""
+    scores = {old: min(map(_likeness, part, old)) for old in earlier if len(old) == len(part)}
+    best = max(scores.values(), default=0)
+    twins = [old for old, score in scores.items() if score == best]
+    return twins[0] if best == _SAME or (best and by_name and len(twins) == 1) else None
+
+
+def _likeness(one: Source, other: Source) -> int:
+    """How many of the last names in their paths are equal. None count if the two are read differently."""
+    if one.model_dump(exclude={"path", "mask", "weight"}) != other.model_dump(exclude={"path", "mask", "weight"}):
+        return 0
+    if (one.path, one.mask) == (other.path, other.mask):
+        return _SAME
+    if urls.basename(one.mask or "") != urls.basename(other.mask or ""):
+        return 0
+    names = zip(reversed(one.path.split("/")), reversed(other.path.split("/")), strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], names))
+
+
+def _is_under(url: str, path: str) -> bool:
+    return url == path or url.startswith(f"{path}/") or fnmatch.fnmatchcase(url, path)

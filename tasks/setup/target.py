@@ -1,0 +1,121 @@
+"""Turns a target, which is a config file or a run, into the config that it stands for now."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ...core.config import Config
+from ...core.config.contract import CONTRACT_SECTIONS
+from ...core.config.loading import (
+    MAX_CONFIG_BYTES,
+    Settings,
+    anchor_paths,
+    merge,
+    nest,
+    parse_settings,
+    require_settings,
+    validate,
+)
+from ...core.errors import BadInputError
+from ...core.text import encoding_of
+from ...storage.run.ledger import Head, open_run, read_head, require_unused
+from ...storage.run.references import Reference
+from ...storage.store import Store, open_store, urls
+from .init_from import Start, open_origin, open_start
+
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+class Target(NamedTuple):
+    config: Config
+    store: Store
+    head: Head
+    given: Settings
+    """What the caller spelled out, as opposed to what comes from the store or the defaults."""
+    start: Start | None = None
+    """What `init_from` supplies, until the run has a checkpoint of its own."""
+    names_own_code: bool = False
+    """Whether `model.factory` stands in a config file on this machine."""
+
+
+def open_target(target: str, overrides: Mapping[str, Any], defaults: Settings | None = None) -> Target:
+    url = urls.absolute(target)
+    given = anchored(nest(overrides), None)
+    if (written := _read_config(url)) is None:
+        if "run" in given:
+            raise BadInputError(
+                "`run` cannot be set on a run.", "To start a new run from this one, use `milepost branch`."
+            )
+        head, state = open_run(store := open_store(url))
+        require_settings(nest(overrides))
+        settings = merge(state.config.model_dump(mode="json"), given, resolved=True) | {"run": store.url}
+        config = validate(settings, f"The config of {target}")
+        start = _start(config.init_from, head) if config.init_from and not state.checkpoints else None
+        return Target(config, store, head, given, start)
+
+    own_code = urls.is_local(url) and _factory(written) is not None and _factory(given) is None
+    given = merge(anchored(written, urls.parent(url)), given)
+    if not isinstance(given.get("run"), str) or not given["run"]:
+        validate(given, target)
+    head = read_head(store := open_store(given["run"]))
+    settings, start = merge(defaults or {}, given), None
+    if head.state and head.state.checkpoints:
+        require_settings(nest(overrides))
+        # A key that is left out means its stored value, so that new defaults never change a run.
+        # `keep` is treated alike, since falling back to its default would delete checkpoints.
+        stored = head.state.config.model_dump(mode="json", include={*CONTRACT_SECTIONS, "keep"})
+        settings = merge(stored, given, resolved=True)
+    elif isinstance(init_from := given.get("init_from"), str) and init_from:
+        start = _start(init_from, head)
+        settings = merge(start.defaults(given), given)
+    config = validate(settings, target)
+    if not head.state:
+        require_unused(store)
+    return Target(config, store, head, given, start, own_code)
+
+
+def _start(init_from: str, head: Head) -> Start:
+    state = head.state
+    if state and state.rewound and state.origins and state.config.init_from == init_from:
+        return open_origin(state.origins[0])
+    return open_start(located(init_from))
+
+
+def located(init_from: str) -> str:
+    """With a config file replaced by its run. A Hub name is the only value that is not absolute by now."""
+    run = Reference.parse(init_from).run
+    is_path = run.startswith("/") or not urls.is_local(run)
+    return run_of(run).url + init_from.removeprefix(run) if is_path else init_from
+
+
+def _factory(settings: Settings) -> object:
+    return model.get("factory") if isinstance(model := settings.get("model"), dict) else None
+
+
+def run_of(target: str, overrides: Mapping[str, Any] | None = None) -> Store:
+    """The store of the run that `target` names, with no checks on the rest of its config."""
+    url = urls.absolute(target)
+    if (written := _read_config(url)) is None:
+        return open_store(url)
+    given = merge(anchored(written, urls.parent(url)), anchored(nest(overrides or {}), None))
+    return open_store(given["run"] if isinstance(given.get("run"), str) else validate(given, target).run)
+
+
+def anchored(settings: Settings, base: str | None) -> Settings:
+    return anchor_paths(settings, lambda path: urls.absolute(path, base), urls.exists_locally)
+
+
+def _read_config(url: str) -> Settings | None:
+    """None if `url` is not a config file."""
+    named_as_config = url.lower().endswith(_CONFIG_SUFFIXES)
+    if not (urls.is_local_file(url) or (named_as_config and not urls.exists_locally(url))):
+        return None
+    data = open_store(urls.parent(url)).read(urls.basename(url), 0, MAX_CONFIG_BYTES + 1)
+    if data is None:
+        raise BadInputError(f"There is no config file at {url}.", "Check the path, or write one with `milepost init`.")
+    if len(data) > MAX_CONFIG_BYTES:
+        raise BadInputError(f"{url} is larger than the 4 MB that a config may be.", "Give a config file or a run.")
+    try:
+        return parse_settings(data.decode(encoding_of(data)), url)
+    except UnicodeError as error:
+        line = data[: getattr(error, "start", 0)].count(b"\n") + 1
+        raise BadInputError(f"{url}, line {line}: this is not UTF-8 text.", "Save the config as UTF-8.") from None
