@@ -5,6 +5,7 @@ from ..core.records import DatasetSummary, Evaluation, StepRow
 from ..storage.run.state import Origin
 from ..storage.run.status import Status
 from ..tasks.setup.request import Outcome
+from ..tasks.tracking.events import Advanced, Committed, Evaluated, Event, Prepared, Started, Stepped, Subscriber
 from .branching import branch
 from .demonstration import Demo, demo
 from .drilling import Drill, drill
@@ -15,31 +16,40 @@ from .models import evaluate, sample
 from .planning import RunPlan, plan
 from .repair import Verification, rollback, verify
 from .reporting import Report, report
-from .scheduling import Schedule, Serving, schedule, serve, unschedule
+from .scheduling import Schedule, schedule, unschedule
+from .serving import Serving, serve
 from .starting import init
 from .training import prepare, train
 
 __all__ = [
+    "Advanced",
     "BadInputError",
     "BatchRows",
     "BusyError",
+    "Committed",
     "DamagedError",
     "DatasetSummary",
     "Demo",
     "DivergedError",
     "Drill",
+    "Evaluated",
     "Evaluation",
+    "Event",
     "Export",
     "MilepostError",
     "Origin",
     "Outcome",
+    "Prepared",
     "Report",
     "RunPlan",
     "Schedule",
     "Serving",
+    "Started",
     "Status",
     "StepRow",
+    "Stepped",
     "StoreError",
+    "Subscriber",
     "Verification",
     "batch",
     "branch",

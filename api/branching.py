@@ -10,10 +10,10 @@ from ..core.config.contract import differences, with_contract
 from ..core.config.loading import merge, nest, require_settings, validate
 from ..core.errors import BadInputError
 from ..storage.run import history, layout
-from ..storage.run.checkpoints import Saved, reading
-from ..storage.run.ledger import Head, open_run
+from ..storage.run.checkpoints import Saved
+from ..storage.run.reader import OpenedCheckpoint, open_checkpoint
 from ..storage.run.references import Reference
-from ..storage.run.state import Checkpoint, Origin, Plan, RunState
+from ..storage.run.state import Origin, Plan, RunState
 from ..storage.run.status import Status
 from ..storage.store import Store, StoredFile, open_store
 from ..storage.store.transfers import overlapped
@@ -42,26 +42,24 @@ def branch(
     `anneal` ends the branch after that many steps, over which the rate falls in a straight line to its floor.
     """
     from ..storage.dataset.manifest import read_manifest
-    from ..tasks.session.initial import seed
+    from ..tasks.session.claim import commit_initial_checkpoint
     from ..tasks.setup.amending import require_steps_left
     from ..tasks.setup.effects import effects_of
     from ..tasks.setup.planning import planned
     from ..tasks.setup.retiming import Terms, retimed
 
-    reference = Reference.parse(os.fspath(checkpoint))
-    reference.require_resumable()
-    parent, store = run_of(reference.run), open_store(os.fspath(new_run))
-    if f"{store.url}/".startswith(f"{parent.url}/"):
-        raise BadInputError(f"{store.url} is inside its parent.", "Give the branch a place of its own.")
-    head, parent_state = open_run(parent)
+    Reference.parse(os.fspath(checkpoint)).require_resumable()
+    store = open_store(os.fspath(new_run))
     given = anchored(nest(overrides or {}), None)
     require_settings(given)
     data_given = given["data"] if isinstance(given.get("data"), dict) else {}
     new_corpus = {key: data_given.pop(key) for key in _CORPUS_KEYS if key in data_given}
 
-    with reading(parent, chosen := reference.choose(parent, head)) as manifest:
-        data, step = layout.data_store(parent, parent_state.config), manifest.step
-        before = _terms_after(parent, head, chosen, Terms(manifest.config, manifest.plan))
+    with open_checkpoint(os.fspath(checkpoint), run_of) as opened:
+        _, parent, _, parent_state, chosen, manifest = opened
+        if f"{store.url}/".startswith(f"{parent.url}/"):
+            raise BadInputError(f"{store.url} is inside its parent.", "Give the branch a place of its own.")
+        data, step, before = opened.data, manifest.step, _terms_after(opened)
         stored, dataset = before.config, read_manifest(data, before.plan.manifest)
         config = _changed(stored, merge(given, _annealing(before, step, anneal)), store.url, parent.url)
         _check_corpus(config, new_corpus)
@@ -86,7 +84,7 @@ def branch(
                 before, parent_state.replace(config=config.model_copy(update={"run": parent.url}), plan=plan), step
             )
             log.warning("Branching after step %d: %s%s", step, "; ".join(notes), "".join(f"\n  {it}" for it in effects))
-        status = seed(store, state, step, manifest.machine, upload)
+        status = commit_initial_checkpoint(store, state, step, manifest.machine, upload)
     if not new_corpus:
         return status
     outcome = prepare(store.url, {"data": new_corpus}, amend=True, subscribers=subscribers)
@@ -98,19 +96,18 @@ def branch(
     return outcome.status
 
 
-def _terms_after(parent: Store, head: Head, checkpoint: Checkpoint, committed: "Terms") -> "Terms":
-    """What the parent went on under from there, with every batch that it has skipped since."""
+def _terms_after(opened: OpenedCheckpoint) -> "Terms":
+    """Returns what the parent went on under from there, with every batch that it has skipped since."""
     from ..tasks.setup.planning import upgraded
     from ..tasks.setup.retiming import Terms
 
-    assert head.state
-    data = layout.data_store(parent, head.state.config)
-    state = history.state_after(parent, head, checkpoint) or RunState(config=committed.config, plan=committed.plan)
-    plan, present = upgraded(state, data).plan, upgraded(head.state, data).plan
+    _, parent, head, run, checkpoint, manifest = opened
+    state = history.state_after(parent, head, checkpoint) or RunState(config=manifest.config, plan=manifest.plan)
+    plan, present = upgraded(state, opened.data).plan, upgraded(run, opened.data).plan
     assert plan
     assert present
     skips = tuple(dict.fromkeys((*plan.skips, *present.skips)))
-    return Terms(with_contract(head.state.config, state.config), plan.replace(skips=skips))
+    return Terms(with_contract(run.config, state.config), plan.replace(skips=skips))
 
 
 def _annealing(before: "Terms", step: int, steps: int | None) -> dict[str, Any]:

@@ -9,9 +9,7 @@ from typing import Any
 
 from ..core.errors import BadInputError
 from ..core.records import Record, Sample
-from ..storage.run import layout
-from ..storage.run.ledger import open_run
-from ..storage.run.references import find_checkpoint
+from ..storage.run.reader import OpenedCheckpoint, open_checkpoint
 from ..storage.store import open_store
 from ..tasks.setup.request import Outcome
 from ..tasks.tracking.events import Subscriber
@@ -65,8 +63,9 @@ def demo(
     outcome = train(path, overrides, subscribers=subscribers)
     if outcome.reason != "complete" or not outcome.status:
         return Demo(config=path, outcome=outcome)
-    evaluation = find_checkpoint(outcome.status.run)[1].evaluation
-    unigram_loss = _unigram_loss(outcome.status.run) if evaluation else None
+    with open_checkpoint(outcome.status.run) as opened:
+        evaluation = opened.checkpoint.evaluation
+    unigram_loss = _unigram_loss(opened) if evaluation else None
     return Demo(
         config=path, outcome=outcome, unigram_loss=unigram_loss, samples=evaluation.samples if evaluation else ()
     )
@@ -83,18 +82,15 @@ def _standard_library() -> bytes:
     return "".join(lines).encode()
 
 
-def _unigram_loss(run: str) -> float:
+def _unigram_loss(opened: OpenedCheckpoint) -> float:
     import numpy as np
 
     from ..storage.dataset.batches import validation_rows
     from ..storage.dataset.blocks import BlockReader
     from ..storage.dataset.manifest import read_manifest
 
-    store = open_store(run)
-    state = open_run(store)[1]
-    assert state.plan
-    config, data = state.config, layout.data_store(store, state.config)
-    dataset = read_manifest(data, state.plan.manifest)
+    config, data = opened.run.config, opened.data
+    dataset = read_manifest(data, opened.manifest.plan.manifest)
     trained, held_out = BlockReader(data, dataset.train[0]), BlockReader(data, dataset.validation[0])
     counts = 1 + np.bincount(trained.read(0, trained.stream.tokens).ids, minlength=dataset.vocabulary)
     rows = validation_rows(

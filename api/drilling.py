@@ -29,12 +29,12 @@ log = logging.getLogger(__name__)
 
 class Drill(Record):
     identical: bool
-    """Whether the weights, and every step's loss, rate, gradient norm and tokens, equal the unbroken run's."""
+    """This is true if the weights, and each step's loss, learning rate, gradient norm and tokens, all agree."""
     first_difference: int | None
     steps: int
     chunk_steps: int
     steps_lost: list[int]
-    """For each kill, the steps that had to be trained again."""
+    """Each number counts the steps that had to be trained again after one kill."""
     weights_sha256: str | None
     unbroken_weights_sha256: str | None
 

@@ -10,10 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ..core.errors import BadInputError
 from ..core.records import Record
-from ..storage.run import layout
-from ..storage.run.checkpoints import Manifest, reading
-from ..storage.run.ledger import open_run
-from ..storage.run.references import Reference
+from ..storage.run.reader import open_checkpoint
 from ..storage.store import urls
 from ..tasks.setup.target import run_of
 from .model_card import model_card
@@ -39,38 +36,29 @@ def export(
     """The folder appears whole or not at all. `raw` keeps our own names, and works for any network."""
     import torch
 
-    from ..model.interop.hf_config import config_json
-    from ..model.interop.hf_weights import to_theirs
-    from ..storage.run.tensors import fetch_tensors
-    from ..storage.tokenizer.tokenizer import Tokenizer
+    from ..model.network.build import network_class
 
     target = _empty_place(os.fspath(folder))
-    reference = Reference.parse(os.fspath(checkpoint))
-    head, state = open_run(store := run_of(reference.run))
-    with reading(store, chosen := reference.choose(store, head)) as manifest:
-        config, plan, files = manifest.config, manifest.plan, reference.weights_in(manifest)
-        tokenizer = Tokenizer.fetch(layout.data_store(store, config), plan.tokenizer) if plan.tokenizer else None
-        tensors: Iterable[tuple[str, Tensor]] = (
-            (name, torch.from_numpy(array)) for name, array in fetch_tensors(store, files, lambda: None)
-        )
-        evaluation = None if reference.average else chosen.evaluation
-        texts: dict[str, Any] = {"README.md": model_card(target.name, manifest, evaluation, state.origins, raw=raw)}
-        texts |= _tokenizer_files(tokenizer, _context(manifest), raw=raw) if tokenizer else {}
+    with open_checkpoint(os.fspath(checkpoint), run_of) as opened:
+        manifest, model, tokenizer = opened.manifest, opened.manifest.config.model, opened.tokenizer()
+        context = max(manifest.config.train.seq_lens)
+        tensors: Iterable[tuple[str, Tensor]] = ((name, torch.from_numpy(array)) for name, array in opened.weights())
+        evaluation = None if opened.reference.average else opened.checkpoint.evaluation
+        card = model_card(target.name, manifest, evaluation, opened.run.origins, raw=raw)
+        texts: dict[str, Any] = {"README.md": card}
+        texts |= _tokenizer_files(tokenizer, context, raw=raw) if tokenizer else {}
         if raw:
-            texts["milepost.json"] = config.model.model_dump(mode="json")
-            texts |= {"network.py": store.fetch(plan.network_source)} if plan.network_source else {}
+            texts["milepost.json"] = model.model_dump(mode="json")
+            texts |= {"network.py": source} if (source := opened.network_source()) else {}
         else:
             end = tokenizer.end_of_text if tokenizer else None
-            texts["config.json"] = config_json(config.model, context=_context(manifest), end_of_text=end, dtype=dtype)
+            texts["config.json"], tensors = network_class(model).to_transformers(
+                model, tensors, context=context, end_of_text=end, dtype=dtype
+            )
             texts["generation_config.json"] = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": end}
-            tensors = to_theirs(tensors, config.model)
         typed = ((name, each.to(getattr(torch, dtype)) if each.is_floating_point() else each) for name, each in tensors)
         _publish(target, typed, texts)
-    return Export(folder=str(target), step=chosen.step, files=sorted(os.listdir(target)))
-
-
-def _context(manifest: Manifest) -> int:
-    return max(manifest.config.train.seq_lens)
+    return Export(folder=str(target), step=manifest.step, files=sorted(os.listdir(target)))
 
 
 def _empty_place(folder: str) -> pathlib.Path:

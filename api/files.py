@@ -5,7 +5,7 @@ from ..storage.store.folder import PARTIAL
 
 
 def write_file(url: str, data: bytes) -> None:
-    """Whole or not at all, in a folder or a bucket."""
+    """Writes the file whole or not at all, in a folder or a bucket."""
     folder = open_store(urls.parent(url))
     folder.write(urls.basename(url), data)
     if urls.is_local(url):

@@ -1,6 +1,5 @@
 """Starts a run from another trainer's checkpoint."""
 
-import os
 import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -35,7 +34,7 @@ def import_checkpoint(
     from ..model.training.state import state_arrays
     from ..model.training.trainer import Trainer
     from ..storage.dataset.manifest import read_manifest
-    from ..tasks.session.initial import seed
+    from ..tasks.session.claim import commit_initial_checkpoint
     from ..tasks.setup.checks import check
     from ..tasks.setup.planning import planned, require_future
     from ..tasks.trainer.checkpointing import save
@@ -45,16 +44,16 @@ def import_checkpoint(
     origin = Origin(kind="import", source=str(path), step=foreign.step, sha256=foreign.sha256)
     defaults: dict[str, Any] = {"model": foreign.model or {}, "train": {"optimizer": {"name": "adamw"}}}
     defaults |= {"tokenizer": str(foreign.tokenizer)} if foreign.tokenizer else {}
-    request = Request(target=os.fspath(config), overrides=dict(overrides or {}), origin=origin, trust_code=trust_code)
+    request = Request.of({"target": config, "overrides": overrides}, origin=origin, trust_code=trust_code)
     target = open_target(request.target, request.overrides, defaults)
     setup = check(target, request, raise_if_stopped=lambda: None)
     require_future(setup.config.train.steps, foreign.step)
     text = not all(file.holds_tokens for file in setup.corpus.files)
     here = _on_this_cpu(setup.config, setup.tokenizer.vocabulary if setup.tokenizer else None, has_text=text)
-    trainer = Trainer(here, detect(here), source=setup.network_source)
+    trainer = Trainer(here, detect(here, source=setup.network_source), source=setup.network_source)
     defaults["train"]["optimizer"] = theirs = adopt(trainer, foreign)
     try:
-        for _ in state_arrays(trainer.weights | trainer.optimizer.state):
+        for _ in state_arrays(trainer.model.weights | trainer.optimizer.state):
             pass
     except DivergedError as error:
         raise BadInputError(f"In {path}, {error.cause}", "Import an earlier checkpoint.") from None
@@ -75,8 +74,8 @@ def import_checkpoint(
     def upload(checkpoint_id: str) -> Any:
         return save(trainer, target.store, checkpoint_id, lambda: None)
 
-    machine = trainer.machine.replace(network_sha256=plan.network_source and plan.network_source.sha256)
-    status = seed(target.store, state.replace(config=resolved, plan=plan), foreign.step, machine, upload)
+    state = state.replace(config=resolved, plan=plan)
+    status = commit_initial_checkpoint(target.store, state, foreign.step, trainer.machine, upload)
     return outcome.replace(status=status)
 
 

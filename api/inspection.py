@@ -19,7 +19,7 @@ class BatchRows(Record):
     is_target: list[list[bool]]
     """For each id but the first of its row, whether predicting it counts in the loss."""
     texts: list[str] | None
-    """Null for a run without a tokenizer."""
+    """The decoded rows are null for a run without a tokenizer."""
 
 
 def status(run: Path) -> Status:
@@ -51,5 +51,5 @@ def batch(run: Path, step: int) -> BatchRows:
     finally:
         batches.close()
     rows = found.rows.tolist()
-    texts = list(map(Tokenizer.fetch(data, plan.tokenizer).decode, rows)) if plan.tokenizer else None
+    texts = list(map(tokenizer.decode, rows)) if (tokenizer := Tokenizer.fetch(data, plan.tokenizer)) else None
     return BatchRows(step=step, rows=rows, is_target=(found.targets != IGNORE).tolist(), texts=texts)

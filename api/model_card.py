@@ -25,9 +25,8 @@ def model_card(
     if origins:
         facts["Started from"] = ", from ".join(_plain(_public(origin.source)) for origin in origins)
     if evaluation:
-        facts["Validation loss"] = f"{evaluation.loss:.4f} on {evaluation.tokens:,} tokens"
-        facts["Perplexity"] = f"{evaluation.perplexity:.4g}"
-        facts |= {"Bits per byte": f"{evaluation.bits_per_byte:.4f}"} if evaluation.bits_per_byte else {}
+        facts |= {f"Validation {name}": value for name, value in evaluation.shown.items()}
+        facts["Validation loss"] += f" on {evaluation.tokens:,} tokens"
     recipe = config.model_dump(mode="json", include={"seed", "model", "train"}, exclude_none=True)
     recipe["model"] |= {"factory": urls.basename(config.model.factory)} if config.model.factory else {}
     lines = [] if raw else ["---", "library_name: transformers", "pipeline_tag: text-generation", "---", ""]

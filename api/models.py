@@ -41,4 +41,4 @@ def sample(
     sampling = validate_part(Sampling, options, "The sampling options")
     from ..tasks import inference
 
-    return inference.sample(inference.open_checkpoint(os.fspath(checkpoint), hardware, trust_code), prompt, sampling)
+    return inference.sample(inference.load_checkpoint(os.fspath(checkpoint), hardware, trust_code), prompt, sampling)

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 from ..core.errors import BadInputError, DamagedError, FencedError
 from ..core.records import Record
@@ -25,7 +26,7 @@ class Verification(Record):
     damaged: list[str]
     """A line for each file that is missing or fails its hash."""
     intact_steps: list[int]
-    """Of the checkpoints that can be resumed from."""
+    """Training can resume from the checkpoints of these steps."""
 
 
 class _Audit:
@@ -110,7 +111,7 @@ def rollback(checkpoint: Path, *, skip_batches: int = 0, take_over: bool = False
     Later checkpoints, metrics and evaluations are dropped. `skip_batches` passes over the data that came next,
     and adds to what was skipped before: no rollback undoes a skip.
     """
-    from ..tasks.session.claim import claim, clean_up, require_free
+    from ..tasks.session.claim import holding, require_free
     from ..tasks.session.rollback import rolled_back
 
     if skip_batches < 0:
@@ -124,19 +125,18 @@ def rollback(checkpoint: Path, *, skip_batches: int = 0, take_over: bool = False
         to_start = to_start and all(kept.step for kept in state.checkpoints)
         target = None if to_start else reference.choose(store, head)
         if not take_over:
-            require_free(store, head, raise_if_stopped=lambda: None)
+            require_free(store, head)
         # Checked before the claim, so that a damaged target changes nothing.
         earlier, undone, notes = rolled_back(store, state, target, skip_batches)
-        try:
-            writer = claim(store, head, state.config, state.replace(phase="paused"))
-        except FencedError:
-            continue
         note = f"From step {state.step} to {earlier.step}" + f", skipping {skip_batches} batches" * bool(skip_batches)
-        writer.append("rollback", earlier.replace(claim=writer.state.claim, phase="paused", error=None), note)
-        writer.append("release", writer.state.replace(claim=None), "paused")
-        clean_up(writer)
-        if undone:
-            log.warning("This undid a later --amend: %s.", "; ".join(undone))
-        for sentence in notes:
-            log.warning("%s", sentence)
-        return released_status(store.url, writer.state)
+        with ExitStack() as stack:
+            try:
+                hold = stack.enter_context(holding(store, head, state.config, state.replace(phase="paused")))
+            except FencedError:
+                continue
+            earlier = earlier.replace(claim=hold.writer.state.claim, phase="paused", error=None)
+            hold.writer.append("rollback", earlier, note)
+            break
+    for sentence in [f"This undid a later --amend: {'; '.join(undone)}."] * bool(undone) + notes:
+        log.warning("%s", sentence)
+    return released_status(store.url, hold.writer.state)

@@ -1,10 +1,7 @@
-"""Runs Milepost from Prefect: a server with a worker, and schedules."""
+"""Has Prefect continue a run on a schedule."""
 
 import os
-import signal
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -13,7 +10,7 @@ from ..core.errors import BadInputError
 from ..core.records import Record
 from ..core.units import parse_duration
 from ..storage.run.state import RunState
-from ..tasks.session.stop import Stop, StoppedError
+from ..tasks.session.stop import Stop
 from ..tasks.setup.request import Request
 from ..tasks.setup.target import open_target, run_of
 from .training import Path, prepare
@@ -26,12 +23,6 @@ _SLICE_SHARE = 0.9  # of the time between ticks, so that one has ended when the 
 _SHORTEST_SLICE_SECONDS = 300  # start-up would take most of a shorter one
 
 
-class Serving(Record):
-    api_url: str
-    ui_url: str
-    own_server: bool
-
-
 class Schedule(Record):
     run: str
     active: bool
@@ -40,51 +31,8 @@ class Schedule(Record):
     time_limit: str | None = None
     stop_after_chunks: int | None = None
     paused: bool = False
-    """Whether the run is, in which case ticks leave it alone."""
+    """This says whether the run is paused, in which case ticks leave it alone."""
     worker_online: bool = False
-
-
-def serve(port: int = 4200, *, on_ready: Callable[[Serving], None] = lambda _: None) -> None:
-    """Runs a worker until SIGINT or SIGTERM, with a server on `port` unless one is configured."""
-    with _stop_signals() as (stopping, hurrying), suppress(StoppedError):
-        import asyncio
-
-        from prefect.settings import get_current_settings
-
-        from ..flows.deploy.client import brief_client, shown
-        from ..flows.deploy.temporary import prefect_server
-        from ..flows.deploy.worker import work
-        from ..flows.deployments import deploy
-
-        def raise_if_stopped() -> None:
-            if stopping.is_set():
-                raise StoppedError("signal")
-
-        settings = get_current_settings()
-        with prefect_server(raise_if_stopped, port=port) as url:
-            with brief_client(30) as client:
-                deploy(client)
-            ui_url = (settings.api.url and settings.ui_url) or url.removesuffix("/api")
-            serving = Serving(api_url=shown(url), ui_url=shown(ui_url), own_server=not settings.api.url)
-            raise_if_stopped()
-            asyncio.run(work(stopping, hurrying, lambda: on_ready(serving)))
-
-
-@contextmanager
-def _stop_signals() -> Iterator[tuple[threading.Event, threading.Event]]:
-    """The first signal sets one event, and a Ctrl-C after it the other."""
-    stopping, hurrying = threading.Event(), threading.Event()
-
-    def handle(number: int, _frame: object) -> None:
-        (hurrying if stopping.is_set() and number == signal.SIGINT else stopping).set()
-
-    numbers = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
-    previous = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield stopping, hurrying
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def schedule(
@@ -99,7 +47,7 @@ def schedule(
 ) -> Schedule:
     """Has Prefect continue the run, a slice at each tick, until it is complete. An interval starts now."""
     every = every if every is not None or cron is not None else _DEFAULT_EVERY
-    request = Request(target=os.fspath(target), overrides=dict(overrides or {}), purpose="prepare")
+    request = Request.of({"target": target, "overrides": overrides}, purpose="prepare")
     Stop(request.replace(time_limit=time_limit, stop_after_chunks=stop_after_chunks))  # refuses bad bounds
     when, gap_seconds = _timetable(every, cron, timezone)
     if time_limit is None and stop_after_chunks is None:
@@ -145,7 +93,7 @@ def unschedule(target: Path, overrides: Mapping[str, Any] | None = None) -> Sche
 def _timetable(
     every: str | None, cron: str | None, timezone: str | None
 ) -> "tuple[CronSchedule | IntervalSchedule, float]":
-    """With the shortest time between two ticks."""
+    """Returns Prefect's schedule, and the shortest time between two of its ticks."""
     if every is not None and (cron is not None or timezone):
         raise BadInputError("--every was given with --cron or --timezone.", "Give --every, or else --cron.")
     from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
@@ -158,11 +106,11 @@ def _timetable(
             raise BadInputError(f"The interval {error}.", "Write it as in --every 30m.") from None
         return IntervalSchedule(interval=timedelta(seconds=seconds), anchor_date=datetime.now(UTC)), seconds
 
-    from prefect._vendor.croniter.croniter import croniter
+    from croniter import croniter
 
     try:
         when = CronSchedule(cron=str(cron), timezone=timezone or "UTC")
-        ticks = croniter(cron, datetime.now(UTC))
+        ticks = croniter(str(cron), datetime.now(UTC))
         return when, min(after - before for before, after in pairwise(ticks.get_next(float) for _ in range(50)))
     except ValueError:
         raise BadInputError(
@@ -173,13 +121,13 @@ def _timetable(
 
 def _register(request: Request) -> tuple[str, RunState]:
     """Ticks know only the run's URL, so what the caller asks for goes into the store first."""
-    from ..tasks.session.session import hold
+    from ..tasks.session.opening import open_session
     from ..tasks.setup.checks import check
 
     target = open_target(request.target, request.overrides)
     run, state = target.store.url, target.head.state
     if not state or (target.given and not state.plan):
-        with hold(request):
+        with open_session(request):
             pass  # the first tick prepares the data, on the worker
     elif target.given:
         check(target, request, raise_if_stopped=lambda: None)

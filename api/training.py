@@ -32,17 +32,7 @@ def train(
 
         follow()
         return Outcome(reason="followed", status=None)
-    request = Request(
-        target=os.fspath(target),
-        overrides=dict(overrides or {}),
-        trust_code=trust_code,
-        stop_after_steps=stop_after_steps,
-        stop_after_chunks=stop_after_chunks,
-        time_limit=time_limit,
-        amend=amend,
-        take_over=take_over,
-    )
-    return run_request(request, subscribers)
+    return run_request(Request.of(locals()), subscribers)
 
 
 def prepare(
@@ -54,27 +44,24 @@ def prepare(
     subscribers: Sequence[Subscriber] = (),
 ) -> Outcome:
     """Tokenizes, packs and fingerprints. After this, the run's URL is all that training needs."""
-    request = Request(
-        target=os.fspath(target), overrides=dict(overrides or {}), purpose="prepare", amend=amend, take_over=take_over
-    )
-    return run_request(request, subscribers)
+    return run_request(Request.of(locals(), purpose="prepare"), subscribers)
 
 
 def run_request(request: Request, subscribers: Sequence[Subscriber]) -> Outcome:
     """Bad input is refused, and the trainer is importing torch, before Prefect is so much as imported."""
-    from ..tasks.session.session import hold
+    from ..tasks.session.opening import open_session
     from ..tasks.session.stop import StoppedError
 
     try:
-        with hold(request, subscribers) as job:
-            keeps_others = job.setup.config.keep != job.state.config.keep
-            if request.purpose == "prepare" or not job.state.finished or job.setup.changes or keeps_others:
+        with open_session(request, subscribers) as session:
+            keeps_others = session.setup.config.keep != session.state.config.keep
+            if request.purpose == "prepare" or not session.state.finished or session.setup.changes or keeps_others:
                 if request.purpose == "train":
-                    job.trainer.start()
+                    session.start_trainer()
                 from ..flows.launch import launch
 
-                launch(job)
+                launch(session)
     except StoppedError as stopped:  # before the claim
         return Outcome(reason=stopped.reason, status=None)
-    assert job.outcome
-    return job.outcome
+    assert session.outcome
+    return session.outcome

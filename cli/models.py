@@ -31,15 +31,8 @@ def evaluate(
     if as_json:
         show_json(found.model_dump(mode="json", exclude={"samples"}))
         return
-    show_fields(
-        {
-            "loss": f"{found.loss:.4f}",
-            **{f"  on {name}": f"{loss:.4f}" for name, loss in found.loss_by_source.items()},
-            "perplexity": f"{found.perplexity:.5g}",
-            "bits per byte": found.bits_per_byte and f"{found.bits_per_byte:.4f}",
-            "tokens": f"{found.tokens:,}",
-        }
-    )
+    by_source = {f"loss on {name}": f"{loss:.4f}" for name, loss in found.loss_by_source.items()}
+    show_fields(found.shown | by_source | {"tokens": f"{found.tokens:,}"})
 
 
 def sample(

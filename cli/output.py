@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from ..core.errors import MilepostError
 from ..core.text import printable
 from ..tasks.tracking.events import Event, Started, Subscriber
-from ..tasks.tracking.progress import progress_log
+from ..tasks.tracking.progress import progress_bar, progress_log
 
 Item = TypeVar("Item")
 
@@ -92,7 +92,7 @@ def set_up_logging() -> None:
 
 @contextmanager
 def watching() -> Iterator[list[Subscriber]]:
-    """Subscribers for a job: a progress bar on a terminal, else the log's own lines."""
+    """Subscribers for a session: a progress bar on a terminal, else the log's own lines."""
     with ExitStack() as stack:
         bars: list[Subscriber] = []
 
@@ -100,11 +100,7 @@ def watching() -> Iterator[list[Subscriber]]:
             if isinstance(event, Started):
                 _log.as_json = event.config.log.format == "json"
                 if sys.stderr.isatty() and not _log.as_json:
-                    from rich.console import Console
-
-                    from ..tasks.tracking.progress import progress_bar
-
-                    bars.append(stack.enter_context(progress_bar(Console(stderr=True, soft_wrap=True))))
+                    bars.append(stack.enter_context(progress_bar()))
                     _log.addFilter(hide := lambda record: record.name != progress_log.name)
                     stack.callback(_log.removeFilter, hide)
             for bar in bars:

@@ -65,7 +65,7 @@ def plan(target: Target, /, *, settings: Set = None, trust_code: TrustCode = Fal
             "steps": f"{found.steps:,}" + (f", of which {found.step:,} are done" if found.step else ""),
             "tokens": f"{format_count(found.tokens)}, {found.tokens / found.parameters:.3g} for each parameter",
             "epochs": f"{about}{found.epochs:,.2f}",
-            "machine": f"{machine.device_name}, {machine.precision}, {machine.micro_batch_rows} rows a pass",
+            "machine": f"{machine.device_name}, {machine.precision}, {machine.micro_batch_rows} rows a micro-batch",
             "peak memory": format_bytes(found.peak_memory_bytes),
             "time": f"about {format_duration(found.seconds)} at {format_count(found.tokens_per_second)} tokens/s",
             "checkpoint": format_bytes(found.checkpoint_bytes),

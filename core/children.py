@@ -35,7 +35,7 @@ def spawn(
 
 
 def die_with_parent() -> None:
-    """Called by the child. On Linux this works even when the child is stuck in a driver or stopped."""
+    """The child calls this. On Linux it works even when the child is stuck in a driver or stopped."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(os.environ.pop(_PARENT)):

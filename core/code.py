@@ -5,7 +5,7 @@ from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
-_SOURCES = {"milepost.model": ("network/*.py", "training/*.py"), "milepost.storage": ("dataset/*.py",)}
+_SOURCES = {"milepost.model": ("network/**/*.py", "training/**/*.py"), "milepost.storage": ("dataset/**/*.py",)}
 
 
 @cache

@@ -55,6 +55,10 @@ class TrainerError(MilepostError):
     """The trainer process crashed or hung. Another try may succeed."""
 
 
+class KilledError(TrainerError):
+    """The trainer was sent SIGKILL, as the system does when memory runs short."""
+
+
 class OutOfMemoryError(TrainerError):
     """The trainer ran out of memory."""
 

@@ -1,6 +1,7 @@
 """Frozen records that cross between the model, the store and the stages."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -27,21 +28,21 @@ class StepRow(Record):
 
     step: int
     loss: float | None
-    """Null where it was not finite."""
+    """The loss is null where it was not finite."""
     lr: float
     grad_norm: float | None
-    """Before clipping."""
+    """The norm is taken before clipping."""
     tokens: int
-    """Trained on so far, this step included."""
+    """This counts all the tokens trained on so far, this step included."""
     seq_len: int
     targets: int
-    """Tokens of this step that took part in the loss."""
+    """This many tokens of the step took part in the loss."""
     epochs: float
     words: int | None
-    """Trained on so far, from the dataset's words per token. Null for tokens made elsewhere."""
+    """The words so far are estimated from the dataset's words per token. Tokens made elsewhere have none."""
     dropout: float
     auxiliary_loss: float | None
-    """Of a user's network. It is trained on, and is no part of `loss`."""
+    """A user's network may add this. It is trained on, and is no part of `loss`."""
     skipped: str | None
     """Why the weights were left as they were, if they were."""
     seconds: float
@@ -58,23 +59,37 @@ class Sample(Record):
 
 class Evaluation(Record):
     loss: float
-    """Nats a token."""
+    """The loss is the mean cross-entropy of a token, in nats."""
     perplexity: float
     bits_per_byte: float | None
-    """Null without a tokenizer."""
+    """This is null without a tokenizer."""
     tokens: int
     loss_by_source: dict[str, float] = {}
     """Where there are several."""
     samples: tuple[Sample, ...] = ()
+    other_metrics: dict[str, float] = {}
+    """The figures of any further evaluator, by name."""
 
     @classmethod
-    def from_sums(cls, nats: float, tokens: int, text_bytes: int) -> Self:
-        return cls(
-            loss=nats / tokens,
-            perplexity=perplexity(nats / tokens),
-            bits_per_byte=nats / math.log(2) / text_bytes if text_bytes else None,
-            tokens=tokens,
-        )
+    def from_metrics(cls, metrics: Mapping[str, float], samples: Sequence[Sample] = ()) -> Self:
+        """The loss on a source is named `loss/<source>`."""
+        by_source = {name.removeprefix("loss/"): loss for name, loss in metrics.items() if name.startswith("loss/")}
+        own = {name: metrics.get(name) for name in ("loss", "perplexity", "bits_per_byte", "tokens")}
+        others = {name: value for name, value in metrics.items() if name not in own and not name.startswith("loss/")}
+        return cls.model_validate(own | {"loss_by_source": by_source, "samples": samples, "other_metrics": others})
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The figures for the whole validation text, by name. Reporters show whatever is here."""
+        return self.model_dump(include={"loss", "perplexity", "bits_per_byte"}, exclude_none=True) | self.other_metrics
+
+    @property
+    def shown(self) -> dict[str, str]:
+        """The metrics, with their names and values written for people."""
+        return {
+            name.replace("_", " "): format(value, ".5g" if name == "perplexity" else ".4f")
+            for name, value in self.metrics.items()
+        }
 
 
 def perplexity(loss: float) -> float:
@@ -99,7 +114,12 @@ class Machine(Record):
     milepost_version: str
     code_sha256: str
     network_sha256: str | None = None
-    """Of the source of `model.factory`."""
+    """The hash of the source of `model.factory`."""
+
+    @property
+    def activation_bytes(self) -> int:
+        """The mean size of an activation. Under mixed precision about half of them stay in fp32."""
+        return 4 if self.precision == "fp32" else 3
 
 
 class RunningMoments(Record):
@@ -112,11 +132,11 @@ class StepState(Record):
     """The state, besides tensors, that carries from one step to the next."""
 
     loss_scale: float = 2.0**16
-    """Used under fp16 only, and carried unchanged through other precisions."""
+    """The scale is used under fp16 only, and is kept unchanged through other precisions."""
     steps_at_scale: int = 0
     skipped_in_a_row: int = 0
     averaged: int = 0
-    """Copies of the weights in their average."""
+    """This many copies of the weights are in their average."""
     loss: RunningMoments = RunningMoments()
     grad_norm: RunningMoments = RunningMoments()
 
@@ -142,9 +162,9 @@ class Timeline(Record):
     """What amendments have done to the schedules. In a run without any, they follow the step itself."""
 
     rate: Clock | None = None
-    """For the learning rate and the weight average."""
+    """This clock drives the learning rate and the weight average."""
     progress: Clock | None = None
-    """For dropout and a network's `set_progress`."""
+    """This clock drives dropout and a network's `set_progress`."""
     rewarmup: Rewarmup | None = None
 
 

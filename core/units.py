@@ -23,7 +23,7 @@ def parse_count(value: object) -> int:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, from `90s`, `45m` or `11h30m`. A bare number is refused: tools disagree on its unit."""
+    """Reads `90s`, `45m` or `11h30m` as seconds. A bare number is refused: tools disagree on its unit."""
     if not re.fullmatch(f"(?:{_DURATION_PART})+", lowered := text.strip().lower()):
         raise ValueError(f"{text!r} is not a duration such as 90s, 45m or 11h30m")
     return sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(_DURATION_PART, lowered))

@@ -2,8 +2,8 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, ParamSpec, TypeVar, cast
 
 from prefect import Flow, State, tags
@@ -16,7 +16,8 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from ..core.config.loading import nest
 from ..core.errors import BadInputError
 from ..storage.store import urls
-from ..tasks.session.session import Job, hold
+from ..tasks.session.opening import open_session
+from ..tasks.session.session import Session
 from ..tasks.session.stop import Stop, StoppedError
 from ..tasks.setup.request import Outcome, Request
 from ..tasks.setup.target import anchored, run_of
@@ -24,10 +25,11 @@ from ..tasks.tracking.names import label
 from .deploy.temporary import prefect_server
 from .deploy.turns import turn
 from .logs import logging_to_prefect
-from .recording import cancelled_jobs, recording
+from .recording import recording
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+Stages = Callable[[Session], object]
 
 TAG = "milepost"
 HEARTBEAT_SECONDS = 30
@@ -102,26 +104,27 @@ def require_absolute(*paths: str | None, overrides: dict[str, Any] | None = None
         )
 
 
-@contextmanager
-def holding(request: Request) -> Iterator[Job]:
+def run_request(request: Request, stages: Stages) -> Outcome:
+    """Opens a session inside a flow. On a worker, that first waits for the machine's devices."""
     require_absolute(request.target, overrides=request.overrides)
-    with ExitStack() as after_release:
+    with ExitStack() as stack:
         if on_a_worker() and request.purpose != "prepare":
             run = run_of(request.target, request.overrides).url
             # The time limit is for work, so it starts when the wait is over.
             with (waiting := Stop(request.replace(time_limit=None))).listening():
-                after_release.enter_context(turn(run, waiting.raise_if_stopped, take_over=request.take_over))
+                stack.enter_context(turn(run, waiting.raise_if_stopped, take_over=request.take_over))
             request = request.replace(asked_at=time.time())
-        with hold(request) as job, recording(job, after_release):
-            yield job
+        return run_stages(stack.enter_context(open_session(request)), stages)
 
 
-def ended(job: Job) -> Outcome:
-    """Prefect takes a returned state as the flow run's own, and hands its data to the caller."""
-    outcome = job.outcome
+def run_stages(session: Session, stages: Stages) -> Outcome:
+    """Returns a state, which Prefect takes as the flow run's own. It hands that state's data to the caller."""
+    with ExitStack() as after_release, session.running(), recording(session, after_release):
+        stages(session)
+    outcome = session.outcome
     assert outcome
     assert outcome.status
     message = f"{outcome.status.run} is {outcome.status.state} at step {outcome.status.step}."
-    if job in cancelled_jobs:
+    if session.stop.cancelled:
         return cast(Outcome, Cancelled(message=message))
     return cast(Outcome, Completed(name=_STATE_NAMES.get(outcome.reason, "Completed"), message=message, data=outcome))

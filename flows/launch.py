@@ -1,10 +1,13 @@
-"""Runs a job's flow in this process."""
+"""Runs a session's flow in this process."""
 
+import functools
 import inspect
 import logging
+import threading
 from contextlib import ExitStack
 from typing import Any
 
+import httpx
 from prefect.exceptions import CancelledRun, TerminationSignal
 from prefect.settings import (
     PREFECT_API_REQUEST_TIMEOUT,
@@ -13,42 +16,61 @@ from prefect.settings import (
     get_current_settings,
     temporary_settings,
 )
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random
 
 from ..core.errors import MilepostError
-from ..tasks.session.session import Job
+from ..tasks.session.session import Session
 from .deploy.client import API_ERRORS, PrefectUnavailableError, brief_client, unavailable
 from .deploy.temporary import prefect_server
-from .pipeline import prepare, pretrain
+from .harness import run_flow, run_stages
+from .pipeline import prepare, prepare_data, pretrain, train
 
 log = logging.getLogger(__name__)
 
+_STARTS = 5
 _IMPATIENT: dict[Any, int] = {PREFECT_CLIENT_MAX_RETRIES: 1, PREFECT_API_REQUEST_TIMEOUT: 20}
 
 
-def launch(job: Job) -> None:
-    flow = prepare if job.request.purpose == "prepare" else pretrain
-    parameters = job.request.model_dump(include=set(inspect.signature(flow.fn).parameters))
+def launch(session: Session) -> None:
+    """A command claims its run before Prefect is up, so its flow has the deployed one's name, and that session."""
+    deployed, stages = (prepare, prepare_data) if session.request.purpose == "prepare" else (pretrain, train)
+    parameters = session.request.model_dump(include=set(inspect.signature(deployed.fn).parameters))
+
+    @run_flow(deployed.name)
+    @functools.wraps(deployed.fn)
+    def flow(*_: object, **__: object) -> object:
+        begun.set()
+        return run_stages(session, stages)
+
+    # A server on SQLite refuses one of two flow runs that are created at the same moment.
+    begun, refused = threading.Event(), retry_if_exception(lambda error: _is_busy(error) and not begun.is_set())
+    start = Retrying(retry=refused, stop=stop_after_attempt(_STARTS), wait=wait_random(0, 1), reraise=True)
+
     with ExitStack() as stack:
         if not _configured_server_answers():
             stack.enter_context(temporary_settings({PREFECT_API_URL: None}))
         else:
             # The command cannot exit until Prefect has given up on recording its end.
             stack.enter_context(temporary_settings(set_defaults=_IMPATIENT))
-        stack.enter_context(prefect_server(job.raise_if_stopped))
+        stack.enter_context(prefect_server(session.raise_if_stopped))
         try:
-            flow(**parameters)
+            start(flow, **parameters)
         except CancelledRun:
-            pass  # the job's outcome says that it is paused
+            pass  # the session's outcome says that it is paused
         except TerminationSignal:
             # Prefect's handler is in place just before and after the flow's body. It passes the signal on to ours.
-            job.raise_if_stopped()
+            session.raise_if_stopped()
             raise
         except API_ERRORS as error:
-            if not job.outcome or not job.outcome.status:
+            if not session.outcome or not session.outcome.status:
                 raise unavailable(error) from None
-            if failure := job.outcome.status.error:
+            if failure := session.outcome.status.error:
                 raise MilepostError(failure, unavailable(error).cause) from None
             log.warning("%s It has not recorded the end of this flow run.", unavailable(error).cause)
+
+
+def _is_busy(error: BaseException) -> bool:
+    return isinstance(error, httpx.HTTPStatusError) and error.response.status_code == httpx.codes.SERVICE_UNAVAILABLE
 
 
 def _configured_server_answers() -> bool:

@@ -2,8 +2,9 @@
 
 import contextvars
 import logging
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from prefect import get_run_logger
 from prefect.context import FlowRunContext
@@ -21,27 +22,40 @@ def _without_expected_tracebacks(record: logging.LogRecord) -> bool:
     return True
 
 
+_flows: list[contextvars.Context] = []
+"""The contexts of the flows that are running in this process."""
+_joining = threading.Lock()
+
+
+class _Forward(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # A plain thread has no context, and so would send its lines to a server other than the flow's.
+        for context in [contextvars.copy_context()] if FlowRunContext.get() else _flows[-1:]:
+            context.copy().run(lambda: get_run_logger().log(record.levelno, "%s", printable(record.getMessage())))
+
+
+_undo = ExitStack()
+
+
 @contextmanager
 def logging_to_prefect() -> Iterator[None]:
     """Our log, the trainer's lines included, goes to the log of the task that is running."""
-    flow_context = contextvars.copy_context()
     for name in ("prefect.flow_runs", "prefect.task_runs"):
-        logging.getLogger(name).addFilter(_without_expected_tracebacks)  # it stays: Prefect logs after we have left
-
-    class Forward(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            # A plain thread has no context, and so would send its lines to a server other than the flow's.
-            context = contextvars.copy_context() if FlowRunContext.get() else flow_context.copy()
-            context.run(lambda: get_run_logger().log(record.levelno, "%s", printable(record.getMessage())))
-
-    ours, handler = logging.getLogger("milepost"), Forward()
-    level, propagate = ours.level, ours.propagate
-    ours.addHandler(handler)
-    ours.setLevel(level or logging.INFO)
-    ours.propagate = False  # Prefect's console would print each line twice
+        logging.getLogger(name).addFilter(_without_expected_tracebacks)  # It stays: Prefect logs after we have left.
+    ours, context = logging.getLogger("milepost"), contextvars.copy_context()
+    with _joining:
+        if not _flows:
+            ours.addHandler(handler := _Forward())
+            _undo.callback(ours.removeHandler, handler)
+            _undo.callback(ours.setLevel, ours.level)
+            _undo.callback(setattr, ours, "propagate", ours.propagate)
+            ours.setLevel(ours.level or logging.INFO)
+            ours.propagate = False  # Prefect's console would print each line twice.
+        _flows.append(context)
     try:
         yield
     finally:
-        ours.removeHandler(handler)
-        ours.setLevel(level)
-        ours.propagate = propagate
+        with _joining:
+            _flows[:] = [other for other in _flows if other is not context]
+            if not _flows:
+                _undo.close()

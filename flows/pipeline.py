@@ -6,30 +6,32 @@ from ..tasks.checkpoint_upload import checkpoint_upload
 from ..tasks.evaluate import evaluate
 from ..tasks.fingerprint import fingerprint
 from ..tasks.pack import pack
-from ..tasks.session.loop import has_work, next_chunk, recovering, unevaluated
-from ..tasks.session.session import Job
+from ..tasks.session.loop import Bounds
+from ..tasks.session.session import Session
 from ..tasks.setup.request import Outcome, Request
 from ..tasks.tokenize import tokenize
 from ..tasks.train_chunk import train_chunk
-from .harness import ended, holding, run_flow
+from .harness import run_flow, run_request
 from .schedules import tick
 
 
-def prepare_data(job: Job) -> object:
-    return fingerprint(job, pack(job, tokenize(job)))
+def prepare_data(session: Session) -> object:
+    tokenized = tokenize(session, session.setup)
+    packed = pack(session, tokenized)
+    return fingerprint(session, session.setup, packed)
 
 
-def train(job: Job) -> None:
-    """The pipeline. Each stage finds its finished work in the store, and does only the rest."""
-    job.trainer.start()
-    previous = prepare_data(job)
-    while has_work(job):
-        with recovering(job):
-            if bounds := next_chunk(job):
-                chunk = train_chunk(job, bounds, wait_for=[previous])
-                previous = checkpoint_upload(job, chunk)
-            for checkpoint in unevaluated(job):
-                previous = evaluate(job, checkpoint, wait_for=[previous])
+def train(session: Session) -> None:
+    """This is the pipeline. Each stage finds its finished work in the store, and does only the rest."""
+    session.start_trainer()
+    previous = prepare_data(session)
+    while action := session.next_action():
+        with session.recovering():
+            if isinstance(action, Bounds):
+                chunk = train_chunk(session, action, wait_for=[previous])
+                previous = checkpoint_upload(session, chunk)
+            else:
+                previous = evaluate(session, action, wait_for=[previous])
 
 
 @run_flow("pretrain")
@@ -53,18 +55,7 @@ def pretrain(
         amend: Accept and record a change to the run's contract.
         take_over: Fence a process that still holds the run.
     """
-    request = Request(
-        target=target,
-        overrides=overrides or {},
-        stop_after_steps=stop_after_steps,
-        stop_after_chunks=stop_after_chunks,
-        time_limit=time_limit,
-        amend=amend,
-        take_over=take_over,
-    )
-    with holding(request) as job:
-        train(job)
-    return ended(job)
+    return run_request(Request.of(locals()), train)
 
 
 @run_flow("continue")
@@ -76,10 +67,8 @@ def continue_run(run: str, stop_after_chunks: int | None = None, time_limit: str
         stop_after_chunks: Stop after this many more chunks.
         time_limit: Commit and stop before this much time has passed, as in 25m.
     """
-    request = Request(target=run, purpose="continue", stop_after_chunks=stop_after_chunks, time_limit=time_limit)
-    with tick(request), holding(request) as job:
-        train(job)
-    return ended(job)
+    with tick(request := Request.of(locals(), target=run, purpose="continue")):
+        return run_request(request, train)
 
 
 @run_flow("prepare")
@@ -91,6 +80,4 @@ def prepare(target: str, overrides: dict[str, Any] | None = None, amend: bool = 
         overrides: Settings to change, as in {"data.validation": 0.02}.
         amend: Accept and record a change to the run's contract.
     """
-    with holding(Request(target=target, overrides=overrides or {}, purpose="prepare", amend=amend)) as job:
-        prepare_data(job)
-    return ended(job)
+    return run_request(Request.of(locals(), purpose="prepare"), prepare_data)

@@ -1,12 +1,9 @@
-"""Keeps Prefect and the other reporters up to date with a job, and hears Cancel. Training waits for none of it."""
+"""Keeps Prefect and the other reporters up to date with a session, and hears Cancel. Training waits for none of it."""
 
 import logging
-import re
-import signal
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from weakref import WeakSet
 
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate
@@ -15,8 +12,9 @@ from prefect.context import FlowRunContext
 from prefect.runtime import flow_run as this_flow_run
 
 from ..core.records import Evaluation
+from ..storage.run.references import Reference
 from ..storage.store import Store, urls
-from ..tasks.session.session import Job
+from ..tasks.session.session import Session
 from ..tasks.tracking import names
 from ..tasks.tracking.artifacts import Artifacts, describe_evaluation
 from ..tasks.tracking.background import Background
@@ -26,8 +24,6 @@ from ..tasks.tracking.loggers import TensorBoard, WeightsAndBiases
 from .deploy.client import PrefectUnavailableError, brief_client
 
 log = logging.getLogger(__name__)
-
-cancelled_jobs: WeakSet[Job] = WeakSet()
 
 _PREFECT_SECONDS = 5
 _LOGGER_RETRY_SECONDS = 60
@@ -49,33 +45,36 @@ def name_after(client: SyncPrefectClient, run: str) -> None:
 
 
 @contextmanager
-def recording(job: Job, after_release: ExitStack) -> Iterator[None]:
+def recording(session: Session, after_release: ExitStack) -> Iterator[None]:
     """The reporters' last round comes after the release, which a machine that is going down needs first."""
-    config, flow_run_id = job.setup.config, current_flow_run().id
-    checkpoint_history = CheckpointHistory(Store(job.store.url, job.store.backend, patience=0))
+    config, flow_run_id = session.setup.config, current_flow_run().id
+    checkpoint_history = CheckpointHistory(Store(session.store.url, session.store.backend, patience=0))
     artifacts, named = Artifacts(checkpoint_history, flow_run_id), False
 
     def hear_cancel(client: SyncPrefectClient) -> None:
         state = client.read_flow_run(flow_run_id).state
         if state and (state.is_cancelling() or state.is_cancelled()):
-            cancelled_jobs.add(job)
-            job.stop.paused, job.stop.signal = True, job.stop.signal or signal.SIGTERM
+            session.stop.cancel()
 
     def update_prefect() -> None:
         nonlocal named
         with brief_client() as client:
             hear_cancel(client)  # without a worker, nobody sends a signal
             if not named:
-                name_after(client, job.store.url)
+                name_after(client, session.store.url)
                 named = True
-            artifacts.send(client, job.state, last=job.outcome is not None)
+            artifacts.send(client, session.state, last=session.outcome is not None)
 
     def wake(event: Event) -> None:
         for reporter in reporters if isinstance(event, Prepared | Committed | Evaluated) else ():
             reporter.wake()
 
     def finish() -> None:
-        seconds = 0 if job.stop.signal and not job.stop.paused else min(_CATCH_UP_SECONDS, job.stop.seconds_left())
+        seconds = (
+            0
+            if session.stop.signal and not session.stop.paused
+            else min(_CATCH_UP_SECONDS, session.stop.budget().seconds_left)
+        )
         deadline = time.monotonic() + max(_HURRIED_SECONDS, seconds)
         for reporter in reporters:
             reporter.end()
@@ -88,19 +87,19 @@ def recording(job: Job, after_release: ExitStack) -> Iterator[None]:
     if config.log.wandb_project:
         wandb = WeightsAndBiases(checkpoint_history, config)
         reporters.append(Background("Weights & Biases", wandb.catch_up, _LOGGER_RETRY_SECONDS, then=wandb.close))
-    job.subscribers += [checkpoint_history, artifacts, wake]
+    session.subscribe(checkpoint_history, artifacts, wake)
     after_release.callback(finish)
     try:
         yield
     finally:
         # A worker passes Cancel on as a SIGTERM, like that of a machine going down. Only the server knows which.
-        if job.stop.signal and not job.stop.paused:
+        if session.stop.signal and not session.stop.paused:
             with suppress(PrefectUnavailableError), brief_client(_HURRIED_SECONDS, retries=0) as client:
                 hear_cancel(client)
 
 
 def record_evaluation(checkpoint: str, evaluation: Evaluation) -> None:
-    run = urls.absolute(re.sub(r"@\w+$", "", checkpoint))
+    run = urls.absolute(Reference.parse(checkpoint).run)
     artifact = ArtifactCreate(
         key=f"score-{names.key(run)}",
         type="markdown",

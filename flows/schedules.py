@@ -1,4 +1,4 @@
-"""The schedules of the `continue/run` deployment: one for each run."""
+"""The schedules of the `continue/run` deployment, one for each run, and how their ticks behave."""
 
 import logging
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from ..storage.run.ledger import Head, open_run, read_entry
 from ..storage.run.status import released_status
 from ..storage.store import Store
 from ..tasks.session.claim import require_free
-from ..tasks.session.session import NotResumableError
+from ..tasks.session.opening import NotResumableError
 from ..tasks.session.stop import Stop
 from ..tasks.setup.request import Outcome, Request
 from ..tasks.setup.target import run_of
@@ -74,12 +74,12 @@ def drop_missed_ticks(client: SyncPrefectClient, deployment_id: UUID) -> None:
 
 
 def schedule_of(flow_run: FlowRun) -> UUID | None:
-    """None if it was asked for by a person."""
+    """Returns the id of the flow run's schedule, or None if a person asked for it."""
     return flow_run.created_by.id if flow_run.created_by and flow_run.created_by.type == "SCHEDULE" else None
 
 
 def _due_ticks(client: SyncPrefectClient, deployment_id: UUID) -> list[FlowRun]:
-    """Newest first."""
+    """Lists the ticks that are due and that no worker has taken, newest first."""
     due = filters.FlowRunFilter(
         deployment_id=filters.FlowRunFilterDeploymentId(any_=[deployment_id]),
         state=filters.FlowRunFilterState(type=filters.FlowRunFilterStateType(any_=[StateType.SCHEDULED])),
@@ -102,6 +102,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def tick(request: Request) -> Iterator[None]:
+    """Has a flow run leave at once if it is not needed, and end its schedule when no later one will be."""
     store = None
     try:
         require_absolute(request.target)

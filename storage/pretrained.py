@@ -9,7 +9,7 @@ from .store import urls
 
 
 def is_pretrained(name: str) -> bool:
-    """As opposed to a run. Loading a config makes every path absolute, so anything else is a Hub name."""
+    """Tells a model from a run. Loading a config makes every path absolute, so anything else is a Hub name."""
     return urls.is_local(name) and (not name.startswith("/") or os.path.exists(f"{name}/config.json"))
 
 

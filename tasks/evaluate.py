@@ -5,33 +5,26 @@ import time
 
 from ..core.records import Evaluation
 from ..storage.run.state import Checkpoint
-from .session.loop import load
-from .session.session import Job
+from .session.session import Session
 from .stage import stage
 from .tracking.events import Evaluated
-from .trainer.protocol import Evaluate
 
 log = logging.getLogger(__name__)
 
 
 @stage("evaluate", "evaluate {checkpoint.step}")
-def evaluate(job: Job, checkpoint: Checkpoint) -> Checkpoint:
-    load(job, checkpoint)
-    started, trained = time.monotonic(), job.state.trained
-    # Under a time limit, evaluation may not crowd out training.
-    evaluation = job.trainer.ask(Evaluate(job.stop.seconds_left() * (1 if trained else 0.5)))
-    job.require_claim()
-    if evaluation is None:
+def evaluate(session: Session, checkpoint: Checkpoint) -> Checkpoint:
+    """Returns the checkpoint with its evaluation, or unchanged if there was no time for one."""
+    session.load(checkpoint)
+    started = time.monotonic()
+    if (evaluation := session.evaluate()) is None:
         log.info("Step %d will be evaluated later.", checkpoint.step)
-        job.evaluations_put_off = True
-        job.stop.out_of_time |= trained
         return checkpoint
-    checkpoint = checkpoint.replace(evaluation=evaluation, validation_text=job.plan.validation_text)
-    state = job.booked(evaluation=time.monotonic() - started)
-    kept = tuple(checkpoint if each.id == checkpoint.id else each for each in state.checkpoints)
-    job.writer.append("evaluation", state.replace(checkpoints=kept), checkpoint=checkpoint)
-    job.publish(Evaluated(checkpoint))
-    job.writer.sweep()
+    checkpoint = checkpoint.replace(evaluation=evaluation, validation_text=session.plan.validation_text)
+    kept = tuple(checkpoint if each.id == checkpoint.id else each for each in session.state.checkpoints)
+    state, seconds = session.state.replace(checkpoints=kept), time.monotonic() - started
+    session.record("evaluation", state, checkpoint=checkpoint, evaluation=seconds)
+    session.publish(Evaluated(checkpoint))
     return checkpoint
 
 

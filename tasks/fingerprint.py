@@ -10,8 +10,9 @@ from ..storage.run import layout
 from ..storage.run.state import Plan
 from ..storage.store import StoredFile
 from .pack import Packed
-from .session.session import Job
+from .session.session import Session
 from .setup.amending import amended
+from .setup.checks import Setup
 from .setup.planning import planned, upgraded
 from .stage import stage
 from .tracking.events import Prepared
@@ -25,11 +26,11 @@ class Fingerprinted(Record):
 
 
 @stage("fingerprint")
-def fingerprint(job: Job, packed: Packed) -> Fingerprinted:
-    config, tokenized = job.setup.config, packed.tokenized
-    dataset = read_manifest(job.data, tokenized.manifest)
-    summary = summarise(dataset, job.setup.corpus)
-    state = upgraded(job.state, job.data)
+def fingerprint(session: Session, setup: Setup, packed: Packed) -> Fingerprinted:
+    config, tokenized = setup.config, packed.tokenized
+    dataset = read_manifest(session.data, tokenized.manifest)
+    summary = summarise(dataset, tokenized.passed_over)
+    state = upgraded(session.state, session.data)
     found = Plan(
         corpus=tokenized.corpus,
         tokenizer=dataset.tokenizer,
@@ -38,30 +39,29 @@ def fingerprint(job: Job, packed: Packed) -> Fingerprinted:
         can_evaluate=False,
         segments=(),
         total_steps=0,
-        network_source=_store_network_source(job),
+        network_source=_store_network_source(session, setup),
         skips=state.plan.skips if state.plan else (),
     )
     effects: list[str] = []
     if state.checkpoints:
-        state, effects = amended(job.store, state, config, tokenized.manifest, dataset)
+        state, effects = amended(session.store, state, config, tokenized.manifest, dataset)
         assert state.plan
         plan = state.plan.replace(corpus=found.corpus, dataset=summary, network_source=found.network_source)
     else:
         config, plan = planned(config, found, 0, tokenized.manifest, dataset)
         state = state.replace(config=config)
-    note = "; ".join(map(str, job.setup.changes))
+    note = "; ".join(map(str, setup.changes))
     if note:
         log.warning("Amending from step %d: %s%s", state.step + 1, note, "".join(f"\n  {it}" for it in effects))
-    if changed := (state := state.replace(plan=plan)) != job.state:
-        time_spent = job.booked(preparation=time.time() - tokenized.started).time
-        job.writer.append("amend" if note else "plan", state.replace(time=time_spent), note)
-    job.publish(Prepared(summary))
+    if changed := (state := state.replace(plan=plan)) != session.state:
+        session.record("amend" if note else "plan", state, note, preparation=time.time() - tokenized.started)
+    session.publish(Prepared(summary))
     return Fingerprinted(dataset=summary, reused=packed.reused and not changed)
 
 
-def _store_network_source(job: Job) -> StoredFile | None:
-    stored = job.state.plan.network_source if job.state.plan and job.setup.config.model.factory else None
-    if (source := job.setup.network_source) is None:
+def _store_network_source(session: Session, setup: Setup) -> StoredFile | None:
+    stored = session.state.plan.network_source if session.state.plan and setup.config.model.factory else None
+    if (source := setup.network_source) is None:
         return stored
     file = StoredFile.of(f"{layout.DATA}/networks/{hashlib.sha256(source).hexdigest()}.py", source)
-    return file if file == stored else job.store.put(file.path, source)
+    return file if file == stored else session.store.put(file.path, source)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..core.config import Config, Data, Evaluate, Hardware
+from ..core.config import Data, Evaluate, Hardware
 from ..core.config.loading import validate_part
 from ..core.errors import BadInputError
 from ..core.records import Evaluation, Sampling
@@ -19,47 +19,34 @@ from ..storage.dataset.encoding import encode
 from ..storage.dataset.manifest import read_manifest
 from ..storage.dataset.order import segment_of
 from ..storage.dataset.tokens import Tokens
-from ..storage.run import layout
-from ..storage.run.checkpoints import reading
-from ..storage.run.ledger import open_run
-from ..storage.run.references import Reference
-from ..storage.run.state import RunState
-from ..storage.run.tensors import fetch_tensors
-from ..storage.store import Store
+from ..storage.run.reader import OpenedCheckpoint, open_checkpoint
 from ..storage.tokenizer.tokenizer import Tokenizer
 from .setup.target import anchored, run_of
 from .setup.trust import require_trust
-from .trainer.evaluators import continuation, score, validation_sources
+from .trainer.evaluators import Subject, continuation, run_evaluators, validation_loss, validation_sources
 
 
-class Opened(NamedTuple):
-    run: RunState
-    config: Config
-    """The checkpoint's, with this machine's hardware."""
-    data: Store
-    scorer: LanguageModel
+class LoadedCheckpoint(NamedTuple):
+    opened: OpenedCheckpoint
+    model: LanguageModel
     tokenizer: Tokenizer | None
     seq_len: int
 
 
-def open_checkpoint(reference: str, hardware: Mapping[str, Any] | None = None, trust_code: bool = False) -> Opened:
+def load_checkpoint(name: str, hardware: Mapping[str, Any] | None = None, trust_code: bool = False) -> LoadedCheckpoint:
     """`hardware` describes this machine, so the run's own settings for it play no part."""
     here = validate_part(Hardware, {"compile": False, **(hardware or {})}, "hardware")
     if here.precision == "auto" and choose_device(here) == "cpu":
-        here = here.model_copy(update={"precision": "fp32"})  # so that a score is the same on every CPU
-    named = Reference.parse(reference)
-    head, state = open_run(store := run_of(named.run))
-    with reading(store, named.choose(store, head)) as manifest:
-        config, plan, source = manifest.config.model_copy(update={"hardware": here}), manifest.plan, None
-        if plan.network_source:
-            require_trust(store.url, trust_code)
-            source = store.fetch(plan.network_source)
-        scorer = LanguageModel(config, detect(config, manifest.machine), source=source)
-        load_state(scorer.weights, fetch_tensors(store, named.weights_in(manifest), lambda: None))
-    scorer.set_progress(progress_after(manifest.step, plan.total_steps, plan.timeline))
-    data = layout.data_store(store, config)
-    tokenizer = Tokenizer.fetch(data, plan.tokenizer) if plan.tokenizer else None
-    return Opened(state, config, data, scorer, tokenizer, segment_of(plan.segments, manifest.step).seq_len)
+        here = here.model_copy(update={"precision": "fp32"})  # A score is then the same on every CPU.
+    with open_checkpoint(name, run_of) as opened:
+        manifest, plan = opened.manifest, opened.manifest.plan
+        if source := opened.network_source():
+            require_trust(opened.store.url, trust_code)
+        config = manifest.config.model_copy(update={"hardware": here})
+        model = LanguageModel(config, detect(config, manifest.machine, source=source), source=source)
+        load_state(model.weights, opened.weights())
+    model.network.set_progress(progress_after(manifest.step, plan.total_steps, plan.timeline))
+    return LoadedCheckpoint(opened, model, opened.tokenizer(), segment_of(plan.segments, manifest.step).seq_len)
 
 
 def evaluate(
@@ -69,30 +56,30 @@ def evaluate(
     hardware: Mapping[str, Any] | None = None,
     trust_code: bool = False,
 ) -> Evaluation:
-    """On the sources `data` in full, or on the validation text that the run itself now scores."""
+    """Scores the sources `data` in full, or the validation text that the run itself now scores."""
     other = None
     if data is not None:
         other = validate_part(Data, anchored({"data": {"train": data}}, None)["data"], "data")
     most = None if tokens is None else validate_part(Evaluate, {"tokens": tokens}, "evaluate").tokens
-    opened = open_checkpoint(reference, hardware, trust_code)
+    opened, model, tokenizer, seq_len = loaded = load_checkpoint(reference, hardware, trust_code)
     most = most or ("all" if other else opened.run.config.evaluate.tokens)
     limit = None if most == "all" else most
     if other:
-        sources = {"data": rows_of(_tokens_of(other, opened), opened.seq_len, limit)}
+        sources = {"data": rows_of(_tokens_of(other, loaded), seq_len, limit)}
     else:
         assert opened.run.plan
         dataset = read_manifest(opened.data, opened.run.plan.manifest)
-        config = opened.config.model_copy(update={"data": opened.run.config.data})
-        sources = validation_sources(opened.data, dataset, config, opened.seq_len, limit)
-    evaluation = score(opened.scorer, sources, opened.seq_len, opened.tokenizer, go_on=lambda: True)
+        config = model.config.model_copy(update={"data": opened.run.config.data})
+        sources = validation_sources(opened.data, dataset, config, seq_len, limit)
+    evaluation = run_evaluators(Subject(model, tokenizer, seq_len, sources), [validation_loss])
     assert evaluation
     return evaluation
 
 
-def _tokens_of(data: Data, opened: Opened) -> Iterator[Tokens]:
-    vocab_size = opened.config.model.vocab_size or 0
+def _tokens_of(data: Data, loaded: LoadedCheckpoint) -> Iterator[Tokens]:
+    vocab_size = loaded.model.config.model.vocab_size or 0
     for file in survey(list_sources(data)).files:
-        for run in encode(read_file(file, counter := skip_counter_for(file)), opened.tokenizer, counter):
+        for run in encode(read_file(file, counter := skip_counter_for(file)), loaded.tokenizer, counter):
             if run.ids.max(initial=0) >= vocab_size:
                 raise BadInputError(
                     f"{file.blob.url} holds ids beyond the model's {vocab_size:,}.", "Check its `dtype`."
@@ -100,12 +87,12 @@ def _tokens_of(data: Data, opened: Opened) -> Iterator[Tokens]:
             yield run
 
 
-def sample(opened: Opened, prompt: str, sampling: Sampling) -> str:
-    if not opened.tokenizer:
+def sample(loaded: LoadedCheckpoint, prompt: str, sampling: Sampling) -> str:
+    if not loaded.tokenizer:
         raise BadInputError(
             "This run was trained on tokens made elsewhere, and has no tokenizer to read or write text with.",
             "Set `tokenizer` when you start such a run.",
         )
     if SURROGATE.search(prompt):
         raise BadInputError("The prompt is not valid UTF-8.", "Check your terminal's encoding.")
-    return continuation(opened.scorer, opened.tokenizer, prompt, sampling, opened.seq_len)
+    return continuation(loaded.model, loaded.tokenizer, prompt, sampling, loaded.seq_len)

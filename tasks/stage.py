@@ -3,18 +3,28 @@
 import functools
 from collections import deque
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.context import TaskRunContext
 from prefect.states import Completed
+from prefect.utilities.annotations import quote
+
+from .setup.checks import Setup
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-recent_task_runs: deque[str] = deque(maxlen=100)
-"""Their ids. A temporary server is kept up until it has recorded them."""
+recent_task_runs: ContextVar[deque[str] | None] = ContextVar("recent_task_runs", default=None)
+"""A temporary server collects their ids here, and is kept up until it has recorded them."""
+
+
+class _Stage(Task[Parameters, Result]):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Prefect searches every argument for futures, and a setup lists each file of the corpus.
+        return super().__call__(*(quote(arg) if isinstance(arg, Setup) else arg for arg in args), **kwargs)
 
 
 def stage(name: str, run_name: str | None = None) -> Callable[[Callable[Parameters, Result]], Task[Parameters, Result]]:
@@ -26,8 +36,8 @@ def stage(name: str, run_name: str | None = None) -> Callable[[Callable[Paramete
     def decorate(function: Callable[Parameters, Result]) -> Task[Parameters, Result]:
         @functools.wraps(function)
         def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
-            if context := TaskRunContext.get():
-                recent_task_runs.append(str(context.task_run.id))
+            if (context := TaskRunContext.get()) and (recent := recent_task_runs.get()) is not None:
+                recent.append(str(context.task_run.id))
             result = function(*args, **kwargs)
             if context:
                 context.task_run.name = getattr(result, "run_name", context.task_run.name)
@@ -35,6 +45,6 @@ def stage(name: str, run_name: str | None = None) -> Callable[[Callable[Paramete
             return Completed(name="Reused", message="Found in the store.", data=result) if reused else result
 
         # The store decides what is done, so Prefect neither caches nor keeps results.
-        return Task(run, name=name, task_run_name=run_name or name, cache_policy=NO_CACHE, persist_result=False)
+        return _Stage(run, name=name, task_run_name=run_name or name, cache_policy=NO_CACHE, persist_result=False)
 
     return decorate

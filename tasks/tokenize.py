@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.task_runners import ThreadPoolTaskRunner
@@ -20,10 +20,11 @@ from ..storage.dataset.assignments import Assignment, assignments_for, unfinishe
 from ..storage.dataset.leases import Leases
 from ..storage.dataset.manifest import Dataset, manifest_path
 from ..storage.dataset.pieces import Pieces
-from ..storage.store import StoredFile, digest_of, open_store, seal
+from ..storage.store import Store, StoredFile, digest_of, open_store, seal
 from ..storage.tokenizer.bpe import train_bpe
 from ..storage.tokenizer.tokenizer import Tokenizer
-from .session.session import Job, open_job
+from .session.session import Session
+from .setup.checks import Setup
 from .stage import stage
 from .tracking.events import Advanced
 
@@ -43,74 +44,96 @@ class Tokenized(Record):
     tokenizer: TokenizerRef | None
     manifest: str
     """Where the dataset is, or will be."""
+    validation_share: float
+    passed_over: dict[str, int]
     reused: bool
     started: float
 
 
+class _InThisProcess(NamedTuple):
+    """A piece that is tokenized on another machine cannot be given these."""
+
+    data: Store
+    on_bytes: Callable[[int], None]
+
+
 @stage("tokenize")
-def tokenize(job: Job) -> Tokenized:
-    started, config = time.time(), job.setup.config
-    corpus = with_hashes(job.setup.corpus, _meter(job, "read", unhashed_bytes(job.setup.corpus)))
-    job.setup = job.setup._replace(corpus=corpus)  # the later stages need the hashes too
-    tokenizer = _tokenizer(job, corpus)
+def tokenize(session: Session, setup: Setup) -> Tokenized:
+    started, share = time.time(), setup.config.data.validation_share
+    corpus = with_hashes(setup.corpus, _meter(session, "read", unhashed_bytes(setup.corpus)))
+    tokenizer = _tokenizer(session, setup, corpus)
     sha256 = tokenizer.sha256 if tokenizer else None
-    stored = _save_inventory(job, corpus)
-    manifest = manifest_path(corpus, sha256, config.data.validation_share)
+    stored = _save_inventory(session, corpus)
+    manifest = manifest_path(corpus, sha256, share)
 
-    packed = job.data.read_record(manifest, Dataset)
-    reused = bool(packed and not packed.missing_shards(job.data)) or not _tokenize_the_rest(job, corpus, tokenizer)
-    return Tokenized(corpus=stored, tokenizer=tokenizer, manifest=manifest, reused=reused, started=started)
+    packed = session.data.read_record(manifest, Dataset)
+    reused = bool(packed and not packed.missing_shards(session.data)) or not _tokenize_the_rest(
+        session, corpus, tokenizer
+    )
+    return Tokenized(
+        corpus=stored,
+        tokenizer=tokenizer,
+        manifest=manifest,
+        validation_share=share,
+        passed_over=corpus.passed_over,
+        reused=reused,
+        started=started,
+    )
 
 
-def _save_inventory(job: Job, corpus: Corpus) -> StoredFile:
+def _save_inventory(session: Session, corpus: Corpus) -> StoredFile:
     inventory = seal(corpus)
     stored = StoredFile.of(f"corpora/{hashlib.sha256(inventory).hexdigest()}.json", inventory)
-    return stored if job.data.read(stored.path) == inventory else job.data.put(stored.path, inventory)
+    return stored if session.data.read(stored.path) == inventory else session.data.put(stored.path, inventory)
 
 
-def _tokenize_the_rest(job: Job, corpus: Corpus, tokenizer: TokenizerRef | None) -> bool:
-    """False if there was nothing left."""
-    pieces = Pieces(job.data, tokenizer.sha256 if tokenizer else None).refresh()
+def _tokenize_the_rest(session: Session, corpus: Corpus, tokenizer: TokenizerRef | None) -> bool:
+    """Returns whether anything was left to tokenize."""
+    pieces = Pieces(session.data, tokenizer.sha256 if tokenizer else None).refresh()
     left = wanted = assignments_for(corpus, pieces)
-    job.on_tokenized = _meter(job, "tokenize", sum(assignment.size for assignment in wanted))
-    leases = Leases(job.data, job.store.url) if job.setup.config.data.store else None
+    on_bytes = _meter(session, "tokenize", sum(assignment.size for assignment in wanted))
+    leases = Leases(session.data, session.store.url) if session.setup.config.data.store else None
     rounds = 0
-    while put_off := _spread(job, tokenizer, left, leases):
+    while put_off := _spread(session, tokenizer, left, leases, on_bytes):
         if (rounds := rounds + 1) == 2:
-            log.info("Waiting for another run, which is tokenizing the rest in %s.", job.data.url)
+            log.info("Waiting for another run, which is tokenizing the rest in %s.", session.data.url)
         time.sleep(_POLL_SECONDS * min(rounds - 1, 10))
         left = unfinished(put_off, pieces.refresh())
-        job.on_tokenized(sum(it.size for it in put_off) - sum(it.size for it in left))
+        on_bytes(sum(it.size for it in put_off) - sum(it.size for it in left))
     return bool(wanted)
 
 
 def _spread(
-    job: Job, tokenizer: TokenizerRef | None, left: list[Assignment], leases: Leases | None
+    session: Session,
+    tokenizer: TokenizerRef | None,
+    left: list[Assignment],
+    leases: Leases | None,
+    on_bytes: Callable[[int], None],
 ) -> list[Assignment]:
     """Hands the work to the flow's task runner, and returns what was left to other runs."""
     context = FlowRunContext.get()
     on_cluster = context and not isinstance(context.task_runner, ThreadPoolTaskRunner)
     waiting: deque[tuple[Assignment, Any]] = deque()
-    put_off = []
+    here, put_off = None if on_cluster else _InThisProcess(session.data, on_bytes), []
 
     def finish_oldest() -> None:
         assignment, future = waiting[0]
         while (unreported := _result_if_ready(future)) is None:
-            job.raise_if_stopped()
+            session.raise_if_stopped()
             if leases:
                 leases.keep()
         waiting.popleft()
         if leases:
             leases.release(assignment.key)
-        job.on_tokenized(unreported)
+        on_bytes(unreported)
 
     try:
         for number, assignment in enumerate(left, 1):
-            job.raise_if_stopped()
+            session.raise_if_stopped()
             if leases and not leases.take(assignment.key):
                 put_off.append(assignment)
                 continue
-            waiting.append((assignment, _submit(job, tokenizer, assignment, f"{number}/{len(left)}")))
+            waiting.append((assignment, _submit(session.data, tokenizer, assignment, f"{number}/{len(left)}", here)))
             # In this process one at a time is enough, since the tokenizer itself uses every core.
             if len(waiting) >= (_SUBMITTED_TO_A_CLUSTER if on_cluster else 1):
                 finish_oldest()
@@ -128,12 +151,14 @@ def _spread(
     return put_off
 
 
-def _submit(job: Job, tokenizer: TokenizerRef | None, assignment: Assignment, label: str) -> Any:
-    # Prefect sends a cluster the calling task's parameters too, and the job cannot leave this process.
+def _submit(
+    data: Store, tokenizer: TokenizerRef | None, work: Assignment, label: str, here: _InThisProcess | None
+) -> Any:
+    # Prefect sends a cluster the calling task's parameters too, and the session cannot leave this process.
     caller = TaskRunContext.get()
     with caller.model_copy(update={"parameters": {}}) if caller else nullcontext():
         # As JSON, since Prefect would search each of thousands of records for futures.
-        return tokenize_piece.submit(job.data.url, job.data.patience, tokenizer, assignment.model_dump_json(), label)
+        return tokenize_piece.submit(data.url, data.patience, tokenizer, work.model_dump_json(), label, here)
 
 
 def _result_if_ready(future: Any) -> int | None:
@@ -147,30 +172,31 @@ def _result_if_ready(future: Any) -> int | None:
 
 
 @stage("tokenize-piece", "tokenize-piece {label}")
-def tokenize_piece(data_url: str, patience: float, tokenizer: TokenizerRef | None, work: str, label: str) -> int:
+def tokenize_piece(
+    data_url: str, patience: float, tokenizer: TokenizerRef | None, work: str, label: str, here: _InThisProcess | None
+) -> int:
     """Returns the bytes of progress that it could not report itself."""
-    job = open_job()  # there is none on another machine
-    data, assignment = job.data if job else open_store(data_url, patience), Assignment.model_validate_json(work)
-    on_bytes = job.on_tokenized if job else lambda _: None
-    tokenizing.tokenize(data, Tokenizer.fetch(data, tokenizer.file) if tokenizer else None, assignment, on_bytes)
-    return 0 if job else assignment.size
+    data, on_bytes = here or _InThisProcess(open_store(data_url, patience), lambda _: None)
+    assignment = Assignment.model_validate_json(work)
+    tokenizing.tokenize(data, Tokenizer.fetch(data, tokenizer.file if tokenizer else None), assignment, on_bytes)
+    return 0 if here else assignment.size
 
 
-def _meter(job: Job, name: str, total: int) -> Callable[[int], None]:
+def _meter(session: Session, name: str, total: int) -> Callable[[int], None]:
     done = 0
 
     def advance(amount: int) -> None:
         nonlocal done
-        job.publish(Advanced(name, done := done + amount, total))
-        job.raise_if_stopped()
+        session.publish(Advanced(name, done := done + amount, total))
+        session.raise_if_stopped()
 
     return advance
 
 
-def _tokenizer(job: Job, corpus: Corpus) -> TokenizerRef | None:
-    state, choice = job.state, job.setup.config.tokenizer
-    if tokenizer := job.setup.tokenizer:
-        return TokenizerRef(file=tokenizer.save(job.data), sha256=tokenizer.sha256)
+def _tokenizer(session: Session, setup: Setup, corpus: Corpus) -> TokenizerRef | None:
+    state, choice = session.state, setup.config.tokenizer
+    if tokenizer := setup.tokenizer:
+        return TokenizerRef(file=tokenizer.save(session.data), sha256=tokenizer.sha256)
     if state.plan and (state.checkpoints or not isinstance(choice, TrainedTokenizer)):
         file, sha256 = state.plan.tokenizer, state.plan.tokenizer_sha256
         return TokenizerRef(file=file, sha256=sha256) if file and sha256 else None
@@ -178,8 +204,8 @@ def _tokenizer(job: Job, corpus: Corpus) -> TokenizerRef | None:
     if any(file.holds_tokens for file in corpus.files):
         return None  # ids made elsewhere would mean nothing under a new tokenizer
     path = f"tokenizers/trained-{digest_of([corpus.keys[0], choice.vocab_size])}.json"
-    if trained := job.data.read_record(path, TokenizerRef):
+    if trained := session.data.read_record(path, TokenizerRef):
         return trained
     log.info("Training a tokenizer with %s entries.", f"{choice.vocab_size:,}")
-    tokenizer = train_bpe([file for part in corpus.train for file in part], choice.vocab_size, job.raise_if_stopped)
-    return job.data.publish(path, TokenizerRef(file=tokenizer.save(job.data), sha256=tokenizer.sha256))
+    tokenizer = train_bpe([file for part in corpus.train for file in part], choice.vocab_size, session.raise_if_stopped)
+    return session.data.publish(path, TokenizerRef(file=tokenizer.save(session.data), sha256=tokenizer.sha256))

@@ -30,6 +30,20 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="Run the slow tier too.")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test is slow if it is marked so, or needs a server or a child process. One that is named always runs."""
+    if config.option.all or config.option.keyword or config.args_source != config.ArgsSource.TESTPATHS:
+        return
+    heavy = {"prefect_url", "s3_server", "real_trainer"}
+    slow = {item for item in items if item.get_closest_marker("slow") or heavy.intersection(item.fixturenames)}
+    config.hook.pytest_deselected(items=list(slow))
+    items[:] = [item for item in items if item not in slow]
+
+
 def pytest_unconfigure():
     shutil.rmtree(HOME, ignore_errors=True)
 
@@ -49,7 +63,7 @@ def bucket(s3_server, monkeypatch):
     return f"s3://{s3_server.bucket}/{secrets.token_hex(6)}"
 
 
-@pytest.fixture(params=["folder", "s3"])
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
 def place(request, tmp_path):
     """An empty place of each kind."""
     return str(tmp_path / "place") if request.param == "folder" else request.getfixturevalue("bucket")

@@ -10,6 +10,9 @@ ROOT = Path(__file__).parents[1]
 def test_the_config_reference_is_current():
     page = runpy.run_path(ROOT / "scripts/config_reference.py")["page"]()
     assert (ROOT / "docs/config.md").read_text() == page, "run scripts/config_reference.py"
+    assert re.findall(r"(?m)^\| (`.*`) \|.*\|(?:  | One of [^.]*\. )\|$", page) == [], (
+        "every setting needs a description"
+    )
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)

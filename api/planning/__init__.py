@@ -2,17 +2,22 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Any
 
 from ...core.config import Config
+from ...core.errors import KilledError, OutOfMemoryError
 from ...core.records import Machine, Record
-from ...core.units import format_bytes
+from ...core.units import counted, format_bytes
 from ...storage.run import layout
 from ...storage.run.state import RunState
 from ...tasks.setup.request import Request
 from ...tasks.setup.target import open_target
 from ..training import Path
 from .store_check import StoreCheck, check_store
+
+if TYPE_CHECKING:
+    from ...tasks.trainer.protocol import Measurement
 
 _MANY_EPOCHS = 4
 
@@ -26,14 +31,14 @@ class RunPlan(Record):
     tokens: int
     epochs: float
     dataset_tokens: int
-    """For training."""
+    """This counts the training tokens, without the validation split."""
     dataset_is_estimated: bool
     """From a sample, until the data is prepared. `epochs` then is too, or `steps` where epochs were asked for."""
     machine: Machine
     peak_memory_bytes: int
     tokens_per_second: float
     seconds: float
-    """Of the steps that are left, on this machine. Saving and evaluation come on top."""
+    """The steps that are left take this long on this machine. Saving and evaluation come on top."""
     checkpoint_bytes: int
     store: StoreCheck
     warnings: tuple[str, ...]
@@ -44,7 +49,6 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
     from ...storage.dataset.order import segment_of
     from ...tasks.setup.checks import check
     from ...tasks.setup.planning import resolve_plan, upgraded
-    from ...tasks.trainer.probe import Probe, measure
     from .data_size import data_size
 
     opened = open_target(os.fspath(target), overrides or {})
@@ -67,7 +71,7 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
     source = setup.network_source
     if source is None and state.plan and state.plan.network_source:
         source = opened.store.fetch(state.plan.network_source)
-    measured = measure(Probe(config, steps, state.machine, source))
+    measured = measure(config, state.machine, steps, source)
     last, changes = segment_of(segments, steps), "; ".join(map(str, setup.changes))
     found = RunPlan(
         run=opened.store.url,
@@ -87,6 +91,24 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
         warnings=(" ".join(["This needs --amend.", f"{changes}.", *setup.effects]),) if changes else (),
     )
     return found.replace(warnings=(*found.warnings, *_warnings(found, config, len(state.checkpoints))))
+
+
+def measure(config: Config, previous: Machine | None, total_steps: int, source: bytes | None) -> "Measurement":
+    """Asks a trainer of one rank. As in training, an `auto` micro-batch is halved until it fits."""
+    from ...tasks.trainer import client, protocol
+
+    alone = config.model_copy(update={"hardware": config.hardware.model_copy(update={"processes": 1})})
+    with closing(client.TrainerClient(alone)) as trainer:
+        machine = trainer.ask(protocol.Fit(alone, previous, total_steps, source))
+        while True:
+            with suppress(OutOfMemoryError, KilledError):
+                return trainer.ask(protocol.Probe(alone, machine, source))
+            if (rows := machine.micro_batch_rows) == 1 or config.hardware.micro_batch_rows != "auto":
+                raise OutOfMemoryError(
+                    f"A step does not fit in this machine's memory, with micro-batches of {counted(rows, 'row')}.",
+                    "Lower hardware.micro_batch_rows or train.seq_len, or choose a smaller model.",
+                )
+            machine = machine.replace(micro_batch_rows=rows // 2)
 
 
 def _warnings(found: RunPlan, config: Config, stored: int) -> list[str]:

@@ -25,7 +25,7 @@ from ...tasks.setup.checks import Setup
 from ...tasks.setup.target import Target
 
 SAMPLE_BYTES = 16 << 20
-"""Of each part of the mixture."""
+"""This much is read of each part of the mixture."""
 _SAMPLE_FILES = 200
 _SMALLEST_START = 2 << 20  # compressed files are read in blocks, and the last one of a start is lost
 _ENCODED_CHARACTERS = 4 << 20
@@ -37,7 +37,7 @@ class DataSize(NamedTuple):
     words: int | None
     vocabulary: int
     manifest: str | None
-    """None for an estimate."""
+    """An estimate has no manifest."""
     streams: tuple[Ancestry, ...] = ()
 
 
@@ -51,7 +51,7 @@ def data_size(target: Target, setup: Setup) -> DataSize:
     config, state, corpus = setup.config, target.head.state, setup.corpus
     data, tokenizer = layout.data_store(target.store, config), setup.tokenizer
     if state and (plan := state.plan) and (state.checkpoints or state.config.tokenizer == config.tokenizer):
-        tokenizer = tokenizer or (Tokenizer.fetch(data, plan.tokenizer) if plan.tokenizer else None)
+        tokenizer = tokenizer or Tokenizer.fetch(data, plan.tokenizer)
         path = manifest_path(corpus, tokenizer.sha256 if tokenizer else None, config.data.validation_share)
         if dataset := data.read_record(path, Dataset):
             part_tokens = [part.tokens for part in dataset.train]

@@ -1,7 +1,6 @@
 """Tries the store out beside a run, and leaves nothing there."""
 
 import secrets
-import shutil
 import time
 from pathlib import Path
 
@@ -15,18 +14,16 @@ _TRIAL_BYTES = 4 << 20
 class StoreCheck(Record):
     writable: bool
     exclusive: bool
-    """Whether create-if-absent works, which is what keeps two processes from forking a run."""
+    """This says whether create-if-absent works, which is what keeps two processes from forking a run."""
     upload_bytes_per_second: float | None = None
-    """Of one small file. Checkpoints go up in parallel, and may be faster."""
+    """It is measured on one small file. Checkpoints go up in parallel, and may be faster."""
     free_bytes: int | None = None
-    """Null for a bucket."""
+    """This is null for a bucket."""
     problem: str | None = None
 
 
 def check_store(run: Store) -> StoreCheck:
-    place, free = _beside(run.url), None
-    if urls.is_local(place):
-        free = shutil.disk_usage(place).free
+    place, free = _beside(run.url), run.backend.free_bytes()
     parent, name = open_store(place), f"milepost-plan-{secrets.token_hex(6)}"
     trial = open_store(f"{place.rstrip('/')}/{name}")
     try:

@@ -88,7 +88,7 @@ def render(stories: Sequence[Story], by: str) -> str:
 
 
 def _chart(stories: Sequence[Story], key: str, by: str) -> str | None:
-    """None if no run has a point for it."""
+    """Returns the chart as a data URL, or None if no run has a point for it."""
     drawn = [(story.curves[key], colour) for story, colour in zip(stories, cycle(curves.COLOURS))]
     if not (drawn := [(curve, colour) for curve, colour in drawn if len(curve.x)]):
         return None

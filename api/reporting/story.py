@@ -25,7 +25,7 @@ class Stint(NamedTuple):
     device: str
     started: float
     ended: float
-    """Of a stint that was cut off, when it last wrote to the ledger."""
+    """A stint that was cut off ends when it last wrote to the ledger."""
     first_step: int
     last_step: int
     ending: str
@@ -37,9 +37,9 @@ class Story(NamedTuple):
     status: Status
     state: RunState
     curves: dict[str, Curve]
-    """For COLUMNS, and `validation`."""
+    """There is a curve for each of COLUMNS, and one for `validation`."""
     samples: list[tuple[int, tuple[Sample, ...]]]
-    """By step, newest first."""
+    """The samples come with their step, newest first."""
     stints: list[Stint]
     skipped_steps: int
 

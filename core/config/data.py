@@ -24,7 +24,7 @@ def _separator(text: str) -> str:
 
 
 def is_written_share(value: Any) -> bool:
-    """Such as `2%` or a quoted `0.02`, which would otherwise name a file."""
+    """Recognises a share such as `2%` or a quoted `0.02`, which would otherwise name a file."""
     return isinstance(value, str) and bool(re.fullmatch(r"0|0?\.\d+|\d+(\.\d+)?%", value))
 
 
@@ -39,30 +39,30 @@ class Reading(Section):
     """How the bytes of a file become documents."""
 
     format: Format | None = None
-    """Recognised from each file's name and content when left out."""
+    """The format is recognised from each file's name and content when this is left out."""
     text_field: Text | None = None
-    """The field or column that holds the text. Needed only where it is ambiguous."""
+    """This field or column holds the text. It is needed only where that is ambiguous."""
     text_column: Count | None = None
-    """For a CSV or TSV file without a header, the column that holds the text, counted from 1."""
+    """In a CSV or TSV file without a header, this column holds the text. Columns count from 1."""
     quoted: bool = True
     """Set it to false for a CSV or TSV file in which quotation marks are ordinary text."""
     separator: Annotated[Text, AfterValidator(_separator)] | None = None
-    """In text files, what stands between documents. Without it a file is one document."""
+    """In text files, this stands between documents. Without it a file is one document."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
-    """For text that is not UTF-8 and has no byte-order mark."""
+    """This names the encoding of text that is not UTF-8 and has no byte-order mark."""
     dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
-    """Of the ids in a headerless `.bin` file."""
+    """The ids in a headerless `.bin` file have this type."""
     bad_records: Literal["stop", "skip"] = "stop"
     """With `skip`, malformed records are counted and left out."""
 
 
 class Source(Reading):
     path: Text
-    """A file, folder, glob or URL."""
+    """This is a file, a folder, a glob or a URL."""
     weight: Positive | None = None
-    """This source's share of the rows, relative to the others. Without weights, sources are pooled."""
+    """The source gets this share of the rows, relative to the others. Without weights, sources are pooled."""
     mask: Text | None = None
-    """For a file of tokens, a file with a byte for each: 1 where the token is a target, else 0."""
+    """For a file of tokens, this file has a byte for each: 1 where the token is a target, else 0."""
 
     @model_validator(mode="before")
     @classmethod
@@ -82,15 +82,15 @@ ShareOrSources = Annotated[
 
 class Data(Section):
     train: Sources
-    """A source, or a list of them. A source is a path, or a mapping of the keys in the next table."""
+    """The run trains on this source, or list of sources. Each is a path, or has the keys in the next table."""
     validation: ShareOrSources = 0.01
-    """The share of the training text to hold out, or sources of its own."""
+    """This is the share of the training text to hold out, or else sources of validation text."""
     offset_tokens: CountOrZero = 0
     """Start this far into the order. A later stage with the same seed then begins on unseen data."""
     isolate_documents: bool = False
     """Keep attention from crossing from one document to the next."""
     store: Text | None = None
-    """Where tokens are kept, so that runs can share them. The default is inside the run."""
+    """Tokens are kept here, so that runs can share them. The default is inside the run."""
 
     @model_validator(mode="after")
     def _weights_on_all_or_none(self) -> "Data":
@@ -115,7 +115,7 @@ class Data(Section):
 
     @property
     def all_parts(self) -> tuple[tuple[Source, ...], ...]:
-        """Those of the mixture, then one for each validation source."""
+        """Lists the parts of the mixture, then one for each validation source."""
         return self.parts + tuple((source,) for source in self.validation_sources)
 
     @property
@@ -125,7 +125,7 @@ class Data(Section):
 
 class TrainedTokenizer(Section):
     vocab_size: Annotated[Count, Field(ge=257, le=1 << 20)]
-    """Entries of a byte-level BPE trained on the corpus, counting 256 bytes and the end-of-text token."""
+    """A byte-level BPE of this size is trained on the corpus. That counts 256 bytes and the end-of-text token."""
 
 
 TokenizerChoice = Annotated[

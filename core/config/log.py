@@ -7,7 +7,7 @@ from .fields import NonNegative, Section, Text
 
 class Log(Section):
     every_seconds: NonNegative = 10.0
-    """Time between progress lines, where there is no terminal for a progress bar."""
+    """Progress lines are this many seconds apart, where there is no terminal for a progress bar."""
     format: Literal["text", "json"] = "text"
     """With `json`, each line of the log is one object."""
     tensorboard: bool = False

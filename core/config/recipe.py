@@ -19,42 +19,52 @@ class RopeScaling(Section):
     """Llama 3's: long wavelengths are stretched by `factor`, and short ones are left alone."""
 
     factor: Positive
+    """The longest wavelengths are stretched by this factor."""
     low_freq_factor: Positive = 1.0
+    """Wavelengths above the original context divided by this are stretched in full."""
     high_freq_factor: Positive = 4.0
+    """Wavelengths below the original context divided by this are left alone."""
     original_max_position_embeddings: Count = 8192
+    """The model was first trained on a context of this many tokens."""
 
 
 class Model(Section):
     size: Literal["nano", "micro", "small", "base", "large", "xl"] = "nano"
-    """Supplies whichever of the next five settings are left out."""
+    """The size supplies whichever of the next five settings are left out."""
     layers: Count
+    """The network has this many transformer blocks."""
     hidden: Count
+    """This is the width of the hidden state and of the embedding."""
     heads: Count
+    """Each block has this many attention heads."""
     kv_heads: Count
+    """The attention heads share this many heads of keys and values."""
     ffn: Count
-    """The inner width of SwiGLU."""
+    """This is the inner width of each SwiGLU feed-forward layer."""
     head_dim: Count | None = None
-    """The width of a head. The default is `hidden` / `heads`."""
+    """This is the width of an attention head. The default is `hidden` / `heads`."""
     vocab_size: Count | None = None
-    """The default is the tokenizer's, rounded up to a multiple of 64."""
+    """The embedding has this many rows. The default is the tokenizer's size, rounded up to a multiple of 64."""
     qk_norm: bool = True
-    """RMSNorm on each head's queries and keys."""
+    """Each head's queries and keys go through RMSNorm."""
     tie_embeddings: bool = False
     """The head shares the embedding's weights."""
     rope_theta: Positive = 10_000.0
+    """This is the base of the rotary position embedding. A longer context wants a larger one."""
     rope_scaling: RopeScaling | None = None
-    """Llama 3's, with the names that transformers uses."""
+    """This stretches the rotary embedding as Llama 3 does, with the names that transformers uses."""
     attention_softcap: Positive | None = None
-    """Squashes attention scores to this size with tanh. That rules out the fast attention kernels."""
+    """Attention scores are squashed to this size with tanh. That rules out the fast attention kernels."""
     logit_softcap: Positive | None = None
-    """Squashes the logits likewise."""
+    """The logits are squashed to this size with tanh."""
     attention_gate: bool = False
-    """A sigmoid gate on the attention's output."""
+    """A sigmoid gate scales the attention's output."""
     norm_eps: Positive = 1e-5
+    """RMSNorm adds this to the mean square before it takes the root."""
     init_std: Positive
-    """The default follows the width, and is 0.02 at 768."""
+    """Weights start with this standard deviation. The default follows the width, and is 0.02 at 768."""
     embedding_init_scale: Positive = 10.0
-    """How many times larger than `init_std` an untied embedding starts."""
+    """An untied embedding starts this many times larger than `init_std`."""
     zero_init_outputs: bool = True
     """Start each block's two output projections at zero, so that the block starts as the identity."""
     expected_parameters: Count | None = None
@@ -62,7 +72,7 @@ class Model(Section):
     factory: Annotated[str, Field(pattern=r"^.+\.py:\w+$")] | None = None
     """`my_model.py:build` uses your own network. Of the settings above only `vocab_size` then applies."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
-    """Keyword arguments for `factory`."""
+    """These keyword arguments are passed to `factory`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -101,20 +111,21 @@ class Optimizer(Section):
     name: Literal["muon", "adamw"] = "muon"
     """Muon trains the blocks' matrices, and leaves the embedding, head and norms to AdamW."""
     lr: Positive
-    """The peak rate. The default is 0.02 for Muon, and for AdamW 5e-4 at a width of 768. So it needs `name`."""
+    """This is the peak learning rate, so it needs `name`. The default is 0.02 for Muon, 5e-4 for AdamW at 768."""
     embedding_lr: Positive | None = None
-    """Under Muon the default follows the width. Null means `lr`."""
+    """This is the embedding's peak learning rate. Under Muon the default follows the width. Null means `lr`."""
     head_lr: Positive | None = None
-    """Also for the norms, and for an embedding that is tied to the head. Default and null are as above."""
+    """This is the peak learning rate of the head, the norms and a tied embedding. It defaults as above."""
     weight_decay: NonNegative
-    """The default is 0 for Muon and 0.1 for AdamW."""
+    """Each step shrinks weights by this times the learning rate. The default is 0 for Muon and 0.1 for AdamW."""
     decay: Annotated[tuple[Role, ...], BeforeValidator(as_list)] = ("matrices",)
-    """The weights that decay. `vectors` are norms and biases, and a tied embedding counts as the `head`."""
+    """These weights decay. `vectors` are norms and biases, and a tied embedding counts as the `head`."""
     momentum: BelowOne
-    """Muon's. The default is 0.9 up to a width of 512, then 0.95."""
+    """This is Muon's momentum. The default is 0.9 up to a width of 512, then 0.95."""
     betas: tuple[BelowOne, BelowOne]
-    """AdamW's, as is `eps`. The default is [0.8, 0.99] beside Muon, and [0.9, 0.95] alone."""
+    """AdamW's two moments decay at these rates. The default is [0.8, 0.99] beside Muon, and [0.9, 0.95] alone."""
     eps: Positive = 1e-8
+    """AdamW adds this to the root of its second moment."""
 
     @model_validator(mode="before")
     @classmethod
@@ -135,23 +146,26 @@ def with_rates(optimizer: Any, hidden: int) -> Any:
 
 class Anneal(Section):
     after_step: CountOrZero
+    """The straight line starts after this step."""
     from_ratio: Ratio
+    """The line starts at this share of the peak learning rate."""
 
 
 class Schedule(Section):
     name: Literal["wsd", "cosine", "linear", "constant"] = "wsd"
+    """This is the shape of the learning rate after the warm-up. `wsd` holds the peak, then decays."""
     warmup_steps: CountOrZero | None = None
-    """The default is 2% of the run, and at most 1,000 steps."""
+    """The learning rate rises over this many steps. The default is 2% of the run, and at most 1,000."""
     warmup_ratio: Ratio | None = None
-    """A share of the run, in place of `warmup_steps`."""
+    """The warm-up takes this share of the run, in place of `warmup_steps`."""
     decay_ratio: Ratio = 0.6
-    """For `wsd`, the share of the run over which the rate decays."""
+    """Under `wsd`, the learning rate decays over this share of the run."""
     decay_shape: Literal["linear", "cosine"] = "linear"
-    """For `wsd`."""
+    """Under `wsd`, the decay has this shape."""
     min_lr_ratio: Ratio = 0.0
-    """The floor, as a share of the peak rate."""
+    """The learning rate decays to this share of its peak."""
     anneal: Anneal | None = None
-    """Set by `milepost branch --anneal`: a straight line from there to the floor at the last step."""
+    """`milepost branch --anneal` sets this straight line, which reaches the floor at the last step."""
 
     @model_validator(mode="after")
     def _one_warmup(self) -> "Schedule":
@@ -162,8 +176,11 @@ class Schedule(Section):
 
 class LengthStage(Section):
     seq_len: Count
+    """From this stage on, a row has this many tokens."""
     after_steps: Count | None = None
+    """The stage starts after this many steps."""
     after_epochs: Positive | None = None
+    """The stage starts after this many epochs, in place of `after_steps`."""
 
     @model_validator(mode="after")
     def _one_start(self) -> "LengthStage":
@@ -174,33 +191,34 @@ class LengthStage(Section):
 
 class Average(Section):
     every_steps: Count = 100
+    """The weights join the average every this many steps, and at the last."""
     last_ratio: Annotated[Ratio, Field(gt=0)] = 0.2
-    """The share of the run, at its end, over which the weights are averaged."""
+    """The weights are averaged over this share of the run, at its end."""
 
 
 class Train(Section):
     steps: Count | None = None
-    """Give one of this and the next three."""
+    """The run takes this many optimizer steps. Give one of this and the next three."""
     tokens: Count | None = None
-    """Rounded up to whole steps."""
+    """The run trains on this many tokens, rounded up to whole steps."""
     epochs: Positive | None = None
-    """Each sees every row once and ends with a step, so its last batch may be short."""
+    """The run sees every row this often. Each epoch ends with a step, so its last batch may be short."""
     words: Count | None = None
-    """As many epochs as hold this many white-space-separated words."""
+    """The run takes as many epochs as hold this many white-space-separated words."""
     seq_len: Count
-    """Tokens in a row. The default follows the model's width."""
+    """A row, which is one training sequence, has this many tokens. The default follows the model's width."""
     seq_len_schedule: tuple[LengthStage, ...] = ()
-    """A list of later lengths, each with `after_steps` or `after_epochs`. Tokens in a step stay the same."""
+    """This lists later lengths, each with `after_steps` or `after_epochs`. Tokens in a step stay the same."""
     batch_tokens: CountOrAuto = "auto"
-    """Tokens in a step, over all devices. `auto` follows the model's width, and is smaller in a short run."""
+    """A step takes this many tokens, over all devices. `auto` follows the width, and is smaller in a short run."""
     optimizer: Optimizer = Field(default_factory=lambda: Optimizer.model_validate({}))
     schedule: Schedule = Field(default_factory=Schedule)
     clip_norm: NonNegative = 1.0
-    """The gradient is scaled down to this norm. 0 means no clipping."""
+    """The gradient is clipped to this norm. 0 means no clipping."""
     ffn_dropout: Annotated[tuple[BelowOne, ...], Field(min_length=1), BeforeValidator(as_list)] = (0.0,)
-    """One rate, or several that are spread evenly over the run and joined by straight lines."""
+    """This is one dropout rate, or several that are spread evenly over the run and joined by straight lines."""
     average: Average | None = None
-    """Keeps a mean of late weights, as the checkpoint `RUN@average`."""
+    """This keeps a mean of late weights, as the checkpoint `RUN@average`."""
     spike_sigmas: Positive | None = None
     """Skip a step whose loss or gradient norm is this many standard deviations above its recent mean."""
     max_skipped_steps: Count = 10

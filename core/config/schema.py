@@ -13,14 +13,15 @@ from .recipe import Model, Train, with_rates
 
 class Chunk(Section):
     steps: Count = 500
+    """A chunk ends, and its checkpoint is committed, after this many steps."""
     minutes: Positive = 10.0
-    """A chunk ends at whichever bound comes first."""
+    """A chunk also ends after this many minutes, if that comes first."""
     retries: CountOrZero = 3
-    """How often a chunk is tried again after its trainer crashed, hung or ran out of memory."""
+    """A chunk is tried again this often after its trainer crashed, hung or ran out of memory."""
     stall_minutes: Positive = 20.0
     """A trainer that makes no progress for this long counts as hung."""
     outage_minutes: NonNegative = 15.0
-    """How long a request to the store is retried."""
+    """A request to the store is retried for this many minutes."""
 
 
 def _switch_or_auto(value: Any) -> Any:
@@ -31,19 +32,19 @@ def _switch_or_auto(value: Any) -> Any:
 
 class Hardware(Section):
     device: Literal["auto", "cpu", "cuda", "mps", "xla"] = "auto"
-    """`cuda` covers ROCm, and `xla` is a TPU."""
+    """The run trains on this kind of device. `cuda` covers ROCm, and `xla` is a TPU."""
     processes: CountOrAuto = "auto"
-    """On this machine. The default is one for each GPU."""
+    """This machine runs this many ranks. The default is one for each GPU."""
     parallel: Literal["auto", "ddp", "fsdp"] = "auto"
-    """The default is `ddp` while the model's state fits one device."""
+    """Several ranks share the work this way. The default is `ddp` while the model's state fits one device."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Of the forward and backward passes. Weights and optimizer state are always fp32."""
+    """The forward and backward passes use this precision. Weights and optimizer state are always fp32."""
     micro_batch_rows: CountOrAuto = "auto"
-    """Rows in one forward pass. Gradients accumulate up to `train.batch_tokens`."""
+    """A forward pass takes this many rows. Gradients accumulate up to `train.batch_tokens`."""
     compile: Annotated[bool | Literal["auto"], PlainValidator(_switch_or_auto)] = "auto"
-    """True or false. The default is to compile where the run is long enough to repay it."""
+    """True runs the blocks through `torch.compile`. The default does so where the run is long enough to repay it."""
     activation_checkpointing: bool = False
-    """Saves memory by running each block's forward pass twice."""
+    """This saves memory by running each block's forward pass twice."""
     deterministic: bool = False
     """Use only kernels that repeat exactly. A GPU needs this for a bitwise resume, and it costs speed."""
     max_memory_gb: Positive | None = None
@@ -51,9 +52,9 @@ class Hardware(Section):
     strict_code: bool = False
     """Refuse to resume under other training code, or another source of `model.factory`."""
     threads: CountOrAuto = "auto"
-    """CPU threads of the trainer."""
+    """Each rank uses this many CPU threads."""
     cache_gb: NonNegative = 10.0
-    """Disk space for blocks of tokens fetched from a bucket. 0 keeps them in memory only."""
+    """Blocks of tokens from a bucket are cached in this many gigabytes of disk. 0 keeps them in memory only."""
     only_writer: bool = False
     """Accept a store without create-if-absent. Nothing then stops two processes from forking the run."""
 
@@ -62,10 +63,11 @@ class Evaluate(Section):
     tokens: CountOrAll = 1_000_000
     """At most this many validation tokens are scored."""
     every_steps: Count | None = None
-    """The default is after every chunk. The last step is always evaluated."""
+    """The run is evaluated every this many steps, and at the last. The default is after every chunk."""
     prompts: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     """Each evaluation continues these, and keeps the samples."""
     sample_tokens: Count = 64
+    """A sample has at most this many tokens."""
 
 
 def _count_or_switch(value: Any) -> Any:
@@ -74,32 +76,32 @@ def _count_or_switch(value: Any) -> Any:
 
 class Keep(Section):
     last: Annotated[Count, Field(ge=2)] = 3
-    """At least 2, so that a damaged checkpoint has one to fall back to."""
+    """This many of the newest checkpoints are kept. It is at least 2, so that a damaged one has a fall-back."""
     best: Annotated[CountOrZero, BeforeValidator(_count_or_switch)] = 0
-    """How many checkpoints with the lowest validation loss to keep."""
+    """This many checkpoints with the lowest validation loss are kept."""
     every_steps: Count | None = None
-    """Keeps every step that is a multiple of this."""
+    """Every step that is a multiple of this is kept."""
     milestones: Annotated[tuple[CountOrZero, ...], BeforeValidator(as_list)] = ()
-    """Steps whose checkpoints are kept. 0 is the initial weights."""
+    """The checkpoints of these steps are kept. Step 0 is the initial weights."""
     token_milestones: Annotated[tuple[Count, ...], BeforeValidator(as_list)] = ()
-    """Keeps the first step that reaches each."""
+    """The first step that reaches each of these numbers of tokens is kept."""
     epochs: bool = False
-    """Keeps the step that ends each epoch."""
+    """The step that ends each epoch is kept."""
     finished: bool = True
-    """When a finished run is extended, keeps the checkpoint that it had ended with, and that one's average."""
+    """When a finished run is extended, the checkpoint that it had ended with is kept, with its average."""
 
 
 class Config(Section):
     run: Text
-    """A folder, or `s3://bucket/prefix`."""
+    """The run is kept here, in a folder or under `s3://bucket/prefix`."""
     seed: CountOrZero = 0
-    """For the initial weights, the data order and dropout."""
+    """The seed decides the initial weights, the order of the data and dropout."""
     data: Data
     tokenizer: TokenizerChoice
-    """`bytes`, a Hugging Face name, a `tokenizer.json` or its folder, or `{vocab_size: N}` to train one."""
+    """This is `bytes`, a Hugging Face name, a `tokenizer.json` or its folder, or `{vocab_size: N}` to train one."""
     model: Model
     init_from: Text | None = None
-    """A Hugging Face name or folder, or a checkpoint. It supplies the weights, `model` and `tokenizer`."""
+    """This Hugging Face name or folder, or this checkpoint, supplies the weights, `model` and `tokenizer`."""
     train: Train
     chunk: Chunk = Field(default_factory=Chunk)
     hardware: Hardware = Field(default_factory=Hardware)

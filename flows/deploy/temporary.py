@@ -8,6 +8,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -55,13 +56,15 @@ def prefect_server(raise_if_stopped: Callable[[], None] = lambda: None, *, port:
                     "Set PREFECT_HOME to a new folder on a local disk, or PREFECT_API_URL to a running server.",
                 )
             with temporary_settings({PREFECT_API_URL: url}):
-                recent_task_runs.clear()
+                before = recent_task_runs.set(recent := deque[str](maxlen=100))
                 try:
                     yield url
                 except Exception:
-                    _await_history()
+                    _await_history(recent)
                     raise
-                _await_history()
+                finally:
+                    recent_task_runs.reset(before)
+                _await_history(recent)
         finally:
             server.kill()  # SQLite has committed everything that it reported
             server.wait()
@@ -100,15 +103,15 @@ def await_api(url: str, server: subprocess.Popen[bytes], raise_if_stopped: Calla
     return False
 
 
-def _await_history() -> None:
+def _await_history(task_runs: deque[str]) -> None:
     """The server learns of task runs from events, which are sent and recorded in the background."""
     APILogWorker.drain_all(timeout=_RECORD_SECONDS, at_exit=False)
     EventsWorker.drain_all(timeout=_RECORD_SECONDS, at_exit=False)
-    wanted = TaskRunFilter(id=TaskRunFilterId(any_=[UUID(run) for run in recent_task_runs]))
+    wanted = TaskRunFilter(id=TaskRunFilterId(any_=[UUID(run) for run in task_runs]))
     deadline = time.monotonic() + _RECORD_SECONDS
     with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
-        while recent_task_runs and time.monotonic() < deadline:
+        while task_runs and time.monotonic() < deadline:
             runs = client.read_task_runs(task_run_filter=wanted)
-            if sum(bool(run.state and run.state.is_final()) for run in runs) == len(recent_task_runs):
+            if sum(bool(run.state and run.state.is_final()) for run in runs) == len(task_runs):
                 return
             time.sleep(_POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""Puts another trainer's weights and AdamW state into one of our learners."""
+"""Puts another trainer's weights and AdamW state into our trainer."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,36 +7,25 @@ import torch
 from torch import Tensor
 
 from ...core.errors import BadInputError
-from ..training.optimizer import roles_of
 from ..training.state import load_state
 from ..training.trainer import Trainer
 from .foreign import Foreign
-from .hf_weights import counterparts, to_ours
 from .moments import Moments, named_moments
 
 
 def adopt(trainer: Trainer, foreign: Foreign) -> dict[str, Any]:
     """Returns the optimizer settings that the checkpoint was trained with."""
-    model, network = trainer.config.model, trainer.network
-    roles = roles_of(network, model.vocab_size)
-    if model.factory:
-        known = network.state_dict().keys() - trainer.weights.keys()  # the second name of a tied weight
-        load_state(trainer.weights, ((name, tensor) for name, tensor in foreign.weights.items() if name not in known))
-        moments = named_moments(foreign.optimizer, {name: trainer.weights[name].shape for name in roles}, roles)
-        by_our_name = {name: [each] for name, each in moments.items()}
-    elif foreign.model:
-        load_state(trainer.weights, to_ours(foreign.weights, model, "the checkpoint"))
-        pairs = counterparts(model)
-        shapes = {name: shape for theirs in pairs.values() for name, shape in theirs.items()}
-        moments = named_moments(
-            foreign.optimizer, shapes, {name: roles[ours] for ours in pairs for name in pairs[ours]}
-        )
-        by_our_name = {ours: [moments[name] for name in theirs] for ours, theirs in pairs.items()}
-    else:
+    network = trainer.model.network
+    if not foreign.model and not trainer.config.model.factory:
         raise BadInputError(
             "The checkpoint is of its author's own network.", "Name that network in the config, with model.factory."
         )
-    load_state(trainer.optimizer.state, _state(by_our_name))
+    load_state(trainer.model.weights, network.from_foreign(foreign.weights, "the checkpoint"))
+    roles, pairs = network.roles(), network.counterparts()
+    shapes = {name: shape for theirs in pairs.values() for name, shape in theirs.items()}
+    moments = named_moments(foreign.optimizer, shapes, {name: roles[ours] for ours in pairs for name in pairs[ours]})
+    by_our_name = {ours: [moments[name] for name in theirs] for ours, theirs in pairs.items()}
+    trainer.optimizer.load_state(_state(by_our_name))
     if foreign.loss_scale:
         trainer.step_state = trainer.step_state.replace(loss_scale=foreign.loss_scale)
     return _settings({roles[name]: parts[0].group for name, parts in by_our_name.items()})
@@ -51,7 +40,7 @@ def _state(moments: Mapping[str, list[Moments]]) -> Iterator[tuple[str, Tensor]]
 
 
 def _settings(groups: Mapping[Any, Mapping[str, Any]]) -> dict[str, Any]:
-    """From the group of each role. A scheduler keeps the peak rate as `initial_lr`."""
+    """Reads the settings from the group of each role. A scheduler keeps the peak rate as `initial_lr`."""
     rates = {role: float(group.get("initial_lr", group["lr"])) for role, group in groups.items()}
     main, lr = groups.get("matrices") or next(iter(groups.values())), rates.get("matrices") or max(rates.values())
     own_rates = {f"{role}_lr": rates[role] for role in ("embedding", "head") if rates.get(role, lr) != lr}

@@ -10,9 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from ...core.errors import BadInputError
-from .hf_config import model_settings
-from .hf_weights import read_weight_files
-from .pickles import load_pickle
+from ..network.hf_config import model_settings
+from .weight_files import load_pickle, read_weight_files
 
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module)\.")
 

@@ -1,1 +1,1 @@
-"""A Llama-family network, its loss, and generation."""
+"""The network seam: its interface, the networks behind it, and generation."""

@@ -1,19 +1,76 @@
-"""Builds a user's own network from its source. docs/networks.md has the protocol."""
+"""A user's own network, built from its source, behind the network seam. docs/networks.md has the protocol."""
 
 import hashlib
 import linecache
 import sys
 import traceback
 import types
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...core.config import Model
+from ...core.config import Config, Model
 from ...core.errors import BadInputError
+from ...core.records import Machine
+from .attention import KVCache
+from .hf_config import no_equivalent
+from .interface import NamedTensors, Network
 
 
-def build_custom(model: Model, source: bytes, seed: int) -> nn.Module:
+class CustomNetwork(Network):
+    def __init__(self, config: Config, device: str, source: bytes | None) -> None:
+        super().__init__(config, device, source)
+        if source is None:
+            raise BadInputError(f"The source of {config.model.factory} is not at hand.", "Use the run's config file.")
+        if device == "meta":
+            # A factory that reads the values of its tensors cannot run there, and is built for real instead.
+            with suppress(BadInputError), torch.device("meta"):
+                self.module = _run_factory(config.model, source, config.seed)
+                return
+        self.module = _run_factory(config.model, source, config.seed).to(device)
+
+    @classmethod
+    def serves(cls, model: Model) -> bool:
+        return bool(model.factory)
+
+    def logits(self, ids: Tensor, caches: Sequence[KVCache] = ()) -> Tensor:
+        return _split_output(self.module(ids), ids, self.config.model.vocab_size)[0]
+
+    def loss(self, ids: Tensor, targets: Tensor, documents: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        logits, auxiliary = _split_output(self.module(ids), ids, self.config.model.vocab_size)
+        return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum"), auxiliary
+
+    def set_progress(self, share: float, dropout: float = 0.0) -> None:
+        getattr(self.module, "set_progress", lambda _: None)(share)
+
+    def param_groups(self) -> list[dict[str, Any]]:
+        return list(getattr(self.module, "param_groups", list)())
+
+    def activation_bytes_per_token(self, machine: Machine) -> int:
+        """Takes each matrix to keep its input and its output twice. The logits are made all at once."""
+        matrices = [self.module.get_parameter(name) for name, role in self.roles().items() if role == "matrices"]
+        kept = 2 * sum(sum(weight.shape[-2:]) for weight in matrices) * machine.activation_bytes
+        at_once = len(self.blocks) if self.config.hardware.activation_checkpointing else 1
+        return kept // max(1, at_once) + 12 * (self.config.model.vocab_size or 0)
+
+    def counterparts(self) -> dict[str, dict[str, torch.Size]]:
+        return {name: {name: self.module.get_parameter(name).shape} for name in self.roles()}
+
+    def from_foreign(self, tensors: Mapping[str, Tensor], origin: str) -> NamedTensors:
+        first_names = {name for name, _ in (*self.module.named_parameters(), *self.module.named_buffers())}
+        second_names = self.module.state_dict().keys() - first_names  # A tied weight has two.
+        return ((name, tensor) for name, tensor in tensors.items() if name not in second_names)
+
+    @classmethod
+    def to_transformers(cls, model: Model, tensors: NamedTensors, **_: Any) -> NoReturn:
+        raise no_equivalent(["factory"])
+
+
+def _run_factory(model: Model, source: bytes, seed: int) -> nn.Module:
     """Runs `source`, which the caller has decided to trust."""
     assert model.factory
     path, _, function = model.factory.rpartition(":")
@@ -37,7 +94,7 @@ def build_custom(model: Model, source: bytes, seed: int) -> nn.Module:
     return network.float()
 
 
-def split_output(output: object, ids: Tensor, vocab_size: int | None) -> tuple[Tensor, Tensor | None]:
+def _split_output(output: object, ids: Tensor, vocab_size: int | None) -> tuple[Tensor, Tensor | None]:
     """The logits, and the auxiliary loss if there is one."""
     logits, auxiliary = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
     logits = getattr(logits, "logits", logits)  # as transformers' models return them

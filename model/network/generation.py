@@ -16,19 +16,16 @@ def generate(
     *,
     context: int,
     vocabulary: int,
-    layers: int,
+    new_caches: Callable[[int], list[KVCache]],
 ) -> Iterator[int]:
-    """`context` is the length that the network was trained on. Ids from `vocabulary` up are only padding.
-
-    `layers` is how many KV caches it takes. With none, it reads the whole context for every token.
-    """
+    """`context` is the length that the network was trained on. Ids from `vocabulary` up are only padding."""
     generator = torch.Generator().manual_seed(sampling.seed)
     ids = list(prompt)
-    unread, caches = ids[-context:], [KVCache(context) for _ in range(layers)]
+    unread, caches = ids[-context:], new_caches(context)
     for _ in range(sampling.max_tokens):
         if caches and caches[0].length == context:
             # Positions past the context were never trained, so start again from its later half.
-            unread, caches = ids[-max(1, context // 2) :], [KVCache(context) for _ in range(layers)]
+            unread, caches = ids[-max(1, context // 2) :], new_caches(context)
         scores = logits(torch.tensor([unread]), caches=caches)[0, -1, :vocabulary]
         ids.append(choose(scores.float().cpu(), sampling, generator))
         unread = ids[-1:] if caches else ids[-context:]

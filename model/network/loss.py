@@ -23,7 +23,7 @@ def capped(logits: Tensor, softcap: float | None) -> Tensor:
 def summed_loss(
     hidden: Tensor, head: Tensor, targets: Tensor, softcap: float | None = None, *, compiled: bool = False
 ) -> Tensor:
-    """Nats over all targets. hidden: [tokens, width], head: [vocabulary, width], targets: [tokens]."""
+    """Sums the nats of all targets. `hidden` is [tokens, width], and `head` is [vocabulary, width]."""
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     train = torch.is_grad_enabled()

@@ -96,7 +96,7 @@ class Transformer(nn.Module):
         documents: Tensor | None = None,
         caches: Sequence[KVCache] | None = None,
     ) -> Tensor:
-        """Logits, or with `targets` the summed loss. With `documents`, attention stays inside each one.
+        """Returns the logits, or with `targets` the summed loss. With `documents`, attention stays inside each one.
 
         With `caches`, `ids` is a whole prompt or the one token after it, and only the last logits are made.
         """
@@ -116,7 +116,7 @@ class Transformer(nn.Module):
         )
 
     def initial_value(self, name: str, shape: torch.Size, seed: int) -> Tensor:
-        """Drawn on the CPU from the seed and the name, so every machine starts from the same weights."""
+        """Draws a weight on the CPU from the seed and its name, so every machine starts from the same one."""
         model = self.model
         if len(shape) == 1:
             return torch.ones(shape)

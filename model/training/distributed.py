@@ -1,6 +1,8 @@
-"""The processes that train one run together, a device each. A team of one needs no communication."""
+"""The ranks that train one run together, a device each. A single rank needs no communication."""
 
+import os
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -9,13 +11,33 @@ from torch import Tensor, nn
 
 T = TypeVar("T")
 
+# The others wait while the first rank uploads, or while its flow is busy. It is the client that notices a hang.
+_PATIENCE = timedelta(days=1)
+
 
 @dataclass(frozen=True)
 class Distributed:
     rank: int = 0
     size: int = 1
     local_size: int = 1
-    """How many of them are on this machine."""
+    """This many of the ranks are on this machine."""
+
+    @classmethod
+    def join(cls, listener: str | None) -> "Distributed":
+        """Goes by torchrun's variables. `listener` is the descriptor of a socket on which the first rank listens."""
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        if size == 1:
+            return cls()
+        backend = "gloo"
+        if torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+            backend = "cpu:gloo,cuda:nccl"
+        store = None
+        if listener:
+            port, ours = int(os.environ["MASTER_PORT"]), int(listener) if rank == 0 else None
+            store = dist.TCPStore("127.0.0.1", port, size, rank == 0, _PATIENCE, master_listen_fd=ours)  # type: ignore[attr-defined]
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+        return cls(rank, size, int(os.environ["LOCAL_WORLD_SIZE"]))
 
     def all_reduce(self, values: Tensor) -> Tensor:
         if self.size > 1:
@@ -48,7 +70,9 @@ class Distributed:
             fully_shard(part, mesh=mesh, reshard_after_forward=True)
 
 
-# Under FSDP a tensor is a DTensor, whose rows are divided among the team. Importing that class takes a second.
+ALONE = Distributed()
+
+# Under FSDP a tensor is a DTensor, whose rows are divided among the ranks. Importing that class takes a second.
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -62,7 +86,7 @@ def local(tensor: Any) -> Tensor:
 
 
 def whole(tensor: Any) -> Tensor:
-    """All the rows. Every process must ask at the same time."""
+    """Gathers all the rows. Every rank must ask at the same time."""
     result: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     return result
 

@@ -15,7 +15,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 def will_skip(state: StepState, train: Train, loss: Tensor, grad_norm: Tensor) -> Tensor:
-    """Whether `check_step` will give a reason. The device works this out itself, so that it need not wait for the host."""
+    """Foresees whether `check_step` will give a reason. The device does this, so that it need not wait for the host."""
     loss_is_fine, norm_is_fine = (
         value.isfinite() & (value <= _limit(recent, train.spike_sigmas))
         for value, recent in ((loss, state.loss), (grad_norm, state.grad_norm))
@@ -49,7 +49,7 @@ def _fault(state: StepState, sigmas: float | None, loss: float, grad_norm: float
 
 
 def _limit(recent: RunningMoments, sigmas: float | None) -> float:
-    """Rounded to fp32, in which the device compares."""
+    """The limit is rounded to fp32, in which the device compares."""
     if not sigmas or recent.count < _STEPS_BEFORE_JUDGING:
         return math.inf
     return float(np.float32(min(recent.mean + sigmas * math.sqrt(recent.variance), _LARGEST)))

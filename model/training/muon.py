@@ -1,11 +1,14 @@
 """Muon: momentum, made orthogonal before it is applied."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from ...core.config import Optimizer as Settings
+from ...core.records import Machine
+from ..network.interface import Network
 from .distributed import local, own_rows, whole
 
 # Keller Jordan's quintic, which pushes every singular value close to 1 in five rounds.
@@ -29,14 +32,13 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 class Muon:
     """Treats each matrix of a fused projection on its own, and works on many weights of one shape at once."""
 
-    def __init__(
-        self, weights: Mapping[str, Tensor], parts: Mapping[str, Sequence[int] | None], dtype: torch.dtype
-    ) -> None:
-        self._weights, self._dtype = weights, dtype
-        self.momenta = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+    def __init__(self, weights: Mapping[str, Tensor], settings: Settings, network: Network, machine: Machine) -> None:
+        self._weights, self._momentum = weights, settings.momentum
+        self._dtype = torch.bfloat16 if machine.precision == "bf16" else torch.float32
+        self.state = {f"{name}.momentum": torch.zeros_like(weight) for name, weight in weights.items()}
         alike: dict[tuple[tuple[int, ...], int], list[str]] = defaultdict(list)
         for name, weight in weights.items():
-            alike[tuple(parts.get(name) or [len(weight)]), weight.shape[1]].append(name)
+            alike[tuple(network.matrix_parts(name) or [len(weight)]), weight.shape[1]].append(name)
         self._batches = [
             (list(rows), names[first : first + at_once])
             for (rows, columns), names in alike.items()
@@ -44,16 +46,20 @@ class Muon:
             for first in range(0, len(names), at_once)
         ]
 
-    @torch.no_grad()
-    def step(self, lr: float, momentum: float, weight_decay: float, divisor: Tensor, skip: Tensor) -> None:
-        """Uses up the gradients."""
-        applied = (~skip).float()
+    @staticmethod
+    def suits(weight: Tensor) -> bool:
+        return weight.ndim == 2
+
+    def step(self, lr: float, weight_decay: float, grad_scale: Tensor, skip: Tensor) -> None:
+        """This uses up the gradients."""
+        applied, momentum = (~skip).float(), self._momentum
         for rows, names in self._batches:
             weights = [self._weights[name] for name in names]
-            gradients, momenta = [local(each.grad) for each in weights], [local(self.momenta[name]) for name in names]
+            gradients = [local(weight.grad) for weight in weights]
+            momenta = [local(self.state[f"{name}.momentum"]) for name in names]
             for gradient, held in zip(gradients, momenta, strict=True):
                 # A gradient that equals the momentum leaves it as it is.
-                torch.where(skip, held, gradient.div_(divisor), out=gradient)
+                torch.where(skip, held, gradient.div_(grad_scale), out=gradient)
             torch._foreach_lerp_(momenta, gradients, 1 - momentum)
             torch._foreach_lerp_(gradients, momenta, momentum)  # Nesterov's look ahead
 

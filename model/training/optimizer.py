@@ -1,113 +1,76 @@
-"""Decides which rule and rate each weight gets, and names the state that this keeps."""
+"""The optimizer seam. It gives each weight an update rule and a learning rate, and names the state that they keep."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple, Protocol
 
 import torch
-from torch import Tensor, nn
-from torch.optim.adamw import adamw
+from torch import Tensor
 
-from ...core.config import Config
-from ...core.config.recipe import Role
-from ..network.transformer import Transformer
-from .distributed import local
+from ...core.config import Optimizer as Settings
+from ...core.records import Machine
+from ..network.interface import Network
+from .adamw import AdamW
 from .muon import Muon
+from .state import Array, load_state, state_arrays
 
 
-class _Rule(NamedTuple):
-    name: str
+class UpdateRule(Protocol):
+    state: dict[str, Tensor]
+    """The live tensors, keyed `<weight's name>.<what>`. They exist from the start, so loading is a copy."""
+
+    def __init__(self, weights: Mapping[str, Tensor], settings: Settings, network: Network, machine: Machine): ...
+
+    @staticmethod
+    def suits(weight: Tensor) -> bool:
+        """Says whether the rule can train this matrix. AdamW takes those that it cannot."""
+
+    def step(self, lr: float, weight_decay: float, grad_scale: Tensor, skip: Tensor) -> None:
+        """Divides the gradients by `grad_scale` and applies them. If `skip` is true, nothing changes.
+
+        Both are tensors on the device, and reading them would make a GPU wait.
+        """
+
+
+UPDATE_RULES: dict[str, type[UpdateRule]] = {"adamw": AdamW, "muon": Muon}
+
+
+class _Group(NamedTuple):
+    rule: str
     lr: float
     weight_decay: float
 
 
-def roles_of(network: nn.Module, vocab_size: int | None) -> dict[str, Role]:
-    """Works for any network. An embedding that is tied to the head counts as the head."""
-    modules = list(network.modules())
-    embeddings = [module.weight for module in modules if isinstance(module, nn.Embedding)]
-    heads = [module.weight for module in modules if isinstance(module, nn.Linear) and module.out_features == vocab_size]
-    head = heads[-1] if heads and not (isinstance(network, Transformer) and network.head is None) else None
-    head = next((weight for weight in embeddings if len(weight) == vocab_size), None) if head is None else head
-
-    def role(weight: Tensor) -> Role:
-        if weight is head:
-            return "head"
-        if any(weight is embedding for embedding in embeddings):
-            return "embedding"
-        return "matrices" if weight.ndim > 1 else "vectors"
-
-    return {name: role(weight) for name, weight in network.named_parameters() if weight.requires_grad}
-
-
-def _rules(network: nn.Module, config: Config) -> dict[_Rule, dict[str, Tensor]]:
-    settings, weights = config.train.optimizer, dict(network.named_parameters())
-    own_groups: list[dict[str, Any]] = getattr(network, "param_groups", list)()
-    chosen = {id(weight): group for group in own_groups for weight in group["params"]}
-    rules: dict[_Rule, dict[str, Tensor]] = defaultdict(dict)
-    for name, role in roles_of(network, config.model.vocab_size).items():
-        group = chosen.get(id(weights[name]))
-        by_main_rule = role == "matrices" and (settings.name == "adamw" or (weights[name].ndim == 2 and not group))
-        lr = None if by_main_rule else settings.embedding_lr if role == "embedding" else settings.head_lr
-        rule = _Rule(
-            name=settings.name if by_main_rule else "adamw",
-            lr=(group or {}).get("lr", lr or settings.lr),
-            weight_decay=(group or {}).get("weight_decay", settings.weight_decay * (role in settings.decay)),
-        )
-        rules[rule][name] = weights[name]
-    return rules
+def _groups(network: Network, settings: Settings) -> dict[_Group, dict[str, Tensor]]:
+    own = {id(weight): group for group in network.param_groups() for weight in group["params"]}
+    groups: dict[_Group, dict[str, Tensor]] = defaultdict(dict)
+    for name, role in network.roles().items():
+        asked = own.get(id(weight := network.module.get_parameter(name)), {})
+        rule = settings.name if role == "matrices" and not asked else "adamw"
+        rule = rule if UPDATE_RULES[rule].suits(weight) else "adamw"
+        lr = settings.embedding_lr if role == "embedding" else settings.head_lr
+        lr = settings.lr if not lr or (role == "matrices" and rule == settings.name) else lr
+        weight_decay = settings.weight_decay * (role in settings.decay)
+        groups[_Group(rule, asked.get("lr", lr), asked.get("weight_decay", weight_decay))][name] = weight
+    return groups
 
 
 class Optimizer:
-    def __init__(self, network: nn.Module, config: Config, muon_dtype: torch.dtype) -> None:
-        self._settings = config.train.optimizer
-        self._rules = _rules(network, config)
-        self._muons: dict[_Rule, Muon] = {}
-        self.state: dict[str, Tensor] = {}
-        """The live tensors, keyed `<weight's name>.<what>`. They exist from the start, so loading is a copy."""
-        for rule, weights in self._rules.items():
-            if rule.name == "muon":
-                parts = (
-                    {name: network.matrix_parts(name) for name in weights} if isinstance(network, Transformer) else {}
-                )
-                self._muons[rule] = Muon(weights, parts, muon_dtype)
-                self.state |= {f"{name}.momentum": momentum for name, momentum in self._muons[rule].momenta.items()}
-                continue
-            for name, weight in weights.items():
-                self.state[f"{name}.exp_avg"] = torch.zeros_like(weight)
-                self.state[f"{name}.exp_avg_sq"] = torch.zeros_like(weight)
-                self.state[f"{name}.step"] = torch.zeros((), device=weight.device)
+    def __init__(self, network: Network, settings: Settings, machine: Machine) -> None:
+        self._rules = {
+            group: UPDATE_RULES[group.rule](weights, settings, network, machine)
+            for group, weights in _groups(network, settings).items()
+        }
+        self.state = {name: tensor for rule in self._rules.values() for name, tensor in rule.state.items()}
 
     @torch.no_grad()
-    def step(self, lr_multiplier: float, divisor: Tensor, skip: Tensor) -> None:
-        """Divides the gradients by `divisor` and applies them. If `skip` is true, nothing changes."""
-        for rule, weights in self._rules.items():
-            lr = rule.lr * lr_multiplier
-            if rule in self._muons:
-                self._muons[rule].step(lr, self._settings.momentum, rule.weight_decay, divisor, skip)
-            elif skip.device.type in ("cpu", "cuda"):
-                self._adamw(weights, lr, rule.weight_decay, grad_scale=divisor, found_inf=skip.float())
-            elif not skip:  # the other devices' kernels can neither divide nor skip
-                for weight in weights.values():
-                    local(weight.grad).div_(divisor)
-                self._adamw(weights, lr, rule.weight_decay)
+    def step(self, lr_multiplier: float, grad_scale: Tensor, skip: Tensor) -> None:
+        for group, rule in self._rules.items():
+            rule.step(group.lr * lr_multiplier, group.weight_decay, grad_scale, skip)
 
-    def _adamw(self, weights: dict[str, Tensor], lr: float, weight_decay: float, **gates: Any) -> None:
-        on_xla = next(iter(weights.values())).device.type == "xla"  # which has no fused kernel, and fuses by itself
-        adamw(
-            params=[local(weight) for weight in weights.values()],
-            grads=[local(weight.grad) for weight in weights.values()],
-            exp_avgs=[local(self.state[f"{name}.exp_avg"]) for name in weights],
-            exp_avg_sqs=[local(self.state[f"{name}.exp_avg_sq"]) for name in weights],
-            max_exp_avg_sqs=[],
-            state_steps=[self.state[f"{name}.step"] for name in weights],
-            foreach=False,
-            fused=not on_xla,
-            capturable=on_xla,
-            amsgrad=False,
-            maximize=False,
-            beta1=self._settings.betas[0],
-            beta2=self._settings.betas[1],
-            eps=self._settings.eps,
-            lr=lr,
-            weight_decay=weight_decay,
-            **gates,
-        )
+    def state_arrays(self) -> Iterator[tuple[str, Array]]:
+        """Gathers the state from all ranks, a tensor at a time."""
+        return state_arrays(self.state)
+
+    def load_state(self, arrays: Iterable[tuple[str, Array | Tensor]]) -> None:
+        load_state(self.state, arrays)

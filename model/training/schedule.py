@@ -68,7 +68,7 @@ def dropout_at(train: Train, step: int, total_steps: int, timeline: Timeline = U
 
 
 def is_averaged(train: Train, step: int, total_steps: int, timeline: Timeline = UNAMENDED) -> bool | None:
-    """Whether the weights after this step join the average. None before the stretch that is averaged."""
+    """Says whether the weights after this step join the average. It is None before the stretch that is averaged."""
     done, total = read_clock(timeline.rate, step, total_steps)
     if not (average := train.average) or done <= round(total * (1 - average.last_ratio), 6):
         return None

@@ -1,13 +1,16 @@
 """Moves live tensors to and from arrays, which know nothing of devices, wrappers or shards."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ...core.errors import BadInputError, DivergedError
 from .distributed import local, own_rows, whole
-from .language_model import Array
+
+Array = NDArray[Any]
 
 _REMEDY = "Use the settings, or the source, of the network that it was saved from."
 

@@ -20,7 +20,7 @@ _QUOTES = "If its quotation marks are ordinary text, set `quoted: false` on this
 class _Table(NamedTuple):
     delimiter: str
     first_line: int
-    """Of the data."""
+    """The data starts on this line."""
     names: list[str]
     layout: Layout
     spaced: bool = False

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...core.errors import BadInputError
 
 MAX_RECORD_CHARACTERS = 64_000_000
-"""One JSON record or table cell. War and Peace has 3 million. Plain text streams, and has no limit."""
+"""This limits one JSON record or table cell. War and Peace has 3 million. Plain text streams, with no limit."""
 
 MAX_CONVERSATION_CHARACTERS = 4_000_000
 """About a million tokens. A conversation is tokenized whole, which takes far more memory than text."""
@@ -40,7 +40,7 @@ class Turn(NamedTuple):
 class Conversation(NamedTuple):
     turns: tuple[Turn, ...]
     number: int
-    """Of its line or row."""
+    """This is the number of its line or row."""
 
 
 class BadRecordError(ValueError):

@@ -29,7 +29,7 @@ class Layout(NamedTuple):
 
 
 def find_layout(names: Sequence[str], text_field: str | None, text_names: Sequence[str] = ()) -> Layout | None:
-    """None if it is ambiguous. `text_names` are the fields known to hold strings."""
+    """Returns None if the layout is ambiguous. `text_names` are the fields known to hold strings."""
     actual = {name.strip().lower(): name for name in names}
     system = (actual["system"],) if "system" in actual else ()
     if text_field:

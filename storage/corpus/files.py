@@ -26,7 +26,7 @@ class Blob:
     size: int
     stamp: str
     sha256: str = ""
-    """Empty until the file is hashed."""
+    """This is empty until the file is hashed."""
 
 
 @dataclass(frozen=True, slots=True)

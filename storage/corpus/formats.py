@@ -53,7 +53,7 @@ def _is_code(url: str) -> bool:
 
 
 def folder_kind(files: Sequence[tuple[str, int]], format: Format | None) -> FolderKind:
-    """From each file's URL and size. A dataset may come with a few scripts, and a repository with large fixtures."""
+    """Goes by each file's URL and size. A dataset may come with a few scripts, and a repository with fixtures."""
     records = [size for url, size in files if holds_records(url) and format != "text"]
     scripts = sum(_is_code(url) for url, _ in files)
     if sum(records) > sum(size for _, size in files) / 2 and scripts <= max(_MOST_SCRIPTS, len(records)):
@@ -71,7 +71,7 @@ def is_dataset_note(url: str) -> bool:
 
 
 def recognise(url: str, head: bytes, encoding: str | None, *, among_code: bool) -> Format | None:
-    """None for a binary file of no known format. Among source code, JSON and CSV files are just more text."""
+    """Returns None for a binary file of no known format. Among source code, JSON and CSV files are just more text."""
     named = _BY_SUFFIX.get(suffix_of(url))
     by_magic = next((name for magic, name in _BY_MAGIC.items() if head.startswith(magic)), None)
     if found := by_magic or (named if named in ("parquet", "arrow", *TOKEN_FORMATS) else None):

@@ -31,7 +31,7 @@ class StandIn(Record):
 
 class Corpus(Record):
     train: tuple[Files, ...]
-    """One entry for each part of the mixture."""
+    """There is one entry for each part of the mixture."""
     validation: tuple[Files, ...]
     passed_over: dict[str, int]
     stand_ins: tuple[StandIn, ...] = ()
@@ -140,7 +140,7 @@ def with_hashes(corpus: Corpus, on_bytes: OnBytes) -> Corpus:
 
 
 def describe_change(stored: Corpus, wanted: Corpus) -> str | None:
-    """None if both hold the same content."""
+    """Says what differs, or returns None if both hold the same content."""
     if stored.keys == wanted.keys:
         return None
     if [sorted(side) for side in stored.keys] == [sorted(side) for side in wanted.keys]:

@@ -22,7 +22,7 @@ def is_json_lines(head: str) -> bool:
 
 
 def read_json(stream: TextStream, counter: SkipCounter) -> Iterator[tuple[int, Any]]:
-    """Records, each with its line."""
+    """Yields each record with the number of its line."""
     return _read_lines(stream, counter) if is_json_lines(stream.head) else _read_values(stream, counter)
 
 
@@ -82,7 +82,7 @@ def _read_values(stream: TextStream, counter: SkipCounter) -> Iterator[tuple[int
 
 
 def _may_go_on(error: Exception, text: str) -> bool:
-    """Whether the text read so far may just end in the middle of a good record."""
+    """Says whether the text read so far may just end in the middle of a good record."""
     return isinstance(error, json.JSONDecodeError) and (
         error.msg.startswith("Unterminated string") or error.pos > len(text) - 16
     )

@@ -21,7 +21,7 @@ class FileRange(NamedTuple):
 
     start: int = 0
     stop: int | None = None
-    """None at the end of the file."""
+    """The last range of a file has no stop."""
 
 
 WHOLE = FileRange()

@@ -53,7 +53,7 @@ def _documents(rows: Iterator[Row], counter: SkipCounter) -> Iterator[Item]:
 
 
 def _opening_layout(file: CorpusFile) -> Layout | None:
-    """So that a later range is read as it would be in one go."""
+    """Finds the layout of the file's first records, so that a later range is read as it would be in one go."""
     with open_text(file.blob.url, file.reading.encoding) as stream:
         for _, record in read_json(stream, skip_counter_for(file)):
             if not isinstance(record, dict) or (layout := _layout_of(record, file.reading.text_field)):

@@ -87,7 +87,7 @@ def _index_url(url: str) -> str:
 
 
 def _format(source: Source, file: Found, head: bytes, kind: formats.FolderKind) -> Format | None:
-    """None for a stray binary file."""
+    """Returns None for a stray binary file."""
     format = source.format or formats.recognise(file.url, head, source.encoding, among_code=kind == "code")
     if source.dtype and file.named and format in (None, "text"):
         return "bin"

@@ -132,7 +132,7 @@ def lines_before(url: str, offset: int) -> int:
 
 
 def text_encoding(head: bytes, declared: str | None) -> str | None:
-    """None if the file is not text."""
+    """Returns None if the file is not text."""
     if (encoding := encoding_of(head)) != "utf-8-sig":
         return encoding
     if declared and not head.startswith(b"\xef\xbb\xbf"):

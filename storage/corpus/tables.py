@@ -40,7 +40,7 @@ def _opened(url: str) -> Iterator[IO[bytes]]:
 
 
 def parquet_group_sizes(url: str) -> list[int]:
-    """Before compression, in bytes."""
+    """Returns the bytes of each row group before compression."""
     with _opened(url) as file:
         metadata = _pyarrow(url).parquet.read_metadata(file)
         return [metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups)]

@@ -23,7 +23,7 @@ _READ_TOKENS = 1 << 20
 class ForeignTokens(NamedTuple):
     ids: NDArray[Any]
     ends: NDArray[np.bool_] | None
-    """True at each document's last token. None where the file does not say."""
+    """This is true at each document's last token, or None where the file does not say."""
     targets: NDArray[np.bool_] | None
     last: bool
 

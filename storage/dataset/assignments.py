@@ -19,7 +19,7 @@ class WorkItem:
     file: CorpusFile
     file_range: FileRange
     size: int
-    """Its share of the file's bytes, for progress."""
+    """Progress counts this share of the file's bytes for it."""
     done: tuple[int, ...] = ()
     """The numbers of the spans that are in the store already."""
 

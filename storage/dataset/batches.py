@@ -20,11 +20,11 @@ _VALIDATION_STRETCHES = 64
 
 class Batch(NamedTuple):
     rows: NDArray[np.int64]
-    """[rows, seq_len + 1]. All but the last column are the inputs."""
+    """The shape is [rows, seq_len + 1]. All but the last column are the inputs."""
     targets: NDArray[np.int64]
     """[rows, seq_len], with IGNORE where there is no loss."""
     documents: NDArray[np.int64]
-    """[rows, seq_len]. Inputs of the same document have the same number."""
+    """The shape is [rows, seq_len]. Inputs of the same document have the same number."""
 
     @classmethod
     def of(cls, rows: Sequence[Tokens], seq_len: int) -> "Batch":
@@ -107,7 +107,7 @@ class _Part:
 
 
 def validation_rows(reader: BlockReader, seq_len: int, most_tokens: int | None) -> Iterator[Tokens]:
-    """Rows that score each token once. Under a limit, they come in stretches spread over the stream."""
+    """Yields rows that score each token once. Under a limit, they come in stretches spread over the stream."""
     targets = max(0, reader.stream.tokens - 1)
     rows = -(-targets // seq_len)
     left = targets if most_tokens is None else min(targets, most_tokens)

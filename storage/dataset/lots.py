@@ -97,8 +97,8 @@ def _goes_on_in(packed: Files, files: Files, data: Data) -> bool:
 def hold_same_documents(
     data: Store, tokenizer_file: StoredFile | None, raise_if_stopped: Callable[[], None], files: Files, packed: Files
 ) -> bool:
-    """Whether `files` give the tokens of `packed`, in any order. It stops at the first document that is new."""
-    tokenizer = Tokenizer.fetch(data, tokenizer_file) if tokenizer_file else None
+    """Says whether `files` give the tokens of `packed`, in any order. It stops at the first new document."""
+    tokenizer = Tokenizer.fetch(data, tokenizer_file)
     pieces = Pieces(data, tokenizer.sha256 if tokenizer else None).refresh()
     spans = [pieces.of_file(file) for file in packed]
     if None in spans:

@@ -4,7 +4,6 @@ from ...core.errors import DamagedError
 from ...core.records import DatasetSummary, Record
 from ..corpus.inventory import Corpus
 from ..store import Store, StoredFile, digest_of
-from ..tokenizer.tokenizer import Tokenizer
 from .order import Ancestry
 from .shards import SHARD_FOLDER, Stream
 
@@ -16,9 +15,9 @@ class Dataset(Record):
     tokenizer_sha256: str | None
     vocabulary: int
     train: tuple[Stream, ...]
-    """One for each part of the mixture."""
+    """There is a stream for each part of the mixture."""
     validation: tuple[Stream, ...]
-    """One for each part, or for each validation source."""
+    """There is a stream for each part, or for each validation source."""
     validation_share: float
     contents: tuple[str, ...]
     """A hash of the documents of each part and validation source, in any order."""
@@ -35,12 +34,12 @@ class Dataset(Record):
 
     @property
     def train_words(self) -> int | None:
-        """None if some of the tokens were made elsewhere."""
+        """The count is None if some of the tokens were made elsewhere."""
         counts = [part.words for part in self.train]
         return None if None in counts else sum(filter(None, counts))
 
     def validation_text(self, most_tokens: int | str) -> str:
-        """Equal where evaluations under that limit score the same tokens."""
+        """Returns a hash that is equal where evaluations under that limit score the same tokens."""
         binds = isinstance(most_tokens, int) and most_tokens < sum(stream.tokens for stream in self.validation)
         return digest_of([sorted(stream.identity for stream in self.validation), most_tokens if binds else "all"])
 
@@ -48,13 +47,10 @@ class Dataset(Record):
         present = {f"{SHARD_FOLDER}/{name}" for name in data.names(SHARD_FOLDER)}
         return [shard for shard in self.shards if shard.path not in present]
 
-    def open_tokenizer(self, data: Store) -> Tokenizer | None:
-        return Tokenizer.fetch(data, self.tokenizer) if self.tokenizer else None
 
-
-def summarise(dataset: Dataset, corpus: Corpus) -> DatasetSummary:
+def summarise(dataset: Dataset, passed_over: dict[str, int]) -> DatasetSummary:
     """The fingerprint covers the documents, the tokenizer and the split, but no file's name, time or format."""
-    skipped = dataset.skipped | corpus.passed_over
+    skipped = dataset.skipped | passed_over
     identity: list[object] = [dataset.tokenizer_sha256, dataset.contents, len(dataset.train), dataset.validation_share]
     return DatasetSummary(
         fingerprint=digest_of(identity + ([skipped[EARLIER_SPLIT]] if EARLIER_SPLIT in skipped else [])),

@@ -27,7 +27,7 @@ class Segment(Record):
     batch_rows: int
     weights: tuple[float, ...]
     epoch_rows: tuple[int, ...]
-    """For each part of the mixture, the rows in one epoch."""
+    """Each part of the mixture has this many rows in one epoch."""
     positions: tuple[int, ...]
     """For each part, the rows that were taken before this segment, besides its share of `skipped_rows`."""
     skipped_rows: int = 0
@@ -37,7 +37,7 @@ class Segment(Record):
     streams: tuple[Ancestry, ...] = ()
     """By these a part is known again in another dataset. Format 1 did not record them."""
     orders: tuple[Order, ...] = ()
-    """Empty where each part is shuffled by the seed and its own number."""
+    """This is empty where each part is shuffled by the seed and its own number."""
     most_epochs: float = 0.0
     """The most that the run had reached before, since adding data lowers the count."""
 
@@ -50,7 +50,7 @@ class Segment(Record):
         return self.replace(after_step=step, tokens_before=self.tokens_after(step), skipped_rows=skipped)
 
     def rows_after(self, step: int) -> int:
-        """Trained on in this segment."""
+        """Counts the rows that this segment has trained on by then."""
         steps = step - self.after_step
         if not self.whole_epochs:
             return steps * self.batch_rows
@@ -102,7 +102,7 @@ def tokens_after(segments: Segments, step: int) -> int:
 
 
 def epochs_after(segments: Segments, step: int) -> Fraction:
-    """Of the dataset that the steps after `step` use."""
+    """Counts epochs of the dataset that the steps after `step` use."""
     return segment_of(segments, step + 1).epochs_after(step)
 
 

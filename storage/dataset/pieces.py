@@ -34,7 +34,7 @@ class Span:
     """This name is stored."""
     number: int
     last: bool
-    """In its range."""
+    """This says whether it is the last span of its range."""
     tokens: int
     skipped: dict[str, int]
 
@@ -50,7 +50,7 @@ class StoredSpan(NamedTuple):
     span: Span
     piece: Piece
     start: int
-    """Its first token's place in the piece."""
+    """Its first token has this place in the piece."""
     piece_tokens: int
 
 
@@ -78,12 +78,12 @@ class Pieces:
         return self
 
     def of_range(self, file: CorpusFile, start: int) -> dict[int, StoredSpan]:
-        """By number. A span that left out bad records serves only a source that asks for that."""
+        """Gives the spans by number. One that left out bad records serves only a source that asks for that."""
         spans = self._spans.get((file.tokens_key, start), {})
         return {n: it for n, it in spans.items() if file.skips_bad_records or BAD_RECORDS not in it.span.skipped}
 
     def of_file(self, file: CorpusFile) -> list[StoredSpan] | None:
-        """In order. None unless they are all there."""
+        """Gives the file's spans in order, or None unless they are all there."""
         found: list[StoredSpan] = []
         start: int | None = 0
         while start is not None:

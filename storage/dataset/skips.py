@@ -17,14 +17,14 @@ class Skip(Record):
     start: int
     stop: int
     mixture: tuple[int, ...]
-    """Where every part stood. The skips that share it were made together, and are passed together."""
+    """Every part stood here. The skips that share this were made together, and are passed together."""
 
 
 Skips = tuple[Skip, ...]
 
 
 def skips_for(segments: Segments, step: int, batches: int, earlier: Skips) -> Skips:
-    """Those that pass over the `batches` that come after `step`, which are counted without the `earlier` ones."""
+    """Makes the skips for the `batches` that come after `step`, which are counted without the `earlier` ones."""
     ahead: Segments = (segment_of(segments, step + 1),)
     first = ahead[0]
     while (due := next_skip(ahead[-1], max(step, ahead[-1].after_step), earlier)) is not None:
@@ -34,7 +34,7 @@ def skips_for(segments: Segments, step: int, batches: int, earlier: Skips) -> Sk
 
 
 def skips_in(segments: Segments, offset_rows: int) -> Skips:
-    """Those that format 1 recorded only as a gap between two segments."""
+    """Finds the skips that format 1 recorded only as a gap between two segments."""
     found: list[Skip] = []
     for before, after in itertools.pairwise((segments[0].replace(skipped_rows=offset_rows), *segments)):
         # Where format 1 started a source again, it planned to train on the skipped rows, and that plan stands.
@@ -89,7 +89,7 @@ def lapsed(segments: Segments, skips: Skips) -> set[Skip]:
 
 
 def _taken_over_after(order: Order, skip: Skip) -> bool:
-    """Whether an amendment at the very step of the skip went on from its far side."""
+    """Says whether an amendment at the very step of the skip went on from its far side."""
     if not order.earlier:
         return False
     epoch, place = divmod(order.since, order.rows)

@@ -96,7 +96,7 @@ def split_stats_of(runs: Callable[[], Iterable[Tokens]], share: float) -> SplitS
 
 
 def divide(runs: Iterable[Tokens], held_out: NDArray[np.int64]) -> Iterator[tuple[Tokens, Tokens]]:
-    """Each run's training tokens and validation tokens."""
+    """Divides each run into its training tokens and its validation tokens."""
     offset = 0
     for run in runs:
         first, last = np.searchsorted(held_out, (offset, offset + len(run)), side="right")

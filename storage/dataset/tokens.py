@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 class Tokens:
     ids: NDArray[Any]
     ends: NDArray[np.bool_]
-    """True at the last token of each document."""
+    """This is true at the last token of each document."""
     targets: NDArray[np.bool_]
-    """True where the model is trained to predict the token."""
+    """This is true where the model is trained to predict the token."""
 
     def __len__(self) -> int:
         return len(self.ids)

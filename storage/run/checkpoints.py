@@ -1,14 +1,17 @@
 """A checkpoint's manifest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ...core.config import Config
 from ...core.errors import DamagedCheckpointError, DamagedError
-from ...core.records import Machine, Record, StepState
-from ..store import Store, StoredFile
+from ...core.records import Machine, Record, StepRow, StepState
+from ..dataset.order import segment_of
+from ..store import Store, StoredFile, digest_of, seal
 from ..store.transfers import overlapped
-from .state import Checkpoint, Plan
+from . import layout
+from .history import save_rows
+from .state import Checkpoint, Plan, RunState
 
 
 class Saved(Record):
@@ -36,14 +39,52 @@ class Manifest(Record):
     step: int
     tokens: int
     data_position: tuple[int, ...]
-    """Rows taken from each part of the mixture."""
+    """This many rows have been taken from each part of the mixture."""
     config: Config
     model_sha256: str
     plan: Plan
     machine: Machine
     step_seconds: float
-    """Spent in all the steps up to this one."""
+    """All the steps up to this one took this long."""
     saved: Saved
+
+
+def complete_upload(
+    store: Store,
+    state: RunState,
+    checkpoint_id: str,
+    step: int,
+    saved: Saved,
+    machine: Machine,
+    rows: Sequence[StepRow],
+) -> Checkpoint:
+    """Uploads the manifest and the metrics, which with the tensors make the checkpoint whole."""
+    assert state.plan
+    segment, every = segment_of(state.plan.segments, step), state.config.evaluate.every_steps
+    manifest = Manifest(
+        id=checkpoint_id,
+        parent=state.latest.id if state.latest else None,
+        step=step,
+        tokens=segment.tokens_after(step),
+        data_position=segment.positions_after(step),
+        config=state.config,
+        model_sha256=digest_of(state.config.model.model_dump(mode="json")),
+        plan=state.plan,
+        machine=machine,
+        step_seconds=state.time.steps + sum(row.seconds for row in rows),
+        saved=saved,
+    )
+    return Checkpoint(
+        id=checkpoint_id,
+        parent=manifest.parent,
+        step=step,
+        tokens=manifest.tokens,
+        weights_sha256=saved.weights_sha256,
+        manifest=store.put(f"{layout.checkpoint_folder(checkpoint_id)}/checkpoint.json", seal(manifest)),
+        metrics=save_rows(store, checkpoint_id, rows),
+        evaluation_due=state.plan.can_evaluate and (not every or step % every == 0 or step == state.plan.total_steps),
+        has_average=bool(saved.average),
+    )
 
 
 @contextmanager

@@ -27,7 +27,7 @@ def save_rows(store: Store, checkpoint_id: str, rows: Sequence[StepRow]) -> Stor
 
 
 def lineage(store: Store, head: Head, reads: Iterable[Read | None] | None = None) -> list[Checkpoint]:
-    """Oldest first. Following parents leaves out whatever a rollback dropped."""
+    """Lists the committed chunks, oldest first. Following parents leaves out whatever a rollback dropped."""
     return _along_parents(store, head, entries(store, head) if reads is None else reads, lambda checkpoint: checkpoint)
 
 
@@ -54,7 +54,7 @@ def _along_parents(
 
 
 def state_after(store: Store, head: Head, checkpoint: Checkpoint) -> RunState | None:
-    """That under which the run went on from `checkpoint`, with whatever was amended or skipped there."""
+    """Returns the state under which the run went on from `checkpoint`, with what was amended or skipped there."""
     if head.state and head.state.latest == checkpoint:
         return head.state
     since = entries(store, head, layout.slot_of(checkpoint.id))
@@ -64,7 +64,7 @@ def state_after(store: Store, head: Head, checkpoint: Checkpoint) -> RunState | 
 
 
 def state_at_first_commit(store: Store, head: Head) -> RunState | None:
-    """None without a commit, or where damaged entries hide it."""
+    """Returns None without a commit, or where damaged entries hide it."""
     with suppress(DamagedError):
         ids = _along_parents(store, head, entries(store, head), lambda checkpoint: checkpoint.id)
         if ids and (read := read_entry(store, layout.slot_of(ids[0]))):
@@ -81,7 +81,7 @@ def rows(store: Store, chunks: Iterable[Checkpoint]) -> Iterator[StepRow]:
 
 
 def all_rows(store: Store, head: Head) -> Iterator[StepRow]:
-    """Of each chunk, this holds only where its rows are."""
+    """Streams every committed row. Meanwhile it remembers only where each chunk's rows are."""
     files = _along_parents(store, head, entries(store, head), lambda checkpoint: checkpoint.metrics.model_dump_json())
     return _rows_in(store, map(StoredFile.model_validate_json, files))
 

@@ -35,7 +35,7 @@ class Head(NamedTuple):
 
 
 def read_entry(store: Store, slot: int) -> Read | None:
-    """None if it is missing, or damaged in two fetches."""
+    """Returns None if the entry is missing, or is damaged in two fetches."""
     path = layout.entry_path(slot)
     for _ in range(2):
         if (data := store.read(path)) is None:

@@ -37,7 +37,7 @@ def _boot() -> str:
 
 
 def process_exists(claim: Claim) -> bool | None:
-    """None if the holder is on another host, where we cannot look."""
+    """Returns None if the holder is on another host, where we cannot look."""
     if (claim.host, claim.boot) != (socket.gethostname(), _boot()):
         return None
     try:
@@ -50,7 +50,7 @@ def process_exists(claim: Claim) -> bool | None:
 
 
 def silence(store: Store, head: Head, claim: Claim) -> float:
-    """Seconds since the holder last wrote, by the store's clock."""
+    """Returns the seconds since the holder last wrote, by the store's clock."""
     paths = (layout.heartbeat_path(claim.token), layout.entry_path(head.next_slot - 1))
     return min((age for path in paths if (age := store.age(path)) is not None), default=float("inf"))
 

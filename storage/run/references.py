@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ...core.errors import BadInputError, DamagedError
-from ..store import Store, StoredFile, open_store
+from ..store import Store, StoredFile
 from .checkpoints import Manifest
 from .history import lineage
-from .ledger import Head, open_run
+from .ledger import Head
 from .retention import rankings
 from .state import Checkpoint
 
@@ -87,9 +87,3 @@ def _mention_better(chosen: Checkpoint, best: Checkpoint) -> None:
             "with %.4f. Set keep.best: 1 to keep the best checkpoint.",
             *(best.step, best.evaluation.loss, chosen.step, chosen.evaluation.loss),
         )
-
-
-def find_checkpoint(text: str) -> tuple[Store, Checkpoint]:
-    reference = Reference.parse(text)
-    store = open_store(reference.run)
-    return store, reference.choose(store, open_run(store)[0])

@@ -19,7 +19,7 @@ def rankings(checkpoints: Sequence[Checkpoint]) -> list[list[Checkpoint]]:
 
 
 def milestones_passed(keep: Keep, segments: Segments, step: int) -> int:
-    """Of those counted in tokens and epochs. A step is kept when this grows."""
+    """Counts the milestones in tokens and epochs that `step` has passed. A step is kept when this grows."""
     if not segments or not (keep.token_milestones or keep.epochs) or step < segments[0].after_step:
         return 0
     segment = segment_of(segments, step)

@@ -16,7 +16,7 @@ class Claim(Record):
     token: str
     host: str
     boot: str
-    """With `host`, the scope within which `pid` names one process."""
+    """Together with `host`, this is the scope within which `pid` names one process."""
     pid: int
     process_started: float
 
@@ -33,7 +33,7 @@ class Plan(Record):
     total_steps: int
     words_per_token: float | None = None
     network_source: StoredFile | None = None
-    """Of `model.factory`, in the run itself."""
+    """The code of `model.factory` is kept in the run itself."""
     skips: Skips = ()
     """All that a person has chosen to pass over, also ahead of the present step."""
     timeline: Timeline = Timeline()
@@ -58,9 +58,9 @@ class Checkpoint(Record):
     evaluation_due: bool
     evaluation: Evaluation | None = None
     validation_text: str | None = None
-    """That of the plan under which it was evaluated. Losses on different texts are never compared."""
+    """It was evaluated on this text. Losses on different texts are never compared."""
     has_average: bool | None = None
-    """None where format 1 did not record it."""
+    """This is None where format 1 did not record it."""
     finished: bool = False
     """It was the run's last, until the run was extended."""
 
@@ -77,7 +77,7 @@ class Origin(Record):
     step: int
     sha256: str
     notes: tuple[str, ...] = ()
-    """What could not be carried over."""
+    """These say what could not be carried over."""
 
 
 class TimeSpent(Record):
@@ -89,7 +89,7 @@ class TimeSpent(Record):
     saving: float = 0.0
     evaluation: float = 0.0
     redone: float = 0.0
-    """In steps that a kill, a fault or a rollback undid."""
+    """This time went into steps that a kill, a fault or a rollback undid."""
 
     def plus(self, **seconds: float) -> "TimeSpent":
         return self.replace(**{name: getattr(self, name) + more for name, more in seconds.items()})
@@ -98,17 +98,17 @@ class TimeSpent(Record):
 class RunState(Record):
     config: Config
     phase: Phase = "stopped"
-    """What the run is when nobody holds it."""
+    """The run is in this phase when nobody holds it."""
     claim: Claim | None = None
     origins: tuple[Origin, ...] = ()
-    """Its own, then its parent's, and so on."""
+    """Its own origin comes first, then its parent's, and so on."""
     rewound: bool = False
     """It was rolled back to its start, so its first weights are those of `origins`, whatever `init_from` names now."""
     plan: Plan | None = None
     checkpoints: tuple[Checkpoint, ...] = ()
-    """Those that are kept, oldest first."""
+    """These are the checkpoints that are kept, oldest first."""
     machine: Machine | None = None
-    """Of the latest commit."""
+    """The latest commit was made on this machine."""
     faults: int = 0
     """Trainer faults since the latest commit."""
     unclean_stops: int = 0
@@ -148,7 +148,7 @@ class Entry(Record):
     kind: Kind
     writer: str
     time: float
-    """Unix time by the writer's clock. For people; nothing is decided by it."""
+    """This is Unix time by the writer's clock. It is for people, and nothing is decided by it."""
     previous_slot: int | None
     previous_sha256: str | None
     note: str = ""

@@ -23,10 +23,10 @@ class Status(Record):
     checkpoints: tuple[int, ...]
     weights_sha256: str | None
     validation_loss: float | None
-    """Of the newest checkpoint that is evaluated."""
+    """This is the loss of the newest checkpoint that is evaluated."""
     dataset: DatasetSummary | None
     lineage: tuple[Origin, ...]
-    """Where its first weights came from, then where those came from."""
+    """This says where its first weights came from, then where those came from."""
     holder: str | None
     machine: Machine | None
     error: str | None

@@ -54,7 +54,7 @@ def _fill_files(tensors: Iterable[tuple[str, Array]]) -> Iterator[dict[str, Arra
 def fetch_tensors(
     store: Store, files: Iterable[StoredFile], on_file: Callable[[], None]
 ) -> Iterator[tuple[str, Array]]:
-    """Whole tensors. No file is parsed before it has passed its hash."""
+    """Yields whole tensors. No file is parsed before it has passed its hash."""
     name, cuts = "", list[Array]()
     for file in overlapped(lambda file: safetensors.numpy.load(store.fetch(file)), files, _TRANSFERS):
         on_file()

@@ -31,7 +31,7 @@ class Writer:
 
     @property
     def can_write(self) -> bool:
-        """False once it is fenced, or does not know whether its last entry landed."""
+        """This is false once the writer is fenced, or does not know whether its last entry landed."""
         return not self._in_doubt
 
     def append(self, kind: Kind, state: RunState, note: str = "", checkpoint: Checkpoint | None = None) -> None:

@@ -1,10 +1,12 @@
-"""The few operations that a store is built from."""
+"""The store seam: the few operations that a store is built from."""
 
 from typing import Protocol
 
 
 class TransientError(Exception):
     """The request failed in a way that may pass. It may or may not have taken effect."""
+
+    what_to_check = "that it is mounted"
 
 
 class Backend(Protocol):
@@ -22,7 +24,7 @@ class Backend(Protocol):
         """Has the server copy the file at `url`. False if it cannot."""
 
     def names(self, folder: str) -> list[str]:
-        """What is directly inside `folder`. The names of folders end in a slash."""
+        """Lists what is directly inside `folder`. The names of folders end in a slash."""
 
     def delete(self, path: str) -> None:
         """Does nothing if `path` is not there."""
@@ -31,3 +33,6 @@ class Backend(Protocol):
         """Seconds since `path` was written, by the store's clock."""
 
     def discard_partial_writes(self) -> None: ...
+
+    def free_bytes(self) -> int | None:
+        """Returns None where the store has no known limit."""

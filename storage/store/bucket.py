@@ -34,6 +34,10 @@ _MISCONFIGURED = (
 )
 
 
+class _NoAnswerError(TransientError):
+    what_to_check = "the network and AWS_ENDPOINT_URL"
+
+
 @lru_cache(maxsize=4)
 def _client(_process: int, _settings: frozenset[tuple[str, str]]) -> S3FileSystem:
     """Shared, since making one takes a quarter of a second. It survives neither a fork nor a change of settings."""
@@ -111,6 +115,9 @@ class Bucket:
     def discard_partial_writes(self) -> None:
         """The server drops a request that was cut short."""
 
+    def free_bytes(self) -> None:
+        return None
+
     def _call(self, method: str, path: str, **arguments: Any) -> Any:
         with self._errors(path):
             return self._s3.call_s3(method, Bucket=self._bucket, Key=self._prefix + path, **arguments)
@@ -122,7 +129,7 @@ class Bucket:
         except Exception as error:
             # s3fs turns replies into OSErrors that differ between servers, so go by the reply itself.
             reply = error if isinstance(error, boto.ClientError) else error.__cause__
-            ours: Exception = TransientError(str(error) or type(error).__name__)
+            ours: Exception = _NoAnswerError(str(error) or type(error).__name__)
             if isinstance(reply, boto.ClientError):
                 ours = self._translate(reply.response, path)
             elif isinstance(error, _MISCONFIGURED):
@@ -150,7 +157,7 @@ class Bucket:
         if code in _FULL or status == 507:
             return StoreError(f"{self._url} is full ({code}).", "Free some space or raise the quota.")
         if status >= 500 or status in (404, 408, 409, 429) or code in _RETRY:
-            return TransientError(f"{status} {code}")
+            return _NoAnswerError(f"{status} {code}")
         if status in (401, 403):
             return BadInputError(f"{self._url} refused access ({code}).", _CREDENTIALS)
         return StoreError(f"{self._url} refused a request for {path!r} ({status} {code}).", _CREDENTIALS)

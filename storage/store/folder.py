@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import secrets
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -46,6 +47,9 @@ class Folder:
 
     def copy(self, url: str, path: str) -> bool:
         return False  # a hard link would share any later damage
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(next(folder for folder in (self._root, *self._root.parents) if folder.is_dir())).free
 
     def names(self, folder: str) -> list[str]:
         with self._errors():
@@ -127,7 +131,7 @@ def _write_new(path: Path, data: bytes) -> None:
 
 
 def _make_folder(folder: Path) -> None:
-    """Like `mkdir -p`, but each new folder survives a power cut."""
+    """Works as `mkdir -p` does, but each new folder survives a power cut."""
     if not folder.exists():
         _make_folder(folder.parent)
         folder.mkdir(exist_ok=True)

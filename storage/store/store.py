@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import pkgutil
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -11,12 +12,14 @@ from ...core.errors import BadInputError, DamagedError, UnreachableError
 from ...core.records import Record
 from . import urls
 from .backend import Backend, TransientError
-from .folder import Folder
 from .sealed import R, seal, unseal
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+BACKENDS = {"file": "folder:Folder", "s3": "bucket:Bucket"}
+"""The back end for each scheme. It is imported on first use, since a client library can take half a second."""
 
 # Long enough for a blip, and short enough that a mistyped endpoint is reported at once.
 FIRST_CONTACT_SECONDS = 3.0
@@ -44,7 +47,7 @@ class Store:
         return Store(f"{self.url}/{folder}", self.backend, self.patience, f"{self._prefix}{folder}/")
 
     def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes | None:
-        """None if the store says there is no such file."""
+        """Returns None if the store says that there is no such file."""
         try:
             return self._retry(lambda: self.backend.read(self._prefix + path, start, end))
         except FileNotFoundError:
@@ -80,7 +83,7 @@ class Store:
         return exclusive
 
     def names(self, folder: str = "") -> list[str]:
-        """What is directly inside `folder`, sorted. The names of folders end in a slash."""
+        """Lists what is directly inside `folder`, sorted. The names of folders end in a slash."""
         return sorted(self._retry(lambda: self.backend.names((self._prefix + folder).rstrip("/"))))
 
     def delete(self, path: str) -> None:
@@ -118,7 +121,7 @@ class Store:
         )
 
     def copy(self, source: "Store", file: StoredFile, path: str) -> StoredFile:
-        """From another store. Between buckets the server does it, and the bytes are not checked on the way."""
+        """Copies from another store. Between buckets the server does it, and the bytes are not checked on the way."""
         origin, target = f"{source.url}/{file.path}", self._prefix + path
         if not self._retry(lambda: self.backend.copy(origin, target)):
             self.write(path, source.fetch(file))
@@ -128,7 +131,7 @@ class Store:
         return unseal(self.fetch(file), kind, f"{self.url}/{file.path}")
 
     def read_record(self, path: str, kind: type[R]) -> R | None:
-        """None if the record is missing, or fails its own hash in two fetches."""
+        """Returns None if the record is missing, or fails its own hash in two fetches."""
         for _ in range(2):
             if (data := self.read(path)) is None:
                 return None
@@ -164,19 +167,16 @@ class Store:
         except TransientError as error:
             raise UnreachableError(
                 f"{self.url} cannot be reached: {error}",
-                "Check the network and AWS_ENDPOINT_URL, then run again. Every commit so far is intact.",
+                f"Check {error.what_to_check}, then run again. Every commit so far is intact.",
             ) from error
 
 
 def open_store(url: str, patience: float = FIRST_CONTACT_SECONDS) -> Store:
     url = urls.absolute(url)
-    if urls.is_local(url):
-        return Store(url, Folder(url), patience)
-    if url.startswith("s3://"):
-        from .bucket import Bucket  # botocore takes half a second to import
-
-        return Store(url, Bucket(url), patience)
-    raise BadInputError(
-        f"{url} is neither a folder nor an s3:// URL.",
-        "Use one of those. Most object stores have an S3 interface, chosen with AWS_ENDPOINT_URL.",
-    )
+    if not (backend := BACKENDS.get("file" if urls.is_local(url) else url.partition("://")[0])):
+        schemes = " or ".join(f"{scheme}://" for scheme in BACKENDS if scheme != "file")
+        raise BadInputError(
+            f"{url} is neither a folder nor an {schemes} URL.",
+            "Use one of those. Most object stores have an S3 interface.",
+        )
+    return Store(url, pkgutil.resolve_name(f"{__package__}.{backend}")(url), patience)

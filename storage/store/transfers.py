@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 
 def overlapped(transfer: Callable[[Item], Result], items: Iterable[Item], at_once: int) -> Iterator[Result]:
-    """Like `map`, with up to `at_once` calls under way. None is still running when this ends or raises."""
+    """Works as `map` does, with up to `at_once` calls under way. None is still running when this ends or raises."""
     with ThreadPoolExecutor(at_once) as pool:
         under_way: deque[Future[Result]] = deque()
         for item in items:

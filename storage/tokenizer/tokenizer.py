@@ -39,7 +39,7 @@ class TokenizerRecord(Record):
     """The text of a `tokenizer.json`, or a SentencePiece model in base 64."""
     end_of_text: int
     begin_of_text: str | None = None
-    """Used by chat templates only."""
+    """Only chat templates use this token."""
     chat_template: str | None = None
 
 
@@ -57,7 +57,7 @@ class Tokenizer:
 
     @cached_property
     def vocabulary(self) -> int:
-        """One more than the largest id. Added tokens count."""
+        """The size is one more than the largest id. Added tokens count."""
         return max(self._engine.pieces) + 1
 
     @cached_property
@@ -84,7 +84,7 @@ class Tokenizer:
         return self._engine.encode_with_offsets(list(texts))
 
     def continuing(self, text: str) -> str:
-        """What to encode for `text` to get the ids that it has in the middle of a document."""
+        """Returns what to encode for `text` to get the ids that it has in the middle of a document."""
         return text.removeprefix(" ") if self._supplies_first_space else text
 
     @cached_property
@@ -101,8 +101,9 @@ class Tokenizer:
         return StoredFile.of(path, sealed) if data.read(path) == sealed else data.put(path, sealed)
 
     @classmethod
-    def fetch(cls, data: Store, file: StoredFile) -> "Tokenizer":
-        return _built(data.fetch_record(file, TokenizerRecord))
+    def fetch(cls, data: Store, file: StoredFile | None) -> "Tokenizer | None":
+        """A run on tokens that were made elsewhere has no file, and so no tokenizer."""
+        return _built(data.fetch_record(file, TokenizerRecord)) if file else None
 
 
 _built = lru_cache(maxsize=1)(Tokenizer)  # every piece of a corpus asks for the same one

@@ -1,26 +1,30 @@
-"""Takes the claim on a run, and keeps its heartbeat going."""
+"""Claims a run, keeps the claim's heartbeat going, and releases it."""
 
 import logging
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from ...core.config import Config
 from ...core.errors import BadInputError, BusyError, MilepostError
+from ...core.records import Machine, StepRow
 from ...storage.run import layout, liveness
-from ...storage.run.ledger import Head
+from ...storage.run.checkpoints import Saved, complete_upload
+from ...storage.run.ledger import Head, read_head, require_unused
 from ...storage.run.liveness import Beat
 from ...storage.run.state import Claim, RunState
+from ...storage.run.status import Status, released_status
 from ...storage.run.writer import Writer
 from ...storage.store import Store, seal
+from ..setup.checks import require_no_checkpoint
 
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.5
 
 
-def require_free(store: Store, head: Head, raise_if_stopped: Callable[[], None]) -> None:
+def require_free(store: Store, head: Head, raise_if_stopped: Callable[[], None] = lambda: None) -> None:
     """Watches the holder, if there is one, until it either beats or has been silent long enough."""
     if not head.state or not (holder := head.state.claim) or (exists := liveness.process_exists(holder)) is False:
         return
@@ -42,7 +46,7 @@ def require_free(store: Store, head: Head, raise_if_stopped: Callable[[], None])
         time.sleep(_WATCH_SECONDS)
 
 
-def claim(store: Store, head: Head, config: Config, state: RunState) -> Writer:
+def _claim(store: Store, head: Head, config: Config, state: RunState) -> Writer:
     """Raises FencedError if the ledger has moved on since `head`."""
     writer = Writer(store, head)
     if not config.hardware.only_writer and not store.creates_exclusively(f"{layout.HEARTBEATS}/{writer.token}.probe"):
@@ -69,41 +73,75 @@ def _after_unclean_stop(store: Store, state: RunState, holder: Claim) -> tuple[R
     return state, note + (f"; it had reached step {lost.step}." if lost else ".")
 
 
-def clean_up(writer: Writer) -> None:
-    """Deletes what earlier holders of this run left behind."""
-    store = writer.store
-    store.discard_partial_writes()
-    for name in filter(layout.HEARTBEAT_NAME.fullmatch, store.names(layout.HEARTBEATS)):
-        if not name.startswith(writer.token):
-            store.delete(f"{layout.HEARTBEATS}/{name}")
-    writer.sweep()
+class Hold:
+    """A claim that is held. Its heartbeat also watches the next slot, so that a holder hears of a take-over at once."""
 
-
-class Heartbeat:
-    """Also watches the next slot, so that a holder that was taken over stops without finishing its chunk."""
-
-    def __init__(self, writer: Writer, progress: Callable[[], tuple[int, float]]) -> None:
-        self.fenced = False
-        self._writer, self._progress = writer, progress
+    def __init__(self, writer: Writer) -> None:
+        self.writer, self.fenced = writer, False
+        self.rows: list[StepRow] = []
+        """The steps that are trained since the latest commit."""
         # A missed beat is not worth retrying: the next one is due soon.
         self._store = Store(writer.store.url, writer.store.backend, patience=0)
-        self._path = layout.heartbeat_path(writer.token)
-        self._ended = threading.Event()
+        self._released = threading.Event()
         self._thread = threading.Thread(target=self._beat, name="milepost-heartbeat", daemon=True)
         self._thread.start()
 
-    def end(self) -> None:
-        self._ended.set()
+    @property
+    def uncommitted_seconds(self) -> float:
+        return sum(row.seconds for row in self.rows[:])
+
+    def release(self, state: RunState | None = None, note: str = "") -> None:
+        """Ends the claim with an entry, unless it was fenced or the fate of its last entry is unknown."""
+        if self._released.is_set():
+            return
+        self._released.set()
         self._thread.join(liveness.BEAT_SECONDS)
         with suppress(MilepostError):
-            self._store.delete(self._path)
+            self._store.delete(layout.heartbeat_path(self.writer.token))
+        if self.writer.can_write and not self.fenced:
+            state = (state or self.writer.state).replace(claim=None)
+            self.writer.append("release", state, note or state.phase)
+            self.writer.sweep()
 
     def _beat(self) -> None:
         count = 0
-        while not self.fenced and not self._ended.wait(liveness.BEAT_SECONDS):
-            step, seconds = self._progress()
+        while not self.fenced and not self._released.wait(liveness.BEAT_SECONDS):
+            step = max((row.step for row in self.rows[-1:]), default=self.writer.state.step)
+            beat = Beat(count=(count := count + 1), step=step, uncommitted_seconds=self.uncommitted_seconds)
             with suppress(MilepostError):
-                self._store.write(
-                    self._path, seal(Beat(count=(count := count + 1), step=step, uncommitted_seconds=seconds))
-                )
-                self.fenced = self._writer.is_fenced(self._store)
+                self._store.write(layout.heartbeat_path(self.writer.token), seal(beat))
+                self.fenced |= self.writer.is_fenced(self._store)
+
+
+@contextmanager
+def holding(store: Store, head: Head, config: Config, state: RunState) -> Iterator[Hold]:
+    """Claims a run for training, a first checkpoint or a rollback. Raises FencedError if `head` is out of date."""
+    hold = Hold(writer := _claim(store, head, config, state))
+    try:
+        store.patience = config.chunk.outage_minutes * 60
+        # What earlier holders left behind is deleted.
+        store.discard_partial_writes()
+        for name in filter(layout.HEARTBEAT_NAME.fullmatch, store.names(layout.HEARTBEATS)):
+            if not name.startswith(writer.token):
+                store.delete(f"{layout.HEARTBEATS}/{name}")
+        writer.sweep()
+        yield hold
+    finally:
+        hold.release()
+
+
+def commit_initial_checkpoint(
+    store: Store, state: RunState, step: int, machine: Machine, upload: Callable[[str], Saved]
+) -> Status:
+    """Gives a run a first checkpoint that it did not train, for an import or a branch.
+
+    Until the commit, the ledger holds only the origin, and on that the run refuses to train from step 0.
+    """
+    head = read_head(store)
+    require_no_checkpoint(head.state) if head.state else require_unused(store)
+    require_free(store, head)
+    with holding(store, head, state.config, state.replace(plan=None)) as hold:
+        saved = upload(checkpoint_id := hold.writer.new_checkpoint_id())
+        state = state.replace(claim=hold.writer.state.claim, machine=machine)
+        hold.writer.commit(complete_upload(store, state, checkpoint_id, step, saved, machine, rows=()), state)
+    return released_status(store.url, hold.writer.state)

@@ -54,7 +54,7 @@ def rolled_back(store: Store, state: RunState, target: Checkpoint | None, skip_b
 
 
 def fallen_back(store: Store, state: RunState) -> RolledBack:
-    """To the newest intact checkpoint before the latest."""
+    """Rolls back to the newest intact checkpoint before the latest."""
     for candidate in reversed(state.checkpoints[:-1]):
         try:
             return rolled_back(store, state, candidate)

@@ -1,105 +1,221 @@
-"""A job: one process's hold on a run, from its claim to its release. Every stage works through it."""
+"""A session is one process's hold on a run, from its claim to its release."""
 
 import logging
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from ...core.errors import BusyError, FencedError, MilepostError, StoreError
-from ...core.records import Machine, StepRow
+from ...core.errors import (
+    BadInputError,
+    DamagedCheckpointError,
+    FencedError,
+    MilepostError,
+    OutOfMemoryError,
+    StoreError,
+    TrainerError,
+)
+from ...core.records import Evaluation, Machine, StepRow
+from ...core.units import counted
 from ...storage.run import layout
-from ...storage.run.state import Checkpoint, Phase, Plan, RunState
+from ...storage.run.checkpoints import Saved, complete_upload
+from ...storage.run.state import Checkpoint, Kind, Phase, Plan, RunState
 from ...storage.run.status import released_status
-from ...storage.run.writer import Writer
-from ..setup.checks import Setup, check
+from ..setup.checks import Setup
 from ..setup.request import Outcome, Reason, Request
-from ..setup.target import open_target
-from ..tracking.events import Event, Started, Stepped, Subscriber
-from ..tracking.progress import ProgressLines
+from ..tracking.events import Committed, Event, Stepped, Subscriber
+from ..tracking.progress import ProgressLines, log_machine, machine_change
 from ..trainer.client import TrainerClient
-from .claim import Heartbeat, claim, clean_up, require_free
+from ..trainer.protocol import Evaluate, Load, Save, Train
+from ..trainer.ranks import launched_by_torchrun
+from .claim import Hold
+from .loop import Bounds, Progress, next_action
+from .rollback import fallen_back
 from .stop import Stop, StoppedError
 
 log = logging.getLogger(__name__)
 
-_open_job: ContextVar["Job | None"] = ContextVar("open_job", default=None)
 
+class Session:
+    """Owns the claim, the stop policy and the trainer's process. The stages reach them only through these methods."""
 
-class NotResumableError(BusyError):
-    """A scheduled start found the run paused, or failed for a reason that a retry will not cure."""
-
-
-class Job:
-    def __init__(self, request: Request, stop: Stop, setup: Setup, writer: Writer) -> None:
-        self.request, self.stop, self.setup, self.writer = request, stop, setup, writer
-        self.store = writer.store
-        self.store.patience = setup.config.chunk.outage_minutes * 60
+    def __init__(self, request: Request, stop: Stop, setup: Setup, hold: Hold) -> None:
+        self.request, self.stop, self.setup = request, stop, setup
+        self.store = hold.writer.store
         self.data = layout.data_store(self.store, setup.config)
-        self.subscribers: list[Subscriber] = [ProgressLines(setup.config.log.every_seconds)]
-        self.trainer = TrainerClient(self._should_halt, self._on_row, setup.config)
-        self.rows: list[StepRow] = []
-        """Of the steps since the latest commit."""
-        self.machine: Machine | None = None
-        self.loading: Checkpoint | None = None
-        """The checkpoint that the trainer was last asked to hold."""
-        self.on_tokenized: Callable[[int], None] = lambda _: None
-        self.chunks_committed = 0
-        self.follows_a_kill = self.state.unclean_stops > 0
-        self.evaluations_put_off = False
         self.outcome: Outcome | None = None
-        self._unbooked_since = request.asked_at
-        self._heartbeat = Heartbeat(writer, self._progress)
-        self._warning_announced = False
+        self._hold, self._writer = hold, hold.writer
+        self._trainer = TrainerClient(setup.config, self._should_halt, self._on_row)
+        self._subscribers: list[Subscriber] = [ProgressLines(setup.config.log.every_seconds)]
+        self._progress = Progress(follows_a_kill=self.state.unclean_stops > 0)
+        self._machine: Machine | None = None
+        self._loading: Checkpoint | None = None
+        self._uncounted_since = request.asked_at
+        self._signal_announced = False
 
     @property
     def state(self) -> RunState:
-        return self.writer.state
+        return self._writer.state
 
     @property
     def plan(self) -> Plan:
         assert self.state.plan
         return self.state.plan
 
+    def subscribe(self, *subscribers: Subscriber) -> None:
+        self._subscribers += subscribers
+
     def publish(self, event: Event) -> None:
-        for subscriber in self.subscribers:
+        for subscriber in self._subscribers:
             subscriber(event)
 
     def raise_if_stopped(self) -> None:
-        """Raises if this job should stop. For work that has nothing to commit first."""
-        self.require_claim()
+        """This is for work that has nothing to commit first."""
+        self._require_claim()
         self.stop.raise_if_stopped()
 
-    def require_claim(self) -> None:
-        if self._heartbeat.fenced:
-            raise self.writer.fenced()
+    def next_action(self) -> Bounds | Checkpoint | None:
+        self._require_claim()
+        return next_action(self.state, self._progress, self.stop.budget())
 
-    def booked(self, **seconds: float) -> RunState:
-        """The state with this time added, and with whatever else has passed counted as start-up."""
-        now = time.time()
-        rest = max(0.0, now - self._unbooked_since - sum(seconds.values()))
-        self._unbooked_since = now
-        return self.state.replace(time=self.state.time.plus(start_up=rest, **seconds))
+    def start_trainer(self) -> None:
+        """Returns at once, so that the trainer imports torch while other things are done."""
+        self._trainer.start()
 
-    def uncommitted_seconds(self) -> float:
-        return sum(row.seconds for row in self.rows)
+    def load(self, checkpoint: Checkpoint | None) -> Machine:
+        """Has the trainer hold `checkpoint`, or with None the initial weights. That is free when it already does."""
+        if self._writer.is_fenced(self.store):
+            raise self._writer.fenced()
+        state, self._loading = self.state, checkpoint
+        config = state.config.model_copy(update={"run": self.store.url})
+        previous = self._machine or state.machine
+        loaded = self._trainer.ask(Load(config, self.plan, checkpoint, previous, state.origins[:1]))
+        if loaded.machine != self._machine:
+            log_machine(loaded.machine, loaded.parameters, state.machine, resumes=bool(checkpoint))
+        self._machine = loaded.machine
+        return loaded.machine
 
-    def release(self, error: BaseException | None) -> None:
-        """Ends the job with an entry, unless it was fenced or the fate of its last entry is unknown."""
+    def train(self, bounds: Bounds) -> int:
+        """Trains what is loaded, and returns the number of steps that it took."""
+        limit = self.stop.budget().seconds_before(bounds.upload_seconds)
+        trained = self._trainer.ask(Train(bounds.until_step, bounds.seconds, limit))
+        self._progress = self._progress._replace(out_of_time=trained.out_of_time)
+        if trained.halted and not self.stop.signal:
+            self.stop.signal = signal.SIGTERM  # Another machine of the run was signalled.
+        self._require_claim()
+        return len(self._hold.rows)
+
+    def upload(self) -> tuple[str, Saved]:
+        """Uploads what the trainer holds, under an id that only the next entry can commit."""
+        checkpoint_id = self._writer.new_checkpoint_id()
+        return checkpoint_id, self._trainer.ask(Save(checkpoint_id))
+
+    def commit_checkpoint(
+        self, checkpoint_id: str, saved: Saved, step: int, machine: Machine, started: float
+    ) -> Checkpoint:
+        """Commits an upload, which began at `started`, and the chunk's metrics with one ledger entry."""
+        rows = tuple(self._hold.rows)
+        checkpoint = complete_upload(self.store, self.state, checkpoint_id, step, saved, machine, rows)
+        seconds = time.monotonic() - started
+        state = self._with_time_spent(self.state, steps=self._hold.uncommitted_seconds, saving=seconds)
+        state = state.replace(machine=machine, upload_seconds=seconds, step_seconds=rows[-1].seconds if rows else 0.0)
+        try:
+            self._writer.commit(checkpoint, state, machine_change(self.state.machine, machine))
+        except FencedError:
+            self._writer.abandon(checkpoint_id)
+            raise
+        self._hold.rows.clear()
+        steps, chunks, commits, *_ = self._progress
+        self._progress = self._progress._replace(
+            steps=steps + len(rows), chunks=chunks + bool(rows), commits=commits + 1
+        )
+        self.publish(Committed(checkpoint, rows, sum(file.size for file in saved.files), seconds))
+        self._writer.sweep()
+        return checkpoint
+
+    def evaluate(self) -> Evaluation | None:
+        """Evaluates what is loaded. Under a time limit, it returns None rather than crowd out training."""
+        trained = self.state.trained
+        evaluation = self._trainer.ask(Evaluate(self.stop.budget().seconds_left * (1 if trained else 0.5)))
+        self._require_claim()
+        if evaluation is None:
+            self._progress = self._progress._replace(evaluations_put_off=True, out_of_time=trained)
+        return evaluation
+
+    def record(
+        self, kind: Kind, state: RunState, note: str = "", checkpoint: Checkpoint | None = None, **seconds: float
+    ) -> None:
+        """Appends an entry, with `seconds` added to the time spent, and deletes the checkpoints that it lets go."""
+        self._writer.append(kind, self._with_time_spent(state, **seconds), note, checkpoint)
+        self._writer.sweep()
+
+    @contextmanager
+    def recovering(self) -> Iterator[None]:
+        """Records a fault and swallows it, so that the loop goes on from the latest commit."""
+        try:
+            yield
+        except TrainerError as error:
+            self._after_fault(error)
+        except DamagedCheckpointError as error:
+            self._after_damage(error)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Listens for signals inside the block, and releases the run at its end, unless that is done."""
+        with self.stop.listening():
+            try:
+                yield
+            except BaseException as error:
+                self._release(error)
+                if not isinstance(error, StoppedError):
+                    raise
+            else:
+                self._release(None)
+
+    def _after_fault(self, error: TrainerError) -> None:
+        config, machine = self.state.config, self._machine
+        if launched_by_torchrun():
+            raise error  # Only torchrun can start the other machines' ranks again.
+        shrinks = isinstance(error, OutOfMemoryError) and config.hardware.micro_batch_rows == "auto"
+        if shrinks and machine and (rows := machine.micro_batch_rows // 2):
+            self._machine = machine.replace(micro_batch_rows=rows)
+            faults, how = self.state.faults, f"with micro-batches of {counted(rows, 'row')}"
+        elif (faults := self.state.faults + 1) > config.chunk.retries:
+            raise error
+        else:
+            how = f"(retry {faults} of {config.chunk.retries})"
+        log.warning("%s Starting again from step %d %s.", error.cause, self.state.step, how)
+        # This entry also takes the slot of any upload that the trainer left unfinished.
+        self.record("fault", self.state.replace(faults=faults), error.cause, redone=self._hold.uncommitted_seconds)
+        self._hold.rows.clear()
+
+    def _after_damage(self, error: DamagedCheckpointError) -> None:
+        state = self.state
+        if self._loading != state.latest:
+            log.warning("%s That checkpoint is no longer kept.", error.cause)
+            kept = tuple(checkpoint for checkpoint in state.checkpoints if checkpoint != self._loading)
+            self._writer.append("discard", state.replace(checkpoints=kept), error.cause)
+            return
+        earlier, undone, notes = fallen_back(self.store, state)
+        self._writer.append("rollback", earlier, error.cause)
+        log.warning("%s", " ".join([error.cause, f"Rolled back to step {earlier.step}.", *notes]))
+        if undone:
+            raise BadInputError(
+                f"Rolling back to step {earlier.step} also undid a later --amend: {'; '.join(undone)}.",
+                "Run again to continue with the earlier settings, or give the change again with --amend.",
+            )
+
+    def _release(self, error: BaseException | None) -> None:
         if self.outcome:
             return
-        self.trainer.close()  # first, so that no upload is under way when the entry takes its slot
-        self._heartbeat.end()
-        reason = self._reason(error)
-        failure = error if isinstance(error, Exception) and not isinstance(error, StoppedError) else None
+        self._trainer.close()  # No upload may be under way when the entry takes its slot.
+        reason, failed = self._reason(error), isinstance(error, Exception) and not isinstance(error, StoppedError)
+        self._hold.fenced |= isinstance(error, FencedError)
+        if error and not isinstance(error, StoppedError):
+            self.store.patience = 0  # The store may be what failed, and has been waited for already.
+        state = self._with_time_spent(self.state, redone=self._hold.uncommitted_seconds)
         try:
-            if self.writer.can_write and not isinstance(error, FencedError):
-                if error and not isinstance(error, StoppedError):
-                    self.store.patience = 0  # the store may be what failed, and has been waited for already
-                state = self.booked(redone=self.uncommitted_seconds()).replace(claim=None)
-                self.writer.append("release", self._ended(state, reason, failure), reason if not failure else "failed")
-                self.writer.sweep()
+            self._hold.release(_ended(state, reason, error if failed else None), "failed" if failed else reason)
         except MilepostError:
             if not error:
                 raise
@@ -113,90 +229,35 @@ class Job:
             return (error and self.stop.reason) or "prepared"
         if self.state.finished and not error:
             return "complete"
-        return "bound" if self.stop.bound_reached and not self.stop.signal else self.stop.reason or "time_limit"
+        bound = self.stop.budget().bound_reached(self._progress) and not self.stop.signal
+        return "bound" if bound else self.stop.reason or "time_limit"
 
-    def _ended(self, state: RunState, reason: Reason, failure: Exception | None) -> RunState:
-        if failure:
-            text = str(failure) if isinstance(failure, MilepostError) else f"{type(failure).__name__}: {failure}"
-            may_pass = not isinstance(failure, MilepostError) or isinstance(failure, StoreError)
-            return state.replace(phase="failed", error=text, error_may_pass=may_pass)
-        phase: Phase = "complete" if state.finished else "paused" if reason == "paused" else "stopped"
-        if reason == "prepared" and state.phase == "paused":
-            phase = "paused"
-        return state.replace(phase=phase, error=None)
+    def _with_time_spent(self, state: RunState, **seconds: float) -> RunState:
+        """Whatever else has passed since the last call counts as start-up."""
+        since, self._uncounted_since = self._uncounted_since, time.time()
+        rest = max(0.0, self._uncounted_since - since - sum(seconds.values()))
+        return state.replace(time=state.time.plus(start_up=rest, **seconds))
+
+    def _require_claim(self) -> None:
+        if self._hold.fenced:
+            raise self._writer.fenced()
 
     def _should_halt(self) -> bool:
-        if self.stop.signal and not self._warning_announced:
-            self._warning_announced = True
+        if self.stop.signal and not self._signal_announced:
+            self._signal_announced = True
             again = " Press Ctrl-C again to leave at once." if self.stop.signal == signal.SIGINT else ""
             log.warning("%s: finishing the step and saving it.%s", self.stop.signal.name, again)
-        return bool(self.stop.signal) or self._heartbeat.fenced
+        return bool(self.stop.signal) or self._hold.fenced
 
     def _on_row(self, row: StepRow) -> None:
-        self.rows.append(row)
+        self._hold.rows.append(row)
         self.publish(Stepped(row, self.plan.total_steps))
 
-    def _progress(self) -> tuple[int, float]:
-        rows = self.rows[:]
-        return rows[-1].step if rows else self.state.step, sum(row.seconds for row in rows)
 
-
-def open_job() -> Job | None:
-    return _open_job.get()
-
-
-def _start(request: Request, stop: Stop, subscribers: Sequence[Subscriber]) -> Job:
-    """Checks the request, and claims the run. A lost claim is decided again from the new head."""
-    while True:
-        target = open_target(request.target, request.overrides, request.defaults)
-        for subscriber in subscribers:
-            subscriber(Started(target.config))
-        subscribers = ()
-        state = target.head.state or RunState(config=target.config)
-        if request.purpose == "continue":
-            _require_resumable(target.store.url, state)
-        setup = check(target, request, stop.raise_if_stopped)
-        if request.amend and state.checkpoints and not setup.changes:
-            log.info("There is nothing to amend: the run has these settings already.")
-        if not request.take_over:
-            require_free(target.store, target.head, stop.raise_if_stopped)
-        if not state.checkpoints:
-            state = state.replace(origins=setup.origins)
-        if not state.plan:
-            state = state.replace(config=setup.config)  # so that preparation can go on from the run's URL
-        if request.purpose != "prepare":
-            state = state.replace(phase="stopped", error=None, faults=state.faults if state.claim else 0)
-        with suppress(FencedError):
-            return Job(request, stop, setup, claim(target.store, target.head, setup.config, state))
-
-
-def _require_resumable(url: str, state: RunState) -> None:
-    if state.phase == "paused" or (state.phase == "failed" and not state.error_may_pass):
-        raise NotResumableError(f"{url} is {state.phase}.", f"Only an explicit start resumes it: milepost train {url}")
-
-
-@contextmanager
-def hold(request: Request, subscribers: Sequence[Subscriber] = ()) -> Iterator[Job]:
-    """Claims the run and releases it at the end.
-
-    Inside another `hold`, this takes over that job. So a command can refuse bad input, claim the run and
-    start the trainer before Prefect is up, and the flow is still the one that a deployment runs.
-    """
-    job = _open_job.get()
-    stop = job.stop if job else Stop(request)
-    with stop.listening(), ExitStack() as stack:
-        if fresh := job is None:
-            job = _start(request, stop, subscribers)
-            stack.callback(_open_job.reset, _open_job.set(job))
-        assert job
-        job.subscribers += subscribers
-        try:
-            if fresh:
-                clean_up(job.writer)
-            yield job
-        except BaseException as error:
-            job.release(error)
-            if not isinstance(error, StoppedError):
-                raise
-        else:
-            job.release(None)
+def _ended(state: RunState, reason: Reason, failure: BaseException | None) -> RunState:
+    if failure:
+        text = str(failure) if isinstance(failure, MilepostError) else f"{type(failure).__name__}: {failure}"
+        may_pass = not isinstance(failure, MilepostError) or isinstance(failure, StoreError)
+        return state.replace(phase="failed", error=text, error_may_pass=may_pass)
+    phase: Phase = "complete" if state.finished else "paused" if reason == "paused" else "stopped"
+    return state.replace(phase="paused" if reason == "prepared" and state.phase == "paused" else phase, error=None)

@@ -1,4 +1,4 @@
-"""One policy for when to stop: after so many steps or chunks, before a time limit, or on a warning."""
+"""One policy for when to stop: after so many steps or chunks, before a time limit, or on a signal."""
 
 import math
 import os
@@ -13,9 +13,9 @@ from ...core.children import STOP_SIGNALS
 from ...core.errors import BadInputError
 from ...core.units import parse_duration
 from ..setup.request import Reason, Request
+from .loop import Budget
 
 _EXIT_SECONDS = 4.0  # to release the claim and let Prefect record the run
-_UPLOAD_MARGIN = 1.5
 
 
 class StoppedError(Exception):
@@ -31,36 +31,31 @@ class Stop:
         for name in ("stop_after_steps", "stop_after_chunks"):
             if (bound := getattr(request, name)) is not None and bound < 1:
                 raise BadInputError(f"{name} is {bound}.", "Give a positive number, or leave it out.")
-        self.steps_left: float = request.stop_after_steps or math.inf
-        self.chunks_left: float = request.stop_after_chunks or math.inf
         self.signal: Signals | None = None
         self.paused = False
-        self.out_of_time = False
-        self._deadline = _deadline(request)
-        self._whole_seconds = self._deadline - request.asked_at
+        self.cancelled = False
+        self._request, self._deadline = request, _deadline(request)
+        self._outer: Stop | None = None
 
     @property
     def reason(self) -> Reason | None:
         """Why nothing more may be started, not even an evaluation."""
         if self.signal:
             return "paused" if self.paused else "signal"
-        return "time_limit" if self.out_of_time or self.seconds_left() <= 0 else None
+        return "time_limit" if self.budget().seconds_left <= 0 else None
 
-    @property
-    def bound_reached(self) -> bool:
-        return min(self.steps_left, self.chunks_left) <= 0
+    def budget(self) -> Budget:
+        return Budget(
+            steps=self._request.stop_after_steps or math.inf,
+            chunks=self._request.stop_after_chunks or math.inf,
+            seconds_left=self._deadline - time.time() - _EXIT_SECONDS,
+            whole_seconds=self._deadline - self._request.asked_at,
+            signalled=bool(self.signal),
+        )
 
-    def seconds_left(self, upload_seconds: float = 0.0) -> float:
-        """For work after which an upload that last took `upload_seconds` must still fit."""
-        return self._deadline - time.time() - _EXIT_SECONDS - _UPLOAD_MARGIN * upload_seconds
-
-    def is_mostly_filled_by(self, step_seconds: float, upload_seconds: float) -> bool:
-        """Whether a chunk of one step needs over half of the whole time limit."""
-        return step_seconds + _UPLOAD_MARGIN * upload_seconds > self._whole_seconds / 2
-
-    def count_chunk(self, steps: int) -> None:
-        self.steps_left -= steps
-        self.chunks_left -= bool(steps)
+    def cancel(self) -> None:
+        """Stops as Ctrl-C does, for a person who has asked through Prefect."""
+        self.cancelled, self.paused, self.signal = True, True, self.signal or signal.SIGTERM
 
     def raise_if_stopped(self) -> None:
         if reason := self.reason:
@@ -68,20 +63,25 @@ class Stop:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Takes over the warning signals. Only the main thread can, and elsewhere this does nothing."""
+        """Takes over the stop signals. Only the main thread can, and elsewhere this does nothing."""
         in_main_thread = threading.current_thread() is threading.main_thread()
         previous = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS if in_main_thread}
+        # A subscriber of one session may start another, and a signal is then meant for both.
+        if isinstance(outer := getattr(previous.get(signal.SIGTERM), "__self__", None), Stop) and outer is not self:
+            self._outer = outer
         try:
             yield
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
-    def _on_signal(self, number: int, _frame: object) -> None:
+    def _on_signal(self, number: int, frame: object) -> None:
         if number == signal.SIGINT and self.paused:
             raise KeyboardInterrupt
         self.signal = Signals(number)
         self.paused |= number == signal.SIGINT
+        if self._outer:
+            self._outer._on_signal(number, frame)
 
 
 def _deadline(request: Request) -> float:

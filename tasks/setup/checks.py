@@ -32,14 +32,14 @@ class Setup(NamedTuple):
     config: Config
     corpus: Corpus
     tokenizer: Tokenizer | None
-    """None if the run's stored tokenizer serves, or one is still to be trained."""
+    """This is None if the run's stored tokenizer serves, or one is still to be trained."""
     changes: list[Difference]
     """To the contract of a run that has checkpoints."""
     effects: list[str]
-    """What they do, as far as that is known before any new data is prepared."""
+    """These say what the changes do, as far as that is known before any new data is prepared."""
     origins: tuple[Origin, ...]
     network_source: bytes | None
-    """None if there is no `model.factory`, or the stored source serves."""
+    """This is None if there is no `model.factory`, or the stored source serves."""
 
 
 def check(target: Target, request: Request, raise_if_stopped: Callable[[], None]) -> Setup:

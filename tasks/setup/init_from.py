@@ -9,14 +9,11 @@ from ...core.config import Config, Model, TrainedTokenizer
 from ...core.config.contract import FIXED_MODEL_KEYS, Difference
 from ...core.config.loading import Settings, validate_part
 from ...core.errors import BadInputError
-from ...model.interop.hf_config import model_settings
+from ...model.network.hf_config import model_settings
 from ...storage import pretrained
-from ...storage.run import layout
-from ...storage.run.checkpoints import reading
-from ...storage.run.ledger import open_run
-from ...storage.run.references import Reference
+from ...storage.run.reader import open_checkpoint
 from ...storage.run.state import Origin, RunState
-from ...storage.store import StoredFile, digest_of, open_store
+from ...storage.store import digest_of
 
 if TYPE_CHECKING:
     from ...storage.tokenizer.tokenizer import Tokenizer
@@ -98,27 +95,18 @@ def _from_pretrained(name: str) -> Start:
 
 
 def _from_run(name: str) -> Start:
-    from ...storage.tokenizer.tokenizer import Tokenizer
-
-    reference = Reference.parse(name)
-    head, state = open_run(store := open_store(reference.run))
-    with reading(store, checkpoint := reference.choose(store, head)) as manifest:
-        config, plan, files = manifest.config, manifest.plan, reference.weights_in(manifest)
+    with open_checkpoint(name) as opened:
+        config, step = opened.manifest.config, opened.checkpoint.step
     # A live run moves on, so the origin names the step that was the latest just now.
-    pinned = f"{store.url}@{checkpoint.step}{':average' * reference.average}"
-    origin = Origin(kind="init", source=pinned, step=checkpoint.step, sha256=identity_of(files))
+    pinned = f"{opened.store.url}@{step}{':average' * opened.reference.average}"
     return Start(
-        origins=(origin, *state.origins),
+        origins=(Origin(kind="init", source=pinned, step=step, sha256=opened.weights_identity), *opened.run.origins),
         model=config.model,
         tokenizer_setting=config.model_dump(mode="json")["tokenizer"],
-        stored_tokenizer=Tokenizer.fetch(layout.data_store(store, config), plan.tokenizer) if plan.tokenizer else None,
+        stored_tokenizer=opened.tokenizer(),
         seq_len=config.train.seq_lens[-1],
-        network_source=store.fetch(plan.network_source) if plan.network_source else None,
+        network_source=opened.network_source(),
     )
-
-
-def identity_of(files: tuple[StoredFile, ...]) -> str:
-    return digest_of([file.sha256 for file in files])
 
 
 def init_change(state: RunState, config: Config, located: Callable[[str], str]) -> Difference | None:

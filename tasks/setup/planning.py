@@ -16,7 +16,7 @@ from ...storage.store import Store
 
 class ResolvedPlan(NamedTuple):
     config: Config
-    """With its defaults resolved."""
+    """Its defaults are resolved."""
     segments: Segments
     total_steps: int
 

@@ -1,7 +1,9 @@
 """What a caller asks of a run, and what came of it."""
 
+import os
 import time
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -28,14 +30,20 @@ class Request(Record):
     """Settings that lie beneath the config file's, from a checkpoint that is being imported."""
     origin: Origin | None = None
     asked_at: float = Field(default_factory=lambda: time.time())
-    """When the time limit starts."""
+    """The time limit starts then."""
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any], **more: Any) -> Self:
+        """Takes the options from the `locals()` of a public function, which lists them for people and for Prefect."""
+        given = {name: value for name, value in arguments.items() if name in cls.model_fields} | more
+        return cls(**given | {"target": os.fspath(given["target"]), "overrides": dict(given.get("overrides") or {})})
 
 
 class Outcome(Record):
     reason: Reason
     """Why the call returned. `bound` is a limit on steps or chunks; `followed` is for torchrun's other ranks."""
     status: Status | None
-    """Null if it was stopped before the run existed."""
+    """This is null if the call was stopped before the run existed."""
 
     @property
     def cut_short(self) -> bool:

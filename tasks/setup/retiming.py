@@ -18,7 +18,7 @@ class Terms(NamedTuple):
     plan: Plan
 
     def lr_multiplier_after(self, step: int) -> float:
-        """Of the next step, or in a finished run of the last."""
+        """Returns the multiplier of the next step, or in a finished run that of the last."""
         total = self.plan.total_steps
         return lr_multiplier(self.config.train.schedule, min(step + 1, total), total, self.plan.timeline)
 
@@ -49,7 +49,7 @@ def retimed(before: Terms, after: Terms, step: int) -> Plan:
 
 
 def keeps_its_length(before: Terms, after: Terms) -> bool:
-    """Whether both ask for the same training, in however many steps."""
+    """Says whether both ask for the same training, in however many steps."""
     old, new = before.config.train, after.config.train
     same_data = sorted(before.plan.segments[-1].streams) == sorted(after.plan.segments[-1].streams)
     counts_data = new.epochs or new.words

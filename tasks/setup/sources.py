@@ -98,7 +98,7 @@ def _twin(part: Part, earlier: list[Part], *, by_name: bool) -> Part | None:
 
 
 def _likeness(one: Source, other: Source) -> int:
-    """How many of the last names in their paths are equal. None count if the two are read differently."""
+    """Counts the last names in their paths that are equal. None count if the two are read differently."""
     if one.model_dump(exclude={"path", "mask", "weight"}) != other.model_dump(exclude={"path", "mask", "weight"}):
         return 0
     if (one.path, one.mask) == (other.path, other.mask):

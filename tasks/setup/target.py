@@ -30,11 +30,11 @@ class Target(NamedTuple):
     store: Store
     head: Head
     given: Settings
-    """What the caller spelled out, as opposed to what comes from the store or the defaults."""
+    """The caller spelled these out, as opposed to what comes from the store or the defaults."""
     start: Start | None = None
-    """What `init_from` supplies, until the run has a checkpoint of its own."""
+    """`init_from` supplies this, until the run has a checkpoint of its own."""
     names_own_code: bool = False
-    """Whether `model.factory` stands in a config file on this machine."""
+    """This says whether `model.factory` stands in a config file on this machine."""
 
 
 def open_target(target: str, overrides: Mapping[str, Any], defaults: Settings | None = None) -> Target:
@@ -81,7 +81,7 @@ def _start(init_from: str, head: Head) -> Start:
 
 
 def located(init_from: str) -> str:
-    """With a config file replaced by its run. A Hub name is the only value that is not absolute by now."""
+    """Replaces a config file by its run. A Hub name is the only value that is not absolute by now."""
     run = Reference.parse(init_from).run
     is_path = run.startswith("/") or not urls.is_local(run)
     return run_of(run).url + init_from.removeprefix(run) if is_path else init_from
@@ -105,7 +105,7 @@ def anchored(settings: Settings, base: str | None) -> Settings:
 
 
 def _read_config(url: str) -> Settings | None:
-    """None if `url` is not a config file."""
+    """Returns None if `url` is not a config file."""
     named_as_config = url.lower().endswith(_CONFIG_SUFFIXES)
     if not (urls.is_local_file(url) or (named_as_config and not urls.exists_locally(url))):
         return None

@@ -48,5 +48,6 @@ def require_same_code(state: RunState, source: bytes | None) -> None:
     if edited or machine.code_sha256 != code_sha256():
         raise BadInputError(
             f"The source of {state.config.model.factory if edited else 'Milepost'} has changed since the last commit.",
-            "Restore it, or accept the change with --set hardware.strict_code=false.",
+            "Restore it. Or accept the change by training one chunk with --set hardware.strict_code=false "
+            "--stop-after-chunks 1. The check then holds the run to the new code, once it is switched on again.",
         )

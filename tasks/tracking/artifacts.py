@@ -20,7 +20,6 @@ from . import curves, names
 from .checkpoint_history import CheckpointHistory
 from .events import Event, Prepared, Stepped
 
-_SCORES = ("Loss", "Perplexity", "Bits per byte")
 _TABLE_ROWS = 100
 _CURVE_CHUNKS = 256
 _CURVE_POINTS = 400
@@ -133,17 +132,17 @@ def _checkpoints(kept: Sequence[Checkpoint]) -> str:
 
 
 def _evaluations(evaluated: Sequence[tuple[int, Evaluation]]) -> str:
-    return _table(["Step", *_SCORES], ([f"{step:,}", *_scores(each)] for step, each in evaluated[:_TABLE_ROWS]))
+    return _metrics_table([{"step": f"{step:,}"} | each.shown for step, each in evaluated[:_TABLE_ROWS]])
 
 
 def describe_evaluation(checkpoint: str, evaluation: Evaluation) -> str:
-    table = _table([*_SCORES, "Tokens"], [[*_scores(evaluation), f"{evaluation.tokens:,}"]])
+    table = _metrics_table([evaluation.shown | {"tokens": f"{evaluation.tokens:,}"}])
     return f"{verbatim(checkpoint)}\n\n{table}"
 
 
-def _scores(evaluation: Evaluation) -> list[str]:
-    bits = evaluation.bits_per_byte
-    return [f"{evaluation.loss:.4f}", f"{evaluation.perplexity:.4g}", f"{bits:.4f}" if bits else "-"]
+def _metrics_table(rows: Sequence[dict[str, str]]) -> str:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return _table([name.capitalize() for name in names], ([row.get(name, "-") for name in names] for row in rows))
 
 
 def _samples(evaluation: Evaluation) -> str:

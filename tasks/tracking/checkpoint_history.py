@@ -26,7 +26,7 @@ class CheckpointHistory:
             self._latest = event.checkpoint
 
     def chunks(self) -> list[Checkpoint]:
-        """Oldest first. The first call may take long, so it belongs on a background thread."""
+        """Lists them oldest first. The first call may take long, so it belongs on a background thread."""
         with self._reading:
             if self._known is None:
                 self._known = {chunk.id: chunk for chunk in history.lineage(self.store, open_run(self.store)[0])}

@@ -1,4 +1,4 @@
-"""What a job tells its subscribers. Anything meant only to be read goes through `logging` instead."""
+"""What a session tells its subscribers. Anything meant only to be read goes through `logging` instead."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from ...storage.run.state import Checkpoint
 
 
 class Started(NamedTuple):
-    """The run is claimed."""
+    """The config is read. The run is not checked or claimed yet."""
 
     config: Config
 
@@ -23,6 +23,8 @@ class Advanced(NamedTuple):
 
 
 class Prepared(NamedTuple):
+    """The data is tokenized, packed and bound to the run."""
+
     dataset: DatasetSummary
 
 
@@ -34,6 +36,8 @@ class Stepped(NamedTuple):
 
 
 class Committed(NamedTuple):
+    """A chunk is safe in the store. Its upload had `size` bytes, and took `seconds`."""
+
     checkpoint: Checkpoint
     rows: tuple[StepRow, ...]
     size: int
@@ -41,6 +45,8 @@ class Committed(NamedTuple):
 
 
 class Evaluated(NamedTuple):
+    """A checkpoint has its evaluation."""
+
     checkpoint: Checkpoint
 
 

@@ -42,8 +42,7 @@ def _training(rows: Iterable[StepRow]) -> Iterator[Point]:
 
 
 def _validation(step: int, evaluation: Evaluation) -> Point:
-    values = evaluation.model_dump(include={"loss", "perplexity", "bits_per_byte"}, exclude_none=True)
-    values |= {f"loss/{source}": loss for source, loss in evaluation.loss_by_source.items()}
+    values = evaluation.metrics | {f"loss/{source}": loss for source, loss in evaluation.loss_by_source.items()}
     return step, {f"validation/{name}": value for name, value in values.items()}
 
 

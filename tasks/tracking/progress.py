@@ -1,4 +1,4 @@
-"""Writes a job's events to the log, as plain lines."""
+"""Shows a session's progress to people: as lines in the log, or as a bar on a terminal."""
 
 import logging
 import time
@@ -7,21 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import fmean, median_low
 
-from rich.console import Console, Group
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.spinner import Spinner
-from rich.table import Table
-from rich.text import Text
-
-from ...core.records import StepRow, perplexity
+from ...core.records import Machine, StepRow, perplexity
 from ...core.units import counted, format_bytes, format_count, format_duration
 from .events import Advanced, Committed, Evaluated, Event, Prepared, Stepped, Subscriber
 
 log = logging.getLogger(__name__)
 
 progress_log = logging.getLogger(f"{__name__}.progress")
-"""For the lines that a progress bar replaces."""
+"""This logs the lines that a progress bar replaces."""
 
 
 class ProgressLines:
@@ -54,13 +47,8 @@ class ProgressLines:
                     "Step %d is committed (%s in %s).", checkpoint.step, format_bytes(size), format_duration(seconds)
                 )
             case Evaluated(checkpoint) if evaluation := checkpoint.evaluation:
-                log.info(
-                    "Step %d has validation loss %.4f, perplexity %.4g.",
-                    checkpoint.step,
-                    evaluation.loss,
-                    evaluation.perplexity,
-                    extra={"fields": evaluation},
-                )
+                figures = ", ".join(f"{name} {value}" for name, value in evaluation.shown.items())
+                log.info("Step %d has validation %s.", checkpoint.step, figures, extra={"fields": evaluation})
                 for sample in evaluation.samples:
                     log.info("Sample: %r", sample.prompt + sample.text)
 
@@ -73,7 +61,25 @@ class ProgressLines:
 _RECENT_STEPS = 20
 
 
+def log_machine(machine: Machine, parameters: int, committed: Machine | None, *, resumes: bool) -> None:
+    ranks = f" ({machine.processes} processes, {machine.parallel})" if machine.parallel else ""
+    how = f"with micro-batches of {counted(machine.micro_batch_rows, 'row')}{', compiled' * machine.compile}"
+    log.info("%s parameters on %s%s, in %s, %s.", f"{parameters:,}", machine.device_name, ranks, machine.precision, how)
+    if change := machine_change(committed, machine):
+        log.warning("%s The batches are the same, but results may differ in rounding.", change)
+    elif resumes and machine.device != "cpu" and not machine.deterministic:
+        log.info("Some kernels of this device do not repeat exactly. For a bitwise resume set hardware.deterministic.")
+
+
+def machine_change(before: Machine | None, after: Machine) -> str:
+    old, new = (before or after).model_dump(exclude={"seq_len"}), after.model_dump()
+    changes = [f"{name} {old[name]!s:.40} -> {new[name]!s:.40}" for name in old if old[name] != new[name]]
+    return f"Changed since the last commit: {'; '.join(changes)}." if changes else ""
+
+
 class Pace:
+    """Smooths the figures of recent steps."""
+
     def __init__(self) -> None:
         self._recent: deque[StepRow] = deque(maxlen=_RECENT_STEPS)
         self._total_steps = 0
@@ -97,23 +103,30 @@ class Pace:
 
 
 @contextmanager
-def progress_bar(console: Console) -> Iterator[Subscriber]:
-    pace = Pace()
+def progress_bar() -> Iterator[Subscriber]:
+    # Every command imports this file, and few draw a bar.
+    from rich.console import Console, Group
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.spinner import Spinner
+    from rich.table import Table
+    from rich.text import Text
+
+    pace, console = Pace(), Console(stderr=True, soft_wrap=True)
+
+    def bar(label: str, done: int, total: int, count: str) -> Table:
+        line = Table.grid(padding=(0, 1))
+        line.add_row(Text(label, style="bold"), ProgressBar(max(total, 1), done, width=44), Text(count))
+        return line
 
     def show(event: Event) -> None:
         match event:
             case Advanced(stage, done, total):
-                live.update(_bar(stage, done, total, f"{done / max(total, 1):.0%}"))
+                live.update(bar(stage, done, total, f"{done / max(total, 1):.0%}"))
             case Stepped(row, total_steps):
                 pace.add(event)
-                bar = _bar("train", row.step, total_steps, f"{row.step:,}/{total_steps:,}")
-                live.update(Group(bar, Text("  ".join(pace.figures()), no_wrap=True, overflow="ellipsis")))
+                figures = Text("  ".join(pace.figures()), no_wrap=True, overflow="ellipsis")
+                live.update(Group(bar("train", row.step, total_steps, f"{row.step:,}/{total_steps:,}"), figures))
 
     with Live(Spinner("dots", "starting"), console=console, transient=True, redirect_stdout=False) as live:
         yield show
-
-
-def _bar(label: str, done: int, total: int, count: str) -> Table:
-    line = Table.grid(padding=(0, 1))
-    line.add_row(Text(label, style="bold"), ProgressBar(max(total, 1), done, width=44), Text(count))
-    return line

@@ -1,31 +1,27 @@
-"""Uploads a trainer's state, straight from memory."""
+"""Moves a trainer's state between its memory and the store."""
 
 import itertools
 from collections.abc import Callable, Iterable
 
-from torch import Tensor
-
-from ...core.config import Config
 from ...core.errors import BadInputError, DamagedCheckpointError
-from ...model.interop.hf_weights import read_weight_files, to_ours
-from ...model.training.state import state_arrays
+from ...model.interop.weight_files import read_weight_files
+from ...model.training.state import load_state, state_arrays
 from ...model.training.trainer import Trainer
 from ...storage import pretrained
 from ...storage.run import layout
-from ...storage.run.checkpoints import Saved, reading
-from ...storage.run.references import Reference, find_checkpoint
+from ...storage.run.checkpoints import Saved
+from ...storage.run.reader import open_checkpoint
 from ...storage.run.state import Origin
 from ...storage.run.tensors import Array, WeightsHash, fetch_tensors, upload_tensors
 from ...storage.store import Store, StoredFile
-from ..setup.init_from import identity_of
 
 
 def save(trainer: Trainer, store: Store, checkpoint_id: str, on_file: Callable[[], None]) -> Saved | None:
-    """None on all but the distributed's first process."""
-    parts = [trainer.weights, trainer.optimizer.state, trainer.average if trainer.step_state.averaged else {}]
-    weights, optimizer, average = map(state_arrays, parts)
+    """Uploads straight from memory. Only the first rank does, and the others return None."""
+    weights, optimizer = state_arrays(trainer.model.weights), trainer.optimizer.state_arrays()
+    average = state_arrays(trainer.average if trainer.step_state.averaged else {})
     if trainer.distributed.rank:
-        if trainer.sharded:  # gathering each tensor takes the whole distributed
+        if trainer.model.sharded:  # Gathering a tensor takes every rank.
             for _ in itertools.chain(weights, optimizer, average):
                 pass
         return None
@@ -43,17 +39,24 @@ def save(trainer: Trainer, store: Store, checkpoint_id: str, on_file: Callable[[
     )
 
 
-def initial_weights(
-    config: Config, origin: Origin, on_file: Callable[[], None]
-) -> Iterable[tuple[str, Array | Tensor]]:
+def restore(trainer: Trainer, store: Store, saved: Saved, on_file: Callable[[], None]) -> None:
+    load_state(trainer.model.weights, fetch_tensors(store, saved.weights, on_file))
+    trainer.optimizer.load_state(fetch_tensors(store, saved.optimizer, on_file))
+    if saved.average:
+        load_state(trainer.average, fetch_tensors(store, saved.average, on_file))
+    trainer.step_state = saved.carried
+
+
+def load_origin(trainer: Trainer, origin: Origin, on_file: Callable[[], None]) -> None:
+    """Loads the weights that `init_from` names."""
+    model = trainer.model
     if pretrained.is_pretrained(origin.source):
-        yield from to_ours(read_weight_files(pretrained.weight_files(origin.source)), config.model, origin.source)
-        return
-    store, checkpoint = find_checkpoint(origin.source)
+        theirs = read_weight_files(pretrained.weight_files(origin.source))
+        return load_state(model.weights, model.network.from_foreign(theirs, origin.source))
     try:
-        with reading(store, checkpoint) as manifest:
-            if identity_of(files := Reference.parse(origin.source).weights_in(manifest)) != origin.sha256:
+        with open_checkpoint(origin.source) as opened:
+            if opened.weights_identity != origin.sha256:
                 raise BadInputError(f"{origin.source} changed while this run was starting.", "Run again.")
-            yield from fetch_tensors(store, files, on_file)
+            load_state(model.weights, opened.weights(on_file))
     except DamagedCheckpointError as error:
-        raise BadInputError(error.cause, error.remedy) from None  # it is not this run's to fall back from
+        raise BadInputError(error.cause, error.remedy) from None  # It is not this run's to fall back from.

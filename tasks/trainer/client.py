@@ -12,12 +12,28 @@ from typing import cast, overload
 
 from ...core.children import spawn
 from ...core.config import Config
-from ...core.errors import MilepostError, TrainerError
-from ...core.records import Evaluation, StepRow
+from ...core.errors import KilledError, MilepostError, TrainerError
+from ...core.records import Evaluation, Machine, StepRow
 from ...core.units import format_duration
 from ...storage.dataset.blocks import cache_folder
 from ...storage.run.checkpoints import Saved
-from .protocol import SHARED_ERRORS, Evaluate, Halt, Load, Loaded, Note, Quit, Reply, Request, Save, Train, Trained
+from .protocol import (
+    SHARED_ERRORS,
+    Command,
+    Evaluate,
+    Fit,
+    Halt,
+    Load,
+    Loaded,
+    Measurement,
+    Note,
+    Probe,
+    Quit,
+    Reply,
+    Save,
+    Train,
+    Trained,
+)
 from .ranks import environment_of, launched_by_torchrun, local_processes
 
 log = logging.getLogger(__name__)
@@ -28,11 +44,16 @@ _STDERR = 2  # stdout is kept for a command's result
 
 
 class TrainerClient:
-    def __init__(self, should_halt: Callable[[], bool], on_row: Callable[[StepRow], None], config: Config) -> None:
-        self._should_halt, self._on_row, self._config = should_halt, on_row, config
+    def __init__(
+        self,
+        config: Config,
+        should_halt: Callable[[], bool] = lambda: False,
+        on_row: Callable[[StepRow], None] = lambda _: None,
+    ) -> None:
+        self._config, self._should_halt, self._on_row = config, should_halt, on_row
         self._children: dict[Connection, subprocess.Popen[bytes]] = {}
-        """The first receives the requests."""
-        self._team_waits = launched_by_torchrun()
+        """The first receives the commands."""
+        self._ranks_wait = launched_by_torchrun()
 
     def start(self) -> None:
         """Returns at once, so that torch is imported while other things are done."""
@@ -52,8 +73,8 @@ class TrainerClient:
 
     def close(self) -> None:
         """Whatever it holds is either committed or unwanted, so it is simply killed."""
-        if self._team_waits:
-            self._team_waits = False
+        if self._ranks_wait:
+            self._ranks_wait = False
             self.start()
             with suppress(OSError, subprocess.TimeoutExpired):
                 for connection, process in self._children.items():
@@ -66,31 +87,35 @@ class TrainerClient:
             connection.close()
 
     @overload
-    def ask(self, request: Load) -> Loaded: ...
+    def ask(self, command: Load) -> Loaded: ...
     @overload
-    def ask(self, request: Train) -> Trained: ...
+    def ask(self, command: Train) -> Trained: ...
     @overload
-    def ask(self, request: Save) -> Saved: ...
+    def ask(self, command: Save) -> Saved: ...
     @overload
-    def ask(self, request: Evaluate) -> Evaluation | None: ...
-    def ask(self, request: Request) -> object:
+    def ask(self, command: Evaluate) -> Evaluation | None: ...
+    @overload
+    def ask(self, command: Fit) -> Machine: ...
+    @overload
+    def ask(self, command: Probe) -> Measurement: ...
+    def ask(self, command: Command) -> object:
         self.start()
-        # Until a reply shows that the team is in step, it cannot be asked to quit.
-        waited, self._team_waits = self._team_waits, False
-        reply = self._exchange(request)
+        # Until a reply shows that the ranks are in step, they cannot be asked to quit.
+        waited, self._ranks_wait = self._ranks_wait, False
+        reply = self._exchange(command)
         if isinstance(reply, MilepostError) and not isinstance(reply, SHARED_ERRORS):
             self.close()
         else:
-            self._team_waits = waited
+            self._ranks_wait = waited
         if isinstance(reply, MilepostError):
             raise reply
         return reply
 
-    def _exchange(self, request: Request) -> object:
+    def _exchange(self, command: Command) -> object:
         stall_seconds, halted = self._config.chunk.stall_minutes * 60, False
         connection = leader = next(iter(self._children))
         try:
-            leader.send(request)
+            leader.send(command)
             # Silence is counted in ticks, so that time spent suspended does not make the trainer look hung.
             silent_ticks = 0
             while silent_ticks * _TICK_SECONDS < stall_seconds:
@@ -117,7 +142,7 @@ class TrainerClient:
 
 def _death(code: int) -> TrainerError:
     if code == -signal.SIGKILL:
-        return TrainerError(
+        return KilledError(
             "The trainer was killed, perhaps by the system for want of memory.",
             "If it happens again, lower hardware.micro_batch_rows.",
         )

@@ -1,12 +1,13 @@
-"""Evaluates and samples a network."""
+"""The evaluator seam, and its users. An evaluator takes a model, and gives named metrics or samples."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from ...core.config import Config
 from ...core.errors import BadInputError, DivergedError
-from ...core.records import IGNORE, Evaluation, Sampling
+from ...core.records import IGNORE, Evaluation, Sample, Sampling, perplexity
 from ...model.network.generation import generate
 from ...model.training.language_model import LanguageModel
 from ...storage.dataset.batches import Batch, validation_rows
@@ -15,6 +16,80 @@ from ...storage.dataset.manifest import Dataset
 from ...storage.dataset.tokens import Tokens
 from ...storage.store import Store, urls
 from ...storage.tokenizer.tokenizer import Tokenizer
+
+
+class Subject(NamedTuple):
+    """A checkpoint's model, with all that an evaluator may need beside it."""
+
+    model: LanguageModel
+    tokenizer: Tokenizer | None
+    seq_len: int
+    validation: Mapping[str, Iterable[Tokens]]
+    """The rows of each source of validation text."""
+    may_go_on: Callable[[], bool] = lambda: True
+    """Every rank must ask this equally often. Once it says no, the evaluator returns None."""
+
+
+class Findings(NamedTuple):
+    metrics: Mapping[str, float] = {}
+    samples: tuple[Sample, ...] = ()
+
+
+Evaluator = Callable[[Subject], Findings | None]
+
+
+def validation_loss(subject: Subject) -> Findings | None:
+    """Scores every target token of the validation text, each with the same weight."""
+    model, tokenizer, seq_len, sources, may_go_on = subject
+    nats, tokens, text_bytes = dict.fromkeys(sources, 0.0), dict.fromkeys(sources, 0), 0
+    for name, source in sources.items():
+        rows = iter(source)
+        while some := list(itertools.islice(rows, model.rows_at_once(seq_len))):
+            if not may_go_on():
+                return None
+            batch = Batch.of(some, seq_len)
+            targets = batch.targets[batch.targets != IGNORE]
+            nats[name] += model.nats(*batch)
+            tokens[name] += len(targets)
+            text_bytes += int(tokenizer.byte_lengths[targets].sum()) if tokenizer else 0
+    if not (all_tokens := sum(tokens.values())):
+        raise BadInputError(
+            "There is no target token to evaluate on.", "Give the run validation text, or name some with --data."
+        )
+    if not math.isfinite(all_nats := sum(nats.values())):
+        raise DivergedError("The validation loss is not finite.", "Roll back to an earlier checkpoint.")
+    metrics = {"loss": all_nats / all_tokens, "perplexity": perplexity(all_nats / all_tokens), "tokens": all_tokens}
+    metrics |= {"bits_per_byte": all_nats / math.log(2) / text_bytes} if text_bytes else {}
+    metrics |= {f"loss/{name}": nats[name] / count for name, count in tokens.items() if count and len(tokens) > 1}
+    return Findings(metrics)
+
+
+def samples(subject: Subject) -> Findings | None:
+    """Continues each of `evaluate.prompts`."""
+    if not subject.tokenizer:
+        return Findings()
+    settings, found = subject.model.config.evaluate, []
+    sampling = Sampling(max_tokens=settings.sample_tokens)
+    for prompt in settings.prompts:
+        if not subject.may_go_on():
+            return None
+        text = continuation(subject.model, subject.tokenizer, prompt, sampling, subject.seq_len)
+        found.append(Sample(prompt=prompt, text=text))
+    return Findings(samples=tuple(found))
+
+
+EVALUATORS: tuple[Evaluator, ...] = (validation_loss, samples)
+
+
+def run_evaluators(subject: Subject, evaluators: Sequence[Evaluator] = ()) -> Evaluation | None:
+    """Runs these evaluators, or else all. An evaluation is whole, so one that is cut short gives None."""
+    metrics, texts = dict[str, float](), list[Sample]()
+    for evaluator in evaluators or EVALUATORS:
+        if (findings := evaluator(subject)) is None:
+            return None
+        metrics |= findings.metrics
+        texts += findings.samples
+    return Evaluation.from_metrics(metrics, texts)
 
 
 def validation_sources(
@@ -38,40 +113,11 @@ def validation_sources(
     return {name: rows(BlockReader(data, stream, disk)) for name, stream in zip(names, dataset.validation, strict=True)}
 
 
-def score(
-    scorer: LanguageModel,
-    sources: Mapping[str, Iterable[Tokens]],
-    seq_len: int,
-    tokenizer: Tokenizer | None,
-    go_on: Callable[[], bool],
-) -> Evaluation | None:
-    """Weighted by token. None if `go_on` said no."""
-    nats, tokens, text_bytes = dict.fromkeys(sources, 0.0), dict.fromkeys(sources, 0), 0
-    for name, source in sources.items():
-        rows = iter(source)
-        while some := list(itertools.islice(rows, scorer.rows_at_once(seq_len))):
-            if not go_on():
-                return None
-            batch = Batch.of(some, seq_len)
-            targets = batch.targets[batch.targets != IGNORE]
-            nats[name] += scorer.nats(*batch)
-            tokens[name] += len(targets)
-            text_bytes += int(tokenizer.byte_lengths[targets].sum()) if tokenizer else 0
-    if not sum(tokens.values()):
-        raise BadInputError(
-            "There is no target token to evaluate on.", "Give the run validation text, or name some with --data."
-        )
-    if not math.isfinite(sum(nats.values())):
-        raise DivergedError("The validation loss is not finite.", "Roll back to an earlier checkpoint.")
-    by_source = {name: nats[name] / count for name, count in tokens.items() if count and len(tokens) > 1}
-    return Evaluation.from_sums(sum(nats.values()), sum(tokens.values()), text_bytes).replace(loss_by_source=by_source)
-
-
-def continuation(scorer: LanguageModel, tokenizer: Tokenizer, prompt: str, sampling: Sampling, context: int) -> str:
+def continuation(model: LanguageModel, tokenizer: Tokenizer, prompt: str, sampling: Sampling, context: int) -> str:
     """The text after the prompt, up to the end of its document. An empty prompt starts a new one."""
     ids = tokenizer.encode([prompt])[0].tolist() or [tokenizer.end_of_text]
-    layers = 0 if scorer.config.model.factory else scorer.config.model.layers
-    tokens = generate(scorer.logits, ids, sampling, context=context, vocabulary=tokenizer.vocabulary, layers=layers)
+    vocabulary, caches = tokenizer.vocabulary, model.network.new_caches
+    tokens = generate(model.logits, ids, sampling, context=context, vocabulary=vocabulary, new_caches=caches)
     new = list(itertools.takewhile(lambda token: token != tokenizer.end_of_text, tokens))
     # Decoded together, since some tokenizers drop the space that starts a text.
     return tokenizer.decode(ids + new).removeprefix(tokenizer.decode(ids))

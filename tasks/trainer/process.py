@@ -1,4 +1,4 @@
-"""The trainer's entry point. It answers requests on the socket that it is given, until that closes."""
+"""The trainer's entry point. It answers commands on the socket that it is given, until that closes."""
 
 import gc
 import logging
@@ -13,13 +13,14 @@ from multiprocessing.connection import Connection
 
 from ...core.children import STOP_SIGNALS, die_with_parent
 from ...core.errors import MilepostError, OutOfMemoryError, TrainerError, is_out_of_memory
-from .protocol import SHARED_ERRORS, Halt, Note, Quit, Reply, Request
+from .protocol import SHARED_ERRORS, Command, Halt, Note, Quit, Reply
+from .ranks import LISTENER
 
 
 def main() -> None:
     die_with_parent()
     connection, sending, halted = Connection(int(sys.argv[1])), threading.Lock(), threading.Event()
-    requests: queue.SimpleQueue[Request | Quit] = queue.SimpleQueue()
+    commands: queue.SimpleQueue[Command | Quit] = queue.SimpleQueue()
 
     def send(message: object) -> None:
         with sending:
@@ -29,7 +30,7 @@ def main() -> None:
         try:
             while True:
                 message = connection.recv()
-                halted.set() if isinstance(message, Halt) else requests.put(message)
+                halted.set() if isinstance(message, Halt) else commands.put(message)
         finally:
             os._exit(0)
 
@@ -41,7 +42,7 @@ def main() -> None:
     logging.getLogger("milepost").addHandler(Forward())
     logging.getLogger("milepost").setLevel(logging.INFO)
     threading.Thread(target=listen, daemon=True).start()
-    serve(requests.get, send, halted)
+    serve(commands.get, send, halted)
     os._exit(0)
 
 
@@ -58,22 +59,22 @@ def follow() -> None:
     serve(Quit, send, halted)
 
 
-def serve(receive: Callable[[], Request | Quit], send: Callable[[object], None], halted: threading.Event) -> None:
-    """The first process receives each request and passes it on. The others reply only with an error of their own."""
+def serve(receive: Callable[[], Command | Quit], send: Callable[[object], None], halted: threading.Event) -> None:
+    """The first process receives each command and passes it on. The others reply only with an error of their own."""
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP advises against a setting that exact resume needs
     gc.disable()  # torch's import makes a great many objects and no garbage, and searching them is a sixth of its time
-    from .joining import join  # only now: it takes seconds, and the parent may die meanwhile
+    from ...model.training.distributed import Distributed  # This takes seconds, and the parent may die meanwhile.
     from .worker import Worker
 
     gc.freeze()
     gc.enable()
-    distributed = join()
+    distributed = Distributed.join(os.environ.get(LISTENER))
     worker = Worker(send if distributed.rank == 0 else lambda _: None, distributed, halted)
     while True:
         try:
-            if isinstance(request := distributed.broadcast(receive() if distributed.rank == 0 else Quit()), Quit):
+            if isinstance(command := distributed.broadcast(receive() if distributed.rank == 0 else Quit()), Quit):
                 return
-            result = worker.handle(request)
+            result = worker.handle(command)
         except Exception as error:
             result = _expected(error)
         if distributed.rank == 0 or (isinstance(result, MilepostError) and not isinstance(result, SHARED_ERRORS)):

@@ -50,6 +50,32 @@ class Evaluate(NamedTuple):
     limit_seconds: float
 
 
+class Fit(NamedTuple):
+    """Asks what `auto` would choose on this machine. It is answered with a Machine."""
+
+    config: Config
+    previous: Machine | None
+    total_steps: int
+    source: bytes | None
+    """The code of `model.factory`."""
+
+
+class Probe(NamedTuple):
+    """Asks for a few real steps on random tokens. It is answered with a Measurement."""
+
+    config: Config
+    machine: Machine
+    source: bytes | None
+
+
+class Measurement(NamedTuple):
+    machine: Machine
+    parameters: int
+    checkpoint_bytes: int
+    peak_memory_bytes: int
+    step_seconds: float
+
+
 class Halt(NamedTuple):
     """End training or evaluation, now and from now on, at the next step. Saving goes on."""
 
@@ -68,12 +94,12 @@ class Note(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """The last message for a request: its result, or the error to raise."""
+    """The last message for a command: its result, or the error to raise."""
 
     value: object
 
 
-Request = Load | Train | Save | Evaluate
+Command = Load | Train | Save | Evaluate | Fit | Probe
 
 SHARED_ERRORS = (BadInputError, DamagedCheckpointError, DivergedError)
-"""Every process of a team meets these at the same point, so the team stays in step."""
+"""Every rank meets these at the same point, so the ranks stay in step."""

@@ -32,7 +32,7 @@ def local_processes(hardware: Hardware) -> int:
 
 
 def environment_of(rank: int, size: int, listener: socket.socket | None) -> dict[str, str]:
-    """torchrun's variables, for a team on this machine. Its traffic stays on loopback."""
+    """torchrun's variables, for the ranks on this machine. Their traffic stays on loopback."""
     numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     if not listener:
         return {name: str(number) for name, number in numbers.items()}

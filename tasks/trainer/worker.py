@@ -1,4 +1,4 @@
-"""What the trainer does for each request. It keeps its state in memory from one chunk to the next."""
+"""What the trainer does for each command. It keeps its state in memory from one chunk to the next."""
 
 import logging
 import math
@@ -7,17 +7,14 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 from ...core.config import Config
 from ...core.config.contract import differences
 from ...core.errors import DivergedError, MilepostError
-from ...core.records import Evaluation, Sample, Sampling, StepRow
+from ...core.records import Evaluation, StepRow
 from ...model.training import hardware, runtime
-from ...model.training.cost import utilisation
-from ...model.training.distributed import Distributed
+from ...model.training.distributed import ALONE, Distributed
 from ...model.training.schedule import progress_after
-from ...model.training.state import load_state
 from ...model.training.trainer import Trainer
 from ...storage.dataset.batches import Batches
 from ...storage.dataset.blocks import cache_for
@@ -25,12 +22,12 @@ from ...storage.dataset.manifest import read_manifest
 from ...storage.dataset.order import segment_of
 from ...storage.run import layout
 from ...storage.run.checkpoints import Saved, reading
-from ...storage.run.tensors import fetch_tensors
 from ...storage.store import Store, open_store
 from ...storage.tokenizer.tokenizer import Tokenizer
-from .checkpointing import initial_weights, save
-from .evaluators import continuation, score, validation_sources
-from .protocol import Alive, Evaluate, Load, Loaded, Request, Save, Train, Trained
+from .checkpointing import load_origin, restore, save
+from .evaluators import Subject, run_evaluators, validation_sources
+from .probe import take_steps
+from .protocol import Alive, Command, Evaluate, Fit, Load, Loaded, Probe, Save, Train, Trained
 
 log = logging.getLogger(__name__)
 
@@ -49,91 +46,86 @@ class _Held:
     step: int
     saved_step: int
     checkpoint_id: str | None
-    """Of the checkpoint last loaded or saved, or None for the initial weights."""
+    """This names the checkpoint last loaded or saved. It is None for the initial weights."""
     saved_config: Config
-    """That checkpoint's, which a rollback to it restores."""
+    """A rollback to that checkpoint restores this config."""
     changed: bool = False
-
-    @cached_property
-    def tokenizer(self) -> Tokenizer | None:
-        file = self.source.plan.tokenizer
-        return Tokenizer.fetch(self.data, file) if file else None
 
 
 class Worker:
-    """Every rank handles the same requests. Only the first uploads, and only its replies count."""
+    """Every rank handles the same commands. Only the first uploads, and only its replies count."""
 
     def __init__(
         self,
         send: Callable[[Alive | StepRow], None],
-        distributed: Distributed | None = None,
+        distributed: Distributed = ALONE,
         halted: threading.Event | None = None,
     ) -> None:
         self.halted = halted or threading.Event()
-        self._send, self._distributed = send, distributed or Distributed()
+        self._send, self._distributed = send, distributed
         self._held: _Held | None = None
         self._step_seconds = 0.0
 
-    def handle(self, request: Request) -> object:
-        if isinstance(request, Load):
-            return self._load(request)
+    def handle(self, command: Command) -> object:
+        match command:
+            case Load():
+                return self._load(command)
+            case Fit(config, previous, total_steps, source):
+                return hardware.detect(config, previous, self._distributed, total_steps, source)
+            case Probe():
+                return take_steps(command, self._alive)
         assert self._held
-        match request:
+        match command:
             case Train():
-                return self._train(self._held, request)
+                return self._train(self._held, command)
             case Save():
-                return self._save(self._held, request)
+                return self._save(self._held, command)
             case Evaluate():
-                return self._evaluate(self._held, request)
+                return self._evaluate(self._held, command)
 
     def _alive(self) -> None:
         self._send(Alive())
 
-    def _load(self, request: Load) -> Loaded:
-        wanted = request.config, request.plan, request.checkpoint.id if request.checkpoint else None
+    def _load(self, command: Load) -> Loaded:
+        wanted = command.config, command.plan, command.checkpoint.id if command.checkpoint else None
         held = self._held
         if not held or held.changed or (held.source.config, held.source.plan, held.checkpoint_id) != wanted:
             if held:
                 held.batches.close()
             held = self._held = None  # frees the memory first, and leaves nothing half loaded after an error
-            held = self._held = self._read(request)
-        return Loaded(held.trainer.machine, held.trainer.parameters)
+            held = self._held = self._read(command)
+        return Loaded(held.trainer.machine, held.trainer.model.network.parameter_count)
 
-    def _read(self, request: Load) -> _Held:
-        config, checkpoint = request.config, request.checkpoint
+    def _read(self, command: Load) -> _Held:
+        config, checkpoint = command.config, command.checkpoint
         store = open_store(config.run, config.chunk.outage_minutes * 60)
         data = layout.data_store(store, config)
-        code = request.plan.network_source
-        machine = hardware.detect(config, request.previous, self._distributed, request.plan.total_steps)
-        # Machines may differ, and all must cut the batch alike.
-        machine = self._distributed.broadcast(machine.replace(network_sha256=code.sha256 if code else None))
+        source = store.fetch(file) if (file := command.plan.network_source) else None
+        machine = hardware.detect(config, command.previous, self._distributed, command.plan.total_steps, source)
+        machine = self._distributed.broadcast(machine)  # Machines may differ, and all must cut the batch alike.
         runtime.configure(machine)
-        trainer = Trainer(config, machine, self._distributed, store.fetch(code) if code else None)
+        trainer = Trainer(config, machine, self._distributed, source)
         saved_config = config
         if checkpoint:
             with reading(store, checkpoint) as manifest:
-                saved, saved_config = manifest.saved, manifest.config
-                load_state(trainer.weights, fetch_tensors(store, saved.weights, self._alive))
-                load_state(trainer.optimizer.state, fetch_tensors(store, saved.optimizer, self._alive))
-                if saved.average:
-                    load_state(trainer.average, fetch_tensors(store, saved.average, self._alive))
-            trainer.step_state = saved.carried
+                restore(trainer, store, manifest.saved, self._alive)
+            saved_config = manifest.config
         elif config.init_from:
-            load_state(trainer.weights, initial_weights(config, request.origins[0], self._alive))
+            load_origin(trainer, command.origins[0], self._alive)
         else:
             trainer.initialise()
-        batches = Batches(data, request.plan.segments, cache_for(data, config.hardware.cache_gb))
+        batches = Batches(data, command.plan.segments, cache_for(data, config.hardware.cache_gb))
         step, checkpoint_id = (checkpoint.step, checkpoint.id) if checkpoint else (0, None)
-        return _Held(request, store, data, trainer, batches, step, step, checkpoint_id, saved_config)
+        return _Held(command, store, data, trainer, batches, step, step, checkpoint_id, saved_config)
 
-    def _train(self, held: _Held, request: Train) -> Trained:
+    def _train(self, held: _Held, command: Train) -> Trained:
         started = time.monotonic()
-        while held.step < request.until_step:
+        while held.step < command.until_step:
             elapsed = time.monotonic() - started
             halted, out_of_time, chunk_over = self._distributed.any(
                 self.halted.is_set(),
-                elapsed + _STEP_TIME_MARGIN * self._step_seconds > request.limit_seconds,
-                elapsed >= request.seconds and held.changed,
+                elapsed + _STEP_TIME_MARGIN * self._step_seconds > command.limit_seconds,
+                elapsed >= command.seconds and held.changed,
             )
             if halted or out_of_time or chunk_over:
                 return Trained(out_of_time, halted)
@@ -149,7 +141,7 @@ class Worker:
         started, plan, step = time.perf_counter(), held.source.plan, held.step + 1
         batch = held.batches.at(step)
         held.changed = True
-        measured = held.trainer.step(step, plan.total_steps, *batch, on_pass=self._alive, timeline=plan.timeline)
+        measured = held.trainer.step(step, plan.total_steps, *batch, self._alive, plan.timeline)
         held.step = step
         self._step_seconds = time.perf_counter() - started
         if measured.skipped:
@@ -171,42 +163,34 @@ class Worker:
             skipped=measured.skipped,
             seconds=round(self._step_seconds, 6),
             tokens_per_second=round(speed, 1),
-            mfu=utilisation(held.source.config.model, machine, segment.seq_len, speed),
+            mfu=hardware.model_flops_utilisation(held.trainer.model.network, machine, segment.seq_len, speed),
             peak_memory_bytes=runtime.peak_memory_bytes(machine.device),
         )
 
-    def _save(self, held: _Held, request: Save) -> Saved | None:
+    def _save(self, held: _Held, command: Save) -> Saved | None:
         try:
-            saved = save(held.trainer, held.store, request.checkpoint_id, self._alive)
+            saved = save(held.trainer, held.store, command.checkpoint_id, self._alive)
         except DivergedError as error:
             raise _diverged(held, error.cause) from None
-        held.checkpoint_id, held.changed, held.saved_step = request.checkpoint_id, False, held.step
+        held.checkpoint_id, held.changed, held.saved_step = command.checkpoint_id, False, held.step
         held.saved_config = held.source.config
         return saved
 
-    def _evaluate(self, held: _Held, request: Evaluate) -> Evaluation | None:
-        deadline, config = time.monotonic() + request.limit_seconds, held.source.config
+    def _evaluate(self, held: _Held, command: Evaluate) -> Evaluation | None:
+        deadline, config = time.monotonic() + command.limit_seconds, held.source.config
 
-        def go_on() -> bool:
+        def may_go_on() -> bool:
             self._alive()
             return not any(self._distributed.any(self.halted.is_set(), time.monotonic() >= deadline))
 
         plan, limit = held.source.plan, None if config.evaluate.tokens == "all" else config.evaluate.tokens
         seq_len = segment_of(plan.segments, held.step).seq_len
         sources = validation_sources(held.data, read_manifest(held.data, plan.manifest), config, seq_len, limit)
-        held.trainer.set_progress(progress_after(held.step, plan.total_steps, plan.timeline))
+        model, tokenizer = held.trainer.model, Tokenizer.fetch(held.data, plan.tokenizer)
+        model.network.set_progress(progress_after(held.step, plan.total_steps, plan.timeline))
         # Evaluation has shapes of its own, for which compiling would cost more than it saves.
-        with runtime.uncompiled(held.trainer.machine):
-            if not (evaluation := score(held.trainer, sources, seq_len, held.tokenizer, go_on)):
-                return None
-            sampling, samples = Sampling(max_tokens=config.evaluate.sample_tokens), []
-            for prompt in config.evaluate.prompts if held.tokenizer else ():
-                if not go_on():
-                    return None  # an evaluation is recorded whole, or stays due
-                assert held.tokenizer
-                text = continuation(held.trainer, held.tokenizer, prompt, sampling, seq_len)
-                samples.append(Sample(prompt=prompt, text=text))
-        return evaluation.replace(samples=tuple(samples))
+        with runtime.uncompiled(model.machine):
+            return run_evaluators(Subject(model, tokenizer, seq_len, sources, may_go_on))
 
 
 def _finite(value: float) -> float | None:

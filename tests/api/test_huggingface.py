@@ -9,7 +9,7 @@ import transformers
 from milepost import api
 from milepost.api import exporting
 from milepost.storage.tokenizer.loading import load_tokenizer
-from milepost.tasks.inference import open_checkpoint
+from milepost.tasks.inference import load_checkpoint
 from support.runs import DOCUMENTS, files_of, write_config
 
 TEXT = "Naïve tëxt,  with\ttabs\n\nand 数字 123."
@@ -40,10 +40,10 @@ def test_an_export_gives_our_logits_and_ids_in_transformers(cli, tmp_path, monke
     api.train(write_config(tmp_path, options | {"train.steps": 10}))
     out = tmp_path / "out"
     assert cli("export", tmp_path / "run", out).code == 0
-    ours = open_checkpoint(str(tmp_path / "run"))
+    ours = load_checkpoint(str(tmp_path / "run"))
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
     assert not any(loading.values())
-    torch.testing.assert_close(model(IDS).logits, ours.scorer.logits(IDS), atol=1e-5, rtol=1e-5)
+    torch.testing.assert_close(model(IDS).logits, ours.model.logits(IDS), atol=1e-5, rtol=1e-5)
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
     assert tokenizer(TEXT).input_ids == ours.tokenizer.encode([TEXT])[0].tolist()
     assert tokenizer.eos_token_id == model.generation_config.eos_token_id == ours.tokenizer.end_of_text
@@ -111,7 +111,7 @@ def test_init_from_a_folder_starts_at_its_logits_and_then_needs_it_no_more(quick
     expected = save_pretrained(tmp_path / "source", **options)(IDS).logits
     config = from_pretrained(tmp_path, tmp_path / "source", {"keep.milestones": 0})
     api.train(config, stop_after_steps=2)
-    torch.testing.assert_close(open_checkpoint(f"{tmp_path}/run@0").scorer.logits(IDS), expected, atol=2e-5, rtol=1e-5)
+    torch.testing.assert_close(load_checkpoint(f"{tmp_path}/run@0").model.logits(IDS), expected, atol=2e-5, rtol=1e-5)
     shutil.rmtree(tmp_path / "source")
     assert api.train(config).reason == "complete"
     assert max(row.lr for row in api.metrics(config)) <= 1e-4

@@ -9,16 +9,17 @@ import pytest
 
 from milepost import api
 from milepost.api.planning import data_size as sizing
+from milepost.api.planning import measure
 from milepost.api.planning.store_check import check_store
 from milepost.core.config.contract import resolve
-from milepost.core.errors import OutOfMemoryError
-from milepost.model.training import hardware
+from milepost.core.errors import KilledError, OutOfMemoryError
 from milepost.model.training.optimizer import Optimizer
 from milepost.storage.store import open_store
 from milepost.tasks.setup.checks import check
 from milepost.tasks.setup.request import Request
 from milepost.tasks.setup.target import open_target
-from milepost.tasks.trainer import probe
+from milepost.tasks.trainer import worker
+from support.quick import LocalTrainer
 from support.runs import DOCUMENTS, files_of, write_config, write_jsonl
 
 SECRET = "s3://key:hunter2@bucket/run"
@@ -28,10 +29,7 @@ SECRET = "s3://key:hunter2@bucket/run"
 def probe_here():
     """Saves starting a process, where that is not what is tested."""
 
-    def here(wanted, rows):
-        return probe.take_steps(wanted.config, hardware.detect(wanted.config), wanted.source)
-
-    with patch.object(probe, "_in_child", here):
+    with patch("milepost.tasks.trainer.client.TrainerClient", LocalTrainer):
         yield
 
 
@@ -117,14 +115,16 @@ def test_the_store_check_tells_a_store_that_ignores_create_if_absent_and_leaves_
 def test_a_step_that_cannot_fit_is_reported(tmp_path):
     config = open_target(str(write_config(tmp_path, {"hardware.micro_batch_rows": 2})), {}).config
     with pytest.raises(OutOfMemoryError, match="2 row"):
-        probe.measure(probe.Probe(resolve(config, vocabulary=2**44, total_steps=40), 40))  # beyond any address space
+        measure(resolve(config, vocabulary=2**44, total_steps=40), None, 40, None)  # beyond any address space
 
 
-def test_an_automatic_micro_batch_is_halved_until_it_fits(tmp_path):
-    config = open_target(str(write_config(tmp_path)), {}).config
-    with patch.object(probe, "_in_child", side_effect=[4, 2, "fits"]) as tries:
-        assert probe.measure(probe.Probe(config, 40)) == "fits"
-    assert [call.args[1] for call in tries.call_args_list] == [None, 2, 1]
+def test_an_automatic_micro_batch_is_halved_until_it_fits(probe_here, tmp_path):
+    config = resolve(open_target(str(write_config(tmp_path)), {}).config, vocabulary=257, total_steps=40)
+    with patch.object(
+        worker, "take_steps", side_effect=[OutOfMemoryError("", ""), KilledError("", ""), "fits"]
+    ) as tries:
+        assert measure(config, None, 40, None) == "fits"
+    assert [call.args[0].machine.micro_batch_rows for call in tries.call_args_list] == [4, 2, 1]
 
 
 @pytest.mark.parametrize("name", ["corpus.jsonl", "2024", "a: b #c, [d].jsonl", "null", "données.jsonl"])

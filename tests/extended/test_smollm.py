@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from milepost import api
-from milepost.tasks.inference import open_checkpoint
+from milepost.tasks.inference import load_checkpoint
 from support.runs import DOCUMENTS
 
 NAME, SEQ_LEN, SCORED_TOKENS = "HuggingFaceTB/SmolLM2-135M", 512, 4096
@@ -42,7 +42,7 @@ def test_smollm2_is_the_same_model_and_learns_new_text_through_a_kill(start, tmp
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     ids = torch.tensor(tokenizer(held_out.read_text()).input_ids[: SCORED_TOKENS + 1])
     rows = ids.unfold(0, SEQ_LEN + 1, SEQ_LEN)
-    error = (open_checkpoint(first, on_cpu).scorer.logits(rows[:1]) - model(rows[:1]).logits).abs().max()
+    error = (load_checkpoint(first, on_cpu).model.logits(rows[:1]) - model(rows[:1]).logits).abs().max()
     prompt = tokenizer("The capital of France is", return_tensors="pt")
     greedy = tokenizer.decode(model.generate(**prompt, max_new_tokens=40, do_sample=False)[0, 5:])
     expected = float(torch.stack([model(row[None], labels=row[None]).loss for row in rows]).mean())

@@ -9,7 +9,7 @@ import pytest
 from milepost import api, flows
 from milepost.core.errors import BusyError, DivergedError, StoreError
 from milepost.flows.deploy.turns import turn
-from milepost.tasks.session.session import hold
+from milepost.tasks.session.opening import open_session
 from milepost.tasks.setup.request import Request
 from support.flow_runs import ask, late_ticks, run_deployment, run_tick, schedules_of, take
 from support.processes import wait_until
@@ -49,7 +49,7 @@ def test_a_server_that_is_busy_for_a_moment_still_has_its_schedule_switched_off(
 
 
 def test_a_tick_leaves_a_paused_run_alone(scheduled):
-    with pytest.raises(KeyboardInterrupt), hold(Request(target=scheduled)):
+    with pytest.raises(KeyboardInterrupt), open_session(Request(target=scheduled)):
         raise KeyboardInterrupt
     before, state = files_of(scheduled), run_tick(scheduled)
     assert (state.name, state.is_completed(), is_on(scheduled)) == ("RunPaused", True, True)
@@ -57,7 +57,7 @@ def test_a_tick_leaves_a_paused_run_alone(scheduled):
 
 
 def test_a_tick_leaves_a_live_run_alone(scheduled):
-    with hold(Request(target=scheduled)):
+    with open_session(Request(target=scheduled)):
         before, state = files_of(f"{scheduled}/ledger"), run_tick(scheduled)
         assert files_of(f"{scheduled}/ledger") == before
     assert (state.name, state.is_completed(), is_on(scheduled)) == ("RunBusy", True, True)

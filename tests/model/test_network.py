@@ -5,9 +5,9 @@ from transformers import AttentionInterface
 
 from milepost.core.records import Sampling
 from milepost.model.network.attention import _attend
-from milepost.model.network.generation import choose, generate
+from milepost.model.network.generation import choose
 from milepost.model.network.loss import summed_loss
-from support.networks import VOCABULARY, in_transformers_names, random_batch, trainer_for, transformers_twin
+from support.networks import generated, in_transformers_names, random_batch, trainer_for, transformers_twin
 
 
 @pytest.mark.parametrize(
@@ -25,13 +25,15 @@ def test_logits_and_gradients_equal_those_of_transformers(options):
     rows, targets, _ = map(torch.from_numpy, random_batch(rows=20, masked=True))  # more than one piece of the loss
 
     expected = twin(rows[:, :-1]).logits
-    torch.testing.assert_close(trainer.network(rows[:, :-1]), expected, atol=2e-5, rtol=1e-5)
+    torch.testing.assert_close(trainer.model.network.module(rows[:, :-1]), expected, atol=2e-5, rtol=1e-5)
 
     expected_loss = F.cross_entropy(expected.flatten(0, 1), targets.flatten())
-    loss = trainer.network(rows[:, :-1], targets) / (targets >= 0).sum()
+    loss = trainer.model.network.module(rows[:, :-1], targets) / (targets >= 0).sum()
     torch.testing.assert_close(loss, expected_loss)
     (expected_loss + loss).backward()
-    ours = in_transformers_names({name: weight.grad for name, weight in trainer.weights.items()}, trainer.config.model)
+    ours = in_transformers_names(
+        {name: weight.grad for name, weight in trainer.model.weights.items()}, trainer.config.model
+    )
     torch.testing.assert_close(ours, {name: w.grad for name, w in twin.named_parameters()}, atol=1e-6, rtol=1e-4)
 
 
@@ -47,23 +49,21 @@ def test_the_loss_in_half_precision_stays_near_fp32(dtype):
 
 
 def test_isolated_documents_give_the_logits_that_each_has_alone():
-    network, ids = trainer_for().network, torch.from_numpy(random_batch(rows=1, seq_len=15)[0])
+    network, ids = trainer_for().model.network.module, torch.from_numpy(random_batch(rows=1, seq_len=15)[0])
     together = network(ids, documents=(torch.arange(16) >= 6)[None].long())
     torch.testing.assert_close(together, torch.cat([network(ids[:, :6]), network(ids[:, 6:])], 1), atol=1e-4, rtol=0)
 
 
 def test_greedy_generation_with_the_cache_equals_that_of_transformers():
     trainer, prompt = trainer_for(), [5, 9, 2]
-    ours = generate(
-        trainer.logits, prompt, Sampling(max_tokens=20, temperature=0), context=32, vocabulary=VOCABULARY, layers=2
-    )
+    ours = generated(trainer.model, prompt, Sampling(max_tokens=20, temperature=0), context=32)
     theirs = transformers_twin(trainer).generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)
     assert prompt + list(ours) == theirs[0].tolist()
 
 
 def test_generation_goes_on_past_the_context_and_never_picks_padding():
     sampling = Sampling(max_tokens=50, temperature=5, top_k=0)
-    tokens = list(generate(trainer_for().logits, list(range(20)), sampling, context=8, vocabulary=30, layers=2))
+    tokens = generated(trainer_for().model, list(range(20)), sampling, context=8, vocabulary=30)
     assert len(tokens) == 50
     assert max(tokens) < 30
 
@@ -90,20 +90,23 @@ def test_soft_caps_equal_their_formulas():
     AttentionInterface.register("capped", attention)
     twin.set_attn_implementation("capped")
     expected = 2 * torch.tanh(twin(rows[:, :-1]).logits / 2)
-    torch.testing.assert_close(trainer.network(rows[:, :-1]), expected, atol=2e-5, rtol=0)
+    torch.testing.assert_close(trainer.model.network.module(rows[:, :-1]), expected, atol=2e-5, rtol=0)
     (
-        F.cross_entropy(expected.flatten(0, 1), targets.flatten()) + trainer.network(rows[:, :-1], targets) / 128
+        F.cross_entropy(expected.flatten(0, 1), targets.flatten())
+        + trainer.model.network.module(rows[:, :-1], targets) / 128
     ).backward()
-    torch.testing.assert_close(trainer.network.embedding.weight.grad, twin.model.embed_tokens.weight.grad)
+    torch.testing.assert_close(trainer.model.network.module.embedding.weight.grad, twin.model.embed_tokens.weight.grad)
 
 
 def test_a_gate_of_zeros_halves_the_attention():
     gated, plain = trainer_for({"model.attention_gate": True}), trainer_for()
     with torch.no_grad():
-        for name, weight in gated.weights.items():
-            weight.copy_(plain.weights[name] * (2 if ".out." in name else 1) if name in plain.weights else 0 * weight)
+        for name, weight in gated.model.weights.items():
+            weight.copy_(
+                plain.model.weights[name] * (2 if ".out." in name else 1) if name in plain.model.weights else 0 * weight
+            )
     ids = torch.from_numpy(random_batch()[0])
-    torch.testing.assert_close(gated.network(ids), plain.network(ids))
+    torch.testing.assert_close(gated.model.logits(ids), plain.model.logits(ids))
 
 
 @pytest.mark.parametrize("length", [2, 128, 129, 300, 513])

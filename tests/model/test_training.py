@@ -1,23 +1,27 @@
 import copy
 import math
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from milepost.core.config import Schedule
+from milepost.core.config import Optimizer, Schedule
 from milepost.core.records import RunningMoments, StepState
 from milepost.model.training.guard import check_step, will_skip
 from milepost.model.training.muon import Muon, orthogonalise
+from milepost.model.training.optimizer import UPDATE_RULES
 from milepost.model.training.schedule import lr_multiplier
+from milepost.model.training.state import load_state, state_arrays
 from support.networks import in_transformers_names, random_batch, trainer_for, transformers_twin
 
 ADAMW = {"train.optimizer": {"name": "adamw", "lr": 1e-3, "eps": 1e-4}, "train.schedule.warmup_steps": 0}
+each_optimizer = pytest.mark.parametrize("name", UPDATE_RULES)
 
 
 def step(trainer, batch, number=1):
-    return trainer.step(number, 100, *batch, on_pass=lambda: None)
+    return trainer.step(number, 100, *batch)
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -48,7 +52,7 @@ def test_adamw_steps_equal_those_of_torch_on_transformers():
         optimizer.zero_grad()
         assert step(trainer, batch, number).grad_norm == pytest.approx(float(norm), rel=1e-5)
         assert norm > 1
-    ours = in_transformers_names(trainer.weights, trainer.config.model)
+    ours = in_transformers_names(trainer.model.weights, trainer.config.model)
     torch.testing.assert_close(ours, dict(twin.named_parameters()), atol=1e-6, rtol=0)
 
 
@@ -65,12 +69,13 @@ def test_muon_on_a_fused_matrix_follows_that_of_torch_on_its_parts():
     torch.manual_seed(0)
     fused = torch.zeros(40, 16)
     parts = [torch.zeros(32, 16), torch.zeros(8, 16)]
-    ours = Muon({"w": fused}, {"w": [32, 8]}, torch.float32)
+    settings, network = Optimizer(name="muon", momentum=0.95), SimpleNamespace(matrix_parts={"w": [32, 8]}.get)
+    ours = Muon({"w": fused}, settings, network, trainer_for().machine)
     theirs = torch.optim.Muon(parts, lr=0.02, momentum=0.95, weight_decay=0.5)
     for _ in range(3):
         fused.grad = torch.randn(40, 16)
         parts[0].grad, parts[1].grad = fused.grad.clone().split([32, 8])
-        ours.step(lr=0.02, momentum=0.95, weight_decay=0.5, divisor=torch.tensor(1.0), skip=torch.tensor(False))
+        ours.step(lr=0.02, weight_decay=0.5, grad_scale=torch.tensor(1.0), skip=torch.tensor(False))
         theirs.step()
     assert (fused - torch.cat(parts)).norm() < 0.03 * fused.norm()  # torch iterates in bf16
 
@@ -78,7 +83,7 @@ def test_muon_on_a_fused_matrix_follows_that_of_torch_on_its_parts():
 def test_a_batch_without_targets_changes_nothing():
     trainer, (rows, targets, documents) = trainer_for(), random_batch()
     assert step(trainer, (rows, targets * 0 - 100, documents)).skipped == "no targets"
-    torch.testing.assert_close(trainer.weights, trainer_for().weights, atol=0, rtol=0)
+    torch.testing.assert_close(trainer.model.weights, trainer_for().model.weights, atol=0, rtol=0)
 
 
 def cosine(x):
@@ -127,20 +132,20 @@ def test_the_device_and_the_host_agree_on_every_skip_even_at_the_limit():
     assert on_host.count(False) == 4
 
 
-@pytest.mark.parametrize("name", ["muon", "adamw"])
+@each_optimizer
 @pytest.mark.parametrize("fault", ["non-finite gradient", "gradient spike"])
 def test_a_skipped_step_changes_no_weight_and_no_optimizer_state(name, fault):
     trainer = trainer_for({"train.optimizer": {"name": name, "weight_decay": 0.1}, "train.spike_sigmas": 6})
     step(trainer, random_batch())
-    before = copy.deepcopy((trainer.weights, trainer.optimizer.state))
+    before = copy.deepcopy((trainer.model.weights, trainer.optimizer.state))
     trainer.step_state = trainer.step_state.replace(grad_norm=RunningMoments(count=30, mean=100, variance=1))
     factor = 1e6 if "spike" in fault else math.nan
-    trainer.weights["blocks.0.ffn.down.weight"].register_hook(lambda gradient: gradient * factor)
+    trainer.model.weights["blocks.0.ffn.down.weight"].register_hook(lambda gradient: gradient * factor)
     assert step(trainer, random_batch(seed=1), 2).skipped == fault
-    torch.testing.assert_close((trainer.weights, trainer.optimizer.state), before, atol=0, rtol=0)
+    torch.testing.assert_close((trainer.model.weights, trainer.optimizer.state), before, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["muon", "adamw"])
+@each_optimizer
 def test_the_host_reads_nothing_until_the_whole_step_is_queued(name):
     trainer, calls = trainer_for({"train.optimizer.name": name, "hardware.micro_batch_rows": 2}), []
 
@@ -157,6 +162,29 @@ def test_the_host_reads_nothing_until_the_whole_step_is_queued(name):
     assert set(order[:-1]) == {"_fused_adamw_", "_foreach_add_"}
 
 
+@each_optimizer
+def test_an_optimizer_lowers_the_loss_and_its_named_state_is_all_that_a_resume_needs(name):
+    first, resumed = (trainer_for({"train.optimizer.name": name}) for _ in range(2))
+    losses = [step(first, random_batch(), number).loss for number in range(1, 4)]
+    load_state(resumed.model.weights, state_arrays(first.model.weights))
+    resumed.optimizer.load_state(first.optimizer.state_arrays())
+    for trainer in (first, resumed):
+        losses.append(step(trainer, random_batch(), 4).loss)
+    assert losses[:4] == sorted(set(losses), reverse=True)
+    assert {key.rpartition(".")[0] for key in first.optimizer.state} == set(first.model.weights)
+    torch.testing.assert_close(resumed.model.weights, first.model.weights, atol=0, rtol=0)
+
+
+@each_optimizer
+def test_an_optimizer_divides_the_gradients_by_their_scale(name):
+    plain, scaled = (trainer_for({"train.optimizer.name": name}) for _ in range(2))
+    for trainer, scale in ((plain, 1.0), (scaled, 8.0)):
+        for weight in trainer.model.weights.values():
+            weight.grad = weight.detach().sin() * scale
+        trainer.optimizer.step(1.0, torch.tensor(scale), skip=torch.tensor(False))
+    torch.testing.assert_close(scaled.optimizer.state, plain.optimizer.state, atol=0, rtol=0)
+
+
 def test_an_fp16_overflow_halves_the_scale_without_counting_as_divergence():
     state, skipped = check_step(StepState(), trainer_for().config.train, 3.0, math.inf, scaled=True)
     assert (skipped, state.loss_scale, state.skipped_in_a_row) == ("fp16 overflow", 2**15, 0)
@@ -170,5 +198,7 @@ def test_weight_decay_reaches_only_the_chosen_weights(decay, word):
     plain, decayed = (trainer_for(ADAMW | {"train.optimizer.decay": roles}) for roles in ([], decay))
     for trainer in (plain, decayed):
         step(trainer, random_batch())
-    changed = [name for name in plain.weights if not torch.equal(plain.weights[name], decayed.weights[name])]
-    assert changed == [name for name in plain.weights if re.search(word, name)]
+    changed = [
+        name for name in plain.model.weights if not torch.equal(plain.model.weights[name], decayed.model.weights[name])
+    ]
+    assert changed == [name for name in plain.model.weights if re.search(word, name)]

@@ -13,6 +13,7 @@ from milepost.core.errors import BadInputError, DamagedError, StoreError, Unreac
 from milepost.storage.run import tensors
 from milepost.storage.store import open_store
 from milepost.storage.store.backend import TransientError
+from milepost.storage.store.store import BACKENDS
 from support.servers import S3Server, free_port
 
 needs_minio = pytest.mark.skipif(not S3Server.is_minio, reason="needs MinIO on PATH")
@@ -47,6 +48,10 @@ def assert_one_winner_in_each_race(url):
 
     with ThreadPoolExecutor(8) as pool:
         assert [sum(race) for race in zip(*pool.map(racer, range(8)), strict=True)] == [1] * 15
+
+
+def test_the_place_fixture_has_every_back_end():
+    assert set(BACKENDS) == {"file", "s3"}
 
 
 def test_a_race_to_create_has_one_winner(place):

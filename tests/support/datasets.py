@@ -18,6 +18,7 @@ from milepost.storage.run.ledger import open_run
 from milepost.storage.run.state import Plan
 from milepost.storage.store import Store
 from milepost.storage.tokenizer.loading import load_tokenizer
+from milepost.storage.tokenizer.tokenizer import Tokenizer
 from milepost.tasks.setup.target import run_of
 
 from .runs import write_config
@@ -34,7 +35,7 @@ class Prepared(NamedTuple):
 
     @property
     def tokenizer(self):
-        return self.dataset.open_tokenizer(self.data)
+        return Tokenizer.fetch(self.data, self.dataset.tokenizer)
 
     def tokens(self, stream):
         reader = BlockReader(self.data, stream)

@@ -5,6 +5,7 @@ import torch
 
 from milepost.core.config import Config
 from milepost.core.config.loading import merge, nest
+from milepost.model.network.generation import generate
 from milepost.model.training.hardware import detect
 from milepost.model.training.trainer import Trainer
 
@@ -13,16 +14,21 @@ from .runs import TINY
 VOCABULARY = 96
 
 
-def trainer_for(overrides=None):
+def trainer_for(overrides=None, source=None):
     """With random weights everywhere: zeroed outputs and unit norms would hide mistakes."""
     base = {"model.vocab_size": VOCABULARY, "model.heads": 4, "model.kv_heads": 2}
     config = Config.model_validate(merge(TINY, nest(base | (overrides or {}))))
-    trainer = Trainer(config, detect(config))
+    trainer = Trainer(config, detect(config, source=source), source=source)
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
-        for weight in trainer.weights.values():
+        for weight in trainer.model.weights.values():
             weight.copy_(torch.randn(weight.shape, generator=generator) * 0.2 + (weight.ndim == 1))
     return trainer
+
+
+def generated(model, prompt, sampling, context, vocabulary=VOCABULARY):
+    caches = model.network.new_caches
+    return list(generate(model.logits, prompt, sampling, context=context, vocabulary=vocabulary, new_caches=caches))
 
 
 def random_batch(rows=4, seq_len=32, seed=0, masked=False):
@@ -79,6 +85,6 @@ def transformers_twin(trainer):
             tie_word_embeddings=model.tie_embeddings,
         )
     )
-    missing, unexpected = twin.load_state_dict(in_transformers_names(trainer.weights, model), strict=False)
+    missing, unexpected = twin.load_state_dict(in_transformers_names(trainer.model.weights, model), strict=False)
     assert (missing, unexpected) == (["lm_head.weight"] * model.tie_embeddings, [])
     return twin

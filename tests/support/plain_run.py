@@ -74,6 +74,8 @@ class Course(NamedTuple):
     rewarmup: tuple | None = None
 
     def done_after(self, step):
+        if step < self.after:
+            return self.done * step / self.after
         return self.done + (self.total - self.done) * (step - self.after) / max(self.end - self.after, 1)
 
     def factor(self, step):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from prefect import Task
+from prefect.utilities.annotations import quote
 
 from milepost.core.records import StepRow
 from milepost.flows import pipeline
@@ -14,7 +15,7 @@ from milepost.tasks.trainer.worker import Worker
 
 
 class LocalTrainer:
-    def __init__(self, should_halt, on_row, *_):
+    def __init__(self, _config, should_halt=lambda: False, on_row=None):
         self._should_halt, self._on_row = should_halt, on_row
         self._worker = None
 
@@ -36,7 +37,7 @@ class LocalTrainer:
 
 
 def _call(task, *arguments, wait_for=None):
-    return inspect.unwrap(task.fn)(*arguments)
+    return inspect.unwrap(task.fn)(*(each.unwrap() if isinstance(each, quote) else each for each in arguments))
 
 
 def _submit(task, *arguments):
@@ -48,8 +49,8 @@ def _submit(task, *arguments):
     return SimpleNamespace(result=future.result, wait=lambda: None)
 
 
-def _launch(job):
-    (pipeline.prepare_data if job.request.purpose == "prepare" else pipeline.train)(job)
+def _launch(session):
+    (pipeline.prepare_data if session.request.purpose == "prepare" else pipeline.train)(session)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 
 from milepost import api
-from milepost.tasks.trainer import worker
+from milepost.tasks.trainer import evaluators
 from support.runs import entries_of, write_config, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -62,13 +62,13 @@ def test_a_best_step_that_a_rollback_dropped_is_not_named(cli, tmp_path):
 
 def test_a_signal_during_sampling_leaves_the_evaluation_due(tmp_path):
     config = write_config(tmp_path, {"train.steps": 4, "evaluate": {"prompts": ["a", "b"], "sample_tokens": 2}})
-    sample = worker.continuation
+    sample = evaluators.continuation
 
     def warned(*arguments):
         signal.raise_signal(signal.SIGTERM)
         return sample(*arguments)
 
-    with patch.object(worker, "continuation", warned):
+    with patch.object(evaluators, "continuation", warned):
         assert api.train(config).reason == "signal"
     assert api.train(config).reason == "complete"
     assert [sample.prompt for sample in evaluations(tmp_path / "run")[4].samples] == ["a", "b"]

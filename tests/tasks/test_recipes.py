@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -176,8 +177,11 @@ def test_changed_code_is_announced_and_on_request_refused(cli, tmp_path, monkeyp
     cli("train", config := write_config(tmp_path), "--stop-after-steps", 5)
     for module in ("milepost.model.training.hardware", "milepost.tasks.setup.trust"):
         monkeypatch.setattr(f"{module}.code_sha256", lambda: "edited")
-    assert cli("train", config, "--set", "hardware.strict_code=true").code == 2
-    assert "-> edited" in cli("train", config).err
+    refusal = cli("train", config, "--set", "hardware.strict_code=true")
+    way_on = re.search("with (--set .* 1)\\.", refusal.err)[1].split()
+    assert refusal.code == 2
+    assert "-> edited" in cli("train", config, *way_on, "--set", "chunk.steps=5").err
+    assert cli("train", config, "--set", "hardware.strict_code=true").code == 0
 
 
 def test_a_run_continues_across_precisions(quick, tmp_path):

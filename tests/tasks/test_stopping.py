@@ -10,7 +10,7 @@ from milepost.core.config import Config
 from milepost.model.training.trainer import Trainer
 from milepost.storage.run.writer import Writer
 from milepost.storage.store import Store
-from milepost.tasks.session import session as job
+from milepost.tasks.session import claim
 from milepost.tasks.session.loop import chunk_seconds
 from milepost.tasks.tracking.events import Advanced, Stepped
 from support.processes import is_gone
@@ -94,7 +94,7 @@ def virtual_time(step_seconds, upload_seconds, claim_seconds=0):
         patch.multiple("time", time=lambda: now[0], monotonic=lambda: now[0], perf_counter=lambda: now[0]),
         patch.object(Trainer, "step", taking(lambda *_: step_seconds, Trainer.step)),
         patch.object(Store, "put", taking(lambda _, path, __: upload_seconds * ("weights" in path), Store.put)),
-        patch.object(job, "claim", taking(lambda *_: claim_seconds, job.claim)),
+        patch.object(claim, "_claim", taking(lambda *_: claim_seconds, claim._claim)),
         patch.object(Writer, "commit", taking(lambda *_: commits.append(now[0]) or 0, Writer.commit)),
     ):
         yield commits

@@ -16,9 +16,9 @@ import psutil
 from prefect.settings import get_current_settings
 from prefect.workers.process import ProcessWorker
 
-from ..deployments import POOL, continuation
-from ..schedules import drop_missed_ticks
-from .client import API_ERRORS, PrefectUnavailableError, brief_client
+from .deploy.client import API_ERRORS, PrefectUnavailableError, brief_client
+from .deployments import POOL, continuation
+from .schedules import drop_missed_ticks
 
 log = logging.getLogger(__name__)
 

@@ -67,15 +67,16 @@ def _unsupported(origin: str, settings: list[str]) -> BadInputError:
     )
 
 
+def no_equivalent(keys: list[str]) -> BadInputError:
+    return BadInputError(
+        f"{', '.join(f'model.{key}' for key in keys)} has no equivalent in transformers' Llama or Qwen3.",
+        "Write the plain weights with --raw.",
+    )
+
+
 def config_json(model: Model, *, context: int, end_of_text: int | None, dtype: str) -> dict[str, Any]:
-    foreign = [
-        key for key in ("factory", "attention_softcap", "logit_softcap", "attention_gate") if getattr(model, key)
-    ]
-    if foreign:
-        raise BadInputError(
-            f"{', '.join(f'model.{key}' for key in foreign)} has no equivalent in transformers' Llama or Qwen3.",
-            "Write the plain weights with --raw.",
-        )
+    if ours_alone := [key for key in ("attention_softcap", "logit_softcap", "attention_gate") if getattr(model, key)]:
+        raise no_equivalent(ours_alone)
     family = "qwen3" if model.qk_norm else "llama"
     scaling = model.rope_scaling and {"rope_type": "llama3", **model.rope_scaling.model_dump()}
     stretched = (

@@ -1,16 +1,13 @@
 """Translates between our weights, some of which are fused, and those of transformers."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 
-import safetensors
 import torch
 from torch import Tensor
 
 from ...core.config import Model
 from ...core.errors import BadInputError
-from ..network.transformer import Transformer
-from .pickles import load_pickle
+from .transformer import Transformer
 
 _IN_A_BLOCK = {
     "attention.qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
@@ -63,18 +60,3 @@ def to_theirs(tensors: Iterable[tuple[str, Tensor]], model: Model) -> Iterator[t
     pairs = counterparts(model)
     for name, tensor in tensors:
         yield from zip(pairs[name], tensor.split([shape[0] for shape in pairs[name].values()]), strict=True)
-
-
-def read_weight_files(paths: Iterable[str]) -> dict[str, Tensor]:
-    """The files are mapped, not read, so this takes little memory."""
-    tensors: dict[str, Tensor] = {}
-    for path in paths:
-        if not path.endswith(".safetensors"):
-            tensors |= load_pickle(Path(path))
-            continue
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                tensors |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        except safetensors.SafetensorError as error:
-            raise BadInputError(f"{path} is truncated or damaged: {error}", "Download or copy it again.") from None
-    return tensors

@@ -1,10 +1,13 @@
-"""Reads a file from `torch.save` without running any code that it names."""
+"""Reads the weight files of other trainers. A file from `torch.save` is read without running any code that it names."""
 
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
+from torch import Tensor
 
 from ...core.errors import BadInputError
 
@@ -50,3 +53,18 @@ def load_pickle(path: Path) -> dict[Any, Any]:
 def _acts(name: str) -> bool:
     package = name.partition(".")[0]
     return package in sys.stdlib_module_names and package != "__main__" and not name.startswith(_STANDARD_DATA)
+
+
+def read_weight_files(paths: Iterable[str]) -> dict[str, Tensor]:
+    """The files are mapped, not read, so this takes little memory."""
+    tensors: dict[str, Tensor] = {}
+    for path in paths:
+        if not path.endswith(".safetensors"):
+            tensors |= load_pickle(Path(path))
+            continue
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                tensors |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except safetensors.SafetensorError as error:
+            raise BadInputError(f"{path} is truncated or damaged: {error}", "Download or copy it again.") from None
+    return tensors

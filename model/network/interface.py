@@ -1,0 +1,121 @@
+"""The network seam: all that training, evaluation, planning and export ask of a network."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...core.config import Config, Model
+from ...core.config.recipe import Role
+from ...core.records import Machine
+from .attention import KVCache
+
+NamedTensors = Iterable[tuple[str, Tensor]]
+
+
+class Network(nn.Module, ABC):
+    """A module with its loss. DDP and FSDP wrap this, and checkpoints hold the tensors of `module` by its own names."""
+
+    module: nn.Module
+    width: int | None = None
+    """The size of the hidden state, where it is known."""
+    is_random: bool = True
+    """A network whose training step may draw random numbers is seeded before each micro-batch."""
+
+    def __init__(self, config: Config, device: str, source: bytes | None) -> None:
+        """A subclass builds `module` here. `device` may be `meta`, and `source` is the code of `model.factory`."""
+        super().__init__()
+        self.config = config
+
+    @classmethod
+    @abstractmethod
+    def serves(cls, model: Model) -> bool:
+        """Says whether these settings ask for this kind of network."""
+
+    def forward(self, ids: Tensor, targets: Tensor | None = None, *documents: Tensor, **options: Any) -> Any:
+        """Both uses go through here, since FSDP gathers the weights only for a forward pass."""
+        return self.logits(ids, **options) if targets is None else self.loss(ids, targets, *documents)
+
+    @abstractmethod
+    def logits(self, ids: Tensor, caches: Sequence[KVCache] = ()) -> Tensor:
+        """With `caches`, only the logits of the last position are needed."""
+
+    @abstractmethod
+    def loss(self, ids: Tensor, targets: Tensor, documents: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """Returns the cross-entropy summed over the targets, and the auxiliary loss if there is one."""
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        """These modules are compiled, checkpointed and sharded one at a time."""
+        return list(getattr(self.module, "blocks", ()))
+
+    def compile_blocks(self) -> None:
+        for block in self.blocks or [self.module]:
+            block.compile(dynamic=False)
+
+    def new_caches(self, context: int) -> list[KVCache]:
+        """A network without caches reads the whole context again for each token that it generates."""
+        return []
+
+    def initial_weights(self) -> NamedTensors | None:
+        """Returns None if building the network has initialised it."""
+        return None
+
+    def set_progress(self, share: float, dropout: float = 0.0) -> None:
+        """Tells the network what share of the run is done, and the dropout rate that is scheduled."""
+
+    def head(self) -> Tensor | None:
+        """Returns the weight that makes the logits, which is the embedding where the two are tied."""
+        vocab_size, modules = self.config.model.vocab_size, list(self.module.modules())
+        linear = [it.weight for it in modules if isinstance(it, nn.Linear) and it.out_features == vocab_size]
+        tied = [it.weight for it in modules if isinstance(it, nn.Embedding) and len(it.weight) == vocab_size]
+        return next(iter([*reversed(linear), *tied]), None)
+
+    def roles(self) -> dict[str, Role]:
+        """Gives each trained weight the role by which the optimizer treats it. A tied embedding is the head."""
+        head = self.head()
+        embeddings = {id(it.weight) for it in self.module.modules() if isinstance(it, nn.Embedding)}
+
+        def role(weight: Tensor) -> Role:
+            if weight is head:
+                return "head"
+            return "embedding" if id(weight) in embeddings else "matrices" if weight.ndim > 1 else "vectors"
+
+        return {name: role(weight) for name, weight in self.module.named_parameters() if weight.requires_grad}
+
+    def param_groups(self) -> list[dict[str, Any]]:
+        """These groups of weights ask for AdamW with settings of their own."""
+        return []
+
+    def matrix_parts(self, name: str) -> list[int] | None:
+        """For a fused projection, returns the number of rows of each matrix in it."""
+        return None
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(weight.numel() for weight in self.module.parameters())
+
+    def flops_per_token(self, seq_len: int) -> int | None:
+        """Counts the forward and backward passes. None means that the cost is unknown."""
+        return None
+
+    @abstractmethod
+    def activation_bytes_per_token(self, machine: Machine) -> int:
+        """Estimates what a forward pass keeps for the backward pass."""
+
+    @abstractmethod
+    def counterparts(self) -> dict[str, dict[str, torch.Size]]:
+        """For each trained weight, gives the names and shapes that another trainer's checkpoint has for its parts."""
+
+    @abstractmethod
+    def from_foreign(self, tensors: Mapping[str, Tensor], origin: str) -> NamedTensors:
+        """Translates another trainer's weights, which come from `origin`."""
+
+    @classmethod
+    @abstractmethod
+    def to_transformers(
+        cls, model: Model, tensors: NamedTensors, *, context: int, end_of_text: int | None, dtype: str
+    ) -> tuple[dict[str, Any], Iterator[tuple[str, Tensor]]]:
+        """Returns a `config.json` and the weights for transformers, or refuses. It runs no code of a user's."""

@@ -1,0 +1,61 @@
+"""Opens a checkpoint by its name, for whoever reads a run without holding it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..store import Store, StoredFile, digest_of, open_store
+from . import layout
+from .checkpoints import Manifest, reading
+from .ledger import Head, open_run
+from .references import Reference
+from .state import Checkpoint, RunState
+
+if TYPE_CHECKING:
+    from ..tokenizer.tokenizer import Tokenizer
+    from .tensors import Array
+
+
+class OpenedCheckpoint(NamedTuple):
+    reference: Reference
+    store: Store
+    head: Head
+    run: RunState
+    """The run as it is now. The manifest says how it was at this checkpoint."""
+    checkpoint: Checkpoint
+    manifest: Manifest
+
+    @property
+    def data(self) -> Store:
+        return layout.data_store(self.store, self.manifest.config)
+
+    @property
+    def weight_files(self) -> tuple[StoredFile, ...]:
+        """These hold the average, if the reference names that."""
+        return self.reference.weights_in(self.manifest)
+
+    @property
+    def weights_identity(self) -> str:
+        return digest_of([file.sha256 for file in self.weight_files])
+
+    def weights(self, on_file: Callable[[], None] = lambda: None) -> Iterator[tuple[str, "Array"]]:
+        from .tensors import fetch_tensors  # `milepost status` would wait for NumPy.
+
+        return fetch_tensors(self.store, self.weight_files, on_file)
+
+    def tokenizer(self) -> "Tokenizer | None":
+        from ..tokenizer.tokenizer import Tokenizer
+
+        return Tokenizer.fetch(self.data, self.manifest.plan.tokenizer)
+
+    def network_source(self) -> bytes | None:
+        return self.store.fetch(file) if (file := self.manifest.plan.network_source) else None
+
+
+@contextmanager
+def open_checkpoint(name: str, store_of: Callable[[str], Store] = open_store) -> Iterator[OpenedCheckpoint]:
+    """`name` is as in `RUN@best`. Damage that is found inside the block is reported as this checkpoint's."""
+    reference = Reference.parse(name)
+    head, run = open_run(store := store_of(reference.run))
+    with reading(store, checkpoint := reference.choose(store, head)) as manifest:
+        yield OpenedCheckpoint(reference, store, head, run, checkpoint, manifest)

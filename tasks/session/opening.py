@@ -1,0 +1,64 @@
+"""Turns a request into a session: it is checked first, and the run is claimed only if it passes."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from ...core.errors import (
+    BusyError,
+    FencedError,
+)
+from ...storage.run.state import RunState
+from ..setup.checks import Setup, check
+from ..setup.request import Request
+from ..setup.target import open_target
+from ..tracking.events import Started, Subscriber
+from .claim import holding, require_free
+from .session import Session
+from .stop import Stop
+
+log = logging.getLogger(__name__)
+
+
+class NotResumableError(BusyError):
+    """A scheduled start found the run paused, or failed for a reason that a retry will not cure."""
+
+
+@contextmanager
+def open_session(request: Request, subscribers: Sequence[Subscriber] = ()) -> Iterator[Session]:
+    """Checks the request, claims the run, and releases it at the end."""
+    with (stop := Stop(request)).listening(), ExitStack() as stack:
+        session, announce = None, subscribers
+        while not session:
+            target = open_target(request.target, request.overrides, request.defaults)
+            for subscriber in announce:
+                subscriber(Started(target.config))
+            state, announce = target.head.state or RunState(config=target.config), ()
+            if request.purpose == "continue":
+                _require_resumable(target.store.url, state)
+            setup = check(target, request, stop.raise_if_stopped)
+            if request.amend and state.checkpoints and not setup.changes:
+                log.info("There is nothing to amend: the run has these settings already.")
+            if not request.take_over:
+                require_free(target.store, target.head, stop.raise_if_stopped)
+            with suppress(FencedError):  # A claim that is lost is decided again from the new head.
+                hold = holding(target.store, target.head, setup.config, _claimed(state, request, setup))
+                session = Session(request, stop, setup, stack.enter_context(hold))
+        session.subscribe(*subscribers)
+        with session.running():
+            yield session
+
+
+def _claimed(state: RunState, request: Request, setup: Setup) -> RunState:
+    if not state.checkpoints:
+        state = state.replace(origins=setup.origins)
+    if not state.plan:
+        state = state.replace(config=setup.config)  # Preparation can then go on from the run's URL.
+    if request.purpose != "prepare":
+        state = state.replace(phase="stopped", error=None, faults=state.faults if state.claim else 0)
+    return state
+
+
+def _require_resumable(url: str, state: RunState) -> None:
+    if state.phase == "paused" or (state.phase == "failed" and not state.error_may_pass):
+        raise NotResumableError(f"{url} is {state.phase}.", f"Only an explicit start resumes it: milepost train {url}")
