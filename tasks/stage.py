@@ -27,6 +27,12 @@ class _Stage(Task[Parameters, Result]):
         return super().__call__(*(quote(arg) if isinstance(arg, Setup) else arg for arg in args), **kwargs)
 
 
+def _note_task_run(context: TaskRunContext) -> None:
+    # A cluster is sent a task's own code with all that it names, and a context variable cannot be pickled.
+    if (recent := recent_task_runs.get()) is not None:
+        recent.append(str(context.task_run.id))
+
+
 def stage(name: str, run_name: str | None = None) -> Callable[[Callable[Parameters, Result]], Task[Parameters, Result]]:
     """A result with `reused` set ends in the state Reused, so that the UI shows what was not done again.
 
@@ -36,8 +42,8 @@ def stage(name: str, run_name: str | None = None) -> Callable[[Callable[Paramete
     def decorate(function: Callable[Parameters, Result]) -> Task[Parameters, Result]:
         @functools.wraps(function)
         def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
-            if (context := TaskRunContext.get()) and (recent := recent_task_runs.get()) is not None:
-                recent.append(str(context.task_run.id))
+            if context := TaskRunContext.get():
+                _note_task_run(context)
             result = function(*args, **kwargs)
             if context:
                 context.task_run.name = getattr(result, "run_name", context.task_run.name)

@@ -20,6 +20,7 @@ def run(*command, cwd=None):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installed_milepost_runs_the_demo_among_modules_of_the_same_names(prefect, tmp_path, source):
     clone, environment, home = tmp_path / "clone", tmp_path / "environment", tmp_path / "home"
     for layer in LAYERS:

@@ -124,6 +124,7 @@ def test_the_guard_names_a_removed_setting_and_a_removed_choice():
     ]
 
 
+@pytest.mark.slow
 def test_the_guard_names_a_json_field_that_is_no_longer_printed(monkeypatch, tmp_path):
     show_json = training.show_json
 

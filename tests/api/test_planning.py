@@ -33,6 +33,7 @@ def probe_here():
         yield
 
 
+@pytest.mark.slow
 def test_plan_agrees_with_the_run_that_follows_and_creates_none(cli, tmp_path):
     config = write_config(tmp_path, {"train.steps": None, "train.epochs": 0.1}, run="runs/first")
     before = sorted(tmp_path.rglob("*"))
@@ -112,6 +113,7 @@ def test_the_store_check_tells_a_store_that_ignores_create_if_absent_and_leaves_
     assert (files_of(bucket), list(tmp_path.iterdir())) == ({}, [])
 
 
+@pytest.mark.slow
 def test_a_step_that_cannot_fit_is_reported(tmp_path):
     config = open_target(str(write_config(tmp_path, {"hardware.micro_batch_rows": 2})), {}).config
     with pytest.raises(OutOfMemoryError, match="2 row"):

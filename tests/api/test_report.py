@@ -60,6 +60,7 @@ def test_a_reduced_curve_keeps_means_and_extremes_and_passes_over_gaps():
     assert (curve.mean.tolist(), curve.low.tolist(), curve.high.tolist()) == ([4, 5], [1, 4], [9, 8])
 
 
+@pytest.mark.slow
 def test_the_page_in_a_browser(runs, cli, tmp_path):
     if not (chromium := shutil.which("chromium")):
         pytest.skip("chromium is not on PATH")
@@ -98,6 +99,7 @@ def test_the_page_in_a_browser(runs, cli, tmp_path):
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
 
+@pytest.mark.slow
 def test_three_million_steps_stay_under_5_mb_and_a_spike_of_one_step_shows(runs, tmp_path):
     shutil.copytree(runs[0], tmp_path / "long")
     store = open_store(str(tmp_path / "long"))

@@ -65,7 +65,7 @@ def checkpoint_at(step, id="", parent=None, manifest=None, metrics=None, loss=No
         manifest=manifest or nothing,
         metrics=metrics or nothing,
         evaluation_due=due,
-        evaluation=loss and Evaluation.from_sums(loss, 1, 1),
+        evaluation=loss and Evaluation(loss=loss, perplexity=1, bits_per_byte=None, tokens=1),
     )
 
 

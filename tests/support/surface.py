@@ -151,7 +151,7 @@ def python_names():
                     "caught_as": [_exported(base) for base in value.__mro__[1:] if _exported(base)],
                     "attributes": sorted(vars(value("cause", "remedy"))),
                 }
-            elif callable(value):
+            elif callable(value) and not typing.get_origin(value):  # A type alias is callable too.
                 surface |= _function(name, value)
             else:
                 surface[name] = {}

@@ -65,6 +65,7 @@ def halfway(tmp_path, cli):
 
 @pytest.mark.parametrize("validation", [0.05, 0, "w.jsonl"])
 @pytest.mark.parametrize("train", ["a.jsonl", mixture(a=2, b=1)], ids=["one", "mixture"])
+@pytest.mark.slow
 def test_another_validation_file_leaves_the_batches_as_they_were(halfway, train, validation):
     run = halfway({"data.train": train, "data.validation": validation})
     assert "The batches stay the same" in run.amend({"data.validation": "v.jsonl"})
@@ -105,6 +106,7 @@ def test_a_source_keeps_its_place_while_it_is_moved_removed_and_added_again(half
 
 
 @pytest.mark.parametrize("train", ["folder", ["folder", "c.jsonl"]], ids=["in a folder", "pooled"])
+@pytest.mark.slow
 def test_added_files_join_the_rows_that_are_left_of_the_epoch(halfway, tmp_path, train):
     write_source(tmp_path / "here/folder", "a", 60)
     run = halfway({"data.train": "folder", "train.epochs": 2})

@@ -23,6 +23,7 @@ def largest_rise(rates):
 
 @pytest.mark.parametrize("schedule", ["wsd", "cosine"])
 @pytest.mark.parametrize("at", [30, 150])
+@pytest.mark.slow
 def test_a_larger_batch_gives_each_share_of_the_tokens_the_rate_that_it_had(cli, tmp_path, schedule, at):
     settings = {"train.tokens": 38_400, "train.schedule.name": schedule, "model.layers": 1}
     api.train(config := write_config(tmp_path, settings), stop_after_steps=at)

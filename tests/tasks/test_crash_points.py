@@ -5,6 +5,8 @@ import threading
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
+import pytest
+
 from milepost import api
 from milepost.storage.store import open_store
 from milepost.storage.store.folder import Folder
@@ -54,6 +56,7 @@ def noting_contents(root):
         yield contents
 
 
+@pytest.mark.slow
 def test_a_crash_around_any_store_operation_changes_nothing_in_the_end(quick, tmp_path, place):
     config, watched = write_config(tmp_path, SETTINGS), tmp_path / "watched"
     with noting_contents(watched) as contents:

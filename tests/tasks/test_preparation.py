@@ -41,6 +41,7 @@ def test_a_local_tokenizer_gives_its_own_ids(tmp_path, name):
     assert sorted(prepare(tmp_path, tokenizer=name).documents()) == expected
 
 
+@pytest.mark.slow
 def test_a_hub_tokenizer_gives_the_ids_of_transformers(tmp_path):
     _, reference = hub_tokenizer(name := "HuggingFaceTB/SmolLM2-135M")
     expected = sorted([*reference.encode(text), reference.eos_token_id] for text in DOCUMENTS)

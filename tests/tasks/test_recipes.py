@@ -199,6 +199,7 @@ def test_without_a_compiler_the_network_runs_uncompiled(cli, tmp_path, monkeypat
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+@pytest.mark.slow
 def test_a_run_continues_across_compile_on_and_off_and_resumes_bitwise_under_it(quick, tmp_path):
     for name, cuts in (("whole", [20]), ("cut", [7, 13])):
         api.train(config := write_config(tmp_path / name), stop_after_steps=10)

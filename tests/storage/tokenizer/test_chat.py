@@ -51,6 +51,7 @@ def test_ids_and_mask_are_those_of_transformers(tmp_path):
     assert encoded(ours) == (expected["input_ids"], expected["assistant_masks"])
 
 
+@pytest.mark.slow
 def test_a_hub_template_renders_as_in_transformers_with_loss_on_the_answers():
     ours, theirs = hub_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
     assert encoded(ours)[0] == [*theirs.apply_chat_template(MESSAGES)["input_ids"], theirs.eos_token_id]

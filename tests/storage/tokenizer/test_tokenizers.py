@@ -46,6 +46,7 @@ def test_bytes_are_utf8_and_decode_to_the_text(text):
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "google-t5/t5-small"])
+@pytest.mark.slow
 def test_a_hub_tokenizer_gives_the_ids_of_transformers(name):
     ours, theirs = hub_tokenizer(name)
     for text in [*TEXTS, BOOK]:

@@ -60,10 +60,10 @@ def test_one_run_moves_between_process_counts_and_wrappers(real_trainer, tmp_pat
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_killing_one_of_three_ranks_costs_a_chunk_and_resumes_bitwise(real_trainer, tmp_path, monkeypatch, parallel):
     # Under DDP with a user's network, and wide enough for several buckets; under FSDP with a rank that gets no row.
-    team = {"hardware.processes": 3, "hardware.parallel": parallel, "train.steps": 8}
+    ranks = {"hardware.processes": 3, "hardware.parallel": parallel, "train.steps": 8}
     routed = {"model.factory": "net.py:build", "model.options": {"width": 192, "layers": 1, "heads": 2, "experts": 3}}
     shutil.copy(Path(__file__).parents[2] / "examples/routed_ffn.py", tmp_path / "net.py")
-    config = masked_config(tmp_path, team | (routed if parallel == "ddp" else {"train.batch_tokens": 64}))
+    config = masked_config(tmp_path, ranks | (routed if parallel == "ddp" else {"train.batch_tokens": 64}))
     api.train(config, {"run": str(tmp_path / "unbroken")})
 
     Fault(tmp_path, "crash", step=6, times=1, rank="2").install(monkeypatch)
