@@ -38,7 +38,7 @@ def pytest_collection_modifyitems(config, items):
     """A test is slow if it is marked so, or needs a server or a child process. One that is named always runs."""
     if config.option.all or config.option.keyword or config.args_source != config.ArgsSource.TESTPATHS:
         return
-    heavy = {"prefect_url", "s3_server", "real_trainer"}
+    heavy = {"prefect_url", "from_clone", "s3_server", "real_trainer"}
     slow = {item for item in items if item.get_closest_marker("slow") or heavy.intersection(item.fixturenames)}
     config.hook.pytest_deselected(items=list(slow))
     items[:] = [item for item in items if item not in slow]
