@@ -16,11 +16,12 @@ from typing import Any
 
 from ..core.config.contract import with_batch
 from ..core.errors import BadInputError, MilepostError
-from ..core.records import Record
+from ..core.records import Machine, Record
 from ..storage.run import layout
 from ..storage.store import Store, open_store
 from ..tasks.setup.target import open_target
 from ..tasks.setup.trust import require_trust
+from ..tasks.trainer.ranks import gpu_count
 from .inspection import metrics, status
 from .training import Path
 
@@ -37,6 +38,8 @@ class Drill(Record):
     """Each number counts the steps that had to be trained again after one kill."""
     weights_sha256: str | None
     unbroken_weights_sha256: str | None
+    machine: Machine | None = None
+    """Both runs trained on this. On a GPU they use deterministic kernels, whatever the config says."""
 
 
 def drill(
@@ -65,6 +68,9 @@ def drill(
         settings["train"] |= {"steps": steps, "tokens": None, "epochs": None, "words": None}
         settings["train"]["schedule"] |= {"anneal": None, "warmup_steps": chunk_steps, "warmup_ratio": None}
         settings["evaluate"] = {"tokens": settings["train"]["batch_tokens"]}
+        if gpu_count(hardware := opened.config.hardware):
+            # Only these kernels repeat exactly, and a real run compiles where one this short would not.
+            settings["hardware"] |= {"deterministic": True, "compile": hardware.compile is not False}
         settings["keep"], settings["log"] = {}, {"every_seconds": 0, "format": "json"}
         prepared = opened.head.state and opened.head.state.plan
         own_data = layout.data_store(opened.store, opened.config).url
@@ -134,6 +140,7 @@ def _compare(killed: str, unbroken: str, steps: int, chunk_steps: int, lost: lis
         steps_lost=lost,
         weights_sha256=weights,
         unbroken_weights_sha256=unbroken_weights,
+        machine=status(killed).machine,
     )
 
 

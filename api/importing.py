@@ -31,7 +31,7 @@ def import_checkpoint(
     from ..model.interop.adoption import adopt
     from ..model.interop.foreign import read_foreign
     from ..model.training.hardware import detect
-    from ..model.training.state import state_arrays
+    from ..model.training.state import gathered, state_arrays
     from ..model.training.trainer import Trainer
     from ..storage.dataset.manifest import read_manifest
     from ..tasks.session.claim import commit_initial_checkpoint
@@ -53,7 +53,7 @@ def import_checkpoint(
     trainer = Trainer(here, detect(here, source=setup.network_source), source=setup.network_source)
     defaults["train"]["optimizer"] = theirs = adopt(trainer, foreign)
     try:
-        for _ in state_arrays(trainer.model.weights | trainer.optimizer.state):
+        for _ in state_arrays(gathered(trainer.model.weights | trainer.optimizer.state)):
             pass
     except DivergedError as error:
         raise BadInputError(f"In {path}, {error.cause}", "Import an earlier checkpoint.") from None

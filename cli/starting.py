@@ -8,6 +8,8 @@ from cyclopts import Parameter
 from .. import api
 from ..core.config.loading import parse_overrides
 from ..core.units import format_bytes, format_count, format_duration
+from ..tasks.tracking.progress import describe_machine
+from ..tasks.trainer.ranks import is_follower
 from .options import Json, Set, Target, TrustCode
 from .output import say, show_fields, show_json
 
@@ -46,11 +48,15 @@ def init(
 
 def plan(target: Target, /, *, settings: Set = None, trust_code: TrustCode = False, as_json: Json = False) -> None:
     """Measure the memory and time that a run will take, without starting it."""
+    if is_follower():
+        from ..tasks.trainer.process import follow
+
+        return follow()
     found = api.plan(target, parse_overrides(settings or ()), trust_code=trust_code)
     if as_json:
         show_json(found)
         return
-    machine, store, about = found.machine, found.store, "about " * found.dataset_is_estimated
+    store, about = found.store, "about " * found.dataset_is_estimated
     facts = [
         "writable" if store.writable else "NOT writable",
         store.exclusive and "safe from two writers",
@@ -65,7 +71,7 @@ def plan(target: Target, /, *, settings: Set = None, trust_code: TrustCode = Fal
             "steps": f"{found.steps:,}" + (f", of which {found.step:,} are done" if found.step else ""),
             "tokens": f"{format_count(found.tokens)}, {found.tokens / found.parameters:.3g} for each parameter",
             "epochs": f"{about}{found.epochs:,.2f}",
-            "machine": f"{machine.device_name}, {machine.precision}, {machine.micro_batch_rows} rows a micro-batch",
+            "machine": describe_machine(found.machine),
             "peak memory": format_bytes(found.peak_memory_bytes),
             "time": f"about {format_duration(found.seconds)} at {format_count(found.tokens_per_second)} tokens/s",
             "checkpoint": format_bytes(found.checkpoint_bytes),

@@ -2,8 +2,13 @@
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_DEFAULT_MMAP_MAX = 65536
+
+_keeping = False
 
 
 def _glibc() -> ctypes.CDLL | None:
@@ -12,9 +17,25 @@ def _glibc() -> ctypes.CDLL | None:
 
 def keep_freed_memory() -> None:
     """By default glibc hands each large tensor back to the kernel, and the next step faults it in again."""
+    global _keeping
     if glibc := _glibc():
+        _keeping = True
         glibc.mallopt(_M_MMAP_MAX, 0)
         glibc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+@contextmanager
+def returning_freed_memory() -> Iterator[None]:
+    """Suspends `keep_freed_memory`. The buffers of a download would stay in their threads' heaps, unused for good."""
+    if glibc := _keeping and _glibc():
+        glibc.mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
+        glibc.mallopt(_M_MMAP_THRESHOLD, 1 << 17)
+    try:
+        yield
+    finally:
+        if glibc:
+            release_freed_memory()
+            keep_freed_memory()
 
 
 def release_freed_memory() -> None:

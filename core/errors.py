@@ -1,10 +1,16 @@
 """Expected failures. Each names its cause and a remedy, and carries the command line's exit code."""
 
+import traceback
+
 RUN_AGAIN = 75  # EX_TEMPFAIL, which batch systems and supervisors read as "retry"
 
 
 class MilepostError(Exception):
     exit_code = 1
+    may_pass = False
+    """Such a failure may be gone at a later try, or on another machine, so a schedule tries again."""
+    on_every_rank = False
+    """Every rank meets such an error at the same point, so the ranks stay in step."""
 
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(cause, remedy)
@@ -34,6 +40,8 @@ class FencedError(BusyError):
 class StoreError(MilepostError):
     """The store refused a request, or is full."""
 
+    may_pass = True
+
 
 class UnreachableError(StoreError):
     """The store did not answer. This says nothing about what it holds."""
@@ -46,9 +54,25 @@ class DamagedError(MilepostError):
 class DamagedCheckpointError(DamagedError):
     """The damaged file belongs to a checkpoint, so an earlier one may serve."""
 
+    on_every_rank = True
+
 
 class DivergedError(MilepostError):
     """Training produces numbers that are not finite, or spikes, and does not recover."""
+
+    on_every_rank = True
+
+
+class DeviceError(MilepostError):
+    """The machine has an accelerator that does not start."""
+
+    may_pass = True
+
+
+class DoesNotFitError(MilepostError):
+    """No choice that `auto` may make lets a step fit the device."""
+
+    on_every_rank = True
 
 
 class TrainerError(MilepostError):
@@ -63,10 +87,31 @@ class OutOfMemoryError(TrainerError):
     """The trainer ran out of memory."""
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    """torch has no one class for it that covers the CPU and every device."""
+class CompileError(TrainerError):
+    """torch.compile failed."""
+
+
+def trainer_error(error: Exception) -> MilepostError:
+    """Gives any exception in the trainer a kind and a remedy."""
+    if isinstance(error, MilepostError):
+        return error
+    # torch has no one class for this that covers the CPU and every device.
     signs = ("out of memory", "can't allocate memory", "RESOURCE_EXHAUSTED")
-    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+    if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
+        return OutOfMemoryError(
+            f"The trainer ran out of memory: {str(error).partition('. ')[0]}",
+            "Lower hardware.micro_batch_rows or train.seq_len, or use a machine with more memory.",
+        )
+    if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+        lines = str(error).splitlines() or [type(error).__name__]
+        return CompileError(
+            f"Compiling failed: {next((line for line in lines if 'error: ' in line), lines[0]).strip()[:300]}.",
+            "Install a C++ compiler and Python's headers (python3-dev), or set hardware.compile to false.",
+        )
+    return TrainerError(
+        f"The trainer failed:\n{''.join(traceback.format_exception(error, limit=-8)).rstrip()}",
+        "Run again to continue from the latest commit.",
+    )
 
 
 def missing_extra(extra: str, purpose: str) -> BadInputError:

@@ -109,6 +109,8 @@ class Machine(Record):
     seq_len: int
     """The length that `micro_batch_rows` was fitted to."""
     compile: bool
+    activation_checkpointing: bool | None = None
+    """Format 1 did not record this."""
     deterministic: bool = False
     torch_version: str
     milepost_version: str

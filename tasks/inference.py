@@ -1,13 +1,15 @@
 """Evaluates and samples a stored checkpoint in this process, without claiming its run."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..core.config import Data, Evaluate, Hardware
 from ..core.config.loading import validate_part
-from ..core.errors import BadInputError
+from ..core.errors import BadInputError, DeviceError
 from ..core.records import Evaluation, Sampling
-from ..model.training.hardware import choose_device, detect
+from ..model.training.devices import start_device
+from ..model.training.hardware import detect
 from ..model.training.language_model import LanguageModel
 from ..model.training.schedule import progress_after
 from ..model.training.state import load_state
@@ -25,6 +27,8 @@ from .setup.target import anchored, run_of
 from .setup.trust import require_trust
 from .trainer.evaluators import Subject, continuation, run_evaluators, validation_loss, validation_sources
 
+log = logging.getLogger(__name__)
+
 
 class LoadedCheckpoint(NamedTuple):
     opened: OpenedCheckpoint
@@ -36,14 +40,21 @@ class LoadedCheckpoint(NamedTuple):
 def load_checkpoint(name: str, hardware: Mapping[str, Any] | None = None, trust_code: bool = False) -> LoadedCheckpoint:
     """`hardware` describes this machine, so the run's own settings for it play no part."""
     here = validate_part(Hardware, {"compile": False, **(hardware or {})}, "hardware")
-    if here.precision == "auto" and choose_device(here) == "cpu":
+    try:
+        device = start_device(here)
+    except DeviceError as error:
+        if here.device != "auto":
+            raise
+        log.warning("%s Using the CPU.", error.cause)  # No rented hours are at stake here.
+        here = here.model_copy(update={"device": (device := "cpu")})
+    if here.precision == "auto" and device == "cpu":
         here = here.model_copy(update={"precision": "fp32"})  # A score is then the same on every CPU.
     with open_checkpoint(name, run_of) as opened:
         manifest, plan = opened.manifest, opened.manifest.plan
         if source := opened.network_source():
             require_trust(opened.store.url, trust_code)
         config = manifest.config.model_copy(update={"hardware": here})
-        model = LanguageModel(config, detect(config, manifest.machine, source=source), source=source)
+        model = LanguageModel(config, detect(config, manifest.machine, source=source, trains=False), source=source)
         load_state(model.weights, opened.weights())
     model.network.set_progress(progress_after(manifest.step, plan.total_steps, plan.timeline))
     return LoadedCheckpoint(opened, model, opened.tokenizer(), segment_of(plan.segments, manifest.step).seq_len)

@@ -1,23 +1,28 @@
 """What a run will take, found out before it is started."""
 
+import logging
 import os
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from ...core.config import Config
-from ...core.errors import KilledError, OutOfMemoryError
+from ...core.errors import CompileError, KilledError, MilepostError, OutOfMemoryError
+from ...core.fallbacks import fallback_for
 from ...core.records import Machine, Record
 from ...core.units import counted, format_bytes
 from ...storage.run import layout
 from ...storage.run.state import RunState
 from ...tasks.setup.request import Request
 from ...tasks.setup.target import open_target
+from ...tasks.trainer.ranks import launched_by_torchrun
 from ..training import Path
 from .store_check import StoreCheck, check_store
 
 if TYPE_CHECKING:
     from ...tasks.trainer.protocol import Measurement
+
+log = logging.getLogger(__name__)
 
 _MANY_EPOCHS = 4
 
@@ -36,6 +41,9 @@ class RunPlan(Record):
     """From a sample, until the data is prepared. `epochs` then is too, or `steps` where epochs were asked for."""
     machine: Machine
     peak_memory_bytes: int
+    """This is measured, on the fullest rank."""
+    estimated_memory_bytes: int | None = None
+    """On a GPU, `auto` chose by this estimate of the peak."""
     tokens_per_second: float
     seconds: float
     """The steps that are left take this long on this machine. Saving and evaluation come on top."""
@@ -71,7 +79,7 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
     source = setup.network_source
     if source is None and state.plan and state.plan.network_source:
         source = opened.store.fetch(state.plan.network_source)
-    measured = measure(config, state.machine, steps, source)
+    measured = measure(config, state.fallback or state.machine, steps, source)
     last, changes = segment_of(segments, steps), "; ".join(map(str, setup.changes))
     found = RunPlan(
         run=opened.store.url,
@@ -84,6 +92,7 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
         dataset_is_estimated=data.manifest is None,
         machine=measured.machine,
         peak_memory_bytes=measured.peak_memory_bytes,
+        estimated_memory_bytes=measured.estimated_memory_bytes,
         tokens_per_second=config.train.step_tokens / measured.step_seconds,
         seconds=max(0, steps - state.step) * measured.step_seconds,
         checkpoint_bytes=measured.checkpoint_bytes,
@@ -94,21 +103,25 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
 
 
 def measure(config: Config, previous: Machine | None, total_steps: int, source: bytes | None) -> "Measurement":
-    """Asks a trainer of one rank. As in training, an `auto` micro-batch is halved until it fits."""
+    """Asks the ranks that would train. As in training, `auto` falls back until a step works."""
     from ...tasks.trainer import client, protocol
 
-    alone = config.model_copy(update={"hardware": config.hardware.model_copy(update={"processes": 1})})
-    with closing(client.TrainerClient(alone)) as trainer:
-        machine = trainer.ask(protocol.Fit(alone, previous, total_steps, source))
+    with closing(client.TrainerClient(config)) as trainer:
         while True:
-            with suppress(OutOfMemoryError, KilledError):
-                return trainer.ask(protocol.Probe(alone, machine, source))
-            if (rows := machine.micro_batch_rows) == 1 or config.hardware.micro_batch_rows != "auto":
-                raise OutOfMemoryError(
-                    f"A step does not fit in this machine's memory, with micro-batches of {counted(rows, 'row')}.",
+            machine = trainer.ask(protocol.Fit(config, previous, total_steps, source))
+            try:
+                return trainer.ask(protocol.Probe(config, machine, source))
+            except (OutOfMemoryError, KilledError):
+                failure: MilepostError = OutOfMemoryError(
+                    "A step does not fit in this machine's memory, "
+                    f"with micro-batches of {counted(machine.micro_batch_rows, 'row')}.",
                     "Lower hardware.micro_batch_rows or train.seq_len, or choose a smaller model.",
                 )
-            machine = machine.replace(micro_batch_rows=rows // 2)
+            except CompileError as error:
+                log.warning("%s", (failure := error).cause)
+            if launched_by_torchrun() or not (fallback := fallback_for(failure, machine, config.hardware)):
+                raise failure
+            previous = fallback.machine
 
 
 def _warnings(found: RunPlan, config: Config, stored: int) -> list[str]:

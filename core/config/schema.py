@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, model_validator
 
 from ..presets import SIZES, scale_for
 from .data import Data, TokenizerChoice
@@ -25,26 +25,31 @@ class Chunk(Section):
 
 
 def _switch_or_auto(value: Any) -> Any:
-    if value != "auto" and not isinstance(value, bool):
-        raise ValueError(f"expected true, false or `auto`, not {value!r}")
-    return value
+    """Takes `yes`, `off` and 1 as every plain switch does."""
+    try:
+        return value if value == "auto" else TypeAdapter(bool).validate_python(value)
+    except ValueError:
+        raise ValueError(f"expected true, false or `auto`, not {value!r}") from None
+
+
+SwitchOrAuto = Annotated[bool | Literal["auto"], PlainValidator(_switch_or_auto)]
 
 
 class Hardware(Section):
     device: Literal["auto", "cpu", "cuda", "mps", "xla"] = "auto"
     """The run trains on this kind of device. `cuda` covers ROCm, and `xla` is a TPU."""
     processes: CountOrAuto = "auto"
-    """This machine runs this many ranks. The default is one for each GPU."""
+    """This machine runs this many ranks. The default is one for each GPU, which is also the most."""
     parallel: Literal["auto", "ddp", "fsdp"] = "auto"
-    """Several ranks share the work this way. The default is `ddp` while the model's state fits one device."""
+    """Several ranks share the work this way. The default is whichever fits and is quicker, usually `ddp`."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The forward and backward passes use this precision. Weights and optimizer state are always fp32."""
     micro_batch_rows: CountOrAuto = "auto"
     """A forward pass takes this many rows. Gradients accumulate up to `train.batch_tokens`."""
-    compile: Annotated[bool | Literal["auto"], PlainValidator(_switch_or_auto)] = "auto"
+    compile: SwitchOrAuto = "auto"
     """True runs the blocks through `torch.compile`. The default does so where the run is long enough to repay it."""
-    activation_checkpointing: bool = False
-    """This saves memory by running each block's forward pass twice."""
+    activation_checkpointing: SwitchOrAuto = "auto"
+    """This saves memory by running each block's forward pass twice. The default does so where that is needed."""
     deterministic: bool = False
     """Use only kernels that repeat exactly. A GPU needs this for a bitwise resume, and it costs speed."""
     max_memory_gb: Positive | None = None

@@ -1,16 +1,21 @@
 """Grouped-query attention with rotary positions."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from ...core.config import Model
 
 # Stripes keep their probabilities for the backward pass, which takes memory that grows with the square of the length.
 _STRIPE, _LONGEST_IN_STRIPES = 128, 512
+
+AttentionMask = Tensor | BlockMask | None
 
 
 class RMSNorm(nn.Module):
@@ -20,7 +25,8 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.to(self.weight.dtype), self.weight.shape, self.weight, self.eps)
+        dtype = torch.promote_types(self.weight.dtype, torch.float32)  # FSDP may send the weight in half precision.
+        return F.rms_norm(x.to(dtype), self.weight.shape, self.weight.to(dtype), self.eps)
 
 
 class RotaryEmbedding(NamedTuple):
@@ -61,6 +67,25 @@ class KVCache:
         return self._stored[0, :, :, : self.length], self._stored[1, :, :, : self.length]
 
 
+def document_mask(documents: Tensor, flex: bool) -> AttentionMask:
+    """Lets each position see those up to itself in its own document. With `flex`, whole blocks are passed over."""
+    if not flex:
+        return (documents[:, None, :, None] == documents[:, None, None]).tril()
+
+    def sees(row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (documents[row, query] == documents[row, key]) & (key <= query)
+
+    rows, length = documents.shape
+    create = _compiled_create_block_mask() if documents.is_cuda else create_block_mask
+    return create(sees, rows, None, length, length, documents.device)
+
+
+@functools.cache
+def _compiled_create_block_mask() -> Callable[..., BlockMask]:
+    """Uncompiled, it would make the dense mask on the way."""
+    return torch.compile(create_block_mask, dynamic=False)
+
+
 class Attention(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -74,7 +99,7 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(width, model.norm_eps) if model.qk_norm else nn.Identity()
 
     def forward(
-        self, x: Tensor, rotary: RotaryEmbedding, attention_mask: Tensor | None, cache: KVCache | None
+        self, x: Tensor, rotary: RotaryEmbedding, attention_mask: AttentionMask, cache: KVCache | None
     ) -> Tensor:
         """`attention_mask` says which keys each query sees. None means all those up to itself."""
         q, k, v = self.qkv(x).unflatten(-1, (sum(self.head_counts), -1)).split(self.head_counts, dim=2)
@@ -87,7 +112,10 @@ class Attention(nn.Module):
         return output
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, softcap: float | None) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, attention_mask: AttentionMask, softcap: float | None) -> Tensor:
+    if isinstance(attention_mask, BlockMask):
+        capped = (lambda score, _row, _head, _query, _key: softcap * torch.tanh(score / softcap)) if softcap else None
+        return flex_attention(q, k, v, capped, attention_mask, enable_gqa=True)
     causal = attention_mask is None and q.shape[2] > 1
     if causal and not softcap and q.is_cpu and q.shape[2] <= _LONGEST_IN_STRIPES:
         return _attend_in_stripes(q, k, v)

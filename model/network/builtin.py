@@ -12,11 +12,13 @@ from . import hf_weights
 from .attention import KVCache
 from .hf_config import config_json
 from .interface import NamedTensors, Network
+from .loss import piece_tokens
 from .transformer import Transformer
 
 
 class BuiltInNetwork(Network):
     module: Transformer
+    has_half_precision_blocks = True
 
     def __init__(self, config: Config, device: str, source: bytes | None) -> None:
         super().__init__(config, device, source)
@@ -31,12 +33,14 @@ class BuiltInNetwork(Network):
         logits: Tensor = self.module(ids, caches=caches)
         return logits
 
-    def loss(self, ids: Tensor, targets: Tensor, documents: Tensor | None = None) -> tuple[Tensor, None]:
-        return self.module(ids, targets, documents), None
+    def loss(
+        self, ids: Tensor, targets: Tensor, documents: Tensor | None = None, gradient_scale: Tensor | None = None
+    ) -> tuple[Tensor, None]:
+        return self.module(ids, targets, documents, gradient_scale=gradient_scale), None
 
     def compile_blocks(self) -> None:
         super().compile_blocks()
-        self.module.compiles_loss = True
+        self.module.compiled = True
 
     def new_caches(self, context: int) -> list[KVCache]:
         return [KVCache(context) for _ in self.blocks]
@@ -61,13 +65,39 @@ class BuiltInNetwork(Network):
         return 6 * sum(weight.numel() for weight in matrices) + 12 * attention * seq_len
 
     def activation_bytes_per_token(self, machine: Machine) -> int:
-        hidden, ffn = self.blocks[0].get_parameter("ffn.down.weight").shape
-        recomputes = machine.compile and machine.device == "cpu"
-        block = (6 * hidden + 2 * ffn if recomputes else 18 * hidden + 5 * ffn) * machine.activation_bytes
-        if self.config.model.attention_softcap:
-            block += 12 * self.config.model.heads * machine.seq_len
-        kept = 4 * hidden if self.config.hardware.activation_checkpointing else block
-        return block + (len(self.blocks) - 1) * kept
+        model, on_gpu = self.config.model, machine.device == "cuda"
+        if on_gpu:
+            block = self._block_bytes_on_a_gpu(machine)
+        else:
+            recomputes = machine.compile and machine.device == "cpu"
+            values = 6 * model.hidden + 2 * model.ffn if recomputes else 18 * model.hidden + 5 * model.ffn
+            block = values * machine.activation_bytes
+        if model.attention_softcap:
+            block += 12 * model.heads * machine.seq_len
+        kept = 4 * model.hidden if machine.activation_checkpointing else block
+        return block + (model.layers - 1) * kept + on_gpu * 16 * model.hidden
+
+    def _block_bytes_on_a_gpu(self, machine: Machine) -> int:
+        """Counts the tensors that autograd saves. Norms keep their input in fp32, and a compiled block keeps less."""
+        model, size = self.config.model, 4 if machine.precision == "fp32" else 2
+        queries, keys = model.heads * model.head_width, model.kv_heads * model.head_width
+        masked = self.config.data.isolate_documents and not (machine.compile and machine.precision == "bf16")
+        has_flash = machine.precision == "bf16" and not masked  # Any other kernel needs the key heads repeated.
+        attention = size * (2 * queries + 2 * (keys if has_flash else queries) + 2 * queries * model.attention_gate)
+        if machine.compile:
+            rest = (4 + 3 * size) * model.hidden + size * (3 * model.ffn + queries + 2 * keys)
+        else:
+            rest = (8 + 2 * size) * model.hidden + size * (4 * model.ffn + keys + queries * has_flash)
+            rest += 4 * (queries + keys) * model.qk_norm
+        return attention + rest + 5 * model.ffn * self.is_random + size * machine.seq_len * masked
+
+    def workspace_bytes(self, machine: Machine, tokens: int) -> int:
+        """Counts autocast's copies of the weights, the head's gradient and the logits of one piece of the loss."""
+        copy, head = 2 * (machine.precision != "fp32"), self.head()
+        copied = [] if machine.parallel == "fsdp" else self.blocks[: 1 if machine.activation_checkpointing else None]
+        logits = min(tokens, piece_tokens(len(head), on_cpu=False)) * len(head) * (4 if machine.compile else 8)
+        weights = sum(weight.numel() for block in copied for weight in block.parameters())
+        return copy * weights + (4 + 2 * copy) * head.numel() + logits
 
     def counterparts(self) -> dict[str, dict[str, torch.Size]]:
         return hf_weights.counterparts(self.config.model)

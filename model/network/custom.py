@@ -40,7 +40,9 @@ class CustomNetwork(Network):
     def logits(self, ids: Tensor, caches: Sequence[KVCache] = ()) -> Tensor:
         return _split_output(self.module(ids), ids, self.config.model.vocab_size)[0]
 
-    def loss(self, ids: Tensor, targets: Tensor, documents: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    def loss(
+        self, ids: Tensor, targets: Tensor, documents: Tensor | None = None, gradient_scale: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         logits, auxiliary = _split_output(self.module(ids), ids, self.config.model.vocab_size)
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum"), auxiliary
 
@@ -54,7 +56,7 @@ class CustomNetwork(Network):
         """Takes each matrix to keep its input and its output twice. The logits are made all at once."""
         matrices = [self.module.get_parameter(name) for name, role in self.roles().items() if role == "matrices"]
         kept = 2 * sum(sum(weight.shape[-2:]) for weight in matrices) * machine.activation_bytes
-        at_once = len(self.blocks) if self.config.hardware.activation_checkpointing else 1
+        at_once = len(self.blocks) if machine.activation_checkpointing else 1
         return kept // max(1, at_once) + 12 * (self.config.model.vocab_size or 0)
 
     def counterparts(self) -> dict[str, dict[str, torch.Size]]:

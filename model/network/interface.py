@@ -23,6 +23,8 @@ class Network(nn.Module, ABC):
     """The size of the hidden state, where it is known."""
     is_random: bool = True
     """A network whose training step may draw random numbers is seeded before each micro-batch."""
+    has_half_precision_blocks: bool = False
+    """If the blocks work with weights of autocast's precision, FSDP sends them in that, which halves its traffic."""
 
     def __init__(self, config: Config, device: str, source: bytes | None) -> None:
         """A subclass builds `module` here. `device` may be `meta`, and `source` is the code of `model.factory`."""
@@ -36,15 +38,20 @@ class Network(nn.Module, ABC):
 
     def forward(self, ids: Tensor, targets: Tensor | None = None, *documents: Tensor, **options: Any) -> Any:
         """Both uses go through here, since FSDP gathers the weights only for a forward pass."""
-        return self.logits(ids, **options) if targets is None else self.loss(ids, targets, *documents)
+        return self.logits(ids, **options) if targets is None else self.loss(ids, targets, *documents, **options)
 
     @abstractmethod
     def logits(self, ids: Tensor, caches: Sequence[KVCache] = ()) -> Tensor:
         """With `caches`, only the logits of the last position are needed."""
 
     @abstractmethod
-    def loss(self, ids: Tensor, targets: Tensor, documents: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """Returns the cross-entropy summed over the targets, and the auxiliary loss if there is one."""
+    def loss(
+        self, ids: Tensor, targets: Tensor, documents: Tensor | None = None, gradient_scale: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the cross-entropy summed over the targets, and the auxiliary loss if there is one.
+
+        Under fp16, `gradient_scale` is the gradient that will reach the first, for a loss that needs it ahead of time.
+        """
 
     @property
     def blocks(self) -> list[nn.Module]:
@@ -53,7 +60,7 @@ class Network(nn.Module, ABC):
 
     def compile_blocks(self) -> None:
         for block in self.blocks or [self.module]:
-            block.compile(dynamic=False)
+            block.forward = torch.compile(block.forward, dynamic=False)
 
     def new_caches(self, context: int) -> list[KVCache]:
         """A network without caches reads the whole context again for each token that it generates."""
@@ -104,6 +111,10 @@ class Network(nn.Module, ABC):
     @abstractmethod
     def activation_bytes_per_token(self, machine: Machine) -> int:
         """Estimates what a forward pass keeps for the backward pass."""
+
+    def workspace_bytes(self, machine: Machine, tokens: int) -> int:
+        """Estimates what a micro-batch takes on a GPU beside that. By default, it is autocast's copy of the weights."""
+        return 0 if machine.precision == "fp32" else 2 * self.parameter_count
 
     @abstractmethod
     def counterparts(self) -> dict[str, dict[str, torch.Size]]:

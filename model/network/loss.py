@@ -11,7 +11,7 @@ from ...core.records import IGNORE
 
 # A CPU wants the logits of a piece to stay near its caches; a GPU wants large matrix products.
 _CPU_PIECE_TOKENS, _CPU_PIECE_LOGITS = 512, 1 << 24
-_GPU_PIECE_LOGITS = 1 << 28
+_GPU_PIECE_LOGITS = 1 << 27
 
 _Score = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -21,19 +21,29 @@ def capped(logits: Tensor, softcap: float | None) -> Tensor:
 
 
 def summed_loss(
-    hidden: Tensor, head: Tensor, targets: Tensor, softcap: float | None = None, *, compiled: bool = False
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    softcap: float | None = None,
+    *,
+    compiled: bool = False,
+    gradient_scale: Tensor | None = None,
 ) -> Tensor:
-    """Sums the nats of all targets. `hidden` is [tokens, width], and `head` is [vocabulary, width]."""
+    """Sums the nats of all targets. `hidden` is [tokens, width], and `head` is [vocabulary, width].
+
+    The gradients are made at `gradient_scale`. In fp16 that keeps small ones from vanishing, and large sums in range.
+    """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     train = torch.is_grad_enabled()
-    score = partial(_compiled_cross_entropy() if compiled else _cross_entropy, softcap=softcap, train=train)
+    cross_entropy = _compiled_cross_entropy() if compiled else _cross_entropy
+    score = partial(cross_entropy, softcap=softcap, train=train, scale=gradient_scale)
     with torch.autocast(device, enabled=False):
-        loss: Tensor = _HeadLoss.apply(hidden, head, targets, score, dtype, train)
+        loss: Tensor = _HeadLoss.apply(hidden, head, targets, score, dtype, train, gradient_scale)
     return loss
 
 
-def _piece_tokens(vocabulary: int, on_cpu: bool) -> int:
+def piece_tokens(vocabulary: int, on_cpu: bool) -> int:
     """A power of two, which divides most batches evenly."""
     most = min(_CPU_PIECE_TOKENS, _CPU_PIECE_LOGITS // vocabulary) if on_cpu else _GPU_PIECE_LOGITS // vocabulary
     return 1 << max(0, most.bit_length() - 1)
@@ -44,9 +54,16 @@ class _HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, score: _Score, dtype: torch.dtype, train: bool
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        targets: Tensor,
+        score: _Score,
+        dtype: torch.dtype,
+        train: bool,
+        scale: Tensor | None,
     ) -> Tensor:
-        size = _piece_tokens(len(head), hidden.is_cpu)
+        size = piece_tokens(len(head), hidden.is_cpu)
         weight = head.detach().to(dtype)
         total = hidden.new_zeros((), dtype=torch.float32)
         hidden_gradients = []
@@ -62,6 +79,7 @@ class _HeadLoss(torch.autograd.Function):
                     head_gradient += logit_gradient.T @ piece
             del logit_gradient  # before the next piece's logits are made
         if train:
+            ctx.scale = scale
             ctx.gradients = torch.cat(hidden_gradients).to(hidden.dtype), head_gradient
         return total
 
@@ -69,10 +87,13 @@ class _HeadLoss(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden_gradient, head_gradient = ctx.gradients
         del ctx.gradients
-        return hidden_gradient.mul_(upstream[0]), head_gradient.mul_(upstream[0]), None, None, None, None
+        factor = upstream[0] if ctx.scale is None else upstream[0] / ctx.scale
+        return hidden_gradient.mul_(factor), head_gradient.mul_(factor), None, None, None, None, None
 
 
-def _cross_entropy(logits: Tensor, targets: Tensor, softcap: float | None, train: bool) -> tuple[Tensor, Tensor]:
+def _cross_entropy(
+    logits: Tensor, targets: Tensor, softcap: float | None, train: bool, scale: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """The summed loss, and when training its gradient with respect to the logits."""
     counts = (targets != IGNORE)[:, None]
     index = targets.clamp(min=0)[:, None]
@@ -88,6 +109,8 @@ def _cross_entropy(logits: Tensor, targets: Tensor, softcap: float | None, train
         gradient = log_probabilities.exp_().mul_(counts).scatter_add_(1, index, -counts.float())
     if softcap:
         gradient *= 1 - (scores / softcap) ** 2
+    if scale is not None:
+        gradient *= scale
     # Compiled, writing over the logits costs nothing and saves a buffer of their size.
     return loss, logits.copy_(gradient) if torch.compiler.is_compiling() else gradient.to(logits.dtype)
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...core.config import Model
-from .attention import Attention, KVCache, RMSNorm, RotaryEmbedding
+from .attention import Attention, AttentionMask, KVCache, RMSNorm, RotaryEmbedding, document_mask
 from .loss import capped, summed_loss
 
 
@@ -41,7 +41,7 @@ class Block(nn.Module):
         self,
         x: Tensor,
         rotary: RotaryEmbedding,
-        attention_mask: Tensor | None,
+        attention_mask: AttentionMask,
         cache: KVCache | None,
         dropout: Tensor | None,
     ) -> Tensor:
@@ -69,7 +69,7 @@ class Transformer(nn.Module):
         super().__init__()
         assert model.vocab_size
         self.model = model
-        self.compiles_loss = False
+        self.compiled = False
         self._dropout: Tensor | None = None
         # from_pretrained skips the default initialisation, which on the meta device imports the compiler.
         self.embedding = nn.Embedding.from_pretrained(torch.empty(model.vocab_size, model.hidden), freeze=False)
@@ -95,6 +95,7 @@ class Transformer(nn.Module):
         targets: Tensor | None = None,
         documents: Tensor | None = None,
         caches: Sequence[KVCache] | None = None,
+        gradient_scale: Tensor | None = None,
     ) -> Tensor:
         """Returns the logits, or with `targets` the summed loss. With `documents`, attention stays inside each one.
 
@@ -102,7 +103,7 @@ class Transformer(nn.Module):
         """
         first = caches[0].length if caches else 0
         rotary = RotaryEmbedding.at(self.model, torch.arange(first, first + ids.shape[1], device=ids.device))
-        attention_mask = None if documents is None else (documents[:, None, :, None] == documents[:, None, None]).tril()
+        attention_mask = None if documents is None else document_mask(documents, self._has_flex_attention(ids))
         x, head = (self.embedding(ids), self.head.weight) if self.head else _Tied.apply(self.embedding.weight, ids)
         for index, block in enumerate(self.blocks):
             x = block(
@@ -112,8 +113,18 @@ class Transformer(nn.Module):
         if targets is None:
             return capped(F.linear(x, head), self.model.logit_softcap)
         return summed_loss(
-            x.flatten(0, 1), head, targets.flatten(), self.model.logit_softcap, compiled=self.compiles_loss
+            x.flatten(0, 1),
+            head,
+            targets.flatten(),
+            self.model.logit_softcap,
+            compiled=self.compiled,
+            gradient_scale=gradient_scale,
         )
+
+    def _has_flex_attention(self, ids: Tensor) -> bool:
+        """FlexAttention is fast only when compiled, which evaluation is not, and only from Ampere on."""
+        suits = self.compiled and self.training and ids.is_cuda and self.model.head_width in (16, 32, 64, 128, 256)
+        return suits and ids.shape[1] >= 128 and torch.cuda.get_device_capability() >= (8, 0)
 
     def initial_value(self, name: str, shape: torch.Size, seed: int) -> Tensor:
         """Draws a weight on the CPU from the seed and its name, so every machine starts from the same one."""

@@ -10,10 +10,12 @@ from torch.optim.adamw import adamw
 from ...core.config import Optimizer as Settings
 from ...core.records import Machine
 from ..network.interface import Network
-from .distributed import local
+from .shards import local
 
 
 class AdamW:
+    scratch_bytes = 0
+
     def __init__(self, weights: Mapping[str, Tensor], settings: Settings, network: Network, machine: Machine) -> None:
         self._weights, self._settings, self._device = weights, settings, machine.device
         self.state: dict[str, Tensor] = {}

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ...core.config import Train
@@ -21,6 +22,13 @@ def will_skip(state: StepState, train: Train, loss: Tensor, grad_norm: Tensor) -
         for value, recent in ((loss, state.loss), (grad_norm, state.grad_norm))
     )
     return ~(loss_is_fine & norm_is_fine)
+
+
+def next_loss_scale(state: StepState, loss: Tensor, grad_norm: Tensor, skip: Tensor) -> Tensor:
+    """Foresees the scale that `check_step` will come to, so that the next step can be queued before this is read."""
+    overflowed = loss.isfinite() & ~grad_norm.isfinite() & (state.loss_scale > 1)
+    growth = 2.0 if state.steps_at_scale + 1 == _SCALE_GROWTH_STEPS else 1.0
+    return state.loss_scale * torch.where(overflowed, 0.5, torch.where(skip, 1.0, growth))
 
 
 def check_step(

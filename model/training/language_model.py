@@ -1,6 +1,9 @@
 """A network on its devices. It is all that evaluation and sampling need, and the trainer holds one."""
 
-from contextlib import AbstractContextManager, nullcontext
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,9 +14,13 @@ from ...core.config import Config
 from ...core.errors import BadInputError
 from ...core.records import IGNORE, Machine
 from ..network.build import build_network
+from .devices import gpu_bytes
 from .distributed import ALONE, Distributed
+from .memory import fits_gathered
 from .runtime import DTYPES, end_graph
 from .state import Array
+
+log = logging.getLogger(__name__)
 
 
 class LanguageModel:
@@ -21,7 +28,7 @@ class LanguageModel:
         self, config: Config, machine: Machine, distributed: Distributed = ALONE, source: bytes | None = None
     ) -> None:
         """`source` is the code of `model.factory`. The weights are left to be initialised or loaded."""
-        self.config, self.machine, self.distributed = config, machine, distributed
+        self.config, self.machine, self.distributed = config, machine, replace(distributed, device=machine.device)
         self.sharded = machine.parallel == "fsdp"
         # Sharding moves the network to its device a block at a time.
         self.network = network = build_network(config, "cpu" if self.sharded else machine.device, source)
@@ -31,7 +38,8 @@ class LanguageModel:
                 "Correct the model's settings, or the expected number.",
             )
         if self.sharded:
-            distributed.shard(network, network.blocks, machine.device)
+            halved = network.has_half_precision_blocks and machine.precision != "fp32"
+            self.distributed.shard(network, network.blocks, DTYPES[machine.precision] if halved else None)
         self._parameters: dict[str, Tensor] = dict(network.module.named_parameters())
         saved = network.module.state_dict().keys()
         self._buffer_names = [name for name, _ in network.module.named_buffers() if name in saved]
@@ -57,13 +65,34 @@ class LanguageModel:
 
     @torch.no_grad()
     def logits(self, ids: Tensor, **options: Any) -> Tensor:
-        logits: Tensor = self.network(ids.to(self.machine.device), **options)
+        with self.autocast() if self.sharded else nullcontext():
+            logits: Tensor = self.network(ids.to(self.machine.device), **options)
         end_graph(self.machine)
         return logits
 
+    @contextmanager
+    def kept_whole(self) -> Iterator[None]:
+        """Under FSDP, gathers each block once for all the forward passes inside, if the device has room for that."""
+        parts: list[Any] = [self.network, *self.network.blocks] if self.sharded else []
+        on_gpus = parts and self.machine.device == "cuda"
+        if on_gpus and not fits_gathered(self.network, self.machine, self.distributed.minimum(gpu_bytes())):
+            log.warning("The whole network does not fit one GPU, so the samples of evaluate.prompts are slow.")
+            parts = []
+        for part in parts:
+            part.set_reshard_after_forward(False, recurse=False)
+        try:
+            yield
+        finally:
+            for part in parts:
+                part.set_reshard_after_forward(True, recurse=False)
+                part.reshard()
+
     def autocast(self) -> AbstractContextManager[object]:
-        precision = self.machine.precision
-        return torch.autocast(self.machine.device, DTYPES[precision]) if precision != "fp32" else nullcontext()
+        if self.machine.precision == "fp32":
+            return nullcontext()
+        # The cache would keep a half-precision copy of every weight, which is what these two are there to avoid.
+        cached = not (self.machine.activation_checkpointing or self.sharded)
+        return torch.autocast(self.machine.device, DTYPES[self.machine.precision], cache_enabled=cached)
 
     def micro_batches(self, rows: Array, targets: Array, documents: Array) -> list[tuple[Array, list[Tensor]]]:
         """Returns this rank's micro-batches, each as the numbers of its rows and its tensors.

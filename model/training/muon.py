@@ -9,12 +9,12 @@ from torch import Tensor
 from ...core.config import Optimizer as Settings
 from ...core.records import Machine
 from ..network.interface import Network
-from .distributed import local, own_rows, whole
+from .shards import local, matrices_to_rows, rows_to_matrices, shard_count
 
 # Keller Jordan's quintic, which pushes every singular value close to 1 in five rounds.
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ROUNDS = 5
-_BATCH_ELEMENTS = 1 << 27
+_BATCH_ELEMENTS = 1 << 25
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -42,9 +42,11 @@ class Muon:
         self._batches = [
             (list(rows), names[first : first + at_once])
             for (rows, columns), names in alike.items()
-            for at_once in [max(1, _BATCH_ELEMENTS // (sum(rows) * columns))]
+            for at_once in [max(1, _BATCH_ELEMENTS // (sum(rows) * columns)) * shard_count(weights[names[0]])]
             for first in range(0, len(names), at_once)
         ]
+        largest = max(len(names) * weights[names[0]].numel() for _, names in self._batches)
+        self.scratch_bytes = 4 * largest * self._dtype.itemsize
 
     @staticmethod
     def suits(weight: Tensor) -> bool:
@@ -63,10 +65,11 @@ class Muon:
             torch._foreach_lerp_(momenta, gradients, 1 - momentum)
             torch._foreach_lerp_(gradients, momenta, momentum)  # Nesterov's look ahead
 
-            directions = torch.stack([whole(weight.grad).to(self._dtype) for weight in weights])
+            # Under FSDP each rank gets some of the matrices whole, so that none is orthogonalised twice.
+            directions = rows_to_matrices(torch.stack([each.to(self._dtype) for each in gradients]), weights[0])
             for part in directions.split(rows, dim=1):
                 part.copy_(orthogonalise(part) * (applied * max(1, part.shape[1] / part.shape[2]) ** 0.5))
-            updates = [own_rows(update, weight) for update, weight in zip(directions, weights, strict=True)]
+            updates = list(matrices_to_rows(directions, weights[0], len(weights)))
             if weight_decay:
                 torch._foreach_mul_(list(map(local, weights)), 1 - lr * weight_decay * applied)
             torch._foreach_add_(list(map(local, weights)), updates, alpha=-lr)

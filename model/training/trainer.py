@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from ...core.config import Config
 from ...core.records import IGNORE, Machine, StepState, Timeline
 from ..network.transformer import seed_for
-from .distributed import ALONE, Distributed, local
-from .guard import check_step, will_skip
+from .average import WeightAverage
+from .distributed import ALONE, Distributed
+from .guard import check_step, next_loss_scale, will_skip
 from .language_model import LanguageModel
 from .optimizer import Optimizer
-from .runtime import end_graph, read_later, seed_device
+from .runtime import end_graph, read_later, recomputing, seed_device
 from .schedule import UNAMENDED, dropout_at, is_averaged, lr_multiplier, progress_after
+from .shards import local
 from .state import Array, load_state
 
 
@@ -40,23 +41,27 @@ class Trainer:
     def __init__(
         self, config: Config, machine: Machine, distributed: Distributed = ALONE, source: bytes | None = None
     ) -> None:
-        self.config, self.machine, self.distributed = config, machine, distributed
+        self.config, self.machine = config, machine
         self.model = LanguageModel(config, machine, distributed, source)
-        network = self.model.network
-        self.optimizer = Optimizer(network, config.train.optimizer, machine)
+        network, self.distributed = self.model.network, self.model.distributed
+        self.optimizer = Optimizer(network, config.train.optimizer, machine, self.distributed)
         self.step_state = StepState()
+        """This is up to date with the last step whose result has been read."""
         self._trained = [weight for weight in network.parameters() if weight.requires_grad]
-        if config.hardware.activation_checkpointing:
-            for block in network.blocks or [network.module]:
-                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        self._unread: Callable[[], StepResult] | None = None
+        self._next_loss_scale: Tensor | None = None
         if machine.compile:
             network.compile_blocks()
-        self._parallel: Any = distributed.replicate(network) if machine.parallel == "ddp" else network
+        if machine.activation_checkpointing:
+            # This goes around the compiled function, since Dynamo compiles nothing that it enters through here.
+            for block in network.blocks or [network.module]:
+                block.forward = recomputing(machine, block.forward)
+        self._parallel: Any = self.distributed.replicate(network) if machine.parallel == "ddp" else network
 
     @functools.cached_property
-    def average(self) -> dict[str, Tensor]:
+    def average(self) -> WeightAverage:
         """The mean of `step_state.averaged` copies of the weights. It takes no memory until it is needed."""
-        return {name: weight.detach().clone() for name, weight in self.model.weights.items()}
+        return WeightAverage(self.model.weights, self.distributed)
 
     def initialise(self) -> None:
         if weights := self.model.network.initial_weights():
@@ -71,67 +76,86 @@ class Trainer:
         documents: Array,
         on_micro_batch: Callable[[], None] = lambda: None,
         timeline: Timeline = UNAMENDED,
-    ) -> StepResult:
-        """Takes one training step: forward, backward, clip, optimizer step."""
-        train, fp16 = self.config.train, self.machine.precision == "fp16"
+    ) -> Callable[[], StepResult]:
+        """Queues one training step: forward, backward, clip, optimizer step.
+
+        Returns a function that waits for the result. The next step may be queued first, which changes no bit.
+        """
+        train = self.config.train
         multiplier = lr_multiplier(train.schedule, step, total_steps, timeline)
         lr, dropout = train.optimizer.lr * multiplier, dropout_at(train, step, total_steps, timeline)
-        result = StepResult(0.0, lr, 0.0, 0, "no targets", dropout)
-        if target_count := int((targets != IGNORE).sum()):
-            loss_scale = self.step_state.loss_scale if fp16 else 1.0
+        result, read_figures = StepResult(0.0, lr, 0.0, int((targets != IGNORE).sum()), "no targets", dropout), None
+        if result.targets:
+            loss_scale = self._loss_scale()
             self.model.network.set_progress(progress_after(step - 1, total_steps, timeline), dropout)
-
-            losses = self._forward_backward(step, (rows, targets, documents), target_count, loss_scale, on_micro_batch)
-            figures = self._losses_and_grad_norm(losses, loss_scale)
-            # The figures are read only once the update is queued, so a GPU has work while the host goes on.
+            batch = rows, targets, documents
+            losses = self._forward_backward(step, batch, result.targets, loss_scale, on_micro_batch)
+            loss, _, grad_norm = figures = self._losses_and_grad_norm(losses, loss_scale)
             read_figures = read_later(figures)
-            grad_scale = clip_divisor(figures[2], train.clip_norm) * loss_scale
-            self.optimizer.step(multiplier, grad_scale, will_skip(self.step_state, train, figures[0], figures[2]))
-            for weight in self._trained:
-                weight.grad = None
-
-            loss, auxiliary_loss, grad_norm = read_figures()
-            self.step_state, skipped = check_step(self.step_state, train, loss, grad_norm, scaled=fp16)
-            result = StepResult(loss, lr, grad_norm, target_count, skipped, dropout, auxiliary_loss)
+            self._catch_up()  # Whether this step is skipped depends on the one before.
+            skip = will_skip(self.step_state, train, loss, grad_norm)
+            self.optimizer.step(multiplier, clip_divisor(grad_norm, train.clip_norm) * loss_scale, skip)
+            self._zero_gradients()
+            if isinstance(loss_scale, Tensor):
+                self._next_loss_scale = next_loss_scale(self.step_state, loss, grad_norm, skip)
+        self._catch_up()
         self._update_average(is_averaged(train, step, total_steps, timeline))
         end_graph(self.machine)
-        return result
+        self._unread = functools.cache(lambda: self._read(result, read_figures))
+        return self._unread
+
+    def _catch_up(self) -> None:
+        if self._unread:
+            self._unread()
+
+    def _read(self, result: StepResult, read_figures: Callable[[], list[float]] | None) -> StepResult:
+        self._unread = self._next_loss_scale = None
+        if not read_figures:
+            return result
+        (loss, auxiliary_loss, grad_norm), fp16 = read_figures(), self.machine.precision == "fp16"
+        self.step_state, skipped = check_step(self.step_state, self.config.train, loss, grad_norm, scaled=fp16)
+        return result._replace(loss=loss, grad_norm=grad_norm, skipped=skipped, auxiliary_loss=auxiliary_loss)
+
+    def _loss_scale(self) -> Tensor | float:
+        if self.machine.precision != "fp16":
+            return 1.0
+        if self._next_loss_scale is not None:
+            return self._next_loss_scale
+        return torch.full((), self.step_state.loss_scale, device=self.machine.device)
 
     def _forward_backward(
         self,
         step: int,
         batch: tuple[Array, Array, Array],
         target_count: int,
-        loss_scale: float,
+        loss_scale: Tensor | float,
         on_micro_batch: Callable[[], None],
     ) -> Tensor:
         """Accumulates the gradients. Returns this rank's share of the loss and of the auxiliary loss."""
         network, micro_batches = self.model.network, self.model.micro_batches(*batch)
         losses = torch.zeros(2, device=self.machine.device)
+        scale = loss_scale * self.distributed.size  # DDP and FSDP take the mean over the ranks, and we want the sum.
+        options = {"gradient_scale": scale / target_count} if isinstance(scale, Tensor) else {}
         network.train()
         for number, (rows, tensors) in enumerate(micro_batches, 1):
             if network.is_random:
                 seed_device(self.machine, seed_for(self.config.seed, step, rows[:1].tolist()))
-            with self._syncing_gradients(number == len(micro_batches)):
+            # DDP sums the ranks' gradients once a step. FSDP does so each time, or it would have to keep them whole.
+            waits = number < len(micro_batches) and self._parallel is not network
+            with self._parallel.no_sync() if waits else nullcontext():
                 with self.model.autocast():
-                    nats, auxiliary = self._parallel(*tensors)
+                    nats, auxiliary = self._parallel(*tensors, **options)
                 # Dividing by the targets of the whole batch makes the result independent of how it is cut.
                 loss = nats / target_count
                 auxiliary = torch.zeros_like(loss) if auxiliary is None else auxiliary * (len(rows) / len(batch[0]))
-                # DDP and FSDP take the mean over the ranks, and we want the sum.
-                ((loss + auxiliary) * (loss_scale * self.distributed.size)).backward()
+                ((loss + auxiliary) * scale).backward()
             losses += torch.stack([loss, auxiliary]).detach()
             end_graph(self.machine)
             on_micro_batch()
         network.eval()
         return losses
 
-    def _syncing_gradients(self, now: bool) -> Any:
-        if self.model.sharded:
-            self._parallel.set_requires_gradient_sync(now)
-        return self._parallel.no_sync() if self.machine.parallel == "ddp" and not now else nullcontext()
-
-    def _losses_and_grad_norm(self, losses: Tensor, loss_scale: float) -> Tensor:
+    def _losses_and_grad_norm(self, losses: Tensor, loss_scale: Tensor | float) -> Tensor:
         """Returns the loss, the auxiliary loss and the gradient's norm, over all ranks."""
         for weight in self._trained:
             if weight.grad is None:  # An expert that no token chose has none.
@@ -141,13 +165,14 @@ class Trainer:
         totals = self.distributed.all_reduce(torch.cat([losses, squares[None] * counted]))
         return torch.cat([totals[:2], totals[2:].sqrt()])
 
-    @torch.no_grad()
+    def _zero_gradients(self) -> None:
+        if self.machine.parallel == "ddp":
+            torch._foreach_zero_([local(weight.grad) for weight in self._trained])
+        else:
+            self.model.network.zero_grad()
+
     def _update_average(self, due: bool | None) -> None:
         count = 0 if due is None else self.step_state.averaged + due
         self.step_state = self.step_state.replace(averaged=count)
-        for name, weight in self.model.weights.items() if due else ():
-            mean = local(self.average[name])
-            if count > 1 and mean.is_floating_point():
-                mean.lerp_(local(weight), 1 / count)
-            else:
-                mean.copy_(local(weight))
+        if due:
+            self.average.include(self.model.weights, count)

@@ -89,9 +89,15 @@ def complete_upload(
 
 @contextmanager
 def reading(store: Store, checkpoint: Checkpoint) -> Iterator[Manifest]:
+    with blaming(store, checkpoint):
+        yield store.fetch_record(checkpoint.manifest, Manifest)
+
+
+@contextmanager
+def blaming(store: Store, checkpoint: Checkpoint) -> Iterator[None]:
     """Damage found inside is reported as damage to this checkpoint."""
     try:
-        yield store.fetch_record(checkpoint.manifest, Manifest)
+        yield
     except DamagedError as error:
         raise DamagedCheckpointError(
             error.cause,

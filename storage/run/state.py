@@ -109,6 +109,8 @@ class RunState(Record):
     """These are the checkpoints that are kept, oldest first."""
     machine: Machine | None = None
     """The latest commit was made on this machine."""
+    fallback: Machine | None = None
+    """`auto` tries this next, since its last choice ran out of memory or failed to compile."""
     faults: int = 0
     """Trainer faults since the latest commit."""
     unclean_stops: int = 0

@@ -56,7 +56,8 @@ def fetch_tensors(
 ) -> Iterator[tuple[str, Array]]:
     """Yields whole tensors. No file is parsed before it has passed its hash."""
     name, cuts = "", list[Array]()
-    for file in overlapped(lambda file: safetensors.numpy.load(store.fetch(file)), files, _TRANSFERS):
+    # Parsing copies a file, so that is done for one at a time.
+    for file in map(safetensors.numpy.load, overlapped(store.fetch, files, _TRANSFERS)):
         on_file()
         # The cuts of one tensor are in consecutive files, so the one that continues comes first.
         for key in sorted(file, key=lambda key: (key.partition("@")[0] != name, "@" in key)):

@@ -11,12 +11,10 @@ from ...core.errors import (
     DamagedCheckpointError,
     FencedError,
     MilepostError,
-    OutOfMemoryError,
-    StoreError,
     TrainerError,
 )
+from ...core.fallbacks import fallback_for
 from ...core.records import Evaluation, Machine, StepRow
-from ...core.units import counted
 from ...storage.run import layout
 from ...storage.run.checkpoints import Saved, complete_upload
 from ...storage.run.state import Checkpoint, Kind, Phase, Plan, RunState
@@ -88,7 +86,7 @@ class Session:
             raise self._writer.fenced()
         state, self._loading = self.state, checkpoint
         config = state.config.model_copy(update={"run": self.store.url})
-        previous = self._machine or state.machine
+        previous = state.fallback or self._machine or state.machine
         loaded = self._trainer.ask(Load(config, self.plan, checkpoint, previous, state.origins[:1]))
         if loaded.machine != self._machine:
             log_machine(loaded.machine, loaded.parameters, state.machine, resumes=bool(checkpoint))
@@ -173,21 +171,19 @@ class Session:
                 self._release(None)
 
     def _after_fault(self, error: TrainerError) -> None:
-        config, machine = self.state.config, self._machine
-        if launched_by_torchrun():
-            raise error  # Only torchrun can start the other machines' ranks again.
-        shrinks = isinstance(error, OutOfMemoryError) and config.hardware.micro_batch_rows == "auto"
-        if shrinks and machine and (rows := machine.micro_batch_rows // 2):
-            self._machine = machine.replace(micro_batch_rows=rows)
-            faults, how = self.state.faults, f"with micro-batches of {counted(rows, 'row')}"
-        elif (faults := self.state.faults + 1) > config.chunk.retries:
+        state, config = self.state, self.state.config
+        if fallback := self._machine and fallback_for(error, self._machine, config.hardware):
+            state, how = state.replace(fallback=fallback.machine), fallback.how
+        elif (state := state.replace(faults=state.faults + 1)).faults > config.chunk.retries or launched_by_torchrun():
             raise error
         else:
-            how = f"(retry {faults} of {config.chunk.retries})"
-        log.warning("%s Starting again from step %d %s.", error.cause, self.state.step, how)
+            how = f"(retry {state.faults} of {config.chunk.retries})"
         # This entry also takes the slot of any upload that the trainer left unfinished.
-        self.record("fault", self.state.replace(faults=faults), error.cause, redone=self._hold.uncommitted_seconds)
+        self.record("fault", state, error.cause, redone=self._hold.uncommitted_seconds)
         self._hold.rows.clear()
+        if launched_by_torchrun():  # Only torchrun can start the other machines' ranks again.
+            raise type(error)(error.cause, f"Start the launchers again, and the run goes on {how}.")
+        log.warning("%s Starting again from step %d %s.", error.cause, state.step, how)
 
     def _after_damage(self, error: DamagedCheckpointError) -> None:
         state = self.state
@@ -257,7 +253,7 @@ class Session:
 def _ended(state: RunState, reason: Reason, failure: BaseException | None) -> RunState:
     if failure:
         text = str(failure) if isinstance(failure, MilepostError) else f"{type(failure).__name__}: {failure}"
-        may_pass = not isinstance(failure, MilepostError) or isinstance(failure, StoreError)
+        may_pass = not isinstance(failure, MilepostError) or failure.may_pass
         return state.replace(phase="failed", error=text, error_may_pass=may_pass)
     phase: Phase = "complete" if state.finished else "paused" if reason == "paused" else "stopped"
     return state.replace(phase="paused" if reason == "prepared" and state.phase == "paused" else phase, error=None)

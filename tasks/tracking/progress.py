@@ -61,10 +61,15 @@ class ProgressLines:
 _RECENT_STEPS = 20
 
 
-def log_machine(machine: Machine, parameters: int, committed: Machine | None, *, resumes: bool) -> None:
+def describe_machine(machine: Machine) -> str:
     ranks = f" ({machine.processes} processes, {machine.parallel})" if machine.parallel else ""
     how = f"with micro-batches of {counted(machine.micro_batch_rows, 'row')}{', compiled' * machine.compile}"
-    log.info("%s parameters on %s%s, in %s, %s.", f"{parameters:,}", machine.device_name, ranks, machine.precision, how)
+    how += ", with activation checkpointing" * bool(machine.activation_checkpointing)
+    return f"{machine.device_name}{ranks}, in {machine.precision}, {how}"
+
+
+def log_machine(machine: Machine, parameters: int, committed: Machine | None, *, resumes: bool) -> None:
+    log.info("%s parameters on %s.", f"{parameters:,}", describe_machine(machine))
     if change := machine_change(committed, machine):
         log.warning("%s The batches are the same, but results may differ in rounding.", change)
     elif resumes and machine.device != "cpu" and not machine.deterministic:
@@ -73,6 +78,8 @@ def log_machine(machine: Machine, parameters: int, committed: Machine | None, *,
 
 def machine_change(before: Machine | None, after: Machine) -> str:
     old, new = (before or after).model_dump(exclude={"seq_len"}), after.model_dump()
+    if old["activation_checkpointing"] is None:
+        del old["activation_checkpointing"]
     changes = [f"{name} {old[name]!s:.40} -> {new[name]!s:.40}" for name in old if old[name] != new[name]]
     return f"Changed since the last commit: {'; '.join(changes)}." if changes else ""
 

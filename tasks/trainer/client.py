@@ -18,7 +18,6 @@ from ...core.units import format_duration
 from ...storage.dataset.blocks import cache_folder
 from ...storage.run.checkpoints import Saved
 from .protocol import (
-    SHARED_ERRORS,
     Command,
     Evaluate,
     Fit,
@@ -103,7 +102,7 @@ class TrainerClient:
         # Until a reply shows that the ranks are in step, they cannot be asked to quit.
         waited, self._ranks_wait = self._ranks_wait, False
         reply = self._exchange(command)
-        if isinstance(reply, MilepostError) and not isinstance(reply, SHARED_ERRORS):
+        if isinstance(reply, MilepostError) and not reply.on_every_rank:
             self.close()
         else:
             self._ranks_wait = waited

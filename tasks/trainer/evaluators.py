@@ -66,15 +66,16 @@ def validation_loss(subject: Subject) -> Findings | None:
 
 def samples(subject: Subject) -> Findings | None:
     """Continues each of `evaluate.prompts`."""
-    if not subject.tokenizer:
-        return Findings()
     settings, found = subject.model.config.evaluate, []
+    if not subject.tokenizer or not settings.prompts:
+        return Findings()
     sampling = Sampling(max_tokens=settings.sample_tokens)
-    for prompt in settings.prompts:
-        if not subject.may_go_on():
-            return None
-        text = continuation(subject.model, subject.tokenizer, prompt, sampling, subject.seq_len)
-        found.append(Sample(prompt=prompt, text=text))
+    with subject.model.kept_whole():
+        for prompt in settings.prompts:
+            if not subject.may_go_on():
+                return None
+            text = continuation(subject.model, subject.tokenizer, prompt, sampling, subject.seq_len)
+            found.append(Sample(prompt=prompt, text=text))
     return Findings(samples=tuple(found))
 
 

@@ -1,22 +1,100 @@
-"""Takes a few real optimizer steps on random tokens, to measure memory and speed."""
+"""Takes real optimizer steps on random tokens: to see that a plan fits the GPUs, and to measure memory and speed."""
 
+import logging
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
-from ...model.training import runtime
+from ...core.errors import CompileError, MilepostError, OutOfMemoryError, trainer_error
+from ...core.fallbacks import fallback_for
+from ...core.records import Machine
+from ...model.network.build import build_network
+from ...model.training import devices, hardware, memory, runtime
+from ...model.training.distributed import Distributed
 from ...model.training.trainer import Trainer
-from .protocol import Measurement, Probe
+from .protocol import Fit, Measurement, Probe
+
+log = logging.getLogger(__name__)
 
 _STEPS = 4
+_LONG_RUN_STEPS = 10**6  # The last steps of a run would also start its weight average.
 _ENOUGH_SECONDS = 20
 _MICRO_BATCHES = 2  # The second is the first to run with gradients in memory.
+_HEADROOM_BYTES = 10**9  # NCCL's buffers, evaluation, saving and fragmentation come after a rehearsal.
 
 
-def take_steps(probe: Probe, on_step: Callable[[], None]) -> Measurement:
+def fit(request: Fit, distributed: Distributed, on_step: Callable[[], None]) -> Machine:
+    """Makes the choices of `auto`, and configures this process for them. On a GPU, new ones are rehearsed first."""
+    config, proven, total_steps, source = request
+
+    def choose(previous: Machine | None) -> Machine:
+        # Machines may differ, and all must cut the batch alike.
+        machine = distributed.on_first_rank(lambda: hardware.detect(config, previous, distributed, total_steps, source))
+        devices.start_device(config.hardware.model_copy(update={"device": machine.device}))
+        runtime.configure(machine, len(config.train.seq_lens))
+        return machine
+
+    hardware.check_shared_memory(machine := choose(proven), distributed)
+    if machine.device != "cuda" or (
+        proven and hardware.has_same_plan(machine, proven) and machine.micro_batch_rows <= proven.micro_batch_rows
+    ):
+        return machine
+    while error := _rehearse(Probe(config, machine, source), distributed, on_step):
+        if not (fallback := fallback_for(error, machine, config.hardware)):
+            if isinstance(error, OutOfMemoryError):
+                raise memory.does_not_fit(build_network(config, "meta", source), machine, devices.gpu_bytes())
+            raise error
+        log.log(
+            logging.WARNING if isinstance(error, CompileError) else logging.INFO,
+            "%s Trying %s.",
+            error.cause,
+            fallback.how,
+        )
+        machine = choose(fallback.machine)
+    return machine
+
+
+def _rehearse(probe: Probe, distributed: Distributed, on_step: Callable[[], None]) -> MilepostError | None:
+    """Takes a step that is thrown away, and returns what went wrong on any rank.
+
+    A rank that failed would leave the others waiting in a collective. So DDP rehearses without communication.
+    FSDP cannot, but its ranks have equal shards and get equal memory, so they all fail at the same point.
+    """
+    config, machine, source = probe
+    is_last_resort = not fallback_for(OutOfMemoryError("", ""), machine, config.hardware)
+    room = distributed.minimum(runtime.available_bytes()) - _HEADROOM_BYTES * (not is_last_resort)
+    failure: MilepostError | None = None
+    try:
+        with runtime.memory_limit(room):
+            ranks, batch = replace(distributed, rehearsing=machine.parallel != "fsdp"), _random_batch(probe, seed=0)
+            Trainer(config, machine, ranks, source).step(1, _LONG_RUN_STEPS, *batch, on_step)()
+    except Exception as error:
+        if not isinstance(failure := trainer_error(error), OutOfMemoryError | CompileError):
+            raise
+    runtime.free_memory(machine)
+    out_of_memory, uncompilable = distributed.any(*(isinstance(failure, it) for it in (OutOfMemoryError, CompileError)))
+    if out_of_memory:
+        return OutOfMemoryError("A trial step ran out of memory.", "")
+    if uncompilable:
+        return failure or CompileError("Compiling failed on another machine.", "Set hardware.compile to false.")
+    return None
+
+
+def _random_batch(probe: Probe, seed: int) -> tuple[Any, Any, Any]:
+    """The longest rows take the most memory."""
+    config, machine, _ = probe
+    most = _MICRO_BATCHES * machine.micro_batch_rows * machine.processes
+    shape = min(config.train.step_tokens // machine.seq_len, most), machine.seq_len + 1
+    rows = np.random.default_rng(seed).integers(config.model.vocab_size or 1, size=shape)
+    return rows, rows[:, 1:].copy(), np.zeros_like(rows[:, 1:])
+
+
+def take_steps(probe: Probe, distributed: Distributed, on_step: Callable[[], None]) -> Measurement:
     """Micro-batches beyond the second are not run, but are counted at the measured rate."""
     config, machine, source = probe
 
@@ -25,25 +103,25 @@ def take_steps(probe: Probe, on_step: Callable[[], None]) -> Measurement:
             torch.accelerator.synchronize()
         return time.perf_counter()
 
-    runtime.configure(machine)
-    trainer = Trainer(config, machine, source=source)
+    runtime.configure(machine, len(config.train.seq_lens))
+    trainer = Trainer(config, machine, distributed, source)
     trainer.initialise()
-    batch_rows = config.train.step_tokens // machine.seq_len  # The longest rows take the most memory.
-    count, started = min(batch_rows, _MICRO_BATCHES * machine.micro_batch_rows), now()
+    batch_rows, started = config.train.step_tokens // machine.seq_len, now()
     seconds, backward_ends = list[float](), list[float]()
     for step in range(1, _STEPS + 1):
-        rows = np.random.default_rng(step).integers(config.model.vocab_size or 1, size=(count, machine.seq_len + 1))
-        targets, before = rows[:, 1:].copy(), now()
-        trainer.step(step, _STEPS, rows, targets, np.zeros_like(targets), lambda: backward_ends.append(now()))
-        seconds.append((backward_ends[-1] - before) * batch_rows / count + now() - backward_ends[-1])
+        batch, before = _random_batch(probe, step), now()
+        trainer.step(step, _STEPS, *batch, lambda: backward_ends.append(now()))()
+        seconds.append((backward_ends[-1] - before) * batch_rows / len(batch[0]) + now() - backward_ends[-1])
         on_step()
-        if step > 1 and now() - started > _ENOUGH_SECONDS:
+        if step > 1 and any(distributed.any(now() - started > _ENOUGH_SECONDS)):
             break
     tensors = [*trainer.model.weights.values(), *trainer.optimizer.state.values()]
+    on_gpu = machine.device == "cuda"
     return Measurement(
         machine=machine,
         parameters=trainer.model.network.parameter_count,
         checkpoint_bytes=sum(tensor.nbytes for tensor in tensors),
-        peak_memory_bytes=runtime.peak_memory_bytes(machine.device),
+        peak_memory_bytes=-distributed.minimum(-runtime.peak_memory_bytes(machine.device)),
+        estimated_memory_bytes=memory.peak_bytes(build_network(config, "meta", source), machine) if on_gpu else None,
         step_seconds=statistics.median(seconds[1:]),  # The first pays for compiling and for first allocations.
     )

@@ -5,16 +5,17 @@ import logging
 import os
 import queue
 import signal
+import socket
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 from ...core.children import STOP_SIGNALS, die_with_parent
-from ...core.errors import MilepostError, OutOfMemoryError, TrainerError, is_out_of_memory
-from .protocol import SHARED_ERRORS, Command, Halt, Note, Quit, Reply
-from .ranks import LISTENER
+from ...core.errors import MilepostError, trainer_error
+from .protocol import Command, Halt, Note, Quit, Reply
+
+log = logging.getLogger("milepost.trainer")
 
 
 def main() -> None:
@@ -50,25 +51,30 @@ def follow() -> None:
     """Is the trainer of one of torchrun's later ranks, until the first says that it is over."""
 
     def send(message: object) -> None:
-        if isinstance(message, Reply) and isinstance(message.value, MilepostError):
-            raise message.value
+        if isinstance(message, Reply) and isinstance(error := message.value, MilepostError):
+            if threading.current_thread() is threading.main_thread():
+                raise error
+            log.error("Error: %s", error)
+            os._exit(error.exit_code)  # The main thread may be waiting in a collective.
 
     halted = threading.Event()
-    for warning in STOP_SIGNALS:
-        signal.signal(warning, lambda *_: halted.set())
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: halted.set())
     serve(Quit, send, halted)
 
 
 def serve(receive: Callable[[], Command | Quit], send: Callable[[object], None], halted: threading.Event) -> None:
-    """The first process receives each command and passes it on. The others reply only with an error of their own."""
+    """The first rank receives each command and passes it on. The others reply only with an error that ends them."""
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP advises against a setting that exact resume needs
     gc.disable()  # torch's import makes a great many objects and no garbage, and searching them is a sixth of its time
-    from ...model.training.distributed import Distributed  # This takes seconds, and the parent may die meanwhile.
+    from .rendezvous import join  # This takes seconds, and the parent may die meanwhile.
     from .worker import Worker
 
     gc.freeze()
     gc.enable()
-    distributed = Distributed.join(os.environ.get(LISTENER))
+
+    distributed, noticeboard = join()
+    noticeboard.watch(lambda error: send(Reply(error)))
     worker = Worker(send if distributed.rank == 0 else lambda _: None, distributed, halted)
     while True:
         try:
@@ -76,23 +82,12 @@ def serve(receive: Callable[[], Command | Quit], send: Callable[[object], None],
                 return
             result = worker.handle(command)
         except Exception as error:
-            result = _expected(error)
-        if distributed.rank == 0 or (isinstance(result, MilepostError) and not isinstance(result, SHARED_ERRORS)):
+            if not (result := trainer_error(error)).on_every_rank:
+                where = f"On rank {distributed.rank}, on {socket.gethostname()}: " * bool(distributed.rank)
+                send(Reply(noticeboard.post(type(result)(where + result.cause, result.remedy))))
+                continue
+        if distributed.rank == 0:
             send(Reply(result))
-
-
-def _expected(error: Exception) -> MilepostError:
-    if isinstance(error, MilepostError):
-        return error
-    if is_out_of_memory(error):
-        return OutOfMemoryError(
-            f"The trainer ran out of memory: {str(error).partition('. ')[0]}",
-            "Lower hardware.micro_batch_rows or train.seq_len, or use a machine with more memory.",
-        )
-    return TrainerError(
-        f"The trainer failed:\n{''.join(traceback.format_exception(error, limit=-8)).rstrip()}",
-        "Run again to continue from the latest commit.",
-    )
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from ...core.config import Config
-from ...core.errors import BadInputError, DamagedCheckpointError, DivergedError
 from ...core.records import Machine
 from ...storage.run.state import Checkpoint, Origin, Plan
 
@@ -73,6 +72,7 @@ class Measurement(NamedTuple):
     parameters: int
     checkpoint_bytes: int
     peak_memory_bytes: int
+    estimated_memory_bytes: int | None
     step_seconds: float
 
 
@@ -100,6 +100,3 @@ class Reply(NamedTuple):
 
 
 Command = Load | Train | Save | Evaluate | Fit | Probe
-
-SHARED_ERRORS = (BadInputError, DamagedCheckpointError, DivergedError)
-"""Every rank meets these at the same point, so the ranks stay in step."""

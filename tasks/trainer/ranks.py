@@ -1,12 +1,15 @@
 """How many trainer processes there are, and how they find each other. This needs no torch."""
 
-import glob
+import logging
 import os
 import socket
 import subprocess
 import sys
 
+from ...core.accelerators import has_gpu_driver
 from ...core.config import Hardware
+
+log = logging.getLogger(__name__)
 
 LISTENER = "MILEPOST_RENDEZVOUS_FD"
 
@@ -20,15 +23,27 @@ def is_follower() -> bool:
     return launched_by_torchrun() and os.environ["RANK"] != "0"
 
 
-def local_processes(hardware: Hardware) -> int:
-    if hardware.processes != "auto":
-        return hardware.processes
-    if hardware.device not in ("auto", "cuda") or not (glob.glob("/dev/nvidia[0-9]*") or os.path.exists("/dev/kfd")):
-        return 1
+def gpu_count(hardware: Hardware) -> int:
+    """Returns the number of GPUs that these settings would train on."""
+    if hardware.device not in ("auto", "cuda") or not has_gpu_driver():
+        return 0
     count = subprocess.run(
         [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"], capture_output=True, text=True
     )
-    return max(1, int(count.stdout.strip() or 1))
+    return int(count.stdout.strip() or 0)
+
+
+def local_processes(hardware: Hardware) -> int:
+    """A number that was stored on a larger machine is lowered, since NCCL cannot share a GPU."""
+    gpus = 0 if hardware.processes == 1 else gpu_count(hardware)
+    if hardware.processes == "auto":
+        return max(1, gpus)
+    if 0 < gpus < hardware.processes:
+        log.warning(
+            "hardware.processes is %d, and this machine has GPUs for %d. Using those.", hardware.processes, gpus
+        )
+        return gpus
+    return hardware.processes
 
 
 def environment_of(rank: int, size: int, listener: socket.socket | None) -> dict[str, str]:

@@ -7,31 +7,33 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...core.config import Config
 from ...core.config.contract import differences
-from ...core.errors import DivergedError, MilepostError
+from ...core.errors import BadInputError, DivergedError, MilepostError
 from ...core.records import Evaluation, StepRow
 from ...model.training import hardware, runtime
 from ...model.training.distributed import ALONE, Distributed
 from ...model.training.schedule import progress_after
-from ...model.training.trainer import Trainer
+from ...model.training.trainer import StepResult, Trainer
 from ...storage.dataset.batches import Batches
 from ...storage.dataset.blocks import cache_for
 from ...storage.dataset.manifest import read_manifest
 from ...storage.dataset.order import segment_of
 from ...storage.run import layout
-from ...storage.run.checkpoints import Saved, reading
+from ...storage.run.checkpoints import Saved
 from ...storage.store import Store, open_store
 from ...storage.tokenizer.tokenizer import Tokenizer
 from .checkpointing import load_origin, restore, save
 from .evaluators import Subject, run_evaluators, validation_sources
-from .probe import take_steps
+from .probe import fit, take_steps
 from .protocol import Alive, Command, Evaluate, Fit, Load, Loaded, Probe, Save, Train, Trained
 
 log = logging.getLogger(__name__)
 
 _STEP_TIME_MARGIN = 1.5
+_LONG_STEP_SECONDS = 1.0
 
 
 @dataclass
@@ -52,6 +54,15 @@ class _Held:
     changed: bool = False
 
 
+class _Queued(NamedTuple):
+    """A step that the device may still be working on."""
+
+    step: int
+    tokens: int
+    read_result: Callable[[], StepResult]
+    stopwatch: runtime.Stopwatch
+
+
 class Worker:
     """Every rank handles the same commands. Only the first uploads, and only its replies count."""
 
@@ -70,10 +81,10 @@ class Worker:
         match command:
             case Load():
                 return self._load(command)
-            case Fit(config, previous, total_steps, source):
-                return hardware.detect(config, previous, self._distributed, total_steps, source)
+            case Fit():
+                return fit(command, self._distributed, self._alive)
             case Probe():
-                return take_steps(command, self._alive)
+                return take_steps(command, self._distributed, self._alive)
         assert self._held
         match command:
             case Train():
@@ -92,7 +103,9 @@ class Worker:
         if not held or held.changed or (held.source.config, held.source.plan, held.checkpoint_id) != wanted:
             if held:
                 held.batches.close()
-            held = self._held = None  # frees the memory first, and leaves nothing half loaded after an error
+                machine = held.trainer.machine
+                held = self._held = None  # This frees the memory first, and leaves nothing half loaded after an error.
+                runtime.free_memory(machine)
             held = self._held = self._read(command)
         return Loaded(held.trainer.machine, held.trainer.model.network.parameter_count)
 
@@ -100,16 +113,14 @@ class Worker:
         config, checkpoint = command.config, command.checkpoint
         store = open_store(config.run, config.chunk.outage_minutes * 60)
         data = layout.data_store(store, config)
+        if self._distributed.rank:
+            _require_visible(store, data)
         source = store.fetch(file) if (file := command.plan.network_source) else None
-        machine = hardware.detect(config, command.previous, self._distributed, command.plan.total_steps, source)
-        machine = self._distributed.broadcast(machine)  # Machines may differ, and all must cut the batch alike.
-        runtime.configure(machine)
+        machine = fit(Fit(config, command.previous, command.plan.total_steps, source), self._distributed, self._alive)
         trainer = Trainer(config, machine, self._distributed, source)
         saved_config = config
         if checkpoint:
-            with reading(store, checkpoint) as manifest:
-                restore(trainer, store, manifest.saved, self._alive)
-            saved_config = manifest.config
+            saved_config = restore(trainer, store, checkpoint, self._alive).config
         elif config.init_from:
             load_origin(trainer, command.origins[0], self._alive)
         else:
@@ -119,35 +130,57 @@ class Worker:
         return _Held(command, store, data, trainer, batches, step, step, checkpoint_id, saved_config)
 
     def _train(self, held: _Held, command: Train) -> Trained:
-        started = time.monotonic()
+        """On a GPU, each step is queued before the one ahead of it is read, so the device never waits for the host."""
+        started, queued, trained = time.monotonic(), None, Trained(out_of_time=False, halted=False)
         while held.step < command.until_step:
-            elapsed = time.monotonic() - started
+            # Running ahead of a long step gains little, and would put off a stop by that step.
+            if queued and not self._step_seconds:
+                self._step_seconds = queued.stopwatch.seconds
+            if queued and self._step_seconds >= _LONG_STEP_SECONDS:
+                queued.read_result()
+            elapsed = time.monotonic() - started + min(self._step_seconds, _LONG_STEP_SECONDS) * bool(queued)
             halted, out_of_time, chunk_over = self._distributed.any(
                 self.halted.is_set(),
                 elapsed + _STEP_TIME_MARGIN * self._step_seconds > command.limit_seconds,
                 elapsed >= command.seconds and held.changed,
             )
             if halted or out_of_time or chunk_over:
-                return Trained(out_of_time, halted)
-            row = self._step(held)
-            self._send(row)
-            _require_within_ceiling(held, row)
-            if row.skipped and held.trainer.step_state.skipped_in_a_row >= held.source.config.train.max_skipped_steps:
-                cause = f"{held.trainer.step_state.skipped_in_a_row} steps in a row were skipped ({row.skipped})."
-                raise _diverged(held, cause)
-        return Trained(out_of_time=False, halted=False)
+                trained = Trained(out_of_time, halted)
+                break
+            finished, queued = queued, self._queue_step(held)
+            if not runtime.runs_ahead(held.trainer.machine):
+                finished, queued = queued, None
+            if finished:
+                self._report(held, finished)
+        if queued:
+            self._report(held, queued)
+        return trained
 
-    def _step(self, held: _Held) -> StepRow:
-        started, plan, step = time.perf_counter(), held.source.plan, held.step + 1
+    def _queue_step(self, held: _Held) -> _Queued:
+        stopwatch, plan, step = runtime.Stopwatch(held.trainer.machine), held.source.plan, held.step + 1
         batch = held.batches.at(step)
         held.changed = True
-        measured = held.trainer.step(step, plan.total_steps, *batch, self._alive, plan.timeline)
+        read_result = held.trainer.step(step, plan.total_steps, *batch, self._alive, plan.timeline)
         held.step = step
-        self._step_seconds = time.perf_counter() - started
+        if not runtime.runs_ahead(held.trainer.machine):
+            read_result()
+        stopwatch.stop()
+        return _Queued(step, batch.targets.size, read_result, stopwatch)
+
+    def _report(self, held: _Held, queued: _Queued) -> None:
+        self._send(row := self._row(held, queued))
+        _require_within_ceiling(held, row)
+        skipped = held.trainer.step_state.skipped_in_a_row
+        if row.skipped and skipped >= held.source.config.train.max_skipped_steps:
+            raise _diverged(held, row.step, f"{skipped} steps in a row were skipped ({row.skipped}).")
+
+    def _row(self, held: _Held, queued: _Queued) -> StepRow:
+        plan, step, measured = held.source.plan, queued.step, queued.read_result()
+        self._step_seconds = queued.stopwatch.seconds
         if measured.skipped:
             log.warning("Step %d was skipped: %s.", step, measured.skipped)
         segment, machine = segment_of(plan.segments, step), held.trainer.machine
-        tokens, speed = segment.tokens_after(step), batch.targets.size / max(self._step_seconds, 1e-9)
+        tokens, speed = segment.tokens_after(step), queued.tokens / max(self._step_seconds, 1e-9)
         return StepRow(
             step=step,
             loss=_finite(measured.loss) if measured.targets else None,
@@ -171,7 +204,7 @@ class Worker:
         try:
             saved = save(held.trainer, held.store, command.checkpoint_id, self._alive)
         except DivergedError as error:
-            raise _diverged(held, error.cause) from None
+            raise _diverged(held, held.step, error.cause) from None
         held.checkpoint_id, held.changed, held.saved_step = command.checkpoint_id, False, held.step
         held.saved_config = held.source.config
         return saved
@@ -193,6 +226,15 @@ class Worker:
             return run_evaluators(Subject(model, tokenizer, seq_len, sources, may_go_on))
 
 
+def _require_visible(*stores: Store) -> None:
+    for store in stores:
+        if not store.names():
+            raise BadInputError(
+                f"There is nothing at {store.url}, where the first rank has the run or its data.",
+                "Every machine reads them, so keep them in a bucket, or in a folder that all machines mount.",
+            )
+
+
 def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
@@ -205,16 +247,16 @@ def _require_within_ceiling(held: _Held, row: StepRow) -> None:
         )
 
 
-def _diverged(held: _Held, cause: str) -> DivergedError:
+def _diverged(held: _Held, step: int, cause: str) -> DivergedError:
     run, committed, config = held.store.url, held.saved_step, held.source.config
     # A rollback counts batches in the size that it restores.
-    batches = -(-(held.step - committed) * config.train.step_tokens // held.saved_config.train.step_tokens)
+    batches = -(-(step - committed) * config.train.step_tokens // held.saved_config.train.step_tokens)
     remedy = (
         f"To pass over that data, run: milepost rollback {shlex.quote(f'{run}@{committed}')} --skip-batches {batches}"
     )
     if undone := differences(held.saved_config, config):
         remedy += f"\nThat undoes the amendment at step {committed}, so give it again: {'; '.join(map(str, undone))}."
     return DivergedError(
-        f"Training diverged at step {held.step}: {cause} Step {committed} is intact.",
+        f"Training diverged at step {step}: {cause} Step {committed} is intact.",
         f"{remedy}\nIf it diverges again, lower train.optimizer.lr with --amend.",
     )

@@ -1,3 +1,9 @@
+import json
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
 from milepost import api
 from milepost.api.drilling import _compare
 from support.runs import write_config
@@ -11,6 +17,16 @@ def test_a_drill_kills_a_scratch_copy_and_finds_it_identical(prefect, tmp_path):
     assert found.steps_lost[0] <= 4
     assert list(scratch.iterdir()) == []
     assert not (tmp_path / "run").exists()
+
+
+def test_on_a_gpu_a_drill_compiles_and_uses_deterministic_kernels(prefect, tmp_path):
+    def read_and_stop(config, *_, **__):
+        raise InterruptedError(json.loads(Path(config).read_text())["hardware"])
+
+    stand_ins = {"gpu_count": lambda _: 1, "_train": read_and_stop}
+    with patch.multiple("milepost.api.drilling", **stand_ins), pytest.raises(InterruptedError) as stopped:
+        api.drill(write_config(tmp_path, {"hardware.compile": "auto"}))
+    assert stopped.value.args[0].items() >= {"compile": True, "deterministic": True}.items()
 
 
 def test_a_drill_names_the_first_step_that_differs(quick, tmp_path):

@@ -18,6 +18,7 @@ def on_xla(prefect, tmp_path):
     script = "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))"  # torch_xla links to libpython
     environment = {
         "PJRT_DEVICE": os.environ.get("PJRT_DEVICE", "CPU"),
+        "TPU_SKIP_MDS_QUERY": "1",
         "LD_LIBRARY_PATH": subprocess.check_output([PYTHON, "-c", script], text=True).strip(),
     }
 
@@ -31,6 +32,7 @@ def on_xla(prefect, tmp_path):
 @pytest.mark.parametrize("optimizer", [{"name": "adamw", "lr": 0.003}, {"name": "muon"}], ids=["adamw", "muon"])
 def test_a_run_goes_from_the_cpu_to_xla_and_back(quick, on_xla, tmp_path, optimizer):
     recipe = {"train.optimizer": optimizer, "train.steps": 15}
+    recipe["hardware.activation_checkpointing"] = optimizer["name"] == "muon"
     config = write_config(tmp_path, recipe | {"chunk.steps": 3, "evaluate.prompts": "a", "evaluate.sample_tokens": 2})
     api.train(config, stop_after_steps=5)
     status = on_xla("train", config, "--set", "hardware.device=xla", "--stop-after-steps", 5)

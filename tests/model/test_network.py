@@ -1,10 +1,13 @@
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
 from transformers import AttentionInterface
 
 from milepost.core.records import Sampling
-from milepost.model.network.attention import _attend
+from milepost.model.network import transformer
+from milepost.model.network.attention import _attend, document_mask
 from milepost.model.network.generation import choose
 from milepost.model.network.loss import summed_loss
 from support.networks import generated, in_transformers_names, random_batch, trainer_for, transformers_twin
@@ -118,3 +121,35 @@ def test_attention_of_any_length_equals_torchs_kernel(length):
     upstream = torch.randn_like(ours)
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(output, inputs, upstream) for output in (ours, theirs)))
+
+
+@pytest.mark.parametrize("softcap", [None, 5.0])
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_sees_what_the_dense_mask_does_and_passes_over_other_documents(softcap):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(2, heads, 384, 16) * 2 for heads in (4, 2, 2))
+    documents = torch.stack([torch.arange(384) // 128, (torch.rand(384) < 0.02).cumsum(0)])
+    dense, blocks = (document_mask(documents, flex) for flex in (False, True))
+    expected = _attend(q, k, v, dense, softcap)
+    torch.testing.assert_close(_attend(q, k, v, blocks, softcap), expected, atol=1e-4, rtol=0)
+    assert blocks.to_dense()[0, 0].tolist() == torch.eye(3).tolist()
+
+
+def test_in_fp16_the_heads_gradient_is_made_at_the_loss_scale():
+    """Unscaled, the share of each wrong token is below what fp16 can hold."""
+    torch.manual_seed(0)
+    hidden, targets, scale = torch.ones(8, 4), torch.zeros(8, dtype=int), torch.tensor(1024.0)
+    head = torch.cat([torch.full((1, 4), 4.5), torch.zeros(63, 4)]).requires_grad_()
+    [expected] = torch.autograd.grad(F.cross_entropy(hidden @ head.T, targets, reduction="sum") * scale, head)
+    with torch.autocast("cpu", torch.float16):
+        loss = summed_loss(hidden, head, targets, gradient_scale=scale)
+    [found] = torch.autograd.grad(loss * scale, head)
+    torch.testing.assert_close(found[1:], expected[1:], atol=0, rtol=0.01)
+    assert expected[1:].min() > 0
+
+
+def test_the_trainer_hands_the_loss_scale_to_the_head():
+    trainer = trainer_for({"hardware.precision": "fp16"})
+    with patch.object(transformer, "summed_loss", wraps=summed_loss) as loss:
+        trainer.step(1, 2, *random_batch())()
+    assert loss.call_args.kwargs["gradient_scale"] == 2**16 / (4 * 32)

@@ -13,7 +13,7 @@ from milepost.model.training.guard import check_step, will_skip
 from milepost.model.training.muon import Muon, orthogonalise
 from milepost.model.training.optimizer import UPDATE_RULES
 from milepost.model.training.schedule import lr_multiplier
-from milepost.model.training.state import load_state, state_arrays
+from milepost.model.training.state import gathered, load_state, state_arrays
 from support.networks import in_transformers_names, random_batch, trainer_for, transformers_twin
 
 ADAMW = {"train.optimizer": {"name": "adamw", "lr": 1e-3, "eps": 1e-4}, "train.schedule.warmup_steps": 0}
@@ -21,7 +21,7 @@ each_optimizer = pytest.mark.parametrize("name", UPDATE_RULES)
 
 
 def step(trainer, batch, number=1):
-    return trainer.step(number, 100, *batch)
+    return trainer.step(number, 100, *batch)()
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -166,8 +166,8 @@ def test_the_host_reads_nothing_until_the_whole_step_is_queued(name):
 def test_an_optimizer_lowers_the_loss_and_its_named_state_is_all_that_a_resume_needs(name):
     first, resumed = (trainer_for({"train.optimizer.name": name}) for _ in range(2))
     losses = [step(first, random_batch(), number).loss for number in range(1, 4)]
-    load_state(resumed.model.weights, state_arrays(first.model.weights))
-    resumed.optimizer.load_state(first.optimizer.state_arrays())
+    load_state(resumed.model.weights, state_arrays(gathered(first.model.weights)))
+    resumed.optimizer.load_state(state_arrays(first.optimizer.gathered_state()))
     for trainer in (first, resumed):
         losses.append(step(trainer, random_batch(), 4).loss)
     assert losses[:4] == sorted(set(losses), reverse=True)

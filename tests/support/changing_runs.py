@@ -214,6 +214,7 @@ class ChangingRuns(RuleBasedStateMachine):
         if skipped and all(places := [place for step in skipped for place in step.places]):
             api.rollback(f"{self.run.url}@{step}", skip_batches=len(skipped))
             self.plain.skipped |= set(places)
+            self.plain.skipped_after = self.plain.skipped_after | dict.fromkeys(places, step)
             assert self.ahead(1)[0].rows == following.rows
 
     @precondition(lambda self: self.plain.kept)

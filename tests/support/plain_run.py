@@ -150,6 +150,8 @@ class PlainRun:
     steps: tuple = ()
     kept: tuple = ()
     skipped: frozenset = frozenset()
+    skipped_after: dict = field(default_factory=dict)
+    """This has the step after which each of those places was skipped."""
     first_step: int = 0
     """That of its branching."""
     first_course: Course | None = None
@@ -200,7 +202,9 @@ class PlainRun:
         terms, before = self.terms, steps[-1] if steps else None
         cursors, places = dict(before.cursors) if before else {}, []
         for source, _ in before.course.terms.mixture if before else ():
-            cursors[source] = self._past_skips(cursors[source], before.course.terms.batch_rows)
+            # A source can stand at the edge of a later step's skip. A new order then comes before it reaches that.
+            early = {it for it in cursors[source] if self.skipped_after.get(it.place, 0) > len(steps)}
+            cursors[source] = early | self._past_skips(cursors[source], before.course.terms.batch_rows)
         for part, (source, _) in enumerate(terms.mixture):
             joining = terms.seed, part, terms.rows_of(source)
             possible = {cursor.under(*joining) for cursor in cursors.get(source, [Cursor(source, *joining)])}

@@ -239,7 +239,8 @@ def _json_fields(name, value, surface):
 def _example(record, **given):
     values = {bool: True, int: 1, float: 1.0, str: "text"}
     fields = {name: values.get(_options(hint)[0], []) for name, hint in _fields(record).items()}
-    return record.model_construct(**fields | given)
+    required = {name: value for name, value in fields.items() if record.model_fields[name].is_required() or value}
+    return record.model_construct(**required | given)
 
 
 def printed(folder):

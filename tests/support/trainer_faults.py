@@ -24,6 +24,10 @@ class Fault:
     def strikes(self):
         return len(list(self._folder.glob("struck-*")))
 
+    @property
+    def fetched(self):
+        return (self._folder / "fetched").read_text().split()
+
     def await_strike(self, command):
         wait_until(lambda: self.strikes or command.process.poll() is not None)
         assert self.strikes, command.log

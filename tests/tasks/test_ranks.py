@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 from milepost import api
+from milepost.storage.run.reader import open_checkpoint
+from milepost.storage.run.tensors import fetch_tensors
 from support.processes import Command, is_gone
 from support.quick import in_one_process
-from support.runs import DOCUMENTS, entries_of, result_of, write_config
+from support.runs import DOCUMENTS, checkpoint_file, entries_of, flip_a_byte, result_of, write_config
 from support.servers import free_port
 from support.trainer_faults import Fault
 
@@ -70,6 +72,53 @@ def test_killing_one_of_three_ranks_costs_a_chunk_and_resumes_bitwise(real_train
     api.train(config, {"chunk.steps": 4})
     assert [entry.state.step for entry in entries_of(tmp_path / "run") if entry.kind == "fault"] == [4]
     assert result_of(config) == result_of(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(("processes", "parallel"), [(2, "ddp"), (3, "ddp"), (3, "fsdp")])
+def test_a_sharded_optimizer_resumes_bitwise_from_files_that_are_fetched_once(
+    real_trainer, tmp_path, monkeypatch, processes, parallel
+):
+    recipe = {"train.steps": 6, "train.average": {"every_steps": 1, "last_ratio": 1}}
+    config = masked_config(tmp_path, recipe | {"hardware.processes": processes, "hardware.parallel": parallel})
+    api.train(config, {"run": str(tmp_path / "unbroken")})
+    api.train(config, stop_after_steps=3)
+    fault = Fault(tmp_path, "note fetches").install(monkeypatch)
+    api.train(config)
+
+    assert result_of(config) == result_of(tmp_path / "unbroken")
+    assert_within_rounding(config, one := alone(tmp_path / "alone", recipe))
+    fetched = [path.rpartition("/")[2] for path in fault.fetched if path.startswith("checkpoints/")]
+    assert sorted(fetched) == [
+        "average-00000.safetensors",
+        "checkpoint.json",
+        "optimizer-00000.safetensors",
+        "weights-00000.safetensors",
+    ]
+    ours, unbroken, of_one = (
+        last_tensors(run) for run in (tmp_path / "run", tmp_path / "unbroken", one.parent / "run")
+    )
+    np.testing.assert_equal(ours, unbroken)
+    assert list(ours) == list(of_one)
+    for name, tensor in ours.items():
+        np.testing.assert_allclose(tensor, of_one[name], atol=0.02 * np.abs(tensor).max(), err_msg=name)
+
+
+def last_tensors(run):
+    with open_checkpoint(str(run)) as opened:
+        parts = {part: getattr(opened.manifest.saved, part) for part in ("weights", "optimizer", "average")}
+        tensors = {part: dict(fetch_tensors(opened.store, files, lambda: None)) for part, files in parts.items()}
+    return {f"{part}/{name}": each[name] for part, each in tensors.items() for name in sorted(each)}
+
+
+def test_ranks_fall_back_together_from_a_damaged_checkpoint(real_trainer, tmp_path):
+    settings = {"hardware.processes": 2, "hardware.parallel": "fsdp", "hardware.precision": "bf16", "chunk.steps": 5}
+    api.train(config := masked_config(tmp_path, settings), stop_after_steps=10)
+    flip_a_byte(tmp_path / "run", checkpoint_file(tmp_path / "run", 10, "optimizer-00000.safetensors"))
+    api.train(config)
+    assert [entry.state.step for entry in entries_of(tmp_path / "run") if entry.kind == "rollback"] == [5]
+    # FSDP sends the blocks in bf16, which also rounds the weights of the norms.
+    losses, expected = ([row.loss for row in api.metrics(run)] for run in (config, alone(tmp_path / "alone")))
+    assert losses == pytest.approx(expected, rel=0.01)
 
 
 def test_two_launchers_train_one_run_and_stop_together_when_one_is_warned(prefect, tmp_path):

@@ -91,3 +91,13 @@ def test_a_complete_run_is_not_trained_again(cli, tmp_path):
     again = cli("train", config, "--json")
     assert again.json["weights_sha256"] == first["weights_sha256"]
     assert "Step" not in again.err
+
+
+def test_resuming_takes_no_more_memory_than_a_fresh_start(real_trainer, tmp_path):
+    wide = {"model": {"layers": 6, "hidden": 384, "heads": 6, "ffn": 1024, "vocab_size": 16_384}}
+    config = write_config(tmp_path, wide | {"train.optimizer.name": "adamw", "data.validation": 0})
+    for _ in range(2):
+        api.train(config, stop_after_steps=3)
+    peaks = [row.peak_memory_bytes for row in api.metrics(config)]
+    # Two fresh starts differ by some 30 MB, and the buffers of this download come to over 200 MB.
+    assert peaks[-1] < peaks[2] + 100e6

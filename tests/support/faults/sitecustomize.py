@@ -9,9 +9,10 @@ from pathlib import Path
 
 def inject(kind, folder, step=None, times=10**6, rank="0"):
     from milepost.model.training.trainer import Trainer
-    from milepost.storage.store.store import Store
+    from milepost.storage.store.store import Store, open_store
+    from milepost.tasks.trainer import worker
 
-    real_step, real_put = Trainer.step, Store.put
+    real_step, real_put, real_fetch = Trainer.step, Store.put, Store.fetch
 
     def strikes():
         count = len(list(Path(folder).glob("struck-*")))
@@ -36,8 +37,18 @@ def inject(kind, folder, step=None, times=10**6, rank="0"):
             wait_for_go() if kind == "wait in upload" else os._exit(3)
         return real_put(store, path, data)
 
+    def noting_fetch(store, file):
+        with Path(folder, "fetched").open("a") as log:
+            print(file.path, file=log)
+        return real_fetch(store, file)
+
     Trainer.step, Store.put = faulty_step, faulty_put
+    if kind == "note fetches":
+        Store.fetch = noting_fetch
+    if kind == "no folder" and os.environ["RANK"] == rank:
+        worker.open_store = lambda _, patience: open_store(f"{folder}/not-mounted", patience)
 
 
-if "milepost.tasks.trainer.process" in sys.orig_argv:
+# Under torchrun, the command itself is the trainer of a later rank.
+if "milepost.tasks.trainer.process" in sys.orig_argv or os.environ.get("RANK", "0") != "0":
     inject(**json.loads(os.environ["TRAINER_FAULT"]))

@@ -1,0 +1,67 @@
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from milepost import api
+from milepost.model.network import loss
+from milepost.model.training import hardware
+from support.runs import result_of, unbroken, write_config
+
+
+@pytest.fixture
+def graphs(quick):
+    """Lists the graphs that Dynamo hands to a back end, which leaves them as they are."""
+    found, compile = [], torch.compile
+
+    def keep(graph, _):
+        found.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    with (
+        patch("torch.compile", lambda function, **options: compile(function, backend=keep, **options)),
+        patch.object(loss, "_compiled_cross_entropy", return_value=loss._cross_entropy),
+        patch.object(hardware, "_can_compile", return_value=True),
+    ):
+        yield found
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_one_graph_serves_every_block(graphs, tmp_path, checkpointing):
+    settings = {"hardware.compile": True, "hardware.activation_checkpointing": checkpointing, "train.steps": 3}
+    api.train(write_config(tmp_path, settings))
+    assert len(graphs) == 1
+
+
+@pytest.mark.slow
+def test_every_length_of_a_long_schedule_is_compiled(graphs, tmp_path):
+    lengths = [
+        {"seq_len": seq_len, "after_steps": step} for step, seq_len in enumerate([3, 4, 5, 6, 8, 10, 12, 15, 20], 1)
+    ]
+    train = {"steps": 10, "seq_len": 2, "batch_tokens": 120, "seq_len_schedule": lengths}
+    api.train(write_config(tmp_path, {"hardware.compile": True, "train": train}))
+    assert len(graphs) == 10
+
+
+@pytest.fixture
+def without_headers(tmp_path, monkeypatch):
+    """The compiler is there, and fails as it does where Python's headers are not installed."""
+    (compiler := tmp_path / "c++").write_text(
+        '#!/bin/sh\ncase "$*" in *-o*) echo "fatal error: Python.h: No such file or directory"; exit 1;; esac\n'
+        'exec c++ "$@"\n'
+    )
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "compiled"))
+
+
+def test_under_auto_a_failed_compile_is_named_and_the_run_goes_on(real_trainer, without_headers, tmp_path, caplog):
+    long = {"train.steps": 10**9, "train.schedule.name": "constant"}
+    config = write_config(tmp_path, long | {"hardware.compile": "auto", "chunk.retries": 0})
+    assert not api.train(config, stop_after_steps=5).status.machine.compile
+    assert "Python.h: No such file or directory. Starting again from step 0 uncompiled" in caplog.text
+    assert result_of(config) == unbroken(long | {"train.steps": 5})
+    with pytest.raises(api.MilepostError, match="python3-dev"):
+        api.train(config, {"hardware.compile": True}, stop_after_steps=1)

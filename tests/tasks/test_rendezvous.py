@@ -1,0 +1,92 @@
+"""Several machines: how they find each other, and what happens when one of them alone fails."""
+
+import os
+import socket
+from types import SimpleNamespace
+from unittest.mock import MagicMock, patch
+
+import pytest
+import torch.distributed as dist
+
+from milepost import api
+from milepost.tasks.trainer.rendezvous import choose_interface
+from support.processes import Command
+from support.runs import write_config
+from support.servers import free_port
+from support.trainer_faults import Fault
+
+
+@pytest.mark.parametrize("resolved", ["192.0.2.1", "127.0.1.1"], ids=["as the others do", "to loopback"])
+def test_gloo_listens_where_the_other_machines_reach_the_first(monkeypatch, resolved):
+    """No socket is opened: the routes and interfaces are those of a machine that is made up."""
+    monkeypatch.setattr(os, "environ", {})
+    (store := dist.HashStore()).set("master", "192.0.2.1")
+    addresses = {"lo": "127.0.0.1", "docker0": "172.17.0.1", "ens5": "192.0.2.1"}
+    interfaces = {name: [SimpleNamespace(address=address)] for name, address in addresses.items()}
+    route = MagicMock()
+    route.__enter__.return_value = route
+    route.getsockname = lambda: (
+        "127.0.0.1" if route.connect.call_args.args[0][0].startswith("127") else "192.0.2.1",
+        0,
+    )
+    with patch.object(socket, "socket", return_value=route), patch("psutil.net_if_addrs", return_value=interfaces):
+        choose_interface(store, resolved, is_last_rank=False)
+    assert os.environ == {"GLOO_SOCKET_IFNAME": "ens5"}
+
+
+@pytest.fixture
+def launch(prefect, tmp_path):
+    """Runs two launchers as two machines would, the second with more variables. Returns both results."""
+    commands = []
+
+    def call(*arguments, second=None):
+        torchrun = [
+            "torchrun",
+            "--nnodes",
+            2,
+            "--master-addr",
+            "127.0.0.1",
+            "--master-port",
+            free_port(),
+            "--no-python",
+        ]
+        for node, environment in enumerate([{}, second]):
+            line = [*torchrun, "--node-rank", node, "milepost", *arguments]
+            commands.append(Command(line, tmp_path / f"launcher-{len(commands)}", environment))
+        return [command.result(120) for command in commands[-2:]]
+
+    yield call
+    for command in commands:
+        for child in command.children() if command.process.poll() is None else ():
+            child.kill()
+        command.kill()
+
+
+def test_a_later_machine_without_credentials_is_named_on_the_first(launch, bucket, tmp_path):
+    config = write_config(tmp_path, run=bucket)
+    first, second = launch("train", config, second={"AWS_ACCESS_KEY_ID": None, "AWS_SECRET_ACCESS_KEY": None})
+    error = api.status(bucket).error
+    assert error.startswith(f"On rank 1, on {socket.gethostname()}: ")
+    assert "credentials" in error
+    assert error.splitlines()[0] in first.err
+    assert error.splitlines()[0] in second.err
+
+
+def test_a_later_machine_without_the_folder_is_named_on_the_first(launch, tmp_path):
+    fault = Fault(tmp_path, "no folder", rank="1")
+    first, _ = launch("train", write_config(tmp_path), second=fault.env)
+    assert f"On rank 1, on {socket.gethostname()}: There is nothing at" in first.err
+    assert "a folder that all machines mount" in first.err
+
+
+def test_a_later_machine_that_runs_out_of_memory_shrinks_the_next_launch(launch, tmp_path):
+    config, fault = write_config(tmp_path, {"train.steps": 4}), Fault(tmp_path, "out of memory", rank="1")
+    first, _ = launch("train", config, second=fault.env)
+    assert "Start the launchers again, and the run goes on with micro-batches of 1 row" in first.err
+    assert [result.code for result in launch("train", config, second=fault.env)] == [0, 0]
+    assert (api.status(config).state, api.status(config).machine.micro_batch_rows) == ("complete", 1)
+
+
+def test_plan_measures_all_the_ranks(launch, tmp_path):
+    first, second = launch("plan", write_config(tmp_path), "--json")
+    assert (first.json["machine"]["processes"], second.code, second.out) == (2, 0, "")
