@@ -142,7 +142,10 @@ class Distributed:
         policy = MixedPrecisionPolicy(block_dtype, block_dtype and torch.float32, cast_forward_inputs=False)
         for block in blocks:
             fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
-        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+        root = fully_shard(module, mesh=mesh, reshard_after_forward=True)
+        # Otherwise a rank whose micro-batch missed an expert would send fewer gradients than the others expect.
+        if hasattr(root, "set_reduce_scatter_unused_params"):  # torch 2.9 lacks it.
+            root.set_reduce_scatter_unused_params(True)
 
 
 ALONE = Distributed()

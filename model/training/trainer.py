@@ -32,8 +32,8 @@ class StepResult(NamedTuple):
     auxiliary_loss: float = 0.0
 
 
-def clip_divisor(grad_norm: Tensor, clip_norm: float) -> Tensor:
-    """Gradient clipping. The optimizer divides the gradients by this as it applies them, which saves a pass."""
+def clip_grad_divisor(grad_norm: Tensor, clip_norm: float) -> Tensor:
+    """Clips as `clip_grad_norm_` does. The optimizer divides by this as it applies the gradients, saving a pass."""
     return ((grad_norm + 1e-6) / clip_norm).clamp(min=1) if clip_norm else torch.ones_like(grad_norm)
 
 
@@ -94,7 +94,7 @@ class Trainer:
             read_figures = read_later(figures)
             self._catch_up()  # Whether this step is skipped depends on the one before.
             skip = will_skip(self.step_state, train, loss, grad_norm)
-            self.optimizer.step(multiplier, clip_divisor(grad_norm, train.clip_norm) * loss_scale, skip)
+            self.optimizer.step(multiplier, clip_grad_divisor(grad_norm, train.clip_norm) * loss_scale, skip)
             self._zero_gradients()
             if isinstance(loss_scale, Tensor):
                 self._next_loss_scale = next_loss_scale(self.step_state, loss, grad_norm, skip)

@@ -173,7 +173,8 @@ class Session:
     def _after_fault(self, error: TrainerError) -> None:
         state, config = self.state, self.state.config
         if fallback := self._machine and fallback_for(error, self._machine, config.hardware):
-            state, how = state.replace(fallback=fallback.machine), fallback.how
+            self._machine, how = fallback  # If loading fails too, the next fallback goes on from this one.
+            state = state.replace(fallback=self._machine)
         elif (state := state.replace(faults=state.faults + 1)).faults > config.chunk.retries or launched_by_torchrun():
             raise error
         else:

@@ -68,15 +68,31 @@ def _rehearse(probe: Probe, distributed: Distributed, on_step: Callable[[], None
     config, machine, source = probe
     is_last_resort = not fallback_for(OutOfMemoryError("", ""), machine, config.hardware)
     room = distributed.minimum(runtime.available_bytes()) - _HEADROOM_BYTES * (not is_last_resort)
-    failure: MilepostError | None = None
-    try:
+    sharded = machine.parallel == "fsdp"
+
+    def compile_something() -> None:
+        torch.compile(lambda values: values.sin() + 1)(torch.ones(8, device=machine.device))
+
+    def take_a_step() -> None:
         with runtime.memory_limit(room):
-            ranks, batch = replace(distributed, rehearsing=machine.parallel != "fsdp"), _random_batch(probe, seed=0)
-            Trainer(config, machine, ranks, source).step(1, _LONG_RUN_STEPS, *batch, on_step)()
+            trainer = Trainer(config, machine, replace(distributed, rehearsing=not sharded), source)
+            trainer.step(1, _LONG_RUN_STEPS, *_random_batch(probe, seed=0), on_step)()
+
+    # One machine alone may lack what the compiler needs, which must show before any collective.
+    failure = _failure_of(compile_something, distributed) if sharded and machine.compile else None
+    failure = failure or _failure_of(take_a_step, distributed)
+    runtime.free_memory(machine)
+    return failure
+
+
+def _failure_of(trial: Callable[[], None], distributed: Distributed) -> MilepostError | None:
+    """Returns a failure of any rank that a fallback may cure."""
+    failure = None
+    try:
+        trial()
     except Exception as error:
         if not isinstance(failure := trainer_error(error), OutOfMemoryError | CompileError):
             raise
-    runtime.free_memory(machine)
     out_of_memory, uncompilable = distributed.any(*(isinstance(failure, it) for it in (OutOfMemoryError, CompileError)))
     if out_of_memory:
         return OutOfMemoryError("A trial step ran out of memory.", "")
@@ -86,10 +102,11 @@ def _rehearse(probe: Probe, distributed: Distributed, on_step: Callable[[], None
 
 
 def _random_batch(probe: Probe, seed: int) -> tuple[Any, Any, Any]:
-    """The longest rows take the most memory."""
+    """Gives every rank micro-batches of the largest size that a real step has, with the longest rows."""
     config, machine, _ = probe
-    most = _MICRO_BATCHES * machine.micro_batch_rows * machine.processes
-    shape = min(config.train.step_tokens // machine.seq_len, most), machine.seq_len + 1
+    of_a_rank = -(-config.train.step_tokens // (machine.seq_len * machine.processes))
+    count = -(-of_a_rank // machine.micro_batch_rows)
+    shape = min(count, _MICRO_BATCHES) * -(-of_a_rank // count) * machine.processes, machine.seq_len + 1
     rows = np.random.default_rng(seed).integers(config.model.vocab_size or 1, size=shape)
     return rows, rows[:, 1:].copy(), np.zeros_like(rows[:, 1:])
 

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import pickle
+import secrets
 import socket
 import threading
 import time
@@ -60,12 +61,30 @@ def join() -> tuple[Distributed, Noticeboard]:
         port, ours = int(os.environ["MASTER_PORT"]), int(listener) if rank == 0 else None
         store = dist.TCPStore("127.0.0.1", port, size, rank == 0, PATIENCE, master_listen_fd=ours)
     else:
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun's store outlives a restart.
-        store = dist.PrefixStore(f"milepost/{attempt}", next(dist.rendezvous("env://", timeout=PATIENCE))[0])
+        store = next(dist.rendezvous("env://", timeout=PATIENCE))[0]
+        store = dist.PrefixStore(agree_on_a_name(store, rank, size), store)
     if local_size < size:
         choose_interface(store, os.environ["MASTER_ADDR"], is_last_rank=rank == size - 1)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=PATIENCE)
     return Distributed(rank, size, local_size), Noticeboard(None if listener else store)
+
+
+def agree_on_a_name(store: Any, rank: int, size: int) -> str:
+    """Returns a new name that all ranks share, for the keys of this launch.
+
+    torchrun's store outlives a restart with the old keys in it, and its count of restarts differs between machines.
+    """
+    name = secrets.token_hex(8)
+    if rank:
+        store.set(f"milepost/asks/{rank}", name)
+        name = str(store.get(f"milepost/answers/{name}"), "ascii")
+        store.add(f"{name}/joined", 1)
+        return name
+    while store.add(f"{name}/joined", 0) < size - 1:
+        for other in range(1, size):
+            store.set(f"milepost/answers/{store.get(f'milepost/asks/{other}').decode()}", name)
+        time.sleep(_POLL_SECONDS / 10)
+    return name
 
 
 def choose_interface(store: Any, master: str, *, is_last_rank: bool) -> None:

@@ -199,6 +199,11 @@ def test_a_block_and_the_loss_are_compiled_once(gpu, checkpointing):
     assert steps[2]["drains"] == 0
 
 
+def test_a_resume_under_ddp_compiles_the_graphs_of_a_fresh_start(gpu):
+    settings = TWO_BLOCKS | COMPILED | {"data.validation": 0}
+    assert [gpu.train("base", H100, 2, settings, commit=True).step["graphs so far"] for _ in range(2)] == [2, 2]
+
+
 def test_isolated_documents_use_flex_attention(gpu):
     cache = gpu.folder / "compiled"
     settings = TWO_BLOCKS | COMPILED | {"train.seq_len": 8192, "data.isolate_documents": True}

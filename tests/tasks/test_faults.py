@@ -8,8 +8,12 @@ import pytest
 import torch
 
 from milepost import api
+from milepost.core.errors import OutOfMemoryError
 from milepost.model.training.optimizer import Optimizer
 from milepost.storage.store import folder
+from milepost.tasks.trainer.protocol import Loaded
+from milepost.tasks.trainer.worker import Worker
+from support.networks import trainer_for
 from support.poison import poisoned
 from support.runs import entries_of, garbage_in, result_of, unbroken, write_config
 from support.servers import S3Server
@@ -60,6 +64,21 @@ def test_running_out_of_memory_halves_an_automatic_micro_batch(real_trainer, tmp
     Fault(tmp_path, "out of memory").install(monkeypatch)
     outcome = api.train(write_config(tmp_path, {"train.batch_tokens": 64, "chunk.retries": 0}))
     assert (outcome.reason, outcome.status.machine.micro_batch_rows) == ("complete", 1)
+
+
+def test_fallbacks_come_to_an_end_when_loading_runs_out_of_memory_too(quick, tmp_path):
+    config, full = write_config(tmp_path, {"chunk.retries": 1}), OutOfMemoryError("It is full.", "")
+    with (
+        patch.object(Worker, "handle", side_effect=[Loaded(trainer_for().machine, 1), *[full] * 20]),
+        pytest.raises(OutOfMemoryError),
+    ):
+        api.train(config)
+    tried = [entry.state.fallback for entry in entries_of(tmp_path / "run") if entry.kind == "fault"]
+    assert [(it.micro_batch_rows, it.activation_checkpointing) for it in tried] == [
+        (2, False),
+        (1, False),
+        *[(0, True)] * 2,
+    ]
 
 
 @pytest.mark.skipif(not S3Server.is_minio, reason="needs MinIO on PATH: moto forgets its files")

@@ -110,6 +110,29 @@ def last_tensors(run):
     return {f"{part}/{name}": each[name] for part, each in tensors.items() for name in sorted(each)}
 
 
+CHOOSING = """
+from torch import nn
+
+class Choosing(nn.Module):
+    def __init__(self, vocab_size):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(vocab_size, 8), nn.Linear(8, vocab_size)
+        self.experts = nn.ModuleList(nn.Linear(8, 8) for _ in range(3))
+
+    def forward(self, ids):
+        return self.head(self.experts[int(ids.sum()) % 3](self.embedding(ids)))
+"""
+
+
+def test_under_fsdp_ranks_may_use_different_experts(real_trainer, tmp_path):
+    recipe = {"model.factory": "net.py:Choosing", "hardware.micro_batch_rows": 1, "train.steps": 4}
+    for folder in (tmp_path, tmp_path / "alone"):
+        folder.mkdir(exist_ok=True)
+        (folder / "net.py").write_text(CHOOSING)
+    api.train(config := masked_config(tmp_path, recipe | {"hardware.processes": 2, "hardware.parallel": "fsdp"}))
+    assert_within_rounding(config, alone(tmp_path / "alone", recipe))
+
+
 def test_ranks_fall_back_together_from_a_damaged_checkpoint(real_trainer, tmp_path):
     settings = {"hardware.processes": 2, "hardware.parallel": "fsdp", "hardware.precision": "bf16", "chunk.steps": 5}
     api.train(config := masked_config(tmp_path, settings), stop_after_steps=10)

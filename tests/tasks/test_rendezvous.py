@@ -2,6 +2,7 @@
 
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
 
@@ -9,7 +10,7 @@ import pytest
 import torch.distributed as dist
 
 from milepost import api
-from milepost.tasks.trainer.rendezvous import choose_interface
+from milepost.tasks.trainer.rendezvous import agree_on_a_name, choose_interface
 from support.processes import Command
 from support.runs import write_config
 from support.servers import free_port
@@ -32,6 +33,15 @@ def test_gloo_listens_where_the_other_machines_reach_the_first(monkeypatch, reso
     with patch.object(socket, "socket", return_value=route), patch("psutil.net_if_addrs", return_value=interfaces):
         choose_interface(store, resolved, is_last_rank=False)
     assert os.environ == {"GLOO_SOCKET_IFNAME": "ens5"}
+
+
+def test_each_launch_agrees_on_a_new_name_in_a_store_that_holds_the_last():
+    store, launches = dist.HashStore(), []
+    for _ in range(3):
+        with ThreadPoolExecutor(3) as pool:
+            launches.append(set(pool.map(lambda rank: agree_on_a_name(store, rank, 3), range(3))))
+    assert [len(names) for names in launches] == [1, 1, 1]
+    assert len(set.union(*launches)) == 3
 
 
 @pytest.fixture

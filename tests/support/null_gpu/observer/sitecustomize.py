@@ -5,9 +5,11 @@ With each step or reply that the trainer sends, a line goes to NULL_GPU_LOG with
 
 import collections
 import ctypes
+import importlib
 import json
 import os
 import sys
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
 
@@ -33,6 +35,8 @@ def fake_the_other_ranks(torch, seen):
         self.register_comm_hook(None, all_reduced)
 
     dist.rendezvous = lambda *_, **__: iter([(dist.HashStore(),)])
+    with suppress(ImportError):  # The check also runs on earlier releases.
+        importlib.import_module("milepost.tasks.trainer.rendezvous").agree_on_a_name = lambda *_: "alone"
     dist.init_process_group = lambda _, **options: init("fake", **options | {"store": dist.HashStore()})
     dist.new_group, ddp.__init__ = new_fake_group, build_with_hook
 
