@@ -1,8 +1,14 @@
 """Expected failures. Each names its cause and a remedy, and carries the command line's exit code."""
 
+import re
 import traceback
 
 RUN_AGAIN = 75  # EX_TEMPFAIL, which batch systems and supervisors read as "retry"
+# These are CUDA's and NCCL's own words for faults that no program causes.
+_MACHINE_FAULT = re.compile(
+    r"(?:CUDA|HIP) error: .*(?:uncorrectable|busy or unavailable|unspecified launch failure|unknown error|"
+    r"system not yet initialized|driver shutting down).*|NCCL .*(?:unhandled (?:system|cuda) error|network error).*"
+)
 
 
 class MilepostError(Exception):
@@ -69,6 +75,13 @@ class DeviceError(MilepostError):
     may_pass = True
 
 
+class MachineError(MilepostError):
+    """The hardware, its driver or its links have failed, so another machine should take the run."""
+
+    exit_code = RUN_AGAIN
+    may_pass = True
+
+
 class DoesNotFitError(MilepostError):
     """No choice that `auto` may make lets a step fit the device."""
 
@@ -102,6 +115,8 @@ def trainer_error(error: Exception) -> MilepostError:
             f"The trainer ran out of memory: {str(error).partition('. ')[0]}",
             "Lower hardware.micro_batch_rows or train.seq_len, or use a machine with more memory.",
         )
+    if fault := _MACHINE_FAULT.search(str(error)):
+        return MachineError(f"The machine has failed: {fault[0]}", "Run again, on another machine if you can.")
     if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
         lines = str(error).splitlines() or [type(error).__name__]
         return CompileError(

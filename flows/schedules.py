@@ -14,7 +14,7 @@ from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.states import Completed
 
-from ..core.errors import BusyError, MilepostError, StoreError
+from ..core.errors import BusyError, MilepostError
 from ..storage.run.ledger import Head, open_run, read_entry
 from ..storage.run.status import released_status
 from ..storage.store import Store
@@ -120,7 +120,7 @@ def tick(request: Request) -> Iterator[None]:
     except BusyError as error:
         raise EarlyEnd("RunBusy", error.cause) from None
     except MilepostError as error:
-        if not isinstance(error, StoreError):
+        if not error.may_pass:
             _switch_off(store, "another try would fail alike")
         raise
 

@@ -3,7 +3,7 @@
 from .data import Data, Reading, Source, TrainedTokenizer
 from .log import Log
 from .recipe import Model, Optimizer, Schedule, Train
-from .schema import Chunk, Config, Evaluate, Hardware, Keep
+from .schema import Chunk, Config, Evaluate, Hardware, Keep, PreemptionNotice
 
 __all__ = [
     "Chunk",
@@ -15,6 +15,7 @@ __all__ = [
     "Log",
     "Model",
     "Optimizer",
+    "PreemptionNotice",
     "Reading",
     "Schedule",
     "Source",

@@ -25,7 +25,7 @@ _MAX_VALUES = 200_000  # a few lines of YAML aliases can expand to billions
 # A section whose selector changes starts again from the defaults of the new choice.
 _SELECTORS = {"model": "size", "train.optimizer": "name"}
 # Null switches these off. Under any other heading it is what YAML makes of keys that are all commented out.
-_OPTIONAL_SECTIONS = ("model.rope_scaling", "train.average", "train.schedule.anneal")
+_OPTIONAL_SECTIONS = ("model.rope_scaling", "train.average", "train.schedule.anneal", "hardware.preemption_notice")
 _ALTERNATIVES = {"train": LENGTH_KEYS, "train.schedule": WARMUP_KEYS}
 _FOUND_FROM_THE_DATA = {"model": ("vocab_size",), "train": ("batch_tokens",), "train.schedule": WARMUP_KEYS}
 

@@ -1,8 +1,9 @@
 """The whole config, and the settings that may change at any resume."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter, model_validator
 
 from ..presets import SIZES, scale_for
 from .data import Data, TokenizerChoice
@@ -35,6 +36,24 @@ def _switch_or_auto(value: Any) -> Any:
 SwitchOrAuto = Annotated[bool | Literal["auto"], PlainValidator(_switch_or_auto)]
 
 
+def _plain_http_url(url: str) -> str:
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", url):
+        raise ValueError("expected a URL such as http://127.0.0.1:8080, with no password or query")
+    return url
+
+
+class PreemptionNotice(Section):
+    provider: Literal["aws", "gcp", "azure"]
+    """This cloud's metadata service is asked. `preemption_notice: aws` is short for this."""
+    url: Annotated[str, AfterValidator(_plain_http_url)] | None = None
+    """The service is asked here, in place of the provider's own address."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_provider(cls, value: Any) -> Any:
+        return {"provider": value} if isinstance(value, str) else value
+
+
 class Hardware(Section):
     device: Literal["auto", "cpu", "cuda", "mps", "xla"] = "auto"
     """The run trains on this kind of device. `cuda` covers ROCm, and `xla` is a TPU."""
@@ -62,6 +81,8 @@ class Hardware(Section):
     """Blocks of tokens from a bucket are cached in this many gigabytes of disk. 0 keeps them in memory only."""
     only_writer: bool = False
     """Accept a store without create-if-absent. Nothing then stops two processes from forking the run."""
+    preemption_notice: PreemptionNotice | None = None
+    """On a cloud's notice that it will take the machine away, the run commits and exits with 75."""
 
 
 class Evaluate(Section):

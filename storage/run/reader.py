@@ -57,5 +57,6 @@ def open_checkpoint(name: str, store_of: Callable[[str], Store] = open_store) ->
     """`name` is as in `RUN@best`. Damage that is found inside the block is reported as this checkpoint's."""
     reference = Reference.parse(name)
     head, run = open_run(store := store_of(reference.run))
+    store.patience = run.config.chunk.outage_minutes * 60  # The store has answered, and a download may be long.
     with reading(store, checkpoint := reference.choose(store, head)) as manifest:
         yield OpenedCheckpoint(reference, store, head, run, checkpoint, manifest)

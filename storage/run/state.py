@@ -113,6 +113,8 @@ class RunState(Record):
     """`auto` tries this next, since its last choice ran out of memory or failed to compile."""
     faults: int = 0
     """Trainer faults since the latest commit."""
+    machine_faults: int = 0
+    """This many machines have broken down since the latest commit."""
     unclean_stops: int = 0
     """Claims since the latest commit that ended without a release."""
     error: str | None = None

@@ -69,7 +69,8 @@ class Writer:
     def commit(self, checkpoint: Checkpoint, state: RunState, note: str = "") -> None:
         if layout.slot_of(checkpoint.id) != self._next_slot:
             raise RuntimeError(f"{checkpoint.id} has missed its slot, so its files may have been deleted")
-        state = state.replace(checkpoints=(*state.checkpoints, checkpoint), faults=0, unclean_stops=0, fallback=None)
+        state = state.replace(checkpoints=(*state.checkpoints, checkpoint), fallback=None)
+        state = state.replace(faults=0, machine_faults=0, unclean_stops=0)
         self.append("commit", state, note, checkpoint)
         self._has_committed = True
 

@@ -22,10 +22,10 @@ from .backend import TransientError
 
 _CREDENTIALS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, and AWS_ENDPOINT_URL."
 _FULL = {"XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "InsufficientStorage"}
-_RETRY = {"RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch", "ExpiredToken"}
+_RETRY = {"RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch", "ClientDisconnect"}
+_RETRY |= {"ExpiredToken", "KMS.ThrottlingException"}
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+Z")
 _MISCONFIGURED = (
-    boto.NoCredentialsError,
     boto.PartialCredentialsError,
     boto.ProfileNotFound,
     boto.ConfigParseError,
@@ -53,6 +53,9 @@ def _client(_process: int, _settings: frozenset[tuple[str, str]]) -> S3FileSyste
             "connect_timeout": 5,
             "read_timeout": 60,
             "max_pool_connections": 32,
+            # Over HTTPS the default sends checksums in trailers, which many stores reject. Our files have their own.
+            "request_checksum_calculation": "when_required",
+            "response_checksum_validation": "when_required",
         },
     )
     client.retries = 1
@@ -69,13 +72,15 @@ class Bucket:
         self._url = url
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
-        self._s3 = _client(os.getpid(), frozenset(item for item in os.environ.items() if item[0].startswith("AWS_")))
+        self._settings = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
+        self._accepted: S3FileSystem | None = None
+        """The store has accepted this client's credentials."""
 
     def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
-        with self._errors(path):
+        with self._asking(path) as s3:
             # With more concurrency s3fs first asks for the size, which doubles the requests.
             key = f"{self._bucket}/{self._prefix}{path}"
-            return bytes(self._s3.cat_file(key, start=start, end=end, max_concurrency=1))
+            return bytes(s3.cat_file(key, start=start, end=end, max_concurrency=1))
 
     def write(self, path: str, data: bytes) -> None:
         self._call("put_object", path, Body=data)
@@ -97,14 +102,15 @@ class Bucket:
         page: dict[str, Any] = {"IsTruncated": True}
         while page["IsTruncated"]:
             after = {"ContinuationToken": token} if (token := page.get("NextContinuationToken")) else {}
-            with self._errors(folder):
-                page = self._s3.call_s3("list_objects_v2", Bucket=self._bucket, Prefix=prefix, Delimiter="/", **after)
+            with self._asking(folder) as s3:
+                page = s3.call_s3("list_objects_v2", Bucket=self._bucket, Prefix=prefix, Delimiter="/", **after)
             found += [item["Key"] for item in page.get("Contents", ())]
             found += [item["Prefix"] for item in page.get("CommonPrefixes", ())]
         return [key.removeprefix(prefix) for key in found if key != prefix]
 
     def delete(self, path: str) -> None:
-        with suppress(FileNotFoundError):
+        # Some stores refuse a key that ends in a slash, and so hold none.
+        with suppress(FileNotFoundError, *[StoreError] * path.endswith("/")):
             self._call("delete_object", path)
 
     def age(self, path: str) -> float:
@@ -119,13 +125,16 @@ class Bucket:
         return None
 
     def _call(self, method: str, path: str, **arguments: Any) -> Any:
-        with self._errors(path):
-            return self._s3.call_s3(method, Bucket=self._bucket, Key=self._prefix + path, **arguments)
+        with self._asking(path) as s3:
+            return s3.call_s3(method, Bucket=self._bucket, Key=self._prefix + path, **arguments)
 
     @contextmanager
-    def _errors(self, path: str) -> Iterator[None]:
+    def _asking(self, path: str) -> Iterator[S3FileSystem]:
+        """Gives the client, and translates its errors."""
+        client = _client(os.getpid(), self._settings)
         try:
-            yield
+            yield client
+            self._accepted = client
         except Exception as error:
             # s3fs turns replies into OSErrors that differ between servers, so go by the reply itself.
             reply = error if isinstance(error, boto.ClientError) else error.__cause__
@@ -134,8 +143,13 @@ class Bucket:
                 ours = self._translate(reply.response, path)
             elif isinstance(error, _MISCONFIGURED):
                 ours = BadInputError(f"Cannot open {self._url}: {error}", _CREDENTIALS)
-            if isinstance(ours, MilepostError):
-                _client.cache_clear()  # so that a mended credentials file is read
+            elif isinstance(error, boto.NoCredentialsError):
+                # A machine's role can take a while to arrive after a boot.
+                ours = StoreError(f"There are no credentials for {self._url}.", _CREDENTIALS)
+            if isinstance(ours, MilepostError) or "ExpiredToken" in str(ours):
+                _client.cache_clear()  # The next client reads the credentials again.
+            if isinstance(ours, BadInputError) and client is self._accepted:
+                ours = _NoAnswerError(ours.cause)  # They may have been replaced since, so a new client gets a try.
             raise ours from error
 
     def _translate(self, response: Any, path: str) -> Exception:

@@ -8,6 +8,7 @@ from ...core.errors import (
     BusyError,
     FencedError,
 )
+from ...core.notices import watching_for
 from ...storage.run.state import RunState
 from ..setup.checks import Setup, check
 from ..setup.request import Request
@@ -45,7 +46,7 @@ def open_session(request: Request, subscribers: Sequence[Subscriber] = ()) -> It
                 hold = holding(target.store, target.head, setup.config, _claimed(state, request, setup))
                 session = Session(request, stop, setup, stack.enter_context(hold))
         session.subscribe(*subscribers)
-        with session.running():
+        with watching_for(session.setup.config.hardware.preemption_notice, stop.preempt), session.running():
             yield session
 
 

@@ -10,6 +10,7 @@ from ...core.errors import (
     BadInputError,
     DamagedCheckpointError,
     FencedError,
+    MachineError,
     MilepostError,
     TrainerError,
 )
@@ -32,6 +33,8 @@ from .rollback import fallen_back
 from .stop import Stop, StoppedError
 
 log = logging.getLogger(__name__)
+
+_MOST_MACHINE_FAULTS = 5
 
 
 class Session:
@@ -156,6 +159,15 @@ class Session:
             self._after_fault(error)
         except DamagedCheckpointError as error:
             self._after_damage(error)
+        except MachineError as error:
+            count = self.state.machine_faults + 1
+            self.record("fault", self.state.replace(machine_faults=count), error.cause)
+            if count <= _MOST_MACHINE_FAULTS:
+                raise
+            raise MilepostError(
+                f"{error.cause}\nThat makes {count} such faults without a commit, so they may not be the machine's.",
+                "Try other hardware or another build of torch, and start the run again explicitly.",
+            ) from None
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -57,6 +57,10 @@ class Stop:
         """Stops as Ctrl-C does, for a person who has asked through Prefect."""
         self.cancelled, self.paused, self.signal = True, True, self.signal or signal.SIGTERM
 
+    def preempt(self) -> None:
+        """Stops as SIGTERM does, for a cloud's notice."""
+        self.signal = self.signal or signal.SIGTERM
+
     def raise_if_stopped(self) -> None:
         if reason := self.reason:
             raise StoppedError(reason)

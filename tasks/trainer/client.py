@@ -12,7 +12,7 @@ from typing import cast, overload
 
 from ...core.children import spawn
 from ...core.config import Config
-from ...core.errors import KilledError, MilepostError, TrainerError
+from ...core.errors import KilledError, MachineError, MilepostError, TrainerError
 from ...core.records import Evaluation, Machine, StepRow
 from ...core.units import format_duration
 from ...storage.dataset.blocks import cache_folder
@@ -38,7 +38,7 @@ from .ranks import environment_of, launched_by_torchrun, local_processes
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
-_QUIT_SECONDS = 120
+_QUIT_SECONDS = _KILL_SECONDS = 120
 _STDERR = 2  # stdout is kept for a command's result
 
 
@@ -70,8 +70,8 @@ class TrainerClient:
                     process = spawn(f"{__package__}.process", theirs.fileno(), cache | place, _STDERR, also)
                 self._children[Connection(ours.detach())] = process
 
-    def close(self) -> None:
-        """Whatever it holds is either committed or unwanted, so it is simply killed."""
+    def close(self) -> bool:
+        """Kills the trainer, since what it holds is either committed or unwanted. Returns whether it has ended."""
         if self._ranks_wait:
             self._ranks_wait = False
             self.start()
@@ -79,11 +79,16 @@ class TrainerClient:
                 for connection, process in self._children.items():
                     connection.send(Quit())
                     process.wait(_QUIT_SECONDS)
-        while self._children:
-            connection, process = self._children.popitem()
+        children, self._children = self._children, {}
+        for connection, process in children.items():
             process.kill()
-            process.wait()
             connection.close()
+        try:
+            for process in children.values():
+                process.wait(_KILL_SECONDS)
+        except subprocess.TimeoutExpired:
+            return False  # It is inside a driver, and will run no more code of its own.
+        return True
 
     @overload
     def ask(self, command: Load) -> Loaded: ...
@@ -103,7 +108,11 @@ class TrainerClient:
         waited, self._ranks_wait = self._ranks_wait, False
         reply = self._exchange(command)
         if isinstance(reply, MilepostError) and not reply.on_every_rank:
-            self.close()
+            if not self.close():
+                raise MachineError(
+                    f"{reply.cause}\nThe trainer does not end when it is killed, so it is stuck in a driver.",
+                    "Restart this machine, or run again on another.",
+                )
         else:
             self._ranks_wait = waited
         if isinstance(reply, MilepostError):

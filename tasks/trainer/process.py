@@ -9,11 +9,14 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from multiprocessing.connection import Connection
 
 from ...core.children import STOP_SIGNALS, die_with_parent
 from ...core.errors import MilepostError, trainer_error
-from .protocol import Command, Halt, Note, Quit, Reply
+from ...core.notices import watching_for
+from .protocol import Command, Halt, Load, Note, Quit, Reply
+from .ranks import is_follower
 
 log = logging.getLogger("milepost.trainer")
 
@@ -76,10 +79,14 @@ def serve(receive: Callable[[], Command | Quit], send: Callable[[object], None],
     distributed, noticeboard = join()
     noticeboard.watch(lambda error: send(Reply(error)))
     worker = Worker(send if distributed.rank == 0 else lambda _: None, distributed, halted)
+    watching = ExitStack()
     while True:
         try:
             if isinstance(command := distributed.broadcast(receive() if distributed.rank == 0 else Quit()), Quit):
-                return
+                return watching.close()
+            if isinstance(command, Load) and is_follower() and os.environ["LOCAL_RANK"] == "0":
+                watching.close()  # The session asks for the first machine, and one rank for each of the others.
+                watching.enter_context(watching_for(command.config.hardware.preemption_notice, halted.set))
             result = worker.handle(command)
         except Exception as error:
             if not (result := trainer_error(error)).on_every_rank:

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from milepost import api, flows
-from milepost.core.errors import BusyError, DivergedError, StoreError
+from milepost.core.errors import BusyError, DeviceError, DivergedError, MachineError, StoreError
 from milepost.flows.deploy.turns import turn
 from milepost.tasks.session.opening import open_session
 from milepost.tasks.setup.request import Request
@@ -63,7 +63,10 @@ def test_a_tick_leaves_a_live_run_alone(scheduled):
     assert (state.name, state.is_completed(), is_on(scheduled)) == ("RunBusy", True, True)
 
 
-@pytest.mark.parametrize(("error", "goes_on"), [(DivergedError("a", "b"), False), (StoreError("a", "b"), True)])
+@pytest.mark.parametrize(
+    ("error", "goes_on"),
+    [(DivergedError("a", "b"), False), *((kind("a", "b"), True) for kind in (StoreError, DeviceError, MachineError))],
+)
 def test_only_a_failure_that_will_not_pass_ends_the_schedule(scheduled, error, goes_on):
     with patch("milepost.model.training.trainer.Trainer.step", side_effect=error):
         assert run_tick(scheduled).is_failed()

@@ -1,7 +1,9 @@
 import errno
 import re
 import shlex
+import time
 from multiprocessing.connection import wait
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -11,6 +13,7 @@ from milepost import api
 from milepost.core.errors import OutOfMemoryError
 from milepost.model.training.optimizer import Optimizer
 from milepost.storage.store import folder
+from milepost.storage.store.backend import TransientError
 from milepost.tasks.trainer.protocol import Loaded
 from milepost.tasks.trainer.worker import Worker
 from support.networks import trainer_for
@@ -154,3 +157,23 @@ def test_weights_that_are_not_finite_are_never_committed(cli, tmp_path):
         assert "is no longer finite" in cli("train", config).err
     assert api.status(config).step == 3
     assert garbage_in(tmp_path / "run") == []
+
+
+@pytest.mark.parametrize("command", ["evaluate", "export", "verify", "init_from"])
+def test_a_download_outlasts_an_outage(quick, tmp_path, monkeypatch, command):
+    api.train(config := write_config(tmp_path), stop_after_steps=1)
+    now, failures, read = [time.monotonic()], [TransientError("gone")] * 2, folder.Folder.read
+
+    def flaky(backend, path, *stretch):
+        if "weights" in path and failures:
+            now[0] += 10  # The first contact's patience is shorter than this, and the run's is longer than two.
+            raise failures.pop()
+        return read(backend, path, *stretch)
+
+    monkeypatch.setattr(folder.Folder, "read", flaky)
+    monkeypatch.setattr("tenacity.time", SimpleNamespace(monotonic=lambda: now[0]))
+    if command == "init_from":
+        api.train(config, {"run": str(tmp_path / "next"), "init_from": str(tmp_path / "run")}, stop_after_steps=1)
+    else:
+        getattr(api, command)(config, *[tmp_path / "exported"] * (command == "export"))
+    assert failures == []

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from milepost import api
 from milepost.tasks.trainer.rendezvous import agree_on_a_name, choose_interface
+from support.metadata import MetadataService
 from support.processes import Command
 from support.runs import write_config
 from support.servers import free_port
@@ -95,6 +96,18 @@ def test_a_later_machine_that_runs_out_of_memory_shrinks_the_next_launch(launch,
     assert "Start the launchers again, and the run goes on with micro-batches of 1 row" in first.err
     assert [result.code for result in launch("train", config, second=fault.env)] == [0, 0]
     assert (api.status(config).state, api.status(config).machine.micro_batch_rows) == ("complete", 1)
+
+
+def test_each_machine_asks_for_its_own_preemption_notice(launch, tmp_path):
+    """The stand-in warns only its second caller, since the first machine asks before the other has the config."""
+    with MetadataService() as service:
+        callers = []
+        service.is_for = lambda caller: callers.append(caller) or caller != callers[0]
+        service.preempted = True
+        endless = {"train.steps": 10**6, "hardware.preemption_notice": {"provider": "gcp", "url": service.url}}
+        first, second = launch("train", write_config(tmp_path, endless))
+    assert "Stopped by a signal" in first.out
+    assert ("take this machine away" in first.err, "take this machine away" in second.err) == (False, True)
 
 
 def test_plan_measures_all_the_ranks(launch, tmp_path):
