@@ -21,7 +21,7 @@ def test_links_lead_somewhere(page):
         assert (page.parent / path).exists()
         if anchor:
             titles = re.findall(r"(?m)^#+ (.*)", (page.parent / path).read_text())
-            assert anchor in [title.lower().replace(" ", "-") for title in titles]
+            assert anchor in [title.lower().replace(" ", "-").replace("`", "") for title in titles]
 
 
 def test_each_fault_names_tests_that_exist():

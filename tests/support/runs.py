@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -98,7 +99,9 @@ def copy_files(source, target, keep=lambda path: True):
 def flip_a_byte(url, path):
     store = open_store(str(url))
     data = bytearray(store.read(path))
-    data[len(data) // 2] ^= 1
+    middle = len(data) // 2
+    # In JSON a letter is taken, since another last digit of a time can still spell the same float.
+    data[re.compile(b"[a-z]").search(data, middle).start() if path.endswith(".json") else middle] ^= 1
     store.write(path, bytes(data))
 
 
