@@ -70,6 +70,15 @@ def test_isolated_documents_follow_the_cpu_when_compiled(real_trainer, tmp_path)
     assert_follows_the_cpu(config, 0.03, recipe)
 
 
+@pytest.mark.skipif(DEVICE != "cuda", reason="only a GPU has a fixed memory to fill")
+def test_a_batch_far_beyond_the_memory_is_cut_to_fit(real_trainer, tmp_path):
+    large = {"model.layers": 12, "model.hidden": 768, "model.ffn": 2048, "model.heads": 12, "model.kv_heads": 4}
+    batch = {"train.steps": 2, "train.seq_len": 1024, "train.batch_tokens": 1 << 19, "hardware.precision": "auto"}
+    status = api.train(write_config(tmp_path, ON_DEVICE | large | batch)).status
+    assert status.state == "complete"
+    assert status.machine.micro_batch_rows < 512
+
+
 @pytest.mark.skipif(DEVICE != "cuda", reason="only a GPU has a queue to drain")
 @pytest.mark.parametrize("name", ["muon", "adamw"])
 def test_a_step_never_drains_the_queue(name):
