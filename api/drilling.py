@@ -131,7 +131,8 @@ def _compare(killed: str, unbroken: str, steps: int, chunk_steps: int, lost: lis
     exact = {"loss", "lr", "grad_norm", "tokens"}
     pairs = zip(metrics(killed), metrics(unbroken), strict=True)
     first = next((a.step for a, b in pairs if a.model_dump(include=exact) != b.model_dump(include=exact)), None)
-    weights, unbroken_weights = status(killed).weights_sha256, status(unbroken).weights_sha256
+    ended = status(killed)
+    weights, unbroken_weights = ended.weights_sha256, status(unbroken).weights_sha256
     return Drill(
         identical=first is None and weights == unbroken_weights,
         first_difference=first,
@@ -140,7 +141,7 @@ def _compare(killed: str, unbroken: str, steps: int, chunk_steps: int, lost: lis
         steps_lost=lost,
         weights_sha256=weights,
         unbroken_weights_sha256=unbroken_weights,
-        machine=status(killed).machine,
+        machine=ended.machine,
     )
 
 

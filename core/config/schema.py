@@ -25,10 +25,13 @@ class Chunk(Section):
     """A request to the store is retried for this many minutes."""
 
 
+_SWITCH = TypeAdapter(bool)
+
+
 def _switch_or_auto(value: Any) -> Any:
     """Takes `yes`, `off` and 1 as every plain switch does."""
     try:
-        return value if value == "auto" else TypeAdapter(bool).validate_python(value)
+        return value if value == "auto" else _SWITCH.validate_python(value)
     except ValueError:
         raise ValueError(f"expected true, false or `auto`, not {value!r}") from None
 

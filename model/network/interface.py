@@ -58,6 +58,10 @@ class Network(nn.Module, ABC):
         """These modules are compiled, checkpointed and sharded one at a time."""
         return list(getattr(self.module, "blocks", ()))
 
+    def halves_blocks(self, machine: Machine) -> bool:
+        """Says whether FSDP sends the blocks in half precision on this machine."""
+        return self.has_half_precision_blocks and machine.precision != "fp32"
+
     def compile_blocks(self) -> None:
         for block in self.blocks or [self.module]:
             block.forward = torch.compile(block.forward, dynamic=False)

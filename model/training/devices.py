@@ -1,5 +1,6 @@
 """Chooses the device and starts it. An accelerator that is present and does not start is an error."""
 
+import functools
 import importlib.util
 import os
 import platform
@@ -120,5 +121,6 @@ def gpu_bytes() -> int:
     return int(torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory)
 
 
+@functools.cache
 def peak_flops(name: str) -> float | None:
     return next((peak * 1e12 for card, peak in _PEAK_TFLOPS.items() if re.search(rf"\b({card})\b", name)), None)

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _DEFAULT_THREADS = torch.get_num_threads()
 _CPU_BF16_HIDDEN = 128
-_MEMORY_DEPENDS_ON = ("precision", "seq_len", "processes", "compile")
+_MEMORY_DEPENDS_ON = ("device_name", "parallel", "precision", "seq_len", "processes", "compile")
 # Compiling takes some 20 s, and saves a tenth or more. These are five minutes on two cores, or on a small GPU.
 _OPERATIONS_THAT_REPAY_COMPILING = {"cpu": 4e13, "cuda": 3e15}
 _NCCL_SHARED_MEMORY_BYTES = 1 << 29
@@ -90,9 +90,8 @@ def _candidates(machine: Machine, hardware: Hardware) -> list[Machine]:
 
 def has_same_plan(machine: Machine, earlier: Machine) -> bool:
     """Says whether a row takes the same memory on both. An old record leaves activation checkpointing open."""
-    keys = ("device_name", "parallel", *_MEMORY_DEPENDS_ON)
     recomputes_alike = earlier.activation_checkpointing in (None, machine.activation_checkpointing)
-    return recomputes_alike and all(getattr(machine, key) == getattr(earlier, key) for key in keys)
+    return recomputes_alike and all(getattr(machine, key) == getattr(earlier, key) for key in _MEMORY_DEPENDS_ON)
 
 
 def _native_precision(network: Network, device: str, name: str) -> Precision:

@@ -38,8 +38,8 @@ class LanguageModel:
                 "Correct the model's settings, or the expected number.",
             )
         if self.sharded:
-            halved = network.has_half_precision_blocks and machine.precision != "fp32"
-            self.distributed.shard(network, network.blocks, DTYPES[machine.precision] if halved else None)
+            dtype = DTYPES[machine.precision] if network.halves_blocks(machine) else None
+            self.distributed.shard(network, network.blocks, dtype)
         self._parameters: dict[str, Tensor] = dict(network.module.named_parameters())
         saved = network.module.state_dict().keys()
         self._buffer_names = [name for name, _ in network.module.named_buffers() if name in saved]

@@ -1,7 +1,5 @@
 """Estimates a step's memory, and fits the micro-batch, activation checkpointing and DDP or FSDP to a device."""
 
-import bisect
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -40,7 +38,7 @@ def _estimator(network: Network, config: Config, machine: Machine) -> Callable[[
         tokens = rows * machine.seq_len
         activations, passing = tokens * token_bytes, network.workspace_bytes(machine, tokens) + gathered
         # In a step of one micro-batch, the gradients appear only as the activations go.
-        accumulates = machine.parallel == "ddp" or rows < _rows_of_a_rank(config, machine)
+        accumulates = machine.parallel == "ddp" or rows < rows_of_a_rank(config, machine)
         backward = activations + passing + gradients if accumulates else max(activations + passing, gradients)
         return weights + state + max(backward, gradients + scratch + gathered)
 
@@ -51,15 +49,14 @@ def _fsdp_bytes(network: Network, machine: Machine) -> int:
     """Counts what is outside the blocks, and a block with its gradients, its successor and their buffers."""
     blocks = [sum(weight.nbytes for weight in block.parameters()) for block in network.blocks]
     outside = sum(weight.nbytes for weight in network.parameters()) - sum(blocks)
-    halved = network.has_half_precision_blocks and machine.precision != "fp32"
-    return outside + (3 if halved else 5) * max(blocks, default=outside)
+    return outside + (3 if network.halves_blocks(machine) else 5) * max(blocks, default=outside)
 
 
-def _rows_of_a_rank(config: Config, machine: Machine) -> int:
+def rows_of_a_rank(config: Config, machine: Machine) -> int:
     return -(-config.train.step_tokens // (machine.seq_len * machine.processes))
 
 
-def _evenly(rows: int, most: int) -> int:
+def even_size(rows: int, most: int) -> int:
     """Returns the size of the fewest equal micro-batches."""
     return -(-rows // -(-rows // max(1, most)))
 
@@ -68,20 +65,10 @@ def _usable(card_bytes: int, machine: Machine) -> int:
     return int(_USABLE_SHARE * card_bytes) - _CONTEXT_BYTES - _NCCL_BYTES * (machine.processes > 1)
 
 
-def _leanest(config: Config, machine: Machine) -> Machine:
-    """Makes every choice that is left to `auto` in favour of memory."""
-    hardware = config.hardware
-    return machine.replace(
-        micro_batch_rows=1 if hardware.micro_batch_rows == "auto" else machine.micro_batch_rows,
-        activation_checkpointing=hardware.activation_checkpointing is not False,
-        parallel=None if machine.processes == 1 else "ddp" if hardware.parallel == "ddp" else "fsdp",
-    )
-
-
 def fit_to_host(network: Network, machine: Machine) -> Machine:
     """Off a GPU, a micro-batch is kept small enough for the caches and for a shared machine."""
     tokens = min(_CPU_MICRO_BATCH_TOKENS, _CPU_ACTIVATION_BYTES // network.activation_bytes_per_token(machine))
-    rows = _evenly(_rows_of_a_rank(network.config, machine), tokens // machine.seq_len)
+    rows = even_size(rows_of_a_rank(network.config, machine), tokens // machine.seq_len)
     return machine.replace(micro_batch_rows=machine.micro_batch_rows or rows)
 
 
@@ -95,8 +82,8 @@ def fit_to_gpu(network: Network, candidates: Sequence[Machine], card_bytes: int)
         card_bytes = min(card_bytes, int((ceiling * 1e9 + _CONTEXT_BYTES) / _USABLE_SHARE))
     for machine in candidates:
         peak, usable = _estimator(network, config, machine), _usable(card_bytes, machine)
-        batch_rows = _rows_of_a_rank(config, machine)
-        sizes = sorted({_evenly(batch_rows, most) for most in range(1, batch_rows + 1)})
+        batch_rows = rows_of_a_rank(config, machine)
+        sizes = sorted({even_size(batch_rows, most) for most in range(1, batch_rows + 1)})
         sizes = [machine.micro_batch_rows] if machine.micro_batch_rows else sizes
         fitting += [machine.replace(micro_batch_rows=rows) for rows in sizes if peak(rows) <= usable][-1:]
     if fitting:
@@ -118,7 +105,7 @@ def fits_gathered(network: Network, machine: Machine, card_bytes: int) -> bool:
     """Says whether a rank of FSDP can hold the whole network beside its own shards."""
     weights = sum(weight.nbytes for weight in network.parameters())
     state = optimizer_bytes(network, network.config.train.optimizer, machine)[0]
-    whole = weights // (2 if network.has_half_precision_blocks and machine.precision != "fp32" else 1)
+    whole = weights // (2 if network.halves_blocks(machine) else 1)
     return weights // machine.processes + state + whole + _fsdp_bytes(network, machine) <= _usable(card_bytes, machine)
 
 
@@ -133,25 +120,28 @@ def does_not_fit(network: Network, machine: Machine, card_bytes: int) -> DoesNot
 
 
 def _what_would_fit(network: Network, machine: Machine, card_bytes: int) -> Iterator[str]:
-    config, usable = network.config, functools.partial(_usable, card_bytes)
+    config = network.config
 
     def fits(config: Config, machine: Machine) -> bool:
-        return _estimator(network, config, machine)(machine.micro_batch_rows) <= usable(machine)
+        return _estimator(network, config, machine)(machine.micro_batch_rows) <= _usable(card_bytes, machine)
 
     if fits(config, machine):
         return
-    free = config.model_copy(update={"hardware": type(config.hardware)()})
-    if fits(config, lean := _leanest(free, machine)):
+    parallel = "fsdp" if machine.processes > 1 else None
+    if fits(config, lean := machine.replace(micro_batch_rows=1, activation_checkpointing=True, parallel=parallel)):
         yield "`auto` for hardware.micro_batch_rows, hardware.activation_checkpointing and hardware.parallel"
         return
-    counts = (count for count in (2, 4, 8, 16, 32, 64) if count > machine.processes)
-    for count in itertools.islice((n for n in counts if fits(config, lean.replace(processes=n, parallel="fsdp"))), 1):
-        yield f"{count} of these cards"
-    sizes, needed = range(10**9, 10**13, 10**9), peak_bytes(network, lean)
-    yield f"cards of {format_bytes(sizes[bisect.bisect_left(sizes, needed, key=lambda size: _usable(size, lean))])}"
+    for count in (2, 4, 8, 16, 32, 64):
+        if count > machine.processes and fits(config, lean.replace(processes=count, parallel="fsdp")):
+            yield f"{count} of these cards"
+            break
+    needed = peak_bytes(network, lean)
+    enough = next(size for size in itertools.count(10**9, 10**9) if _usable(size, lean) >= needed)
+    yield f"cards of {format_bytes(enough)}"
     muon = config.train.model_copy(update={"optimizer": config.train.optimizer.model_copy(update={"name": "muon"})})
     if fits(config.model_copy(update={"train": muon}), lean):
         yield "train.optimizer.name=muon"
-    halves = (machine.seq_len >> times for times in range(1, 6) if machine.seq_len >> times >= 256)
-    for seq_len in itertools.islice((n for n in halves if fits(config, lean.replace(seq_len=n))), 1):
-        yield f"train.seq_len={seq_len}"
+    for seq_len in (machine.seq_len >> times for times in range(1, 6)):
+        if seq_len >= 256 and fits(config, lean.replace(seq_len=seq_len)):
+            yield f"train.seq_len={seq_len}"
+            break

@@ -101,8 +101,8 @@ class Session:
         limit = self.stop.budget().seconds_before(bounds.upload_seconds)
         trained = self._trainer.ask(Train(bounds.until_step, bounds.seconds, limit))
         self._progress = self._progress._replace(out_of_time=trained.out_of_time)
-        if trained.halted and not self.stop.signal:
-            self.stop.signal = signal.SIGTERM  # Another machine of the run was signalled.
+        if trained.halted:
+            self.stop.preempt()  # Another machine of the run was signalled.
         self._require_claim()
         return len(self._hold.rows)
 

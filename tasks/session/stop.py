@@ -58,7 +58,7 @@ class Stop:
         self.cancelled, self.paused, self.signal = True, True, self.signal or signal.SIGTERM
 
     def preempt(self) -> None:
-        """Stops as SIGTERM does, for a cloud's notice."""
+        """Stops as SIGTERM does, for a cloud's notice or another machine's signal."""
         self.signal = self.signal or signal.SIGTERM
 
     def raise_if_stopped(self) -> None:

@@ -1,118 +1,36 @@
-"""Takes real optimizer steps on random tokens: to see that a plan fits the GPUs, and to measure memory and speed."""
+"""Takes a few real optimizer steps on random tokens, to measure memory and speed."""
 
-import logging
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...core.errors import CompileError, MilepostError, OutOfMemoryError, trainer_error
-from ...core.fallbacks import fallback_for
-from ...core.records import Machine
 from ...model.network.build import build_network
-from ...model.training import devices, hardware, memory, runtime
+from ...model.training import memory, runtime
 from ...model.training.distributed import Distributed
 from ...model.training.trainer import Trainer
-from .protocol import Fit, Measurement, Probe
-
-log = logging.getLogger(__name__)
+from .protocol import Measurement, Probe
 
 _STEPS = 4
-_LONG_RUN_STEPS = 10**6  # The last steps of a run would also start its weight average.
 _ENOUGH_SECONDS = 20
 _MICRO_BATCHES = 2  # The second is the first to run with gradients in memory.
-_HEADROOM_BYTES = 10**9  # NCCL's buffers, evaluation, saving and fragmentation come after a rehearsal.
 
 
-def fit(request: Fit, distributed: Distributed, on_step: Callable[[], None]) -> Machine:
-    """Makes the choices of `auto`, and configures this process for them. On a GPU, new ones are rehearsed first."""
-    config, proven, total_steps, source = request
-
-    def choose(previous: Machine | None) -> Machine:
-        # Machines may differ, and all must cut the batch alike.
-        machine = distributed.on_first_rank(lambda: hardware.detect(config, previous, distributed, total_steps, source))
-        devices.start_device(config.hardware.model_copy(update={"device": machine.device}))
-        runtime.configure(machine, len(config.train.seq_lens))
-        return machine
-
-    hardware.check_shared_memory(machine := choose(proven), distributed)
-    if machine.device != "cuda" or (
-        proven and hardware.has_same_plan(machine, proven) and machine.micro_batch_rows <= proven.micro_batch_rows
-    ):
-        return machine
-    while error := _rehearse(Probe(config, machine, source), distributed, on_step):
-        if not (fallback := fallback_for(error, machine, config.hardware)):
-            if isinstance(error, OutOfMemoryError):
-                raise memory.does_not_fit(build_network(config, "meta", source), machine, devices.gpu_bytes())
-            raise error
-        log.log(
-            logging.WARNING if isinstance(error, CompileError) else logging.INFO,
-            "%s Trying %s.",
-            error.cause,
-            fallback.how,
-        )
-        machine = choose(fallback.machine)
-    return machine
-
-
-def _rehearse(probe: Probe, distributed: Distributed, on_step: Callable[[], None]) -> MilepostError | None:
-    """Takes a step that is thrown away, and returns what went wrong on any rank.
-
-    A rank that failed would leave the others waiting in a collective. So DDP rehearses without communication.
-    FSDP cannot, but its ranks have equal shards and get equal memory, so they all fail at the same point.
-    """
-    config, machine, source = probe
-    is_last_resort = not fallback_for(OutOfMemoryError("", ""), machine, config.hardware)
-    room = distributed.minimum(runtime.available_bytes()) - _HEADROOM_BYTES * (not is_last_resort)
-    sharded = machine.parallel == "fsdp"
-
-    def compile_something() -> None:
-        torch.compile(lambda values: values.sin() + 1)(torch.ones(8, device=machine.device))
-
-    def take_a_step() -> None:
-        with runtime.memory_limit(room):
-            trainer = Trainer(config, machine, replace(distributed, rehearsing=not sharded), source)
-            trainer.step(1, _LONG_RUN_STEPS, *_random_batch(probe, seed=0), on_step)()
-
-    # One machine alone may lack what the compiler needs, which must show before any collective.
-    failure = _failure_of(compile_something, distributed) if sharded and machine.compile else None
-    failure = failure or _failure_of(take_a_step, distributed)
-    runtime.free_memory(machine)
-    return failure
-
-
-def _failure_of(trial: Callable[[], None], distributed: Distributed) -> MilepostError | None:
-    """Returns a failure of any rank that a fallback may cure."""
-    failure = None
-    try:
-        trial()
-    except Exception as error:
-        if not isinstance(failure := trainer_error(error), OutOfMemoryError | CompileError):
-            raise
-    out_of_memory, uncompilable = distributed.any(*(isinstance(failure, it) for it in (OutOfMemoryError, CompileError)))
-    if out_of_memory:
-        return OutOfMemoryError("A trial step ran out of memory.", "")
-    if uncompilable:
-        return failure or CompileError("Compiling failed on another machine.", "Set hardware.compile to false.")
-    return None
-
-
-def _random_batch(probe: Probe, seed: int) -> tuple[Any, Any, Any]:
+def random_batch(probe: Probe, seed: int) -> tuple[Any, Any, Any]:
     """Gives every rank micro-batches of the largest size that a real step has, with the longest rows."""
     config, machine, _ = probe
-    of_a_rank = -(-config.train.step_tokens // (machine.seq_len * machine.processes))
-    count = -(-of_a_rank // machine.micro_batch_rows)
-    shape = min(count, _MICRO_BATCHES) * -(-of_a_rank // count) * machine.processes, machine.seq_len + 1
+    of_a_rank = memory.rows_of_a_rank(config, machine)
+    size = memory.even_size(of_a_rank, machine.micro_batch_rows)
+    shape = size * (1 if size == of_a_rank else _MICRO_BATCHES) * machine.processes, machine.seq_len + 1
     rows = np.random.default_rng(seed).integers(config.model.vocab_size or 1, size=shape)
     return rows, rows[:, 1:].copy(), np.zeros_like(rows[:, 1:])
 
 
 def take_steps(probe: Probe, distributed: Distributed, on_step: Callable[[], None]) -> Measurement:
-    """Micro-batches beyond the second are not run, but are counted at the measured rate."""
+    """Micro-batches beyond the second are counted at the measured rate. `fit` has configured this process."""
     config, machine, source = probe
 
     def now() -> float:
@@ -120,13 +38,12 @@ def take_steps(probe: Probe, distributed: Distributed, on_step: Callable[[], Non
             torch.accelerator.synchronize()
         return time.perf_counter()
 
-    runtime.configure(machine, len(config.train.seq_lens))
     trainer = Trainer(config, machine, distributed, source)
     trainer.initialise()
     batch_rows, started = config.train.step_tokens // machine.seq_len, now()
     seconds, backward_ends = list[float](), list[float]()
     for step in range(1, _STEPS + 1):
-        batch, before = _random_batch(probe, step), now()
+        batch, before = random_batch(probe, step), now()
         trainer.step(step, _STEPS, *batch, lambda: backward_ends.append(now()))()
         seconds.append((backward_ends[-1] - before) * batch_rows / len(batch[0]) + now() - backward_ends[-1])
         on_step()

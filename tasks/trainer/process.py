@@ -13,8 +13,9 @@ from contextlib import ExitStack
 from multiprocessing.connection import Connection
 
 from ...core.children import STOP_SIGNALS, die_with_parent
-from ...core.errors import MilepostError, trainer_error
+from ...core.errors import MilepostError
 from ...core.notices import watching_for
+from .faults import trainer_error
 from .protocol import Command, Halt, Load, Note, Quit, Reply
 from .ranks import is_follower
 

@@ -27,7 +27,8 @@ from ...storage.store import Store, open_store
 from ...storage.tokenizer.tokenizer import Tokenizer
 from .checkpointing import load_origin, restore, save
 from .evaluators import Subject, run_evaluators, validation_sources
-from .probe import fit, take_steps
+from .fitting import fit
+from .probe import take_steps
 from .protocol import Alive, Command, Evaluate, Fit, Load, Loaded, Probe, Save, Train, Trained
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,9 @@ from unittest.mock import patch
 import pytest
 
 from milepost import api
-from milepost.core.errors import MachineError, TrainerError, trainer_error
+from milepost.core.errors import MachineError, TrainerError
 from milepost.tasks.trainer import client
+from milepost.tasks.trainer.faults import trainer_error
 from milepost.tasks.trainer.worker import Worker
 from support.runs import entries_of, result_of, unbroken, write_config
 
