@@ -14,6 +14,7 @@ from .importing import import_checkpoint
 from .inspection import BatchRows, batch, metrics, status
 from .models import evaluate, sample
 from .planning import RunPlan, plan
+from .planning.overlap import OverlapPlan
 from .repair import Verification, rollback, verify
 from .reporting import Report, report
 from .scheduling import Schedule, schedule, unschedule
@@ -39,6 +40,7 @@ __all__ = [
     "MilepostError",
     "Origin",
     "Outcome",
+    "OverlapPlan",
     "Prepared",
     "Report",
     "RunPlan",

@@ -27,7 +27,7 @@ train:
   seq_len: {seq_len}
   batch_tokens: auto  # in each step, over all devices; auto suits the model and the length
 chunk:
-  minutes: 10  # the most work that a kill can cost
+  minutes: auto  # the most work that a kill can cost; auto weighs that against the cost of saving
 evaluate:
   prompts: []  # each evaluation continues these, as in ["Once upon a time"]
 """

@@ -24,12 +24,13 @@ def status(run: Run, /, *, as_json: Json = False) -> None:
         return
     of_total = f" of {found.total_steps:,}" if found.total_steps else ""
     ahead = f" committed, now at {found.live_step:,}" if (found.live_step or 0) > found.step else ""
-    total = sum(seconds for _, seconds in found.seconds)
+    total = found.seconds.total
     spent = [
         f"{format_duration(seconds)} {name.replace('_', '-')} ({seconds / total:.0%})"
         for name, seconds in found.seconds
         if seconds >= 0.05
     ]
+    advice = f"\n{found.advice.change} That adds about {found.advice.gain:.0%}." if found.advice else ""
     show_fields(
         {
             "run": found.run,
@@ -44,6 +45,7 @@ def status(run: Run, /, *, as_json: Json = False) -> None:
             **(describe_dataset(found.dataset) if found.dataset else {}),
             "machine": found.machine and f"{found.machine.device_name}, {found.machine.precision}",
             "time": ", ".join(spent),
+            "goodput": found.goodput and f"{found.goodput:.1%} of that time went into committed steps.{advice}",
         }
     )
 

@@ -1,5 +1,6 @@
 """The flows that move a run forward."""
 
+from functools import partial
 from typing import Any
 
 from ..tasks.checkpoint_upload import checkpoint_upload
@@ -28,8 +29,11 @@ def train(session: Session) -> None:
     while action := session.next_action():
         with session.recovering():
             if isinstance(action, Bounds):
-                chunk = train_chunk(session, action, wait_for=[previous])
-                previous = checkpoint_upload(session, chunk)
+                previous = chunk = train_chunk(session, action, wait_for=[previous])
+                if chunk.overlaps:
+                    session.in_order(partial(checkpoint_upload, session, chunk))
+                else:
+                    previous = checkpoint_upload(session, chunk)
             else:
                 previous = evaluate(session, action, wait_for=[previous])
 

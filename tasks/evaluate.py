@@ -5,27 +5,23 @@ import time
 
 from ..core.records import Evaluation
 from ..storage.run.state import Checkpoint
+from .session.loop import Snapshot
 from .session.session import Session
 from .stage import stage
-from .tracking.events import Evaluated
 
 log = logging.getLogger(__name__)
 
 
 @stage("evaluate", "evaluate {checkpoint.step}")
-def evaluate(session: Session, checkpoint: Checkpoint) -> Checkpoint:
-    """Returns the checkpoint with its evaluation, or unchanged if there was no time for one."""
+def evaluate(session: Session, checkpoint: Checkpoint | Snapshot) -> Evaluation | None:
+    """Returns None if there was no time for it."""
     session.load(checkpoint)
     started = time.monotonic()
-    if (evaluation := session.evaluate()) is None:
+    if evaluation := session.evaluate():
+        session.record_evaluation(checkpoint.id, evaluation, time.monotonic() - started)
+    else:
         log.info("Step %d will be evaluated later.", checkpoint.step)
-        return checkpoint
-    checkpoint = checkpoint.replace(evaluation=evaluation, validation_text=session.plan.validation_text)
-    kept = tuple(checkpoint if each.id == checkpoint.id else each for each in session.state.checkpoints)
-    state, seconds = session.state.replace(checkpoints=kept), time.monotonic() - started
-    session.record("evaluation", state, checkpoint=checkpoint, evaluation=seconds)
-    session.publish(Evaluated(checkpoint))
-    return checkpoint
+    return evaluation
 
 
 @stage("evaluate", "evaluate {checkpoint}")

@@ -14,6 +14,8 @@ class TrainedChunk(Record):
     machine: Machine
     worth_saving: bool
     """This is false if the chunk was stopped before its first step."""
+    overlaps: bool
+    """This is true if a copy in host memory is uploading already, so that training can go on."""
 
     @property
     def run_name(self) -> str:
@@ -24,7 +26,10 @@ class TrainedChunk(Record):
 def train_chunk(session: Session, bounds: Bounds) -> TrainedChunk:
     machine = session.load(session.state.latest)
     steps = session.train(bounds)
-    worth_saving = bool(steps) or not bounds.until_step
     return TrainedChunk(
-        after_step=bounds.after_step, step=bounds.after_step + steps, machine=machine, worth_saving=worth_saving
+        after_step=bounds.after_step,
+        step=bounds.after_step + steps,
+        machine=machine,
+        worth_saving=bool(steps) or not bounds.until_step,
+        overlaps=session.snapshot(steps),
     )

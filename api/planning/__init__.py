@@ -15,8 +15,9 @@ from ...storage.run import layout
 from ...storage.run.state import RunState
 from ...tasks.setup.request import Request
 from ...tasks.setup.target import open_target
-from ...tasks.trainer.ranks import launched_by_torchrun
+from ...tasks.trainer.ranks import has_launcher
 from ..training import Path
+from .overlap import OverlapPlan, plan_overlap
 from .store_check import StoreCheck, check_store
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class RunPlan(Record):
     checkpoint_bytes: int
     store: StoreCheck
     warnings: tuple[str, ...]
+    overlap: OverlapPlan | None = None
 
 
 def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code: bool = False) -> RunPlan:
@@ -81,6 +83,7 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
         source = opened.store.fetch(state.plan.network_source)
     measured = measure(config, state.fallback or state.machine, steps, source)
     last, changes = segment_of(segments, steps), "; ".join(map(str, setup.changes))
+    seconds = max(0, steps - state.step) * measured.step_seconds
     found = RunPlan(
         run=opened.store.url,
         parameters=measured.parameters,
@@ -94,9 +97,10 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
         peak_memory_bytes=measured.peak_memory_bytes,
         estimated_memory_bytes=measured.estimated_memory_bytes,
         tokens_per_second=config.train.step_tokens / measured.step_seconds,
-        seconds=max(0, steps - state.step) * measured.step_seconds,
+        seconds=seconds,
         checkpoint_bytes=measured.checkpoint_bytes,
         store=store,
+        overlap=plan_overlap(state.replace(config=config), measured, store, seconds),
         warnings=(" ".join(["This needs --amend.", f"{changes}.", *setup.effects]),) if changes else (),
     )
     return found.replace(warnings=(*found.warnings, *_warnings(found, config, len(state.checkpoints))))
@@ -119,7 +123,7 @@ def measure(config: Config, previous: Machine | None, total_steps: int, source: 
                 )
             except CompileError as error:
                 log.warning("%s", (failure := error).cause)
-            if launched_by_torchrun() or not (fallback := fallback_for(failure, machine, config.hardware)):
+            if has_launcher() or not (fallback := fallback_for(failure, machine, config.hardware)):
                 raise failure
             previous = fallback.machine
 
@@ -130,6 +134,8 @@ def _warnings(found: RunPlan, config: Config, stored: int) -> list[str]:
         warnings.append(f"The run passes over its data {found.epochs:,.1f} times. Watch the validation loss.")
     if (ceiling := config.hardware.max_memory_gb) and found.peak_memory_bytes > ceiling * 1e9:
         warnings.append(f"A step takes more memory than hardware.max_memory_gb ({ceiling:g}) allows.")
+    if config.chunk.overlap and found.overlap and not found.overlap.fits:
+        warnings.append("The host has no room for chunk.overlap, so training will wait for each upload.")
     keep = config.keep
     kept = keep.last + keep.best + len(keep.milestones) + (found.steps // keep.every_steps if keep.every_steps else 0)
     needed = (kept + 2 - stored) * found.checkpoint_bytes  # one on its way in, and one on its way out

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, TypeAdapter, model_validator
 
 from ..units import parse_count
 
@@ -48,3 +48,14 @@ NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_refuse_booleans)]
 Ratio = Annotated[float, Field(ge=0, le=1), BeforeValidator(_refuse_booleans)]
 BelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_refuse_booleans)]
 Text = Annotated[str, Field(min_length=1)]
+
+
+def _positive_or_auto(value: Any) -> Any:
+    finite = ConfigDict(allow_inf_nan=False)
+    try:
+        return value if value == "auto" else TypeAdapter(Positive, config=finite).validate_python(value)
+    except ValueError:
+        raise ValueError(f"expected a positive number or `auto`, not {value!r}") from None
+
+
+PositiveOrAuto = Annotated[float | Literal["auto"], PlainValidator(_positive_or_auto)]

@@ -7,16 +7,29 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, Typ
 
 from ..presets import SIZES, scale_for
 from .data import Data, TokenizerChoice
-from .fields import Count, CountOrAll, CountOrAuto, CountOrZero, NonNegative, Positive, Section, Text, as_list
+from .fields import (
+    Count,
+    CountOrAll,
+    CountOrAuto,
+    CountOrZero,
+    NonNegative,
+    Positive,
+    PositiveOrAuto,
+    Section,
+    Text,
+    as_list,
+)
 from .log import Log
 from .recipe import Model, Train, with_rates
 
 
 class Chunk(Section):
-    steps: Count = 500
-    """A chunk ends, and its checkpoint is committed, after this many steps."""
-    minutes: Positive = 10.0
-    """A chunk also ends after this many minutes, if that comes first."""
+    steps: CountOrAuto = "auto"
+    """A chunk ends, and its checkpoint is committed, after this many steps. `auto` leaves that to `minutes`."""
+    minutes: PositiveOrAuto = "auto"
+    """A chunk also ends after this many minutes. `auto` is from 1 to 60, by what a save and a kill cost this run."""
+    overlap: bool = False
+    """Training goes on while a copy in host memory uploads. A kill then also loses the chunk that is uploading."""
     retries: CountOrZero = 3
     """A chunk is tried again this often after its trainer crashed, hung or ran out of memory."""
     stall_minutes: Positive = 20.0

@@ -60,7 +60,7 @@ def complete_upload(
 ) -> Checkpoint:
     """Uploads the manifest and the metrics, which with the tensors make the checkpoint whole."""
     assert state.plan
-    segment, every = segment_of(state.plan.segments, step), state.config.evaluate.every_steps
+    segment = segment_of(state.plan.segments, step)
     manifest = Manifest(
         id=checkpoint_id,
         parent=state.latest.id if state.latest else None,
@@ -82,7 +82,7 @@ def complete_upload(
         weights_sha256=saved.weights_sha256,
         manifest=store.put(f"{layout.checkpoint_folder(checkpoint_id)}/checkpoint.json", seal(manifest)),
         metrics=save_rows(store, checkpoint_id, rows),
-        evaluation_due=state.plan.can_evaluate and (not every or step % every == 0 or step == state.plan.total_steps),
+        evaluation_due=state.evaluates_at(step),
         has_average=bool(saved.average),
     )
 

@@ -22,6 +22,9 @@ class Beat(Record):
     step: int
     """The last one trained, which may not be committed yet."""
     uncommitted_seconds: float
+    slot: int | None = None
+    other_seconds: float = 0.0
+    """This much time has gone into anything but steps since the entry in `slot`."""
 
 
 def claim_for(token: str) -> Claim:

@@ -91,6 +91,10 @@ class TimeSpent(Record):
     redone: float = 0.0
     """This time went into steps that a kill, a fault or a rollback undid."""
 
+    @property
+    def total(self) -> float:
+        return float(sum(seconds for _, seconds in self))
+
     def plus(self, **seconds: float) -> "TimeSpent":
         return self.replace(**{name: getattr(self, name) + more for name, more in seconds.items()})
 
@@ -120,7 +124,14 @@ class RunState(Record):
     error: str | None = None
     error_may_pass: bool = False
     upload_seconds: float = 0.0
+    snapshot_seconds: float | None = None
+    """Training waited this long for the latest commit's copy in host memory. It is None if it waited for the upload."""
+    evaluation_seconds: float = 0.0
     step_seconds: float = 0.0
+    starts: int = 0
+    """This many sessions have claimed the run to train it."""
+    lost_at: tuple[float, ...] = ()
+    """The run had spent these many seconds in all when the latest kills and faults came."""
     time: TimeSpent = TimeSpent()
 
     @property
@@ -139,6 +150,11 @@ class RunState(Record):
     @property
     def trained(self) -> bool:
         return self.plan is not None and self.step >= self.plan.total_steps
+
+    def evaluates_at(self, step: int) -> bool:
+        assert self.plan
+        every = self.config.evaluate.every_steps
+        return self.plan.can_evaluate and (not every or step % every == 0 or step == self.plan.total_steps)
 
     @property
     def finished(self) -> bool:

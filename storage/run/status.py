@@ -5,6 +5,7 @@ from typing import Literal
 from ...core.records import DatasetSummary, Machine, Record
 from ..store import Store
 from . import liveness
+from .goodput import Advice, advice, goodput
 from .ledger import Head
 from .state import Origin, Phase, RunState, TimeSpent
 
@@ -31,6 +32,10 @@ class Status(Record):
     machine: Machine | None
     error: str | None
     seconds: TimeSpent
+    goodput: float | None = None
+    """This share of `seconds` went into committed steps."""
+    advice: Advice | None = None
+    """This one change would raise goodput most."""
 
 
 def status_of(store: Store, head: Head, state: RunState) -> Status:
@@ -64,4 +69,6 @@ def released_status(url: str, state: RunState) -> Status:
         machine=state.machine,
         error=state.error,
         seconds=state.time,
+        goodput=goodput(state),
+        advice=advice(state),
     )

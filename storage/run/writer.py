@@ -25,9 +25,13 @@ class Writer:
         self._has_committed = False
 
     @property
-    def state(self) -> RunState:
+    def entry(self) -> Entry:
         assert self._newest
-        return self._newest.entry.state
+        return self._newest.entry
+
+    @property
+    def state(self) -> RunState:
+        return self.entry.state
 
     @property
     def can_write(self) -> bool:

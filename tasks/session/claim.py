@@ -11,6 +11,7 @@ from ...core.errors import BadInputError, BusyError, MilepostError
 from ...core.records import Machine, StepRow
 from ...storage.run import layout, liveness
 from ...storage.run.checkpoints import Saved, complete_upload
+from ...storage.run.goodput import with_lost_work
 from ...storage.run.ledger import Head, read_head, require_unused
 from ...storage.run.liveness import Beat
 from ...storage.run.state import Claim, RunState
@@ -56,7 +57,7 @@ def _claim(store: Store, head: Head, config: Config, state: RunState) -> Writer:
         )
     notes = [f"{layout.entry_path(slot)} is damaged, and is passed over." for slot in head.unreadable]
     if holder := state.claim:
-        state, note = _after_unclean_stop(store, state, holder)
+        state, note = _after_unclean_stop(store, head, state, holder)
         notes.append(note)
     writer.append("claim", state.replace(claim=liveness.claim_for(writer.token)), " ".join(notes))
     for note in notes:
@@ -64,12 +65,13 @@ def _claim(store: Store, head: Head, config: Config, state: RunState) -> Writer:
     return writer
 
 
-def _after_unclean_stop(store: Store, state: RunState, holder: Claim) -> tuple[RunState, str]:
+def _after_unclean_stop(store: Store, head: Head, state: RunState, holder: Claim) -> tuple[RunState, str]:
     beat = liveness.last_beat(store, holder)
     lost = beat if beat and beat.step > state.step else None
     note = f"Process {holder.pid} on {holder.host} did not release the run. Continuing from step {state.step}"
-    time_spent = state.time.plus(redone=lost.uncommitted_seconds if lost else 0)
-    state = state.replace(unclean_stops=state.unclean_stops + 1, time=time_spent)
+    other = beat.other_seconds if beat and beat.slot == head.next_slot - 1 else 0
+    time_spent = state.time.plus(redone=lost.uncommitted_seconds if lost else 0, start_up=other)
+    state = with_lost_work(state.replace(unclean_stops=state.unclean_stops + 1, time=time_spent))
     return state, note + (f"; it had reached step {lost.step}." if lost else ".")
 
 
@@ -106,8 +108,14 @@ class Hold:
     def _beat(self) -> None:
         count = 0
         while not self.fenced and not self._released.wait(liveness.BEAT_SECONDS):
-            step = max((row.step for row in self.rows[-1:]), default=self.writer.state.step)
-            beat = Beat(count=(count := count + 1), step=step, uncommitted_seconds=self.uncommitted_seconds)
+            entry, seconds = self.writer.entry, self.uncommitted_seconds
+            beat = Beat(
+                count=(count := count + 1),
+                step=max((row.step for row in self.rows[-1:]), default=entry.state.step),
+                uncommitted_seconds=seconds,
+                slot=entry.slot,
+                other_seconds=max(0.0, time.time() - entry.time - seconds),
+            )
             with suppress(MilepostError):
                 self._store.write(layout.heartbeat_path(self.writer.token), seal(beat))
                 self.fenced |= self.writer.is_fenced(self._store)

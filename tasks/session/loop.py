@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 from ...core.config import Config
 from ...storage.dataset.order import first_step_with
+from ...storage.run.goodput import best_chunk_seconds
 from ...storage.run.retention import milestones_passed
 from ...storage.run.state import Checkpoint, Plan, RunState
 
 FIRST_SECONDS_AFTER_A_KILL = 60.0
 _UPLOAD_MARGIN = 1.5
+_UNKNOWN_SECONDS = 3600.0  # An upload that is not measured yet is taken to be this slow.
 
 
 class Progress(NamedTuple):
@@ -19,9 +21,13 @@ class Progress(NamedTuple):
     chunks: int = 0
     commits: int = 0
     """This also counts a commit of the initial weights."""
-    follows_a_kill: bool = False
+    kills_before: int = 0
+    """This many holders were killed between the latest commit and this session."""
     evaluations_put_off: bool = False
     out_of_time: bool = False
+
+    def after_commit(self, steps: int) -> "Progress":
+        return self._replace(steps=self.steps + steps, chunks=self.chunks + bool(steps), commits=self.commits + 1)
 
 
 class Budget(NamedTuple):
@@ -51,6 +57,15 @@ class Bounds(NamedTuple):
     """This much is set aside before a time limit."""
 
 
+class Snapshot(NamedTuple):
+    """A chunk that uploads from host memory. The trainer still holds its weights, or has gone on from them."""
+
+    id: str
+    step: int
+    steps: int
+    awaits_evaluation: bool
+
+
 def next_action(state: RunState, progress: Progress, budget: Budget) -> Bounds | Checkpoint | None:
     """Returns a chunk to train, a checkpoint to evaluate, or None when the session should end."""
     if budget.signalled or progress.out_of_time or budget.seconds_left <= 0:
@@ -62,12 +77,33 @@ def next_action(state: RunState, progress: Progress, budget: Budget) -> Bounds |
     # An evaluation comes before the next chunk, while its weights are loaded, unless machines keep dying in it.
     if state.trained or budget.bound_reached(progress) or (due and state.unclean_stops < 2):
         return due
-    return _next_chunk(state, progress, budget)
+    return _next_chunk(state, progress, budget, state.step)
 
 
-def _next_chunk(state: RunState, progress: Progress, budget: Budget) -> Bounds | None:
+def may_overlap(state: RunState, progress: Progress, budget: Budget, steps: int) -> bool:
+    """Says whether another chunk can be trained while the one that has just taken `steps` uploads."""
     assert state.plan
-    config, step = state.config, state.step
+    goes_on = not (budget.signalled or progress.out_of_time or budget.bound_reached(progress.after_commit(steps)))
+    goes_on &= bool(steps) and state.step + steps < state.plan.total_steps
+    # An older checkpoint's evaluation would take the trainer's memory, and a machine that keeps dying needs a commit.
+    is_clear = state.unclean_stops < 2 and not any(kept.awaits_evaluation for kept in state.checkpoints)
+    # Before a time limit both uploads must fit, at a speed that this machine has shown.
+    has_time = budget.seconds_before(2 * state.upload_seconds if progress.commits else _UNKNOWN_SECONDS) > 0
+    return state.config.chunk.overlap and goes_on and is_clear and has_time
+
+
+def action_during(snapshot: Snapshot, state: RunState, progress: Progress, budget: Budget) -> Bounds | Snapshot | None:
+    """Works as `next_action` does while `snapshot` uploads. None means that the session should wait for its commit."""
+    if budget.signalled or progress.out_of_time or budget.seconds_before(2 * state.upload_seconds) <= 0:
+        return None
+    if snapshot.awaits_evaluation and not progress.evaluations_put_off:
+        return snapshot
+    return _next_chunk(state, progress.after_commit(snapshot.steps), budget, snapshot.step)
+
+
+def _next_chunk(state: RunState, progress: Progress, budget: Budget, step: int) -> Bounds | None:
+    assert state.plan
+    config = state.config
     # Weights from `init_from` are saved so that the run needs nothing but its own store.
     if not state.checkpoints and (config.init_from or 0 in config.keep.milestones):
         return Bounds(0, 0)
@@ -75,7 +111,7 @@ def _next_chunk(state: RunState, progress: Progress, budget: Budget) -> Bounds |
         # An earlier session's times may include compiling or an outage, and would bar this time limit for good.
         barred = state.step_seconds + _UPLOAD_MARGIN * state.upload_seconds > budget.whole_seconds / 2
         return Bounds(step, step + 1) if barred and not progress.commits else None
-    seconds = chunk_seconds(config, progress.commits if progress.follows_a_kill else None)
+    seconds = chunk_seconds(state, progress)
     if not progress.commits:
         seconds = min(seconds, seconds_left / 2)  # This measures an upload from this machine while there is time.
     end = chunk_end(config, state.plan, step, budget.steps - progress.steps)
@@ -84,16 +120,21 @@ def _next_chunk(state: RunState, progress: Progress, budget: Budget) -> Bounds |
 
 def chunk_end(config: Config, plan: Plan, step: int, steps_left: float) -> int:
     """The last step of the chunk that follows `step`, unless its time runs out first."""
-    ends = [plan.total_steps, step + int(min(config.chunk.steps, steps_left))]
+    most = plan.total_steps if config.chunk.steps == "auto" else config.chunk.steps
+    ends = [plan.total_steps, step + int(min(most, steps_left))]
     ends += [(step // every + 1) * every for every in (config.evaluate.every_steps, config.keep.every_steps) if every]
     end = min(ends + [milestone for milestone in config.keep.milestones if milestone > step])
     passed = milestones_passed(config.keep, plan.segments, step)
     return first_step_with(lambda later: milestones_passed(config.keep, plan.segments, later) > passed, step + 1, end)
 
 
-def chunk_seconds(config: Config, chunks_since_kill: int | None) -> float:
-    """After a kill chunks start short and double, so that machines with short lives still make progress."""
-    seconds = config.chunk.minutes * 60
-    if chunks_since_kill is None:
+def chunk_seconds(state: RunState, progress: Progress) -> float:
+    """After a kill chunks start short and double, so that machines with short lives still make progress.
+
+    `auto` has allowed for kills already, so there it takes a machine that died without a commit.
+    """
+    minutes = state.config.chunk.minutes
+    seconds, kills = (best_chunk_seconds(state), 2) if minutes == "auto" else (60 * minutes, 1)
+    if progress.kills_before < kills:
         return seconds
-    return min(seconds, FIRST_SECONDS_AFTER_A_KILL * 2.0 ** min(chunks_since_kill, 32))
+    return min(seconds, FIRST_SECONDS_AFTER_A_KILL * 2.0 ** min(progress.commits, 32))

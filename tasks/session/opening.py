@@ -1,13 +1,11 @@
 """Turns a request into a session: it is checked first, and the run is claimed only if it passes."""
 
 import logging
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
-from ...core.errors import (
-    BusyError,
-    FencedError,
-)
+from ...core.errors import BusyError, FencedError
 from ...core.notices import watching_for
 from ...storage.run.state import RunState
 from ..setup.checks import Setup, check
@@ -57,7 +55,8 @@ def _claimed(state: RunState, request: Request, setup: Setup) -> RunState:
         state = state.replace(config=setup.config)  # Preparation can then go on from the run's URL.
     if request.purpose != "prepare":
         state = state.replace(phase="stopped", error=None, faults=state.faults if state.claim else 0)
-    return state
+        state = state.replace(starts=state.starts + 1)
+    return state.replace(time=state.time.plus(start_up=max(0.0, time.time() - request.asked_at)))
 
 
 def _require_resumable(url: str, state: RunState) -> None:

@@ -2,19 +2,12 @@
 
 import logging
 import signal
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
-from ...core.errors import (
-    BadInputError,
-    DamagedCheckpointError,
-    FencedError,
-    MachineError,
-    MilepostError,
-    TrainerError,
-)
-from ...core.fallbacks import fallback_for
+from ...core.errors import DamagedCheckpointError, FencedError, MachineError, MilepostError, TrainerError
 from ...core.records import Evaluation, Machine, StepRow
 from ...storage.run import layout
 from ...storage.run.checkpoints import Saved, complete_upload
@@ -22,19 +15,19 @@ from ...storage.run.state import Checkpoint, Kind, Phase, Plan, RunState
 from ...storage.run.status import released_status
 from ..setup.checks import Setup
 from ..setup.request import Outcome, Reason, Request
-from ..tracking.events import Committed, Event, Stepped, Subscriber
+from ..tracking.events import Committed, Evaluated, Event, Stepped, Subscriber
 from ..tracking.progress import ProgressLines, log_machine, machine_change
 from ..trainer.client import TrainerClient
-from ..trainer.protocol import Evaluate, Load, Save, Train
-from ..trainer.ranks import launched_by_torchrun
+from ..trainer.protocol import AwaitUpload, Evaluate, Load, Save, SaveBehind, Train, Uploaded
+from ..trainer.ranks import has_launcher
+from . import recovery
 from .claim import Hold
-from .loop import Bounds, Progress, next_action
-from .rollback import fallen_back
+from .loop import Bounds, Progress, Snapshot, action_during, may_overlap, next_action
+from .overlap import Overlap
 from .stop import Stop, StoppedError
+from .timesheet import Timesheet
 
 log = logging.getLogger(__name__)
-
-_MOST_MACHINE_FAULTS = 5
 
 
 class Session:
@@ -46,12 +39,15 @@ class Session:
         self.data = layout.data_store(self.store, setup.config)
         self.outcome: Outcome | None = None
         self._hold, self._writer = hold, hold.writer
-        self._trainer = TrainerClient(setup.config, self._should_halt, self._on_row)
+        self._trainer = TrainerClient(setup.config, self._should_halt, self._on_report)
         self._subscribers: list[Subscriber] = [ProgressLines(setup.config.log.every_seconds)]
-        self._progress = Progress(follows_a_kill=self.state.unclean_stops > 0)
+        self._publishing = threading.RLock()
+        self._progress = Progress(kills_before=self.state.unclean_stops)
+        self._timesheet = Timesheet()
         self._machine: Machine | None = None
         self._loading: Checkpoint | None = None
-        self._uncounted_since = request.asked_at
+        self._overlap: Overlap | None = None
+        self._trained: list[StepRow] = []
         self._signal_announced = False
 
     @property
@@ -67,26 +63,35 @@ class Session:
         self._subscribers += subscribers
 
     def publish(self, event: Event) -> None:
-        for subscriber in self._subscribers:
-            subscriber(event)
+        with self._publishing:
+            for subscriber in self._subscribers:
+                subscriber(event)
 
     def raise_if_stopped(self) -> None:
         """This is for work that has nothing to commit first."""
         self._require_claim()
         self.stop.raise_if_stopped()
 
-    def next_action(self) -> Bounds | Checkpoint | None:
+    def next_action(self) -> Bounds | Checkpoint | Snapshot | None:
         self._require_claim()
+        if overlap := self._overlap:
+            if action := action_during(overlap.snapshot, self.state, self._progress, self.stop.budget()):
+                return action
+            with self.recovering():
+                self.await_commit()
         return next_action(self.state, self._progress, self.stop.budget())
 
     def start_trainer(self) -> None:
         """Returns at once, so that the trainer imports torch while other things are done."""
         self._trainer.start()
 
-    def load(self, checkpoint: Checkpoint | None) -> Machine:
+    def load(self, checkpoint: Checkpoint | Snapshot | None) -> Machine:
         """Has the trainer hold `checkpoint`, or with None the initial weights. That is free when it already does."""
         if self._writer.is_fenced(self.store):
             raise self._writer.fenced()
+        if self._overlap or isinstance(checkpoint, Snapshot):  # The trainer is ahead of the ledger.
+            assert self._machine
+            return self._machine
         state, self._loading = self.state, checkpoint
         config = state.config.model_copy(update={"run": self.store.url})
         previous = state.fallback or self._machine or state.machine
@@ -98,76 +103,104 @@ class Session:
 
     def train(self, bounds: Bounds) -> int:
         """Trains what is loaded, and returns the number of steps that it took."""
-        limit = self.stop.budget().seconds_before(bounds.upload_seconds)
-        trained = self._trainer.ask(Train(bounds.until_step, bounds.seconds, limit))
+        limit, self._trained = self.stop.budget().seconds_before(bounds.upload_seconds), []
+        try:
+            trained = self._trainer.ask(Train(bounds.until_step, bounds.seconds, limit))
+        finally:
+            self._timesheet.count(training=sum(row.seconds for row in self._trained))
+        self._require_claim()
+        self.await_commit()
         self._progress = self._progress._replace(out_of_time=trained.out_of_time)
         if trained.halted:
             self.stop.preempt()  # Another machine of the run was signalled.
-        self._require_claim()
-        return len(self._hold.rows)
+        return len(self._trained)
 
-    def upload(self) -> tuple[str, Saved]:
-        """Uploads what the trainer holds, under an id that only the next entry can commit."""
-        checkpoint_id = self._writer.new_checkpoint_id()
-        return checkpoint_id, self._trainer.ask(Save(checkpoint_id))
+    def snapshot(self, steps: int) -> bool:
+        """Starts an upload from host memory, if training can go on meanwhile. Returns whether it did."""
+        if not may_overlap(self.state, self._progress, self.stop.budget(), steps):
+            return False
+        step, checkpoint_id = self.state.step + steps, self._writer.new_checkpoint_id()
+        snapshot = Snapshot(checkpoint_id, step, steps, self.state.evaluates_at(step))
+        self._overlap = overlap = Overlap(snapshot, time.monotonic())
+        if not self._trainer.ask(SaveBehind(checkpoint_id)):
+            self._overlap = None
+        overlap.copy_seconds = time.monotonic() - overlap.started
+        self._timesheet.count(saving=overlap.copy_seconds)
+        return bool(self._overlap)
 
-    def commit_checkpoint(
-        self, checkpoint_id: str, saved: Saved, step: int, machine: Machine, started: float
-    ) -> Checkpoint:
-        """Commits an upload, which began at `started`, and the chunk's metrics with one ledger entry."""
-        rows = tuple(self._hold.rows)
-        checkpoint = complete_upload(self.store, self.state, checkpoint_id, step, saved, machine, rows)
-        seconds = time.monotonic() - started
-        state = self._with_time_spent(self.state, steps=self._hold.uncommitted_seconds, saving=seconds)
-        state = state.replace(machine=machine, upload_seconds=seconds, step_seconds=rows[-1].seconds if rows else 0.0)
-        try:
-            self._writer.commit(checkpoint, state, machine_change(self.state.machine, machine))
-        except FencedError:
-            self._writer.abandon(checkpoint_id)
-            raise
-        self._hold.rows.clear()
-        steps, chunks, commits, *_ = self._progress
-        self._progress = self._progress._replace(
-            steps=steps + len(rows), chunks=chunks + bool(rows), commits=commits + 1
-        )
-        self.publish(Committed(checkpoint, rows, sum(file.size for file in saved.files), seconds))
+    def in_order(self, work: Callable[[], object]) -> None:
+        """Calls `work` now, or during an overlap on its thread. Either way it follows all work that came before."""
+        self._overlap.then(work) if self._overlap else work()
+
+    def commit_checkpoint(self, step: int, machine: Machine) -> Checkpoint:
+        """Uploads the trainer's state, or waits for its snapshot, and commits that with the chunk's metrics."""
+        overlap = self._overlap
+        started = overlap.started if overlap else time.monotonic()
+        # Only the next entry can commit this id.
+        checkpoint_id = overlap.snapshot.id if overlap else self._writer.new_checkpoint_id()
+        saved = overlap.wait_for_upload() if overlap else self._trainer.ask(Save(checkpoint_id))
+        checkpoint = self._commit(checkpoint_id, saved, step, machine, started)
         self._writer.sweep()
         return checkpoint
+
+    def await_commit(self) -> None:
+        """Waits until an overlapping upload is committed, and raises what went wrong with it."""
+        if self._overlap:
+            started = time.monotonic()
+            self._trainer.ask(AwaitUpload())
+            self._end_overlap()
+            self._timesheet.count(saving=time.monotonic() - started)
 
     def evaluate(self) -> Evaluation | None:
         """Evaluates what is loaded. Under a time limit, it returns None rather than crowd out training."""
         trained = self.state.trained
         evaluation = self._trainer.ask(Evaluate(self.stop.budget().seconds_left * (1 if trained else 0.5)))
         self._require_claim()
+        if overlap := self._overlap:
+            overlap.snapshot = overlap.snapshot._replace(awaits_evaluation=False)
+            if overlap.failure:
+                self.await_commit()
         if evaluation is None:
             self._progress = self._progress._replace(evaluations_put_off=True, out_of_time=trained)
         return evaluation
 
-    def record(
-        self, kind: Kind, state: RunState, note: str = "", checkpoint: Checkpoint | None = None, **seconds: float
-    ) -> None:
+    def record_evaluation(self, checkpoint_id: str, evaluation: Evaluation, seconds: float) -> None:
+        """The entry follows the checkpoint's commit, which may still be ahead."""
+
+        def record() -> None:
+            kept = {checkpoint.id: checkpoint for checkpoint in self.state.checkpoints}
+            scored = kept[checkpoint_id].replace(evaluation=evaluation, validation_text=self.plan.validation_text)
+            kept[checkpoint_id] = scored
+            state = self.state.replace(checkpoints=tuple(kept.values()), evaluation_seconds=seconds)
+            self._append("evaluation", state, checkpoint=scored)
+            self.publish(Evaluated(scored))
+
+        self._timesheet.count(evaluation=seconds)
+        self.in_order(record)
+
+    def record(self, kind: Kind, state: RunState, note: str = "", **seconds: float) -> None:
         """Appends an entry, with `seconds` added to the time spent, and deletes the checkpoints that it lets go."""
-        self._writer.append(kind, self._with_time_spent(state, **seconds), note, checkpoint)
-        self._writer.sweep()
+        self._timesheet.count(**seconds)
+        self._append(kind, state, note)
 
     @contextmanager
     def recovering(self) -> Iterator[None]:
         """Records a fault and swallows it, so that the loop goes on from the latest commit."""
         try:
-            yield
+            try:
+                yield
+            except MilepostError as error:
+                if not isinstance(error, FencedError):
+                    self._end_overlap()
+                raise
         except TrainerError as error:
             self._after_fault(error)
         except DamagedCheckpointError as error:
-            self._after_damage(error)
+            recovery.pass_over(self._writer, self._loading, error)
         except MachineError as error:
-            count = self.state.machine_faults + 1
-            self.record("fault", self.state.replace(machine_faults=count), error.cause)
-            if count <= _MOST_MACHINE_FAULTS:
-                raise
-            raise MilepostError(
-                f"{error.cause}\nThat makes {count} such faults without a commit, so they may not be the machine's.",
-                "Try other hardware or another build of torch, and start the run again explicitly.",
-            ) from None
+            state, ending = recovery.after_machine_fault(self.state, error)
+            self.record("fault", state, error.cause)
+            raise ending from None
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -182,47 +215,69 @@ class Session:
             else:
                 self._release(None)
 
+    def _append(self, kind: Kind, state: RunState, note: str = "", checkpoint: Checkpoint | None = None) -> None:
+        self._writer.append(kind, self._timesheet.added_to(state), note, checkpoint)
+        self._writer.sweep()
+
+    def _commit(self, checkpoint_id: str, saved: Saved, step: int, machine: Machine, started: float) -> Checkpoint:
+        rows = tuple(row for row in self._hold.rows[:] if row.step <= step)
+        checkpoint = complete_upload(self.store, self.state, checkpoint_id, step, saved, machine, rows)
+        seconds = time.monotonic() - started
+        if not self._overlap:
+            self._timesheet.count(saving=seconds)
+        state = self._timesheet.added_to(self.state, steps=sum(row.seconds for row in rows)).replace(
+            machine=machine,
+            upload_seconds=seconds,
+            snapshot_seconds=self._overlap and self._overlap.copy_seconds,
+            step_seconds=rows[-1].seconds if rows else 0.0,
+        )
+        try:
+            self._writer.commit(checkpoint, state, machine_change(self.state.machine, machine))
+        except FencedError:
+            self._writer.abandon(checkpoint_id)
+            raise
+        del self._hold.rows[: len(rows)]
+        if not self._overlap:
+            self._progress = self._progress.after_commit(len(rows))
+        self.publish(Committed(checkpoint, rows, sum(file.size for file in saved.files), seconds))
+        return checkpoint
+
+    def _end_overlap(self) -> None:
+        """Raises the failure of the upload, which is the earlier of any two."""
+        if not (overlap := self._overlap):
+            return
+        failure, self._overlap = overlap.end(), None
+        if self.state.step == overlap.snapshot.step:
+            self._progress = self._progress.after_commit(overlap.snapshot.steps)
+        if failure:
+            self._trainer.close()  # It has been halted, and is ahead of a commit that will not come.
+            raise failure
+
     def _after_fault(self, error: TrainerError) -> None:
-        state, config = self.state, self.state.config
-        if fallback := self._machine and fallback_for(error, self._machine, config.hardware):
-            self._machine, how = fallback  # If loading fails too, the next fallback goes on from this one.
-            state = state.replace(fallback=self._machine)
-        elif (state := state.replace(faults=state.faults + 1)).faults > config.chunk.retries or launched_by_torchrun():
-            raise error
-        else:
-            how = f"(retry {state.faults} of {config.chunk.retries})"
+        state, how = recovery.after_trainer_fault(self.state, error, self._machine)
+        # If loading fails too, the next fallback goes on from this one.
+        self._machine = self._machine if state.fallback is self.state.fallback else state.fallback
         # This entry also takes the slot of any upload that the trainer left unfinished.
-        self.record("fault", state, error.cause, redone=self._hold.uncommitted_seconds)
+        self.record("fault", state.replace(time=state.time.plus(redone=self._hold.uncommitted_seconds)), error.cause)
         self._hold.rows.clear()
-        if launched_by_torchrun():  # Only torchrun can start the other machines' ranks again.
+        if has_launcher():  # Only the launcher can start the other machines' ranks again.
             raise type(error)(error.cause, f"Start the launchers again, and the run goes on {how}.")
         log.warning("%s Starting again from step %d %s.", error.cause, state.step, how)
-
-    def _after_damage(self, error: DamagedCheckpointError) -> None:
-        state = self.state
-        if self._loading != state.latest:
-            log.warning("%s That checkpoint is no longer kept.", error.cause)
-            kept = tuple(checkpoint for checkpoint in state.checkpoints if checkpoint != self._loading)
-            self._writer.append("discard", state.replace(checkpoints=kept), error.cause)
-            return
-        earlier, undone, notes = fallen_back(self.store, state)
-        self._writer.append("rollback", earlier, error.cause)
-        log.warning("%s", " ".join([error.cause, f"Rolled back to step {earlier.step}.", *notes]))
-        if undone:
-            raise BadInputError(
-                f"Rolling back to step {earlier.step} also undid a later --amend: {'; '.join(undone)}.",
-                "Run again to continue with the earlier settings, or give the change again with --amend.",
-            )
 
     def _release(self, error: BaseException | None) -> None:
         if self.outcome:
             return
         self._trainer.close()  # No upload may be under way when the entry takes its slot.
-        reason, failed = self._reason(error), isinstance(error, Exception) and not isinstance(error, StoppedError)
-        self._hold.fenced |= isinstance(error, FencedError)
         if error and not isinstance(error, StoppedError):
             self.store.patience = 0  # The store may be what failed, and has been waited for already.
-        state = self._with_time_spent(self.state, redone=self._hold.uncommitted_seconds)
+        if overlap := self._overlap:
+            overlap.end()
+            with suppress(MilepostError):
+                self._writer.abandon(overlap.snapshot.id)
+        reason, failed = self._reason(error), isinstance(error, Exception) and not isinstance(error, StoppedError)
+        self._hold.fenced |= isinstance(error, FencedError)
+        self._timesheet.count()
+        state = self._timesheet.added_to(self.state, redone=self._hold.uncommitted_seconds)
         try:
             self._hold.release(_ended(state, reason, error if failed else None), "failed" if failed else reason)
         except MilepostError:
@@ -241,12 +296,6 @@ class Session:
         bound = self.stop.budget().bound_reached(self._progress) and not self.stop.signal
         return "bound" if bound else self.stop.reason or "time_limit"
 
-    def _with_time_spent(self, state: RunState, **seconds: float) -> RunState:
-        """Whatever else has passed since the last call counts as start-up."""
-        since, self._uncounted_since = self._uncounted_since, time.time()
-        rest = max(0.0, self._uncounted_since - since - sum(seconds.values()))
-        return state.replace(time=state.time.plus(start_up=rest, **seconds))
-
     def _require_claim(self) -> None:
         if self._hold.fenced:
             raise self._writer.fenced()
@@ -256,11 +305,15 @@ class Session:
             self._signal_announced = True
             again = " Press Ctrl-C again to leave at once." if self.stop.signal == signal.SIGINT else ""
             log.warning("%s: finishing the step and saving it.%s", self.stop.signal.name, again)
-        return bool(self.stop.signal) or self._hold.fenced
+        return bool(self.stop.signal or self._hold.fenced or (self._overlap and self._overlap.failure))
 
-    def _on_row(self, row: StepRow) -> None:
-        self._hold.rows.append(row)
-        self.publish(Stepped(row, self.plan.total_steps))
+    def _on_report(self, report: StepRow | Uploaded) -> None:
+        if isinstance(report, StepRow):
+            self._hold.rows.append(report)
+            self._trained.append(report)
+            self.publish(Stepped(report, self.plan.total_steps))
+        elif self._overlap:
+            self._overlap.deliver(report.result)
 
 
 def _ended(state: RunState, reason: Reason, failure: BaseException | None) -> RunState:

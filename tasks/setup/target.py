@@ -23,6 +23,8 @@ from ...storage.store import Store, open_store, urls
 from .init_from import Start, open_origin, open_start
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+_FIXED_CHUNK = {"steps": 500, "minutes": 10.0}
+"""These are the defaults of a run that has no `auto` in its chunks, as none of format 1 has."""
 
 
 class Target(NamedTuple):
@@ -63,6 +65,8 @@ def open_target(target: str, overrides: Mapping[str, Any], defaults: Settings | 
         # A key that is left out means its stored value, so that new defaults never change a run.
         # `keep` is treated alike, since falling back to its default would delete checkpoints.
         stored = head.state.config.model_dump(mode="json", include={*CONTRACT_SECTIONS, "keep"})
+        if "auto" not in (head.state.config.chunk.steps, head.state.config.chunk.minutes):
+            stored["chunk"] = _FIXED_CHUNK
         settings = merge(stored, given, resolved=True)
     elif isinstance(init_from := given.get("init_from"), str) and init_from:
         start = _start(init_from, head)

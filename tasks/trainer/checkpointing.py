@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ...core.allocator import returning_freed_memory
 from ...core.errors import BadInputError, DamagedCheckpointError
+from ...core.records import StepState
 from ...model.interop.weight_files import read_weight_files
 from ...model.training.state import gathered, load_state, state_arrays
 from ...model.training.trainer import Trainer
@@ -18,30 +20,54 @@ from ...storage.run.state import Checkpoint, Origin
 from ...storage.run.tensors import Array, WeightsHash, fetch_tensors, upload_tensors
 from ...storage.store import Store, StoredFile
 
+Tensors = Iterable[tuple[str, Tensor]]
+
+
+class State(NamedTuple):
+    """What a checkpoint holds."""
+
+    weights: Tensors
+    optimizer: Tensors
+    average: Tensors
+    step_state: StepState
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "State":
+        """Each tensor is gathered as it is asked for, so every rank must go through all of them."""
+        average = trainer.average.gathered() if trainer.step_state.averaged else iter(())
+        return cls(gathered(trainer.model.weights), trainer.optimizer.gathered_state(), average, trainer.step_state)
+
+    def skip(self) -> None:
+        for _ in itertools.chain(self.weights, self.optimizer, self.average):
+            pass
+
+
+def checkpoint_bytes(trainer: Trainer, *, with_average: bool) -> int:
+    weights = sum(tensor.nbytes for tensor in trainer.model.weights.values())
+    return weights * (1 + with_average) + sum(tensor.nbytes for tensor in trainer.optimizer.state.values())
+
+
+def upload(state: State, store: Store, checkpoint_id: str, on_file: Callable[[], None]) -> Saved:
+    def files(name: str, arrays: Iterable[tuple[str, Array]]) -> tuple[StoredFile, ...]:
+        return upload_tensors(store, f"{layout.checkpoint_folder(checkpoint_id)}/{name}", arrays, on_file)
+
+    digest = WeightsHash()
+    return Saved(
+        weights=files("weights", digest.passing(state_arrays(state.weights))),
+        optimizer=files("optimizer", state_arrays(state.optimizer)),
+        average=files("average", state_arrays(state.average)),
+        weights_sha256=digest.hexdigest(),
+        carried=state.step_state,
+    )
+
 
 def save(trainer: Trainer, store: Store, checkpoint_id: str, on_file: Callable[[], None]) -> Saved | None:
     """Uploads straight from memory. The ranks after the first return None."""
-    weights, optimizer = gathered(trainer.model.weights), trainer.optimizer.gathered_state()
-    average = trainer.average.gathered() if trainer.step_state.averaged else iter(())
-
-    def upload(name: str, arrays: Iterable[tuple[str, Array]]) -> tuple[StoredFile, ...]:
-        return upload_tensors(store, f"{layout.checkpoint_folder(checkpoint_id)}/{name}", arrays, on_file)
-
+    state = State.of(trainer)
     try:
-        if trainer.distributed.rank:
-            return None
-        digest = WeightsHash()
-        return Saved(
-            weights=upload("weights", digest.passing(state_arrays(weights))),
-            optimizer=upload("optimizer", state_arrays(optimizer)),
-            average=upload("average", state_arrays(average)),
-            weights_sha256=digest.hexdigest(),
-            carried=trainer.step_state,
-        )
+        return None if trainer.distributed.rank else upload(state, store, checkpoint_id, on_file)
     finally:
-        # Gathering a tensor takes every rank, so all go on to the end, also when the upload has failed.
-        for _ in itertools.chain(weights, optimizer, average):
-            pass
+        state.skip()  # The other ranks go on to the end, also when the upload has failed.
 
 
 def restore(trainer: Trainer, store: Store, checkpoint: Checkpoint, on_file: Callable[[], None]) -> Manifest:

@@ -18,6 +18,7 @@ from ...core.units import format_duration
 from ...storage.dataset.blocks import cache_folder
 from ...storage.run.checkpoints import Saved
 from .protocol import (
+    AwaitUpload,
     Command,
     Evaluate,
     Fit,
@@ -30,10 +31,12 @@ from .protocol import (
     Quit,
     Reply,
     Save,
+    SaveBehind,
     Train,
     Trained,
+    Uploaded,
 )
-from .ranks import environment_of, launched_by_torchrun, local_processes
+from .ranks import environment_of, has_launcher, local_processes
 
 log = logging.getLogger(__name__)
 
@@ -47,23 +50,23 @@ class TrainerClient:
         self,
         config: Config,
         should_halt: Callable[[], bool] = lambda: False,
-        on_row: Callable[[StepRow], None] = lambda _: None,
+        on_report: Callable[[StepRow | Uploaded], None] = lambda _: None,
     ) -> None:
-        self._config, self._should_halt, self._on_row = config, should_halt, on_row
+        self._config, self._should_halt, self._on_report = config, should_halt, on_report
         self._children: dict[Connection, subprocess.Popen[bytes]] = {}
         """The first receives the commands."""
-        self._ranks_wait = launched_by_torchrun()
+        self._ranks_wait = has_launcher()
 
     def start(self) -> None:
         """Returns at once, so that torch is imported while other things are done."""
         if self._children:
             return
-        size = 1 if launched_by_torchrun() else local_processes(self._config.hardware)
+        size = 1 if has_launcher() else local_processes(self._config.hardware)
         # Inductor's own cache is in the temporary folder, which a restart of the machine empties.
         cache = {"TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "compiled"))}
         with socket.create_server(("127.0.0.1", 0)) if size > 1 else nullcontext() as listener:
             for rank in range(size):
-                place = {} if launched_by_torchrun() else environment_of(rank, size, listener)
+                place = {} if has_launcher() else environment_of(rank, size, listener)
                 ours, theirs = socket.socketpair()
                 with theirs:
                     also = [listener.fileno()] if listener and rank == 0 else []
@@ -96,6 +99,10 @@ class TrainerClient:
     def ask(self, command: Train) -> Trained: ...
     @overload
     def ask(self, command: Save) -> Saved: ...
+    @overload
+    def ask(self, command: SaveBehind) -> bool: ...
+    @overload
+    def ask(self, command: AwaitUpload) -> None: ...
     @overload
     def ask(self, command: Evaluate) -> Evaluation | None: ...
     @overload
@@ -136,8 +143,8 @@ class TrainerClient:
                     match message := connection.recv():
                         case Reply():
                             return message.value
-                        case StepRow():
-                            self._on_row(message)
+                        case StepRow() | Uploaded():
+                            self._on_report(message)
                         case Note():
                             log.log(message.level, "%s", message.text)
         except (EOFError, ConnectionError):

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...core import host_memory
 from ...model.network.build import build_network
 from ...model.training import memory, runtime
 from ...model.training.distributed import Distributed
 from ...model.training.trainer import Trainer
+from .checkpointing import checkpoint_bytes
 from .protocol import Measurement, Probe
 
 _STEPS = 4
@@ -49,13 +51,13 @@ def take_steps(probe: Probe, distributed: Distributed, on_step: Callable[[], Non
         on_step()
         if step > 1 and any(distributed.any(now() - started > _ENOUGH_SECONDS)):
             break
-    tensors = [*trainer.model.weights.values(), *trainer.optimizer.state.values()]
     on_gpu = machine.device == "cuda"
     return Measurement(
         machine=machine,
         parameters=trainer.model.network.parameter_count,
-        checkpoint_bytes=sum(tensor.nbytes for tensor in tensors),
+        checkpoint_bytes=checkpoint_bytes(trainer, with_average=bool(config.train.average)),
         peak_memory_bytes=-distributed.minimum(-runtime.peak_memory_bytes(machine.device)),
         estimated_memory_bytes=memory.peak_bytes(build_network(config, "meta", source), machine) if on_gpu else None,
         step_seconds=statistics.median(seconds[1:]),  # The first pays for compiling and for first allocations.
+        host_bytes_free=host_memory.available_bytes(),
     )

@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 from ...core.config import Config
+from ...core.errors import MilepostError
 from ...core.records import Machine
+from ...storage.run.checkpoints import Saved
 from ...storage.run.state import Checkpoint, Origin, Plan
 
 
@@ -43,6 +45,23 @@ class Save(NamedTuple):
     checkpoint_id: str
 
 
+class SaveBehind(NamedTuple):
+    """Copy what is in memory to the host, and upload that as this checkpoint while later commands are handled.
+
+    It is answered with False if the host has no room. Otherwise Uploaded follows, before any error is reported.
+    """
+
+    checkpoint_id: str
+
+
+class AwaitUpload(NamedTuple):
+    """Answered once Uploaded has been sent."""
+
+
+class Uploaded(NamedTuple):
+    result: Saved | MilepostError
+
+
 class Evaluate(NamedTuple):
     """Answered with an Evaluation, or with None if it was cut short."""
 
@@ -74,6 +93,8 @@ class Measurement(NamedTuple):
     peak_memory_bytes: int
     estimated_memory_bytes: int | None
     step_seconds: float
+    host_bytes_free: int
+    """The first rank's host had this much to spare while it trained."""
 
 
 class Halt(NamedTuple):
@@ -99,4 +120,4 @@ class Reply(NamedTuple):
     value: object
 
 
-Command = Load | Train | Save | Evaluate | Fit | Probe
+Command = Load | Train | Save | SaveBehind | AwaitUpload | Evaluate | Fit | Probe

@@ -14,13 +14,13 @@ log = logging.getLogger(__name__)
 LISTENER = "MILEPOST_RENDEZVOUS_FD"
 
 
-def launched_by_torchrun() -> bool:
+def has_launcher() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1
 
 
 def is_follower() -> bool:
     """Of torchrun's processes only the first talks to the ledger and to Prefect."""
-    return launched_by_torchrun() and os.environ["RANK"] != "0"
+    return has_launcher() and os.environ["RANK"] != "0"
 
 
 def gpu_count(hardware: Hardware) -> int:

@@ -1,22 +1,15 @@
 """What the trainer does for each command. It keeps its state in memory from one chunk to the next."""
 
-import logging
-import math
-import shlex
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
 
-from ...core.config import Config
-from ...core.config.contract import differences
-from ...core.errors import BadInputError, DivergedError, MilepostError
+from ...core.errors import BadInputError, DivergedError
 from ...core.records import Evaluation, StepRow
-from ...model.training import hardware, runtime
+from ...model.training import runtime
 from ...model.training.distributed import ALONE, Distributed
 from ...model.training.schedule import progress_after
-from ...model.training.trainer import StepResult, Trainer
+from ...model.training.trainer import Trainer
 from ...storage.dataset.batches import Batches
 from ...storage.dataset.blocks import cache_for
 from ...storage.dataset.manifest import read_manifest
@@ -28,40 +21,11 @@ from ...storage.tokenizer.tokenizer import Tokenizer
 from .checkpointing import load_origin, restore, save
 from .evaluators import Subject, run_evaluators, validation_sources
 from .fitting import fit
+from .held import Held
 from .probe import take_steps
-from .protocol import Alive, Command, Evaluate, Fit, Load, Loaded, Probe, Save, Train, Trained
-
-log = logging.getLogger(__name__)
-
-_STEP_TIME_MARGIN = 1.5
-_LONG_STEP_SECONDS = 1.0
-
-
-@dataclass
-class _Held:
-    """A run in memory."""
-
-    source: Load
-    store: Store
-    data: Store
-    trainer: Trainer
-    batches: Batches
-    step: int
-    saved_step: int
-    checkpoint_id: str | None
-    """This names the checkpoint last loaded or saved. It is None for the initial weights."""
-    saved_config: Config
-    """A rollback to that checkpoint restores this config."""
-    changed: bool = False
-
-
-class _Queued(NamedTuple):
-    """A step that the device may still be working on."""
-
-    step: int
-    tokens: int
-    read_result: Callable[[], StepResult]
-    stopwatch: runtime.Stopwatch
+from .protocol import Alive, AwaitUpload, Command, Evaluate, Fit, Load, Loaded, Probe, Save, SaveBehind, Train, Uploaded
+from .step_loop import StepLoop
+from .uploader import Uploader
 
 
 class Worker:
@@ -69,16 +33,23 @@ class Worker:
 
     def __init__(
         self,
-        send: Callable[[Alive | StepRow], None],
+        send: Callable[[Alive | StepRow | Uploaded], None],
         distributed: Distributed = ALONE,
         halted: threading.Event | None = None,
     ) -> None:
         self.halted = halted or threading.Event()
         self._send, self._distributed = send, distributed
-        self._held: _Held | None = None
-        self._step_seconds = 0.0
+        self._held: Held | None = None
+        self._steps, self._uploader = StepLoop(send, distributed, self.halted), Uploader(send)
 
     def handle(self, command: Command) -> object:
+        try:
+            return self._answer(command)
+        except Exception:
+            self._uploader.wait()  # The chunk that is uploading is sound, and an error may end this process.
+            raise
+
+    def _answer(self, command: Command) -> object:
         match command:
             case Load():
                 return self._load(command)
@@ -89,9 +60,14 @@ class Worker:
         assert self._held
         match command:
             case Train():
-                return self._train(self._held, command)
+                return self._steps.run(self._held, command)
             case Save():
                 return self._save(self._held, command)
+            case SaveBehind():
+                return self._uploader.begin(self._held, command.checkpoint_id)
+            case AwaitUpload():
+                self._uploader.wait()
+                return None
             case Evaluate():
                 return self._evaluate(self._held, command)
 
@@ -110,7 +86,7 @@ class Worker:
             held = self._held = self._read(command)
         return Loaded(held.trainer.machine, held.trainer.model.network.parameter_count)
 
-    def _read(self, command: Load) -> _Held:
+    def _read(self, command: Load) -> Held:
         config, checkpoint = command.config, command.checkpoint
         store = open_store(config.run, config.chunk.outage_minutes * 60)
         data = layout.data_store(store, config)
@@ -128,89 +104,17 @@ class Worker:
             trainer.initialise()
         batches = Batches(data, command.plan.segments, cache_for(data, config.hardware.cache_gb))
         step, checkpoint_id = (checkpoint.step, checkpoint.id) if checkpoint else (0, None)
-        return _Held(command, store, data, trainer, batches, step, step, checkpoint_id, saved_config)
+        return Held(command, store, data, trainer, batches, step, step, checkpoint_id, saved_config)
 
-    def _train(self, held: _Held, command: Train) -> Trained:
-        """On a GPU, each step is queued before the one ahead of it is read, so the device never waits for the host."""
-        started, queued, trained = time.monotonic(), None, Trained(out_of_time=False, halted=False)
-        while held.step < command.until_step:
-            # Running ahead of a long step gains little, and would put off a stop by that step.
-            if queued and not self._step_seconds:
-                self._step_seconds = queued.stopwatch.seconds
-            if queued and self._step_seconds >= _LONG_STEP_SECONDS:
-                queued.read_result()
-            elapsed = time.monotonic() - started + min(self._step_seconds, _LONG_STEP_SECONDS) * bool(queued)
-            halted, out_of_time, chunk_over = self._distributed.any(
-                self.halted.is_set(),
-                elapsed + _STEP_TIME_MARGIN * self._step_seconds > command.limit_seconds,
-                elapsed >= command.seconds and held.changed,
-            )
-            if halted or out_of_time or chunk_over:
-                trained = Trained(out_of_time, halted)
-                break
-            finished, queued = queued, self._queue_step(held)
-            if not runtime.runs_ahead(held.trainer.machine):
-                finished, queued = queued, None
-            if finished:
-                self._report(held, finished)
-        if queued:
-            self._report(held, queued)
-        return trained
-
-    def _queue_step(self, held: _Held) -> _Queued:
-        stopwatch, plan, step = runtime.Stopwatch(held.trainer.machine), held.source.plan, held.step + 1
-        batch = held.batches.at(step)
-        held.changed = True
-        read_result = held.trainer.step(step, plan.total_steps, *batch, self._alive, plan.timeline)
-        held.step = step
-        if not runtime.runs_ahead(held.trainer.machine):
-            read_result()
-        stopwatch.stop()
-        return _Queued(step, batch.targets.size, read_result, stopwatch)
-
-    def _report(self, held: _Held, queued: _Queued) -> None:
-        self._send(row := self._row(held, queued))
-        _require_within_ceiling(held, row)
-        skipped = held.trainer.step_state.skipped_in_a_row
-        if row.skipped and skipped >= held.source.config.train.max_skipped_steps:
-            raise _diverged(held, row.step, f"{skipped} steps in a row were skipped ({row.skipped}).")
-
-    def _row(self, held: _Held, queued: _Queued) -> StepRow:
-        plan, step, measured = held.source.plan, queued.step, queued.read_result()
-        self._step_seconds = queued.stopwatch.seconds
-        if measured.skipped:
-            log.warning("Step %d was skipped: %s.", step, measured.skipped)
-        segment, machine = segment_of(plan.segments, step), held.trainer.machine
-        tokens, speed = segment.tokens_after(step), queued.tokens / max(self._step_seconds, 1e-9)
-        return StepRow(
-            step=step,
-            loss=_finite(measured.loss) if measured.targets else None,
-            lr=measured.lr,
-            grad_norm=_finite(measured.grad_norm),
-            tokens=tokens,
-            seq_len=segment.seq_len,
-            targets=measured.targets,
-            epochs=round(float(segment.epochs_after(step)), 6),
-            words=None if plan.words_per_token is None else round(tokens * plan.words_per_token),
-            dropout=measured.dropout,
-            auxiliary_loss=_finite(measured.auxiliary_loss) or None,
-            skipped=measured.skipped,
-            seconds=round(self._step_seconds, 6),
-            tokens_per_second=round(speed, 1),
-            mfu=hardware.model_flops_utilisation(held.trainer.model.network, machine, segment.seq_len, speed),
-            peak_memory_bytes=runtime.peak_memory_bytes(machine.device),
-        )
-
-    def _save(self, held: _Held, command: Save) -> Saved | None:
+    def _save(self, held: Held, command: Save) -> Saved | None:
         try:
             saved = save(held.trainer, held.store, command.checkpoint_id, self._alive)
         except DivergedError as error:
-            raise _diverged(held, held.step, error.cause) from None
-        held.checkpoint_id, held.changed, held.saved_step = command.checkpoint_id, False, held.step
-        held.saved_config = held.source.config
+            raise held.diverged(held.step, error.cause) from None
+        held.mark_saved(command.checkpoint_id)
         return saved
 
-    def _evaluate(self, held: _Held, command: Evaluate) -> Evaluation | None:
+    def _evaluate(self, held: Held, command: Evaluate) -> Evaluation | None:
         deadline, config = time.monotonic() + command.limit_seconds, held.source.config
 
         def may_go_on() -> bool:
@@ -234,30 +138,3 @@ def _require_visible(*stores: Store) -> None:
                 f"There is nothing at {store.url}, where the first rank has the run or its data.",
                 "Every machine reads them, so keep them in a bucket, or in a folder that all machines mount.",
             )
-
-
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
-
-
-def _require_within_ceiling(held: _Held, row: StepRow) -> None:
-    if (ceiling := held.source.config.hardware.max_memory_gb) and row.peak_memory_bytes > ceiling * 1e9:
-        raise MilepostError(
-            f"Step {row.step} took {row.peak_memory_bytes / 1e9:.2f} GB, and hardware.max_memory_gb is {ceiling:g}.",
-            "Lower hardware.micro_batch_rows, set hardware.activation_checkpointing, or raise the ceiling.",
-        )
-
-
-def _diverged(held: _Held, step: int, cause: str) -> DivergedError:
-    run, committed, config = held.store.url, held.saved_step, held.source.config
-    # A rollback counts batches in the size that it restores.
-    batches = -(-(step - committed) * config.train.step_tokens // held.saved_config.train.step_tokens)
-    remedy = (
-        f"To pass over that data, run: milepost rollback {shlex.quote(f'{run}@{committed}')} --skip-batches {batches}"
-    )
-    if undone := differences(held.saved_config, config):
-        remedy += f"\nThat undoes the amendment at step {committed}, so give it again: {'; '.join(map(str, undone))}."
-    return DivergedError(
-        f"Training diverged at step {step}: {cause} Step {committed} is intact.",
-        f"{remedy}\nIf it diverges again, lower train.optimizer.lr with --amend.",
-    )

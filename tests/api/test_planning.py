@@ -10,7 +10,7 @@ import pytest
 from milepost import api
 from milepost.api.planning import data_size as sizing
 from milepost.api.planning import measure
-from milepost.api.planning.store_check import check_store
+from milepost.api.planning.store_check import StoreCheck, check_store
 from milepost.core.config.contract import resolve
 from milepost.core.errors import KilledError, OutOfMemoryError
 from milepost.model.training.optimizer import Optimizer
@@ -174,3 +174,18 @@ def test_init_replaces_a_file_only_when_told_to(cli, tmp_path):
     assert json.loads(config.read_text())["run"] == "run"
     assert cli("init", config, "--data", tmp_path / "corpus.jsonl", "--force").code == 0
     assert "epochs: 1" in config.read_text()
+
+
+@pytest.mark.parametrize(
+    ("speed", "free", "verdict"), [(1e12, 1e10, "not needed"), (1e4, 1e10, "recommended"), (1e4, 1e4, "does not fit")]
+)
+def test_plan_recommends_overlap_where_it_pays_and_fits(cli, probe_here, tmp_path, speed, free, verdict):
+    config = write_config(tmp_path, {"train.steps": 10**7, "chunk.overlap": True})
+    store = StoreCheck(writable=True, exclusive=True, upload_bytes_per_second=speed)
+    with (
+        patch("milepost.api.planning.check_store", return_value=store),
+        patch("milepost.core.host_memory.available_bytes", return_value=int(free)),
+    ):
+        shown, found = cli("plan", config).out, api.plan(config)
+    assert (verdict in shown, "no room for chunk.overlap" in shown) == (True, verdict == "does not fit")
+    assert found.overlap.upload_seconds == pytest.approx(found.overlap.host_bytes / speed)

@@ -17,6 +17,7 @@ from milepost.core.errors import DoesNotFitError
 from milepost.tasks.tracking.progress import describe_machine
 from support.networks import random_batch, trainer_for
 from support.runs import result_of, unbroken, write_config
+from support.servers import launchers
 
 DEVICE = os.environ.get("CHECK_DEVICE", "cuda")
 GPUS = torch.cuda.device_count()
@@ -48,7 +49,7 @@ def test_with_deterministic_kernels_a_resume_is_bitwise(real_trainer, tmp_path, 
     exact = {"hardware.precision": "auto", "hardware.deterministic": True, "hardware.compile": compiled}
     config = write_config(tmp_path, ON_DEVICE | exact)
     api.train(config, {"run": str(tmp_path / "unbroken")})
-    api.train(config, stop_after_steps=5)
+    api.train(config, {"chunk": {"steps": 2, "overlap": True}}, stop_after_steps=5)
     assert api.train(config).status.machine.compile == compiled
     assert result_of(config) == result_of(tmp_path / "unbroken")
     assert_follows_the_cpu(config, 0.03)
@@ -61,6 +62,28 @@ def test_two_devices_follow_one(real_trainer, tmp_path, parallel):
     api.train(config, stop_after_steps=5)
     assert api.train(config).status.machine.parallel == parallel
     assert_follows_the_cpu(config, 0.01)
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_two_launchers_on_one_device_follow_one_and_resume_bitwise(prefect, tmp_path, parallel):
+    """NCCL lets two ranks share a card if it takes them for two hosts. They then talk over loopback."""
+    exact = {"hardware.parallel": parallel, "hardware.precision": "auto", "hardware.deterministic": True}
+    config = write_config(tmp_path, ON_DEVICE | exact | {"evaluate.prompts": "a", "evaluate.sample_tokens": 4})
+
+    def train(*options):
+        loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        environments = [loopback | {"NCCL_HOSTID": f"host-{node}"} for node in range(2)]
+        with launchers(tmp_path, environments, "train", config, *options) as commands:
+            results = [command.result() for command in commands]
+        assert "Error" not in results[0].err + results[1].err
+
+    train("--set", f"run={tmp_path / 'unbroken'}")
+    train("--stop-after-steps", 5, "--set", "chunk.steps=2", "--set", "chunk.overlap=true")
+    assert api.status(config).step == 5
+    train()
+    assert (api.status(config).machine.parallel, api.status(config).machine.processes) == (parallel, 2)
+    assert result_of(config) == result_of(tmp_path / "unbroken")
+    assert_follows_the_cpu(config, 0.03)
 
 
 def test_isolated_documents_follow_the_cpu_when_compiled(real_trainer, tmp_path):

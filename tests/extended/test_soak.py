@@ -8,6 +8,7 @@ import time
 from collections import Counter
 
 import psutil
+import pytest
 
 from milepost import api
 from support.processes import is_gone, wait_until
@@ -31,10 +32,11 @@ def phase_of(log):
     return "evaluating" if "is committed" in last else "between chunks" if "validation loss" in last else "starting"
 
 
-def test_random_kills_change_nothing(start, s3_server, bucket, tmp_path):
+@pytest.mark.parametrize("overlap", [False, True], ids=["blocking", "overlap"])
+def test_random_kills_change_nothing(start, s3_server, bucket, tmp_path, overlap):
     assert s3_server.is_minio, "the soak needs minio on PATH"
     run, chance, began = f"{bucket}/run", random.Random(0), time.monotonic()
-    config = write_config(tmp_path, SETTINGS | {"chunk.steps": CHUNK_STEPS}, run=run)
+    config = write_config(tmp_path, SETTINGS | {"chunk.steps": CHUNK_STEPS, "chunk.overlap": overlap}, run=run)
     lost, phases, start_up_seconds = [], Counter(), 3.0
     for number in range(KILLS):
         command, started = start("train", config), time.monotonic()
@@ -56,7 +58,7 @@ def test_random_kills_change_nothing(start, s3_server, bucket, tmp_path):
 
     print(f"\n{KILLS} kills in {(time.monotonic() - began) / 60:.0f} min, over {committed:,} steps: {dict(phases)}")
     print(f"Steps lost to a kill: mean {sum(lost) / KILLS:.1f}, most {max(lost)}, with chunks of {CHUNK_STEPS}.")
-    assert max(lost) <= CHUNK_STEPS
+    assert max(lost) <= CHUNK_STEPS * (1 + overlap)
     assert result_of(run) == unbroken(SETTINGS)
     assert garbage_in(run) == []
     assert s3_server.client.list_multipart_uploads(Bucket=s3_server.bucket).get("Uploads", []) == []

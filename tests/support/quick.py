@@ -11,18 +11,21 @@ from prefect.utilities.annotations import quote
 
 from milepost.core.records import StepRow
 from milepost.flows import pipeline
+from milepost.tasks.trainer.protocol import Uploaded
 from milepost.tasks.trainer.worker import Worker
 
 
 class LocalTrainer:
-    def __init__(self, _config, should_halt=lambda: False, on_row=None):
-        self._should_halt, self._on_row = should_halt, on_row
+    def __init__(self, _config, should_halt=lambda: False, on_report=None):
+        self._should_halt, self._on_report = should_halt, on_report
         self._worker = None
 
     def start(self):
         pass
 
     def close(self):
+        if self._worker:  # A thread cannot be killed, as the real trainer is.
+            self._worker._uploader.wait()
         self._worker = None
 
     def ask(self, request):
@@ -30,8 +33,8 @@ class LocalTrainer:
         return self._worker.handle(request)
 
     def _receive(self, message):
-        if isinstance(message, StepRow):
-            self._on_row(message)
+        if isinstance(message, StepRow | Uploaded):
+            self._on_report(message)
         if self._should_halt():
             self._worker.halted.set()
 

@@ -80,3 +80,19 @@ def shared_prefect():
         # Only the tests that ask for the server are pointed at it.
         stack.enter_context(temporary_settings(restore_defaults={PREFECT_API_URL}))
         yield url
+
+
+@contextmanager
+def launchers(folder, environments, *arguments):
+    """Runs a command under one torchrun for each environment, as if each were a machine."""
+    launch = ["torchrun", "--nnodes", len(environments), "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    commands = [
+        Command([*launch, "--no-python", "--node-rank", node, "milepost", *arguments], folder / str(node), environment)
+        for node, environment in enumerate(environments)
+    ]
+    try:
+        yield commands
+    finally:
+        for command in commands:
+            if command.process.poll() is None:
+                command.process.terminate()  # torchrun's children have process groups of their own.

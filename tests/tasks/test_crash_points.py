@@ -57,13 +57,15 @@ def noting_contents(root):
 
 
 @pytest.mark.slow
-def test_a_crash_around_any_store_operation_changes_nothing_in_the_end(quick, tmp_path, place):
-    config, watched = write_config(tmp_path, SETTINGS), tmp_path / "watched"
+@pytest.mark.parametrize("overlap", [False, True], ids=["blocking", "overlap"])
+def test_a_crash_around_any_store_operation_changes_nothing_in_the_end(quick, tmp_path, place, overlap):
+    config, watched = write_config(tmp_path, SETTINGS | {"chunk.overlap": overlap}), tmp_path / "watched"
     with noting_contents(watched) as contents:
         expected = finish(config, str(watched))
     assert expected[1:3] == ("complete", (8, 10))
     assert {entry.kind for entry in entries_of(watched)} >= {"plan", "commit", "evaluation", "rollback", "release"}
     assert len(contents) > 60
+    assert any(entry.state.snapshot_seconds for entry in entries_of(watched)) == overlap
 
     # Every content is tried on a folder. A bucket is slower, and gets every sixth.
     for number, files in enumerate(list(contents.values())[:: 6 if place.startswith("s3") else 1]):

@@ -9,7 +9,7 @@ from milepost import api
 from milepost.core.errors import MachineError, TrainerError
 from milepost.tasks.trainer import client
 from milepost.tasks.trainer.faults import trainer_error
-from milepost.tasks.trainer.worker import Worker
+from milepost.tasks.trainer.step_loop import StepLoop
 from support.runs import entries_of, result_of, unbroken, write_config
 
 
@@ -34,7 +34,7 @@ def test_a_broken_machine_leaves_the_run_to_another_a_few_times(cli, tmp_path):
     )
 
     def attempt():
-        with patch.object(Worker, "_train", side_effect=broken) as train:
+        with patch.object(StepLoop, "run", side_effect=broken) as train:
             code = cli("train", config).code
         return code, train.call_count, entries_of(tmp_path / "run")[-1].state.error_may_pass
 

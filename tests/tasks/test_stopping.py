@@ -6,16 +6,14 @@ from unittest.mock import patch
 import pytest
 
 from milepost import api
-from milepost.core.config import Config
 from milepost.model.training.trainer import Trainer
 from milepost.storage.run.writer import Writer
 from milepost.storage.store import Store
 from milepost.tasks.session import claim
-from milepost.tasks.session.loop import chunk_seconds
 from milepost.tasks.tracking.events import Advanced, Stepped
 from support.processes import is_gone
 from support.quick import in_one_process
-from support.runs import TINY, entries_of, garbage_in, result_of, unbroken, write_config
+from support.runs import entries_of, garbage_in, result_of, unbroken, write_config
 from support.trainer_faults import Fault
 
 # With nothing to end it early, a trainer that is let go needs a moment to hear of the warning.
@@ -135,16 +133,3 @@ def test_a_job_that_starts_late_begins_no_upload_that_would_overrun(quick, tmp_p
 
 def test_a_limit_that_has_passed_exits_75(cli, tmp_path):
     assert cli("train", write_config(tmp_path), "--time-limit", "1s").code == 75
-
-
-def test_after_a_kill_chunks_start_at_a_minute_and_double():
-    config = Config.model_validate(TINY)
-    assert [chunk_seconds(config, chunks) for chunks in (None, 0, 1, 2, 3, 4, 5000)] == [
-        600,
-        60,
-        120,
-        240,
-        480,
-        600,
-        600,
-    ]

@@ -1,0 +1,56 @@
+"""Decides how a run goes on after a fault, and records that."""
+
+import logging
+
+from ...core.errors import BadInputError, DamagedCheckpointError, MachineError, MilepostError, TrainerError
+from ...core.fallbacks import fallback_for
+from ...core.records import Machine
+from ...storage.run.goodput import with_lost_work
+from ...storage.run.state import Checkpoint, RunState
+from ...storage.run.writer import Writer
+from ..trainer.ranks import has_launcher
+from .rollback import fallen_back
+
+log = logging.getLogger(__name__)
+
+_MOST_MACHINE_FAULTS = 5
+
+
+def after_trainer_fault(state: RunState, error: TrainerError, machine: Machine | None) -> tuple[RunState, str]:
+    """Returns the state to go on with, and says how. Raises `error` once the retries are used up."""
+    config = state.config
+    if fallback := machine and fallback_for(error, machine, config.hardware):
+        return state.replace(fallback=fallback.machine), fallback.how
+    if (faults := state.faults + 1) > config.chunk.retries or has_launcher():
+        raise error
+    return with_lost_work(state).replace(faults=faults), f"(retry {faults} of {config.chunk.retries})"
+
+
+def after_machine_fault(state: RunState, error: MachineError) -> tuple[RunState, MilepostError]:
+    """Returns the state to leave to another machine, and the error to end with."""
+    count = state.machine_faults + 1
+    state = with_lost_work(state).replace(machine_faults=count)
+    if count <= _MOST_MACHINE_FAULTS:
+        return state, error
+    return state, MilepostError(
+        f"{error.cause}\nThat makes {count} such faults without a commit, so they may not be the machine's.",
+        "Try other hardware or another build of torch, and start the run again explicitly.",
+    )
+
+
+def pass_over(writer: Writer, damaged: Checkpoint | None, error: DamagedCheckpointError) -> None:
+    """Lets go of a damaged checkpoint. If it is the latest, the run goes back to one that is intact."""
+    state = writer.state
+    if damaged != state.latest:
+        log.warning("%s That checkpoint is no longer kept.", error.cause)
+        kept = tuple(checkpoint for checkpoint in state.checkpoints if checkpoint != damaged)
+        writer.append("discard", state.replace(checkpoints=kept), error.cause)
+        return
+    earlier, undone, notes = fallen_back(writer.store, state)
+    writer.append("rollback", earlier, error.cause)
+    log.warning("%s", " ".join([error.cause, f"Rolled back to step {earlier.step}.", *notes]))
+    if undone:
+        raise BadInputError(
+            f"Rolling back to step {earlier.step} also undid a later --amend: {'; '.join(undone)}.",
+            "Run again to continue with the earlier settings, or give the change again with --amend.",
+        )
