@@ -55,7 +55,7 @@ def branch(
     """Start a new run from a checkpoint, leaving its run untouched.
 
     Args:
-        new_run: A new folder or s3:// URL.
+        new_run: A new folder or bucket URL.
         anneal: End after this many steps, with the rate falling to its floor.
     """
     with watching() as subscribers:

@@ -125,7 +125,7 @@ def report(
     """Write one offline HTML page with curves, samples, interruptions and where the time went.
 
     Args:
-        output: A file or an s3:// URL.
+        output: A file or a bucket's URL.
         by: What the curves are plotted against.
     """
     written = api.report([run, *more], output, by=by)

@@ -5,7 +5,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 Target = Annotated[str, Parameter(help="A config file, or a run.")]
-Run = Annotated[str, Parameter(help="A run's folder or s3:// URL, or its config file.")]
+Run = Annotated[str, Parameter(help="A run's folder or bucket URL, or its config file.")]
 Checkpoint = Annotated[str, Parameter(help="RUN for its latest, RUN@1200, RUN@best, RUN@average or RUN@1200:average.")]
 Set = Annotated[
     list[str] | None, Parameter(name="--set", help="Change a setting, as in train.steps=100.", json_list=False)

@@ -56,7 +56,7 @@ def drill(
         kills: How many times.
         chunk_steps: Steps in each of its chunks.
         seed: For the moments of the kills.
-        scratch: A folder or s3:// URL to work under. The default is the temporary folder.
+        scratch: A folder or bucket URL to work under. The default is the temporary folder.
     """
     overrides = parse_overrides(settings or ())
     found = api.drill(target, overrides, kills=kills, chunk_steps=chunk_steps, seed=seed, scratch=scratch)

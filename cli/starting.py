@@ -32,7 +32,7 @@ def init(
     Args:
         path: Where to write it.
         data: Your text: files, folders, globs or URLs.
-        run: A folder or s3:// URL. The default is in `runs`, beside the config.
+        run: A folder or bucket URL. The default is in `runs`, beside the config.
         size: nano, micro, small, base, large or xl.
         tokenizer: A Hugging Face name, a tokenizer.json, or bytes. The default is to train one.
         steps: Train for this many steps.

@@ -100,7 +100,7 @@ def require_absolute(*paths: str | None, overrides: dict[str, Any] | None = None
     if relative:
         raise BadInputError(
             f"{relative[0]} is a relative path, and a worker starts each flow in an empty folder.",
-            "Give an absolute path or an s3:// URL.",
+            "Give an absolute path or a bucket's URL.",
         )
 
 

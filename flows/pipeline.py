@@ -51,7 +51,7 @@ def pretrain(
     """Start a run, or continue it from its latest checkpoint.
 
     Args:
-        target: A run, or a config file. Give an absolute path or an s3:// URL.
+        target: A run, or a config file. Give an absolute path or a bucket's URL.
         overrides: Settings to change, as in {"train.steps": 2000}.
         stop_after_steps: Stop after this many more steps.
         stop_after_chunks: Stop after this many more chunks.
@@ -67,7 +67,7 @@ def continue_run(run: str, stop_after_chunks: int | None = None, time_limit: str
     """Continue a run, unless it is live elsewhere or paused. This is the flow to schedule.
 
     Args:
-        run: The run's folder, as an absolute path, or its s3:// URL.
+        run: The run's folder, as an absolute path, or its URL.
         stop_after_chunks: Stop after this many more chunks.
         time_limit: Commit and stop before this much time has passed, as in 25m.
     """
@@ -80,7 +80,7 @@ def prepare(target: str, overrides: dict[str, Any] | None = None, amend: bool = 
     """Tokenize, pack and fingerprint a run's data, without training.
 
     Args:
-        target: A run, or a config file. Give an absolute path or an s3:// URL.
+        target: A run, or a config file. Give an absolute path or a bucket's URL.
         overrides: Settings to change, as in {"data.validation": 0.02}.
         amend: Accept and record a change to the run's contract.
     """

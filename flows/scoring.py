@@ -11,7 +11,7 @@ def evaluate(checkpoint: str, data: str | None = None, tokens: str | int | None 
     """Score a checkpoint. The run is only read, so it may be training meanwhile.
 
     Args:
-        checkpoint: RUN for its latest, RUN@1200 or RUN@best. RUN is an absolute path or an s3:// URL.
+        checkpoint: RUN for its latest, RUN@1200 or RUN@best. RUN is an absolute path or a bucket's URL.
         data: A file, folder, glob or URL. The default is the run's validation split.
         tokens: At most this many, as in 1M, or "all".
     """

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 # Set before Prefect, botocore and torch are imported. Nothing may reach the developer's own accounts or servers.
-for name in [name for name in os.environ if name.startswith(("AWS_", "PREFECT_", "SLURM_", "FSSPEC_", "WANDB_"))]:
+ACCOUNTS = ("AWS_", "AZURE_", "FSSPEC_", "GOOGLE_", "PREFECT_", "SLURM_", "WANDB_")
+for name in [name for name in os.environ if name.startswith(ACCOUNTS)]:
     del os.environ[name]
 HOME = tempfile.mkdtemp(prefix="milepost-tests-")
 os.environ |= {
@@ -18,6 +19,10 @@ os.environ |= {
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+    "AZURE_STORAGE_CONNECTION_STRING": "AccountName=dummy;AccountKey=ZHVtbXk=;BlobEndpoint=http://127.0.0.1:9/dummy",
+    "STORAGE_EMULATOR_HOST": "http://127.0.0.1:9",
+    **dict.fromkeys(["GCE_METADATA_HOST", "GCE_METADATA_IP", "GCE_METADATA_ROOT"], "127.0.0.1:9"),
+    "NO_GCE_CHECK": "true",
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "PREFECT_HOME": f"{HOME}/prefect",
@@ -50,7 +55,7 @@ def pytest_unconfigure():
 
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
-    from support.servers import S3Server
+    from support.stores import S3Server
 
     with S3Server(tmp_path_factory.mktemp("s3")) as server:
         yield server
@@ -65,7 +70,7 @@ def bucket(s3_server, monkeypatch):
 
 @pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
 def place(request, tmp_path):
-    """An empty place of each kind."""
+    """An empty folder, then an empty prefix of a bucket."""
     return str(tmp_path / "place") if request.param == "folder" else request.getfixturevalue("bucket")
 
 

@@ -21,7 +21,7 @@ class Report(Record):
 def report(
     runs: Path | Sequence[Path], output: Path = "report.html", *, by: Literal["step", "tokens"] = "step"
 ) -> Report:
-    """Overlays the runs' curves, with `by` along the bottom. `output` may be an s3:// URL."""
+    """Overlays the runs' curves, with `by` along the bottom. `output` may be a bucket's URL."""
     from .page import MARK, render
     from .story import read_story
 

@@ -135,7 +135,7 @@ class Keep(Section):
 
 class Config(Section):
     run: Text
-    """The run is kept here, in a folder or under `s3://bucket/prefix`."""
+    """The run is kept here, in a folder or under a URL such as `s3://bucket/prefix`, `gs://…` or `az://…`."""
     seed: CountOrZero = 0
     """The seed decides the initial weights, the order of the data and dropout."""
     data: Data

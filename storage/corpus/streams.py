@@ -32,11 +32,12 @@ _ARCHIVE_MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b\x08)|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\x00)"
     rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"  # a frame, or a skippable one
 )
+_CLIENTS = ("botocore", "aiobotocore", "aiohttp", "azure", "gcsfs", "google")
 _CONTROL = re.compile(rb"[\x01-\x06]")
 
 
 def filesystem(url: str) -> tuple[Any, str]:
-    options = {"use_listings_cache": False} if url.startswith("s3://") else {}
+    options = {"use_listings_cache": False} if url.startswith(("s3://", "gs://", "az://")) else {}
     return cast(tuple[Any, str], fsspec.core.url_to_fs(url, **options))
 
 
@@ -48,7 +49,7 @@ def source_errors(url: str) -> Iterator[None]:
     except MilepostError:
         raise
     except Exception as error:
-        remote = type(error).__module__.partition(".")[0] in ("botocore", "aiobotocore", "aiohttp")
+        remote = type(error).__module__.partition(".")[0] in _CLIENTS
         if isinstance(error, ConnectionError | TimeoutError) or (remote and re.search("Connect|Timeout", repr(error))):
             raise UnreachableError(
                 f"{url} cannot be reached: {error}", "Check the network and the address, then run again."

@@ -4,11 +4,12 @@ import hashlib
 import logging
 import pkgutil
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_delay, wait_exponential
 
-from ...core.errors import BadInputError, DamagedError, UnreachableError
+from ...core.errors import BadInputError, DamagedError, UnreachableError, missing_extra
 from ...core.records import Record
 from . import urls
 from .backend import Backend, TransientError
@@ -18,8 +19,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-BACKENDS = {"file": "folder:Folder", "s3": "bucket:Bucket"}
-"""The back end for each scheme. It is imported on first use, since a client library can take half a second."""
+BACKENDS = {"file": "folder:Folder", "s3": "s3:S3Bucket", "gs": "gcs:GoogleBucket", "az": "azure:AzureContainer"}
+"""The back end for each scheme. It is imported on first use, and one whose client is an extra has that extra's name."""
 
 # Long enough for a blip, and short enough that a mistyped endpoint is reported at once.
 FIRST_CONTACT_SECONDS = 3.0
@@ -48,6 +49,8 @@ class Store:
 
     def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes | None:
         """Returns None if the store says that there is no such file."""
+        if end is not None and end <= (start or 0):  # HTTP has no empty range.
+            return None if self.age(path) is None else b""
         try:
             return self._retry(lambda: self.backend.read(self._prefix + path, start, end))
         except FileNotFoundError:
@@ -69,6 +72,10 @@ class Store:
                 if (winner := self.read(path)) is None:
                     raise TransientError(f"{path} exists but cannot be read yet") from None
                 return winner
+            except TransientError:
+                with suppress(FileNotFoundError):  # A server may hang up on a large file whose name is taken.
+                    return self.backend.read(self._prefix + path)
+                raise
             except NotImplementedError:  # reached only under hardware.only_writer
                 self.backend.write(self._prefix + path, data)
             return data
@@ -174,9 +181,13 @@ class Store:
 def open_store(url: str, patience: float = FIRST_CONTACT_SECONDS) -> Store:
     url = urls.absolute(url)
     if not (backend := BACKENDS.get("file" if urls.is_local(url) else url.partition("://")[0])):
-        schemes = " or ".join(f"{scheme}://" for scheme in BACKENDS if scheme != "file")
+        schemes = ", ".join(f"{scheme}://" for scheme in BACKENDS if scheme != "file")
         raise BadInputError(
-            f"{url} is neither a folder nor an {schemes} URL.",
+            f"{url} is neither a folder nor a URL that starts with one of {schemes}.",
             "Use one of those. Most object stores have an S3 interface.",
         )
-    return Store(url, pkgutil.resolve_name(f"{__package__}.{backend}")(url), patience)
+    try:
+        kind = pkgutil.resolve_name(f"{__package__}.{backend}")
+    except ImportError:
+        raise missing_extra(backend.partition(":")[0], url) from None
+    return Store(url, kind(url), patience)

@@ -53,7 +53,8 @@ def _claim(store: Store, head: Head, config: Config, state: RunState) -> Writer:
     if not config.hardware.only_writer and not store.creates_exclusively(f"{layout.HEARTBEATS}/{writer.token}.probe"):
         raise BadInputError(
             f"{store.url} ignores create-if-absent, so two processes could fork a run in it.",
-            "Use another store, or set hardware.only_writer: true and see to it yourself that only one ever runs.",
+            "Use another store, or gs:// for Google's. "
+            "Or set hardware.only_writer: true and see to it yourself that only one ever runs.",
         )
     notes = [f"{layout.entry_path(slot)} is damaged, and is passed over." for slot in head.unreadable]
     if holder := state.claim:

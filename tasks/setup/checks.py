@@ -90,7 +90,7 @@ def _data_store(target: Target) -> Store:
     data = layout.data_store(target.store, target.config)
     if target.config.data.store:
         if file := next(filter(urls.is_local_file, (data.url, *map(str, PurePath(data.url).parents))), None):
-            raise BadInputError(f"data.store is {data.url}, but {file} is a file.", "Give a folder or an s3:// URL.")
+            raise BadInputError(f"data.store is {data.url}, but {file} is a file.", "Give a folder or a bucket's URL.")
         data.names()  # a bucket that is missing or closed to us fails here, before the run is made
     return data
 

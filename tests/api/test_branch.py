@@ -6,7 +6,7 @@ import pytest
 from milepost import api
 from milepost.storage.run import ledger
 from milepost.storage.store import open_store
-from milepost.storage.store.bucket import Bucket
+from milepost.storage.store.s3 import S3Bucket
 from milepost.tasks.tracking.events import Committed
 from support.runs import entries_of, files_of, result_of, unbroken, write_config, write_jsonl
 
@@ -49,7 +49,7 @@ def test_a_branch_follows_the_kept_history_and_reads_no_entry_before_its_checkpo
 
 def test_between_buckets_the_server_copies(quick, tmp_path, bucket):
     api.train(write_config(tmp_path, run=f"{bucket}/parent"), stop_after_steps=20)
-    with patch.object(Bucket, "write", autospec=True, side_effect=Bucket.write) as write:
+    with patch.object(S3Bucket, "write", autospec=True, side_effect=S3Bucket.write) as write:
         api.branch(f"{bucket}/parent", f"{bucket}/child")
     assert not [call for call in write.call_args_list if call.args[1].endswith((".bin", ".safetensors"))]
     open_store(bucket).delete_folder("parent")

@@ -1,14 +1,15 @@
 """What hosted stores do and a local MinIO does not, from a stand-in that speaks just enough S3, over TLS."""
 
 import ssl
-import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import patch
 
 import pytest
 
 from milepost.core.errors import BadInputError, StoreError
 from milepost.storage.store import open_store
+from support.stores import self_signed
 
 
 @pytest.fixture
@@ -35,9 +36,7 @@ def hosted(tmp_path, monkeypatch):
         def log_message(self, *_):
             pass
 
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=127.0.0.1 -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    certificate, key = self_signed(tmp_path)
     (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.socket, server.stored, server.refuse = context.wrap_socket(server.socket, True), {}, lambda _: None
@@ -51,6 +50,14 @@ def hosted(tmp_path, monkeypatch):
 def test_an_upload_over_tls_has_no_checksum_trailer(hosted):
     open_store("s3://bucket/run").write("file", b"data")
     assert hosted.stored == {"/bucket/run/file": b"data"}
+
+
+def test_a_server_with_a_name_and_a_path_gets_the_bucket_in_the_path(monkeypatch):
+    """No socket is opened. Hugging Face's buckets have such an endpoint, and no host for each bucket."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "https://s3.example.invalid/team")
+    with patch("botocore.httpsession.URLLib3Session.send", side_effect=OSError) as send, pytest.raises(StoreError):
+        open_store("s3://bucket/run", patience=0).write("file", b"data")
+    assert send.call_args.args[0].url == "https://s3.example.invalid/team/bucket/run/file"
 
 
 @pytest.mark.parametrize("code", ["ClientDisconnect", "KMS.ThrottlingException"])

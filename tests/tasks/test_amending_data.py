@@ -255,7 +255,7 @@ def test_a_length_stage_stays_begun_when_added_data_lowers_the_epochs(halfway):
     assert [row.seq_len for row in api.metrics(run.url)][-3:] == [64] * 3
 
 
-@pytest.mark.parametrize("store", ["gs://bucket/tokens", "corpus.jsonl", "corpus.jsonl/tokens"])
+@pytest.mark.parametrize("store", ["ftp://host/tokens", "corpus.jsonl", "corpus.jsonl/tokens"])
 def test_a_bad_data_store_is_refused_before_the_run_is_made(cli, tmp_path, store):
     assert store in refused(cli, tmp_path, "train", write_config(tmp_path, {"data.store": store}))
     assert not (tmp_path / "run").exists()

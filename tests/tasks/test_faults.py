@@ -19,7 +19,7 @@ from milepost.tasks.trainer.worker import Worker
 from support.networks import trainer_for
 from support.poison import poisoned
 from support.runs import entries_of, garbage_in, result_of, unbroken, write_config
-from support.servers import S3Server
+from support.stores import S3Server
 from support.trainer_faults import Fault
 
 

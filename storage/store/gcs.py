@@ -1,0 +1,101 @@
+"""A store in Google Cloud Storage, through its own API. Its S3 interface ignores create-if-absent."""
+
+import os
+import threading
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import google.auth
+from google.api_core.exceptions import GoogleAPICallError
+from google.auth.credentials import AnonymousCredentials
+from google.auth.exceptions import DefaultCredentialsError, RefreshError
+from google.auth.transport.requests import AuthorizedSession
+from google.cloud.storage import Client
+from requests import Response
+from requests.adapters import HTTPAdapter
+
+from ...core.errors import BadInputError
+from .buckets import CONNECT_SECONDS, CONNECTIONS, READ_SECONDS, Bucket
+
+_ONCE: dict[str, Any] = {"retry": None, "timeout": (CONNECT_SECONDS, READ_SECONDS)}
+
+_last_reply = threading.local()
+
+
+def _note_date(reply: Response, **_: object) -> None:
+    """The client hides the headers, and the date is the store's clock."""
+    _last_reply.date = reply.headers.get("Date")
+
+
+class GoogleBucket(Bucket):
+    variables, endpoint = ("GOOGLE_", "STORAGE_EMULATOR_HOST"), "STORAGE_EMULATOR_HOST"
+    on_credentials = "Check GOOGLE_APPLICATION_CREDENTIALS, or the machine's service account and its access scopes."
+
+    def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
+        # Our files have their own hashes. The client counts the last byte in.
+        options = {"start": start, "end": end and end - 1, "checksum": None, "raw_download": True}
+        with self._asking(path) as client:
+            return bytes(self._blob(client, path).download_as_bytes(**options, **_ONCE))
+
+    def write(self, path: str, data: bytes) -> None:
+        self._upload(path, data)
+
+    def create(self, path: str, data: bytes) -> None:
+        self._upload(path, data, if_generation_match=0)
+
+    def copy(self, url: str, path: str) -> bool:
+        if url.startswith("gs://"):
+            bucket, _, key = url.removeprefix("gs://").partition("/")
+            with suppress(FileNotFoundError, BadInputError), self._asking(path) as client:
+                target, source, token = self._blob(client, path), client.bucket(bucket).blob(key), None
+                while token := target.rewrite(source, token, **_ONCE)[0]:
+                    pass  # A copy between regions takes several calls.
+                return True
+        return False
+
+    def names(self, folder: str) -> list[str]:
+        prefix, fields = self._folder_key(folder), "items(name),prefixes,nextPageToken"
+        with self._asking(folder) as client:
+            listing = client.list_blobs(self._bucket, prefix=prefix, delimiter="/", fields=fields, **_ONCE)
+            found = [blob.name for blob in listing]
+        return [key.removeprefix(prefix) for key in (*found, *listing.prefixes) if key != prefix]
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError), self._asking(path) as client:
+            self._blob(client, path).delete(**_ONCE)
+
+    def age(self, path: str) -> float:
+        with self._asking(path) as client:
+            (blob := self._blob(client, path)).reload(**_ONCE)
+        return float((parsedate_to_datetime(_last_reply.date) - blob.time_created).total_seconds())
+
+    def _blob(self, client: Any, path: str) -> Any:
+        return client.bucket(self._bucket).blob(self._prefix + path)
+
+    def _upload(self, path: str, data: bytes, **condition: int) -> None:
+        with self._asking(path) as client:
+            self._blob(client, path).upload_from_string(data, "application/octet-stream", **condition, **_ONCE)
+
+    def _connect(self) -> Any:
+        emulated = os.environ.get(self.endpoint)
+        credentials = AnonymousCredentials() if emulated else google.auth.default(scopes=Client.SCOPE)[0]
+        session = AuthorizedSession(credentials)
+        session.mount("https://", HTTPAdapter(pool_maxsize=CONNECTIONS))
+        session.hooks["response"].append(_note_date)
+        return Client(project=None, credentials=credentials, _http=session)
+
+    def _translate(self, error: Exception, path: str) -> Exception:
+        if isinstance(error, DefaultCredentialsError):
+            return self._no_credentials()
+        if isinstance(error, RefreshError) and not error.retryable:
+            return self._for_status(401, "the credentials cannot be renewed", path)
+        if not isinstance(error, GoogleAPICallError) or not error.code:
+            is_input = type(error) is ValueError  # The client checks a bucket's name.
+            return self._no_bucket() if is_input else self._no_answer(type(error).__name__)
+        if error.code == 404 and "bucket does not exist" in str(error):
+            return self._no_bucket()
+        if error.code == 404 and "No such object" in str(error):
+            return FileNotFoundError(path)
+        # With 410, the server has dropped an upload that it had begun.
+        return self._for_status(503 if error.code == 410 else int(error.code), type(error).__name__, path)
