@@ -12,6 +12,7 @@ from .drilling import Drill, drill
 from .exporting import Export, export
 from .importing import import_checkpoint
 from .inspection import BatchRows, batch, metrics, status
+from .launching import torchrun
 from .models import evaluate, sample
 from .planning import RunPlan, plan
 from .planning.overlap import OverlapPlan
@@ -70,6 +71,7 @@ __all__ = [
     "schedule",
     "serve",
     "status",
+    "torchrun",
     "train",
     "unschedule",
     "verify",

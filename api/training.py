@@ -6,7 +6,7 @@ from typing import Any
 
 from ..tasks.setup.request import Outcome, Request
 from ..tasks.tracking.events import Subscriber
-from ..tasks.trainer.ranks import is_follower
+from ..tasks.trainer.launchers import is_follower, note_target
 
 Path = str | os.PathLike[str]
 
@@ -27,6 +27,7 @@ def train(
 
     `overrides` has keys such as "train.steps". Raises BusyError if another process holds the run.
     """
+    note_target(os.fspath(target), overrides or {})
     if is_follower():
         from ..tasks.trainer.process import follow
 

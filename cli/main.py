@@ -21,7 +21,7 @@ app = App(
     suppress_keyboard_interrupt=False,
 )
 _COMMANDS: dict[str, list[Callable[..., int | None]]] = {
-    "Train": [training.demo, starting.init, starting.plan, training.prepare, training.train],
+    "Train": [training.demo, starting.init, starting.plan, training.prepare, training.train, training.torchrun],
     "Run from Prefect": [deploying.serve, deploying.schedule],
     "Look": [inspection.status, inspection.metrics, inspection.batch, inspection.report],
     "Use": [models.evaluate, models.sample],

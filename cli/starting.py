@@ -9,7 +9,7 @@ from .. import api
 from ..core.config.loading import parse_overrides
 from ..core.units import format_bytes, format_count, format_duration
 from ..tasks.tracking.progress import describe_machine
-from ..tasks.trainer.ranks import is_follower
+from ..tasks.trainer.launchers import is_follower, note_target
 from .options import Json, Set, Target, TrustCode
 from .output import say, show_fields, show_json
 
@@ -48,6 +48,7 @@ def init(
 
 def plan(target: Target, /, *, settings: Set = None, trust_code: TrustCode = False, as_json: Json = False) -> None:
     """Measure the memory and time that a run will take, without starting it."""
+    note_target(target, settings)
     if is_follower():
         from ..tasks.trainer.process import follow
 

@@ -2,6 +2,9 @@
 
 import shlex
 import textwrap
+from typing import Annotated
+
+from cyclopts import Parameter
 
 from .. import api
 from ..core.config.loading import parse_overrides
@@ -53,6 +56,15 @@ def train(
     else:
         say(_describe(outcome))
     return RUN_AGAIN * outcome.cut_short
+
+
+def torchrun(*arguments: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> int:
+    """Run `train` or `plan` on one machine of several, keeping its exit code and signals.
+
+    Args:
+        arguments: torchrun's options, then the command, as in --nnodes 2 --node-rank 0 train RUN.
+    """
+    return api.torchrun(arguments)
 
 
 def prepare(

@@ -15,7 +15,7 @@ from ...storage.run import layout
 from ...storage.run.state import RunState
 from ...tasks.setup.request import Request
 from ...tasks.setup.target import open_target
-from ...tasks.trainer.ranks import has_launcher
+from ...tasks.trainer.launchers import has_launcher
 from ..training import Path
 from .overlap import OverlapPlan, plan_overlap
 from .store_check import StoreCheck, check_store

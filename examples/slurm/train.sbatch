@@ -1,26 +1,26 @@
 #!/bin/bash
 # Trains until the run is complete, over as many slots as that takes: sbatch train.sbatch CONFIG_OR_RUN
+# For more GPUs, give each a task: sbatch --nodes=4 --ntasks-per-node=8 --gpus-per-node=8 train.sbatch RUN
 #SBATCH --job-name=milepost
 #SBATCH --nodes=1
-#SBATCH --gpus=1
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=1
 #SBATCH --cpus-per-task=8
-#SBATCH --mem=32G
+#SBATCH --mem-per-cpu=4G
 #SBATCH --time=04:00:00
-#SBATCH --signal=B:USR1@300
+#SBATCH --signal=USR1@300
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
 # Prefect's own database is SQLite, which does not belong on a shared file system.
 export PREFECT_HOME="${TMPDIR:-/tmp}/prefect-$SLURM_JOB_ID"
 
-trap 'warned=1; kill -USR1 "$trainer"' USR1
-# SIGTERM is scancel, after which the job must end, or a preemption, after which Slurm requeues it.
-trap 'warned=1; terminated=1; kill -TERM "$trainer"' TERM
+# This script gets SIGTERM from scancel, after which the job must end, or at a preemption, which Slurm requeues itself.
+trap 'terminated=1' TERM
 
-milepost train "$@" &
-trainer=$!
-# A signal ends `wait` before the trainer has ended.
-while warned=; wait "$trainer"; status=$?; [[ $warned ]] && ((status > 128)); do :; done
+# Slurm sends its warnings, and the signal that starts a preemption's grace time, only to the tasks of srun.
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=0 --wait=0 milepost train "$@"
+status=$?
 
 if ((status == 75)) && [[ -z ${terminated:-} ]]; then
     scontrol requeue "$SLURM_JOB_ID"

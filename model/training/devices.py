@@ -78,7 +78,7 @@ def _start_cuda() -> bool:
     if (ranks := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > (count := torch.cuda.device_count()):
         raise BadInputError(
             f"{ranks} processes were started on a machine that has GPUs for {count}.",
-            f"Give torchrun --nproc-per-node {count}.",
+            f"Give torchrun --nproc-per-node {count}, or srun --ntasks-per-node {count}.",
         )
     try:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from ...core.caches import cache_folder
 from ...core.errors import DamagedError
 from ..store import Store, urls
 from .shards import Stream, is_intact
@@ -18,11 +19,6 @@ from .tokens import Tokens
 # Two windows are alive at a time, and a row can straddle two blocks.
 _MEMORY_BLOCKS = 5 * WINDOW_BLOCKS
 _FETCH_THREADS = 8
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "milepost"
-    return Path(os.environ.get("MILEPOST_CACHE") or default)
 
 
 class DiskCache:

@@ -9,7 +9,7 @@ from .state import RunState
 
 SHORTEST_SECONDS, LONGEST_SECONDS = 60.0, 3600.0
 
-_PRIOR_LIFE_SECONDS = 3600.0  # This counts as one life. It is short, since short chunks waste less than long ones.
+PRIOR_LIFE_SECONDS = 3600.0  # This counts as one life. It is short, since short chunks waste less than long ones.
 _REMEMBERED_LIVES = 8
 _OVERLAP_MARGIN = 1.25
 _COPY_SHARE = 0.02  # A copy to host memory runs at some gigabytes a second, and an upload at a fiftieth of that.
@@ -30,7 +30,7 @@ def with_lost_work(state: RunState) -> RunState:
 def mean_life_seconds(state: RunState) -> float:
     """Estimates the mean time between failures from the latest lives, the present one and a prior."""
     since, *ends = state.lost_at if len(state.lost_at) > _REMEMBERED_LIVES else (0.0, *state.lost_at)
-    return (_PRIOR_LIFE_SECONDS + state.time.total - since) / (1 + len(ends))
+    return (PRIOR_LIFE_SECONDS + state.time.total - since) / (1 + len(ends))
 
 
 def chunk_cost_seconds(state: RunState) -> float:

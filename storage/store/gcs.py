@@ -56,9 +56,12 @@ class GoogleBucket(Bucket):
 
     def names(self, folder: str) -> list[str]:
         prefix, fields = self._folder_key(folder), "items(name),prefixes,nextPageToken"
-        with self._asking(folder) as client:
-            listing = client.list_blobs(self._bucket, prefix=prefix, delimiter="/", fields=fields, **_ONCE)
-            found = [blob.name for blob in listing]
+        try:
+            with self._asking(folder) as client:
+                listing = client.list_blobs(self._bucket, prefix=prefix, delimiter="/", fields=fields, **_ONCE)
+                found = [blob.name for blob in listing]
+        except FileNotFoundError:  # A folder that is not there is an empty listing.
+            raise self._no_bucket() from None
         return [key.removeprefix(prefix) for key in (*found, *listing.prefixes) if key != prefix]
 
     def delete(self, path: str) -> None:
@@ -74,8 +77,11 @@ class GoogleBucket(Bucket):
         return client.bucket(self._bucket).blob(self._prefix + path)
 
     def _upload(self, path: str, data: bytes, **condition: int) -> None:
-        with self._asking(path) as client:
-            self._blob(client, path).upload_from_string(data, "application/octet-stream", **condition, **_ONCE)
+        try:
+            with self._asking(path) as client:
+                self._blob(client, path).upload_from_string(data, "application/octet-stream", **condition, **_ONCE)
+        except FileNotFoundError:
+            raise self._no_answer("404: the server has dropped the upload") from None
 
     def _connect(self) -> Any:
         emulated = os.environ.get(self.endpoint)
@@ -93,9 +99,7 @@ class GoogleBucket(Bucket):
         if not isinstance(error, GoogleAPICallError) or not error.code:
             is_input = type(error) is ValueError  # The client checks a bucket's name.
             return self._no_bucket() if is_input else self._no_answer(type(error).__name__)
-        if error.code == 404 and "bucket does not exist" in str(error):
-            return self._no_bucket()
-        if error.code == 404 and "No such object" in str(error):
-            return FileNotFoundError(path)
-        # With 410, the server has dropped an upload that it had begun.
+        if error.code == 404:
+            return self._no_bucket() if "bucket does not exist" in str(error) else FileNotFoundError(path)
+        # With 410, too, the server has dropped an upload that it had begun.
         return self._for_status(503 if error.code == 410 else int(error.code), type(error).__name__, path)

@@ -8,7 +8,7 @@ from ...core.records import Machine
 from ...storage.run.goodput import with_lost_work
 from ...storage.run.state import Checkpoint, RunState
 from ...storage.run.writer import Writer
-from ..trainer.ranks import has_launcher
+from ..trainer.launchers import has_launcher
 from .rollback import fallen_back
 
 log = logging.getLogger(__name__)

@@ -18,8 +18,8 @@ from ..setup.request import Outcome, Reason, Request
 from ..tracking.events import Committed, Evaluated, Event, Stepped, Subscriber
 from ..tracking.progress import ProgressLines, log_machine, machine_change
 from ..trainer.client import TrainerClient
+from ..trainer.launchers import has_launcher
 from ..trainer.protocol import AwaitUpload, Evaluate, Load, Save, SaveBehind, Train, Uploaded
-from ..trainer.ranks import has_launcher
 from . import recovery
 from .claim import Hold
 from .loop import Bounds, Progress, Snapshot, action_during, may_overlap, next_action

@@ -10,13 +10,14 @@ from contextlib import nullcontext, suppress
 from multiprocessing.connection import Connection, wait
 from typing import cast, overload
 
+from ...core.caches import cache_folder
 from ...core.children import spawn
 from ...core.config import Config
 from ...core.errors import KilledError, MachineError, MilepostError, TrainerError
 from ...core.records import Evaluation, Machine, StepRow
 from ...core.units import format_duration
-from ...storage.dataset.blocks import cache_folder
 from ...storage.run.checkpoints import Saved
+from .launchers import has_launcher, launcher_variables
 from .protocol import (
     AwaitUpload,
     Command,
@@ -36,7 +37,7 @@ from .protocol import (
     Trained,
     Uploaded,
 )
-from .ranks import environment_of, has_launcher, local_processes
+from .ranks import environment_of, local_processes
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ class TrainerClient:
         cache = {"TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "compiled"))}
         with socket.create_server(("127.0.0.1", 0)) if size > 1 else nullcontext() as listener:
             for rank in range(size):
-                place = {} if has_launcher() else environment_of(rank, size, listener)
+                place = launcher_variables() or environment_of(rank, size, listener)
                 ours, theirs = socket.socketpair()
                 with theirs:
                     also = [listener.fileno()] if listener and rank == 0 else []

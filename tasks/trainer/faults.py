@@ -4,12 +4,15 @@ import re
 import traceback
 
 from ...core.errors import CompileError, MachineError, MilepostError, OutOfMemoryError, TrainerError
+from .launchers import has_launcher
 
 # These are CUDA's and NCCL's own words for faults that no program causes.
 _MACHINE_FAULT = re.compile(
     r"(?:CUDA|HIP) error: .*(?:uncorrectable|busy or unavailable|unspecified launch failure|unknown error|"
     r"system not yet initialized|driver shutting down).*|NCCL .*(?:unhandled (?:system|cuda) error|network error).*"
 )
+# These are gloo's. Among ranks that Milepost started itself, the client knows which one died, and why.
+_LOST_PEER = re.compile("Connection (?:closed|reset) by peer")
 
 
 def trainer_error(error: Exception) -> MilepostError:
@@ -23,7 +26,7 @@ def trainer_error(error: Exception) -> MilepostError:
             f"The trainer ran out of memory: {str(error).partition('. ')[0]}",
             "Lower hardware.micro_batch_rows or train.seq_len, or use a machine with more memory.",
         )
-    if fault := _MACHINE_FAULT.search(str(error)):
+    if fault := _MACHINE_FAULT.search(str(error)) or (has_launcher() and _LOST_PEER.search(str(error))):
         return MachineError(f"The machine has failed: {fault[0]}", "Run again, on another machine if you can.")
     if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
         lines = str(error).splitlines() or [type(error).__name__]

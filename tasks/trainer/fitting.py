@@ -14,6 +14,7 @@ from ...model.training import devices, hardware, memory, runtime
 from ...model.training.distributed import Distributed
 from ...model.training.trainer import Trainer
 from .faults import trainer_error
+from .launchers import has_launcher
 from .probe import random_batch
 from .protocol import Fit, Probe
 
@@ -35,6 +36,8 @@ def fit(request: Fit, distributed: Distributed, on_step: Callable[[], None]) -> 
         return machine
 
     hardware.check_shared_memory(machine := choose(proven), distributed)
+    if has_launcher() and machine.device == "cuda" and (gpus := torch.cuda.device_count()) > distributed.local_size:
+        log.warning("This machine has %d GPUs, and its launcher started ranks for %d.", gpus, distributed.local_size)
     if machine.device != "cuda" or (
         proven and hardware.has_same_plan(machine, proven) and machine.micro_batch_rows <= proven.micro_batch_rows
     ):

@@ -13,11 +13,11 @@ from contextlib import ExitStack
 from multiprocessing.connection import Connection
 
 from ...core.children import STOP_SIGNALS, die_with_parent
-from ...core.errors import MilepostError
+from ...core.errors import RUN_AGAIN, MilepostError
 from ...core.notices import watching_for
 from .faults import trainer_error
-from .protocol import Command, Halt, Load, Note, Quit, Reply
-from .ranks import is_follower
+from .launchers import is_follower, launcher_variables
+from .protocol import Command, Fit, Halt, Load, Note, Quit, Reply
 
 log = logging.getLogger("milepost.trainer")
 
@@ -52,15 +52,18 @@ def main() -> None:
 
 
 def follow() -> None:
-    """Is the trainer of one of torchrun's later ranks, until the first says that it is over."""
+    """Is the trainer of one of a launcher's later ranks, until the first says that it is over."""
 
     def send(message: object) -> None:
         if isinstance(message, Reply) and isinstance(error := message.value, MilepostError):
+            if error.exit_code == RUN_AGAIN:  # srun exits with the largest code, and only the first rank may ask again.
+                error = MilepostError(error.cause, error.remedy)
             if threading.current_thread() is threading.main_thread():
                 raise error
             log.error("Error: %s", error)
             os._exit(error.exit_code)  # The main thread may be waiting in a collective.
 
+    os.environ |= launcher_variables()
     halted = threading.Event()
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: halted.set())
@@ -71,7 +74,7 @@ def serve(receive: Callable[[], Command | Quit], send: Callable[[object], None],
     """The first rank receives each command and passes it on. The others reply only with an error that ends them."""
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP advises against a setting that exact resume needs
     gc.disable()  # torch's import makes a great many objects and no garbage, and searching them is a sixth of its time
-    from .rendezvous import join  # This takes seconds, and the parent may die meanwhile.
+    from .rendezvous import join, require_one_target  # This takes seconds, and the parent may die meanwhile.
     from .worker import Worker
 
     gc.freeze()
@@ -84,7 +87,10 @@ def serve(receive: Callable[[], Command | Quit], send: Callable[[object], None],
     while True:
         try:
             if isinstance(command := distributed.broadcast(receive() if distributed.rank == 0 else Quit()), Quit):
+                noticeboard.close()
                 return watching.close()
+            if isinstance(command, Load | Fit):
+                require_one_target(distributed)
             if isinstance(command, Load) and is_follower() and os.environ["LOCAL_RANK"] == "0":
                 watching.close()  # The session asks for the first machine, and one rank for each of the others.
                 watching.enter_context(watching_for(command.config.hardware.preemption_notice, halted.set))

@@ -102,7 +102,7 @@ class Halt(NamedTuple):
 
 
 class Quit(NamedTuple):
-    """Passed on to the processes that torchrun started, which the client cannot end itself."""
+    """Passed on to the processes that a launcher started, which the client cannot end itself."""
 
 
 class Alive(NamedTuple):

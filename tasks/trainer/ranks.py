@@ -1,7 +1,6 @@
 """How many trainer processes there are, and how they find each other. This needs no torch."""
 
 import logging
-import os
 import socket
 import subprocess
 import sys
@@ -12,15 +11,6 @@ from ...core.config import Hardware
 log = logging.getLogger(__name__)
 
 LISTENER = "MILEPOST_RENDEZVOUS_FD"
-
-
-def has_launcher() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1
-
-
-def is_follower() -> bool:
-    """Of torchrun's processes only the first talks to the ledger and to Prefect."""
-    return has_launcher() and os.environ["RANK"] != "0"
 
 
 def gpu_count(hardware: Hardware) -> int:

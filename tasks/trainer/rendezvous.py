@@ -1,54 +1,20 @@
-"""Brings the ranks together, and carries an error from one to the rest when no collective can."""
+"""Brings the ranks together."""
 
 import ipaddress
 import os
-import pickle
 import secrets
 import socket
-import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import psutil
 import torch.distributed as dist
 
-from ...core.errors import MilepostError
+from ...core.errors import BadInputError
 from ...model.training.distributed import ALONE, PATIENCE, Distributed
+from .launchers import TARGET
+from .noticeboard import POLL_SECONDS, Noticeboard
 from .ranks import LISTENER
-
-_POLL_SECONDS = 0.5
-
-
-class Noticeboard:
-    """Holds the first error of any rank, in torchrun's key-value store. Without a store it holds nothing."""
-
-    def __init__(self, store: Any = None) -> None:
-        self._store = store and store.clone()  # A connection that another thread waits on cannot be asked.
-
-    def post(self, error: MilepostError) -> MilepostError:
-        """Returns the first error. Once one rank has left, the others meet errors that only hide its cause."""
-        if self._store:
-            with suppress(dist.DistError):
-                self._store.compare_set("error", "", pickle.dumps(error))
-                return self._first() or error
-        return error
-
-    def watch(self, on_error: Callable[[MilepostError], None]) -> None:
-        """A rank that waits in a collective would never learn that its peer has failed."""
-
-        def poll() -> None:
-            with suppress(dist.DistError):
-                while not (error := self._first()):
-                    time.sleep(_POLL_SECONDS)
-                on_error(error)
-
-        if self._store:
-            threading.Thread(target=poll, daemon=True).start()
-
-    def _first(self) -> MilepostError | None:
-        return pickle.loads(self._store.get("error")) if self._store.check(["error"]) else None
 
 
 def join() -> tuple[Distributed, Noticeboard]:
@@ -66,7 +32,17 @@ def join() -> tuple[Distributed, Noticeboard]:
     if local_size < size:
         choose_interface(store, os.environ["MASTER_ADDR"], is_last_rank=rank == size - 1)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=PATIENCE)
-    return Distributed(rank, size, local_size), Noticeboard(None if listener else store)
+    distributed = Distributed(rank, size, local_size)
+    return distributed, Noticeboard(None if listener else store, distributed)
+
+
+def require_one_target(distributed: Distributed) -> None:
+    """Otherwise a task that was given a run of its own would help with the first task's, and report success."""
+    if (own := os.environ.get(TARGET)) and any(distributed.any(distributed.broadcast(own) != own)):
+        raise BadInputError(
+            "The tasks of this srun were given different runs or settings, but together they would train one run.",
+            "For a run in each task, start each as: env -u SLURM_STEP_NUM_TASKS milepost train ...",
+        )
 
 
 def agree_on_a_name(store: Any, rank: int, size: int) -> str:
@@ -83,7 +59,7 @@ def agree_on_a_name(store: Any, rank: int, size: int) -> str:
     while store.add(f"{name}/joined", 0) < size - 1:
         for other in range(1, size):
             store.set(f"milepost/answers/{store.get(f'milepost/asks/{other}').decode()}", name)
-        time.sleep(_POLL_SECONDS / 10)
+        time.sleep(POLL_SECONDS / 10)
     return name
 
 

@@ -52,7 +52,7 @@ def test_one_kind_of_length_replaces_another():
 
 
 def test_a_heading_with_nothing_under_it_is_allowed():
-    assert load(text=LEAST + "chunk:\nmodel:\n").chunk.steps == 500
+    assert load(text=LEAST + "chunk:\nmodel:\n").chunk.steps == "auto"
 
 
 @pytest.mark.parametrize(

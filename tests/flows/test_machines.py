@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import sys
 from pathlib import Path
 
@@ -13,32 +12,24 @@ from support.runs import DOCUMENTS, write_jsonl
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
-# Stands in for `milepost train`, whose answer to these signals is tested with the stop policy.
-TRAINER = """\
-import signal, sys
-signal.pthread_sigmask(signal.SIG_BLOCK, warnings := {signal.SIGUSR1, signal.SIGTERM})
-print("training", flush=True)
-if sys.argv[2] == "until-warned":
-    print(signal.sigwait(warnings).name)
-    sys.exit(75)
-sys.exit(int(sys.argv[2]))
+# Stands in for `srun ... milepost train`, whose answer to signals is tested with the launchers.
+SRUN = """\
+import os, signal, sys
+if sys.argv[-2] == "cancelled":
+    os.kill(os.getppid(), signal.SIGTERM)
+sys.exit(int(sys.argv[-1]))
 """
 
 
 @pytest.mark.parametrize(
-    ("warning", "code", "requeued"),
-    [(signal.SIGUSR1, 75, True), (signal.SIGTERM, 75, False), (None, 75, True), (None, 0, False), (None, 2, False)],
+    ("fate", "code", "requeued"), [("", 75, True), ("cancelled", 75, False), ("", 0, False), ("", 2, False)]
 )
-def test_the_slurm_script_requeues_only_a_run_that_should_go_on(spawn, tmp_path, warning, code, requeued):
-    for name, text in {"milepost": TRAINER, "scontrol": "import sys; print('scontrol', *sys.argv[1:])"}.items():
+def test_the_slurm_script_requeues_only_a_run_that_should_go_on(spawn, tmp_path, fate, code, requeued):
+    for name, text in {"srun": SRUN, "scontrol": "import sys; print('scontrol', *sys.argv[1:])"}.items():
         (tmp_path / name).write_text(f"#!{sys.executable}\n{text}")
         (tmp_path / name).chmod(0o755)
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
-    job = spawn("bash", EXAMPLES / "slurm/train.sbatch", "until-warned" if warning else code, env=env)
-    if warning:
-        job.await_log("training")
-        job.signal(warning)
-        job.await_log(warning.name)
+    job = spawn("bash", EXAMPLES / "slurm/train.sbatch", fate, code, env=env)
     assert (job.result().code, "scontrol requeue 7" in job.log) == (code, requeued)
 
 

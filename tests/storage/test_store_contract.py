@@ -184,9 +184,13 @@ def test_wrong_credentials_are_named_without_being_shown(new_place, running, mon
 
 def test_gcs_is_retried_only_where_that_may_help(new_place, running):
     store, refusals = open_store(new_place("gcs"), patience=60), running("gcs").refusals
-    refusals += [Refusal(429, "Slow down."), Refusal(503, "Backend Error"), Refusal(404, "A proxy knows no such page.")]
+    refusals += [
+        Refusal(429, "Slow down."),
+        Refusal(503, "Backend Error"),
+        Refusal(404, "Not Found"),
+        Refusal(410, "Gone"),
+    ]
     store.write("file", b"data")
-    refusals += [Refusal(404, "A proxy knows no such page.")]
     assert (store.read("file"), refusals) == (b"data", [])
     refusals += [Refusal(403, "Forbidden")] * 2  # Credentials that were accepted once are read again.
     with pytest.raises(BadInputError, match="refused access"):

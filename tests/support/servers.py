@@ -1,7 +1,9 @@
 """A Prefect server and torchrun's launchers, on loopback."""
 
 import socket
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+
+import psutil
 
 from .processes import Command
 
@@ -27,14 +29,25 @@ def shared_prefect():
 @contextmanager
 def launchers(folder, environments, *arguments):
     """Runs a command under one torchrun for each environment, as if each were a machine."""
-    launch = ["torchrun", "--nnodes", len(environments), "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    launch = [
+        "milepost",
+        "torchrun",
+        "--nnodes",
+        len(environments),
+        "--master-addr",
+        "127.0.0.1",
+        "--master-port",
+        free_port(),
+    ]
     commands = [
-        Command([*launch, "--no-python", "--node-rank", node, "milepost", *arguments], folder / str(node), environment)
+        Command([*launch, "--node-rank", node, *arguments], folder / str(node), environment)
         for node, environment in enumerate(environments)
     ]
     try:
         yield commands
     finally:
         for command in commands:
-            if command.process.poll() is None:
-                command.process.terminate()  # torchrun's children have process groups of their own.
+            with suppress(psutil.NoSuchProcess):  # torchrun's children have process groups of their own.
+                for child in command.children() if command.process.poll() is None else ():
+                    child.kill()
+            command.kill()

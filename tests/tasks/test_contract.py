@@ -118,7 +118,7 @@ def test_a_run_cannot_be_amended_to_end_in_its_past(cli, config):
         ({"model.vocab_size": 100}, "the tokenizer has 257 ids"),
         ({"run": "theirs"}, "holds other files: thesis.tex"),
         ({"run": "theirs/thesis.tex"}, "is a file"),
-        ({"run": "gs://bucket/run"}, "neither a folder nor an s3:// URL"),
+        ({"run": "ftp://host/run"}, "neither a folder nor a URL that starts with one of s3://"),
         ({"run": "s3://key:hunter2@bucket/run"}, "holds a password"),
     ],
 )

@@ -9,7 +9,7 @@ import pytest
 from milepost import api
 from milepost.model.training import guard, runtime
 from milepost.model.training import trainer as training
-from milepost.tasks.trainer import worker
+from milepost.tasks.trainer import step_loop
 from support.poison import poisoned
 from support.runs import entries_of, result_of, write_config
 
@@ -24,7 +24,7 @@ def running_ahead(long_step_seconds=float("inf")):
 
     with (
         patch.object(runtime, "runs_ahead", return_value=True),
-        patch.object(worker, "_LONG_STEP_SECONDS", long_step_seconds),
+        patch.object(step_loop, "_LONG_STEP_SECONDS", long_step_seconds),
         patch.object(training.Trainer, "_forward_backward", noting("begin", forward_backward)),
         patch.object(training, "check_step", noting("check", guard.check_step)),
     ):

@@ -10,7 +10,7 @@ from pathlib import Path
 def inject(kind, folder, step=None, times=10**6, rank="0"):
     from milepost.model.training.trainer import Trainer
     from milepost.storage.store.store import Store, open_store
-    from milepost.tasks.trainer import worker
+    from milepost.tasks.trainer import noticeboard, worker
 
     real_step, real_put, real_fetch = Trainer.step, Store.put, Store.fetch
 
@@ -43,12 +43,17 @@ def inject(kind, folder, step=None, times=10**6, rank="0"):
         return real_fetch(store, file)
 
     Trainer.step, Store.put = faulty_step, faulty_put
+    if kind == "short silence":
+        noticeboard.SILENCE_SECONDS = 8
     if kind == "note fetches":
         Store.fetch = noting_fetch
     if kind == "no folder" and os.environ["RANK"] == rank:
         worker.open_store = lambda _, patience: open_store(f"{folder}/not-mounted", patience)
 
 
-# Under torchrun, the command itself is the trainer of a later rank.
-if "milepost.tasks.trainer.process" in sys.orig_argv or os.environ.get("RANK", "0") != "0":
+# Under a launcher, the command itself is the trainer of a later rank.
+if (
+    "milepost.tasks.trainer.process" in sys.orig_argv
+    or os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) != "0"
+):
     inject(**json.loads(os.environ["TRAINER_FAULT"]))
