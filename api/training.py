@@ -52,7 +52,9 @@ def run_request(request: Request, subscribers: Sequence[Subscriber]) -> Outcome:
     """Bad input is refused, and the trainer is importing torch, before Prefect is so much as imported."""
     from ..tasks.session.opening import open_session
     from ..tasks.session.stop import StoppedError
+    from ..tasks.trainer.client import dismiss_followers
 
+    session = None
     try:
         with open_session(request, subscribers) as session:
             keeps_others = session.setup.config.keep != session.state.config.keep
@@ -64,5 +66,8 @@ def run_request(request: Request, subscribers: Sequence[Subscriber]) -> Outcome:
                 launch(session)
     except StoppedError as stopped:  # before the claim
         return Outcome(reason=stopped.reason, status=None)
+    finally:
+        if not session and request.purpose == "train":
+            dismiss_followers()
     assert session.outcome
     return session.outcome

@@ -60,10 +60,12 @@ class _Machine:
         self._now += self._seconds.copy * overlaps
         self._snapshot = Snapshot("", self.state.step + steps, steps, awaits_evaluation=True)
         self._uploaded_at = self._now + self._seconds.upload
-        if not overlaps:
-            self._await_commit(overlapped=False)
+        if overlaps:
+            self.state = self.state.replace(snapshot_seconds=self._seconds.copy)
+        else:
+            self._await_commit()
 
-    def _await_commit(self, overlapped: bool = True) -> None:
+    def _await_commit(self) -> None:
         if not (snapshot := self._snapshot):
             return
         self._snapshot, self._now = None, max(self._now, self._uploaded_at)
@@ -75,7 +77,6 @@ class _Machine:
                 checkpoints=(checkpoint,),
                 unclean_stops=0,
                 upload_seconds=self._seconds.upload,
-                snapshot_seconds=self._seconds.copy if overlapped else None,
                 step_seconds=self._seconds.step,
             )
 

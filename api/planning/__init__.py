@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 from ...core.config import Config
@@ -59,28 +59,32 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
     from ...storage.dataset.order import segment_of
     from ...tasks.setup.checks import check
     from ...tasks.setup.planning import resolve_plan, upgraded
+    from ...tasks.trainer.client import dismiss_followers
     from .data_size import data_size
 
-    opened = open_target(os.fspath(target), overrides or {})
-    setup = check(opened, Request(target=os.fspath(target), amend=True, trust_code=trust_code), lambda: None)
-    config, state = setup.config, opened.head.state or RunState(config=setup.config)
-    store = check_store(opened.store)
-    data = data_size(opened, setup)
-    trained = upgraded(state, layout.data_store(opened.store, config)).plan if state.checkpoints else None
-    config, segments, steps = resolve_plan(
-        config,
-        trained.segments if trained else (),
-        state.step,
-        data.manifest or "estimate",
-        data.part_tokens,
-        data.words,
-        data.vocabulary,
-        data.streams,
-        trained.skips if trained else (),
-    )
-    source = setup.network_source
-    if source is None and state.plan and state.plan.network_source:
-        source = opened.store.fetch(state.plan.network_source)
+    with ExitStack() as before_measuring:
+        before_measuring.callback(dismiss_followers)
+        opened = open_target(os.fspath(target), overrides or {})
+        setup = check(opened, Request(target=os.fspath(target), amend=True, trust_code=trust_code), lambda: None)
+        config, state = setup.config, opened.head.state or RunState(config=setup.config)
+        store = check_store(opened.store)
+        data = data_size(opened, setup)
+        trained = upgraded(state, layout.data_store(opened.store, config)).plan if state.checkpoints else None
+        config, segments, steps = resolve_plan(
+            config,
+            trained.segments if trained else (),
+            state.step,
+            data.manifest or "estimate",
+            data.part_tokens,
+            data.words,
+            data.vocabulary,
+            data.streams,
+            trained.skips if trained else (),
+        )
+        source = setup.network_source
+        if source is None and state.plan and state.plan.network_source:
+            source = opened.store.fetch(state.plan.network_source)
+        before_measuring.pop_all()
     measured = measure(config, state.fallback or state.machine, steps, source)
     last, changes = segment_of(segments, steps), "; ".join(map(str, setup.changes))
     seconds = max(0, steps - state.step) * measured.step_seconds

@@ -18,8 +18,11 @@ export PREFECT_HOME="${TMPDIR:-/tmp}/prefect-$SLURM_JOB_ID"
 # This script gets SIGTERM from scancel, after which the job must end, or at a preemption, which Slurm requeues itself.
 trap 'terminated=1' TERM
 
+# srun exits with the largest code of its tasks, and only the first knows what became of the run.
+task='trap : INT TERM USR1 USR2; milepost train "$@"; exit $((SLURM_PROCID ? 0 : $?))'
+
 # Slurm sends its warnings, and the signal that starts a preemption's grace time, only to the tasks of srun.
-srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=0 --wait=0 milepost train "$@"
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=0 --wait=0 bash -c "$task" task "$@"
 status=$?
 
 if ((status == 75)) && [[ -z ${terminated:-} ]]; then

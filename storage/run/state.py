@@ -125,7 +125,7 @@ class RunState(Record):
     error_may_pass: bool = False
     upload_seconds: float = 0.0
     snapshot_seconds: float | None = None
-    """Training waited this long for the latest commit's copy in host memory. It is None if it waited for the upload."""
+    """Training waited this long for the latest copy to host memory. It is None while uploads do not overlap."""
     evaluation_seconds: float = 0.0
     step_seconds: float = 0.0
     starts: int = 0

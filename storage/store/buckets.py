@@ -1,6 +1,7 @@
 """What the back ends for object stores have in common."""
 
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -63,7 +64,7 @@ class Bucket(ABC):
             self._accepted = client
         except Exception as error:
             ours = self._translate(error, path)
-            if isinstance(ours, MilepostError) or "ExpiredToken" in str(ours):
+            if isinstance(ours, MilepostError) or re.search("ExpiredToken|no credentials", str(ours)):
                 _clients.pop(key, None)  # The next client reads the credentials again.
             if isinstance(ours, BadInputError) and client and client is self._accepted:
                 ours = self._no_answer(ours.cause)  # They may have been replaced since, so a new client gets a try.
@@ -96,6 +97,7 @@ class Bucket(ABC):
             f"Create it, or correct its name. To use another server, set {self.endpoint}.",
         )
 
-    def _no_credentials(self) -> StoreError:
-        """This is no bad input, since a machine's role can take a while to arrive after a boot."""
-        return StoreError(f"There are no credentials for {self._url}.", self.on_credentials)
+    def _no_credentials(self) -> Exception:
+        """This is no bad input: a machine's role can be slow to arrive after a boot, or its service can be down."""
+        cause = f"There are no credentials for {self._url}."
+        return self._no_answer(cause) if self._accepted else StoreError(cause, self.on_credentials)

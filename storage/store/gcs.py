@@ -9,7 +9,7 @@ from typing import Any
 import google.auth
 from google.api_core.exceptions import GoogleAPICallError
 from google.auth.credentials import AnonymousCredentials
-from google.auth.exceptions import DefaultCredentialsError, RefreshError
+from google.auth.exceptions import DefaultCredentialsError, RefreshError, TransportError
 from google.auth.transport.requests import AuthorizedSession
 from google.cloud.storage import Client
 from requests import Response
@@ -94,7 +94,7 @@ class GoogleBucket(Bucket):
     def _translate(self, error: Exception, path: str) -> Exception:
         if isinstance(error, DefaultCredentialsError):
             return self._no_credentials()
-        if isinstance(error, RefreshError) and not error.retryable:
+        if isinstance(error, RefreshError) and not (error.retryable or isinstance(error.__cause__, TransportError)):
             return self._for_status(401, "the credentials cannot be renewed", path)
         if not isinstance(error, GoogleAPICallError) or not error.code:
             is_input = type(error) is ValueError  # The client checks a bucket's name.

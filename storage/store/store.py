@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_delay, wait_exponential
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_exponential
 
 from ...core.errors import BadInputError, DamagedError, UnreachableError, missing_extra
 from ...core.records import Record
@@ -164,7 +164,7 @@ class Store:
 
         retrying = Retrying(
             retry=retry_if_exception_type(TransientError),
-            stop=stop_after_delay(self.patience),
+            stop=lambda state: (state.seconds_since_start or 0) >= self.patience,  # Another thread may lower it.
             wait=wait_exponential(multiplier=0.1, max=10),
             before_sleep=announce,
             reraise=True,

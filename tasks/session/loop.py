@@ -98,7 +98,8 @@ def action_during(snapshot: Snapshot, state: RunState, progress: Progress, budge
         return None
     if snapshot.awaits_evaluation and not progress.evaluations_put_off:
         return snapshot
-    return _next_chunk(state, progress.after_commit(snapshot.steps), budget, snapshot.step)
+    # Its commit is not counted yet, since a session's first upload must be measured before a chunk relies on it.
+    return _next_chunk(state, progress._replace(steps=progress.steps + snapshot.steps), budget, snapshot.step)
 
 
 def _next_chunk(state: RunState, progress: Progress, budget: Budget, step: int) -> Bounds | None:
@@ -110,7 +111,7 @@ def _next_chunk(state: RunState, progress: Progress, budget: Budget, step: int) 
     if (seconds_left := budget.seconds_before(state.upload_seconds)) <= state.step_seconds:
         # An earlier session's times may include compiling or an outage, and would bar this time limit for good.
         barred = state.step_seconds + _UPLOAD_MARGIN * state.upload_seconds > budget.whole_seconds / 2
-        return Bounds(step, step + 1) if barred and not progress.commits else None
+        return Bounds(step, step + 1) if barred and not progress.commits and step == state.step else None
     seconds = chunk_seconds(state, progress)
     if not progress.commits:
         seconds = min(seconds, seconds_left / 2)  # This measures an upload from this machine while there is time.

@@ -17,7 +17,6 @@ class Overlap:
 
     def __init__(self, snapshot: Snapshot, started: float) -> None:
         self.snapshot, self.started = snapshot, started
-        self.copy_seconds = 0.0
         self.failure: BaseException | None = None
         self._uploaded: Future[Saved] = Future()
         self._thread = ThreadPoolExecutor(1, "milepost-upload")

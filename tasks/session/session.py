@@ -47,6 +47,7 @@ class Session:
         self._machine: Machine | None = None
         self._loading: Checkpoint | None = None
         self._overlap: Overlap | None = None
+        self._copy_seconds = self.state.snapshot_seconds
         self._trained: list[StepRow] = []
         self._signal_announced = False
 
@@ -122,11 +123,10 @@ class Session:
         step, checkpoint_id = self.state.step + steps, self._writer.new_checkpoint_id()
         snapshot = Snapshot(checkpoint_id, step, steps, self.state.evaluates_at(step))
         self._overlap = overlap = Overlap(snapshot, time.monotonic())
-        if not self._trainer.ask(SaveBehind(checkpoint_id)):
-            self._overlap = None
-        overlap.copy_seconds = time.monotonic() - overlap.started
-        self._timesheet.count(saving=overlap.copy_seconds)
-        return bool(self._overlap)
+        has_room = self._trainer.ask(SaveBehind(checkpoint_id))
+        self._timesheet.count(saving=(seconds := time.monotonic() - overlap.started))
+        self._overlap, self._copy_seconds = (overlap, seconds) if has_room else (None, None)
+        return has_room
 
     def in_order(self, work: Callable[[], object]) -> None:
         """Calls `work` now, or during an overlap on its thread. Either way it follows all work that came before."""
@@ -228,7 +228,7 @@ class Session:
         state = self._timesheet.added_to(self.state, steps=sum(row.seconds for row in rows)).replace(
             machine=machine,
             upload_seconds=seconds,
-            snapshot_seconds=self._overlap and self._overlap.copy_seconds,
+            snapshot_seconds=self._copy_seconds if self.state.config.chunk.overlap else None,
             step_seconds=rows[-1].seconds if rows else 0.0,
         )
         try:
@@ -267,7 +267,8 @@ class Session:
     def _release(self, error: BaseException | None) -> None:
         if self.outcome:
             return
-        self._trainer.close()  # No upload may be under way when the entry takes its slot.
+        if self.request.purpose != "prepare":
+            self._trainer.close()  # No upload may be under way when the entry takes its slot.
         if error and not isinstance(error, StoppedError):
             self.store.patience = 0  # The store may be what failed, and has been waited for already.
         if overlap := self._overlap:

@@ -24,7 +24,6 @@ from .init_from import Start, open_origin, open_start
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 _FIXED_CHUNK = {"steps": 500, "minutes": 10.0}
-"""These are the defaults of a run that has no `auto` in its chunks, as none of format 1 has."""
 
 
 class Target(NamedTuple):
@@ -65,8 +64,7 @@ def open_target(target: str, overrides: Mapping[str, Any], defaults: Settings | 
         # A key that is left out means its stored value, so that new defaults never change a run.
         # `keep` is treated alike, since falling back to its default would delete checkpoints.
         stored = head.state.config.model_dump(mode="json", include={*CONTRACT_SECTIONS, "keep"})
-        if "auto" not in (head.state.config.chunk.steps, head.state.config.chunk.minutes):
-            stored["chunk"] = _FIXED_CHUNK
+        stored["chunk"] = _chunk_defaults(head.state.config.chunk.model_dump(include=set(_FIXED_CHUNK)))
         settings = merge(stored, given, resolved=True)
     elif isinstance(init_from := given.get("init_from"), str) and init_from:
         start = _start(init_from, head)
@@ -75,6 +73,12 @@ def open_target(target: str, overrides: Mapping[str, Any], defaults: Settings | 
     if not head.state:
         require_unused(store)
     return Target(config, store, head, given, start, own_code)
+
+
+def _chunk_defaults(stored: Settings) -> Settings:
+    """A run with no `auto` in its chunks, as every run of format 1 is, keeps the defaults of that format."""
+    is_fixed = "auto" not in stored.values()
+    return {key: value for key, value in _FIXED_CHUNK.items() if is_fixed or stored[key] == value}
 
 
 def _start(init_from: str, head: Head) -> Start:

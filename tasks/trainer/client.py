@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from multiprocessing.connection import Connection, wait
 from typing import cast, overload
@@ -63,26 +63,18 @@ class TrainerClient:
         if self._children:
             return
         size = 1 if has_launcher() else local_processes(self._config.hardware)
-        # Inductor's own cache is in the temporary folder, which a restart of the machine empties.
-        cache = {"TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "compiled"))}
         with socket.create_server(("127.0.0.1", 0)) if size > 1 else nullcontext() as listener:
             for rank in range(size):
-                place = launcher_variables() or environment_of(rank, size, listener)
-                ours, theirs = socket.socketpair()
-                with theirs:
-                    also = [listener.fileno()] if listener and rank == 0 else []
-                    process = spawn(f"{__package__}.process", theirs.fileno(), cache | place, _STDERR, also)
-                self._children[Connection(ours.detach())] = process
+                also = [listener.fileno()] if listener and rank == 0 else []
+                connection, process = _start_rank(launcher_variables() or environment_of(rank, size, listener), also)
+                self._children[connection] = process
 
     def close(self) -> bool:
         """Kills the trainer, since what it holds is either committed or unwanted. Returns whether it has ended."""
         if self._ranks_wait:
             self._ranks_wait = False
             self.start()
-            with suppress(OSError, subprocess.TimeoutExpired):
-                for connection, process in self._children.items():
-                    connection.send(Quit())
-                    process.wait(_QUIT_SECONDS)
+            _quit(*next(iter(self._children.items())))
         children, self._children = self._children, {}
         for connection, process in children.items():
             process.kill()
@@ -154,6 +146,29 @@ class TrainerClient:
             f"The trainer made no progress for {format_duration(stall_seconds)}.",
             "If a step really takes that long, raise chunk.stall_minutes.",
         )
+
+
+def dismiss_followers() -> None:
+    """A launcher's other ranks wait for the first, also when that ends before it has a trainer."""
+    if has_launcher():
+        connection, process = _start_rank(launcher_variables())
+        with connection:
+            _quit(connection, process)
+            process.kill()
+
+
+def _start_rank(place: dict[str, str], also: Sequence[int] = ()) -> tuple[Connection, subprocess.Popen[bytes]]:
+    # Inductor's own cache is in the temporary folder, which a restart of the machine empties.
+    cache = {"TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "compiled"))}
+    ours, theirs = socket.socketpair()
+    with theirs:
+        return Connection(ours.detach()), spawn(f"{__package__}.process", theirs.fileno(), cache | place, _STDERR, also)
+
+
+def _quit(connection: Connection, process: subprocess.Popen[bytes]) -> None:
+    with suppress(OSError, subprocess.TimeoutExpired):
+        connection.send(Quit())
+        process.wait(_QUIT_SECONDS)
 
 
 def _death(code: int) -> TrainerError:

@@ -86,7 +86,10 @@ def test_status_shows_goodput(cli, tmp_path):
     assert f"{found['goodput']:.1%} of that time" in cli("status", config).out
 
 
-@pytest.mark.parametrize(("first", "later"), [({}, ("auto", "auto")), ({"steps": 500, "minutes": 10}, (500, 10))])
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [({}, ("auto", "auto")), ({"steps": 500, "minutes": 10}, (500, 10)), ({"steps": 500}, (500, "auto"))],
+)
 def test_a_run_keeps_its_kind_of_chunk_when_the_file_names_none(quick, tmp_path, first, later):
     api.train(config := write_config(tmp_path), {"chunk": first}, stop_after_steps=1)
     api.train(config, stop_after_steps=1)

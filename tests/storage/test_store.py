@@ -30,6 +30,17 @@ def test_an_outage_of_minutes_is_ridden_out_and_a_longer_one_reported(tmp_path):
             store.read("file")
 
 
+def test_a_retry_ends_when_the_patience_is_taken_away(tmp_path):
+    store = open_store(str(tmp_path), patience=3600)
+
+    def read(*_):
+        store.patience = 0
+        raise TransientError("down")
+
+    with patch.object(store.backend, "read", read), pytest.raises(UnreachableError):
+        store.read("file")
+
+
 @pytest.mark.parametrize("ask", [lambda s: s.read("a"), lambda s: s.names(), lambda s: s.write("a", b"")])
 def test_a_missing_bucket_is_named_and_not_retried(bucket, ask):
     with pytest.raises(BadInputError, match="'no-such-bucket' does not exist"):

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from unittest.mock import patch
 
 import pytest
+from google.auth.exceptions import DefaultCredentialsError, RefreshError, TransportError
 
 from milepost import api
 from milepost.core.errors import BadInputError, DamagedError, StoreError, UnreachableError
@@ -195,6 +196,15 @@ def test_gcs_is_retried_only_where_that_may_help(new_place, running):
     refusals += [Refusal(403, "Forbidden")] * 2  # Credentials that were accepted once are read again.
     with pytest.raises(BadInputError, match="refused access"):
         store.read("file")
+
+
+def test_a_token_that_cannot_be_renewed_for_a_while_is_an_outage(new_place):
+    (store := open_store(new_place("gcs"), patience=60)).write("file", b"data")
+    unreachable = RefreshError("The token's service does not answer.")
+    unreachable.__cause__ = TransportError()
+    failures = [unreachable, DefaultCredentialsError(), DefaultCredentialsError(), None]
+    with patch("google.auth.credentials.AnonymousCredentials.before_request", side_effect=failures):
+        assert store.read("file") == b"data"
 
 
 def test_gcs_without_credentials_is_worth_another_start(monkeypatch, tmp_path):

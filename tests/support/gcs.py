@@ -26,7 +26,7 @@ class GcsStandIn(ThreadingHTTPServer):
         self.environment = {"STORAGE_EMULATOR_HOST": self.url}
         self.objects, self.sessions, self.lock = {}, {}, threading.Lock()
         self.refusals = []
-        """The next requests get these."""
+        """The next requests for objects get these."""
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
@@ -74,7 +74,7 @@ class _Handler(BaseHTTPRequestHandler):
             return
         try:
             with self.server.lock:
-                if self.server.refusals:
+                if self.server.refusals and "/o" in self.path:  # The client also asks about the bucket, by itself.
                     raise self.server.refusals.pop(0)
                 status, reply, headers = self._answer(body)
         except Refusal as refusal:

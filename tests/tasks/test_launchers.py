@@ -73,6 +73,12 @@ def test_tasks_that_were_given_different_runs_do_not_join(srun, tmp_path):
     assert "env -u SLURM_STEP_NUM_TASKS" in tasks[0].log
 
 
+@pytest.mark.parametrize("command", ["train", "plan"])
+def test_bad_input_on_the_first_task_ends_the_others(srun, tmp_path, command):
+    tasks = srun(*[[command, write_config(tmp_path, {"train.stepz": 1})]] * 2)
+    assert [task.result(120).code for task in tasks] == [2, 0]
+
+
 @pytest.mark.parametrize("silent", [0, 1], ids=["the first", "a later one"])
 def test_no_machine_waits_for_one_that_has_vanished(srun, tmp_path, silent):
     """A stopped process keeps its connections open and answers nothing, as a stuck or vanished machine does."""

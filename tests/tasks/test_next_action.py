@@ -107,6 +107,7 @@ def test_when_an_upload_may_overlap(stored, state, progress, budget, expected):
         (True, {}, 15),
         (False, {}, Bounds(15, 30, 600, 10)),
         (False, {"steps": 18}, Bounds(15, 18, 600, 10)),
+        (False, {"seconds_left": 1015}, Bounds(15, 30, 500, 10)),
         (True, {"signalled": True}, None),
         (False, {"seconds_left": 29}, None),
     ],

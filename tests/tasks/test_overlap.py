@@ -164,6 +164,7 @@ def test_only_the_wait_counts_as_saving(quick, tmp_path):
     ):
         seconds = api.train(write_config(tmp_path, OVERLAP)).status.seconds
     assert max(entry.state.upload_seconds for entry in entries_of(tmp_path / "run")) > 3600
+    assert entries_of(tmp_path / "run")[-1].state.snapshot_seconds < 600  # The last save blocks, and leaves this.
     assert (seconds.steps > 3600, seconds.total - seconds.steps < 600) == (True, True)
 
 
