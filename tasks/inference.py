@@ -14,7 +14,7 @@ from ..model.training.language_model import LanguageModel
 from ..model.training.schedule import progress_after
 from ..model.training.state import load_state
 from ..storage.corpus.documents import SURROGATE
-from ..storage.corpus.inventory import list_sources, survey
+from ..storage.corpus.inventory import files_to_score, list_sources
 from ..storage.corpus.reading import read_file, skip_counter_for
 from ..storage.dataset.batches import rows_of
 from ..storage.dataset.encoding import encode
@@ -89,7 +89,7 @@ def evaluate(
 
 def _tokens_of(data: Data, loaded: LoadedCheckpoint) -> Iterator[Tokens]:
     vocab_size = loaded.model.config.model.vocab_size or 0
-    for file in survey(list_sources(data)).files:
+    for file in files_to_score(list_sources(data)):
         for run in encode(read_file(file, counter := skip_counter_for(file)), loaded.tokenizer, counter):
             if run.ids.max(initial=0) >= vocab_size:
                 raise BadInputError(

@@ -41,7 +41,7 @@ class Reading(Section):
     format: Format | None = None
     """The format is recognised from each file's name and content when this is left out."""
     text_field: Text | None = None
-    """This field or column holds the text. It is needed only where that is ambiguous."""
+    """This field or column holds the text. `question+answer` makes a conversation of two."""
     text_column: Count | None = None
     """In a CSV or TSV file without a header, this column holds the text. Columns count from 1."""
     quoted: bool = True
@@ -59,6 +59,8 @@ class Reading(Section):
 class Source(Reading):
     path: Text
     """This is a file, a folder, a glob or a URL."""
+    split: Text | None = None
+    """This split of a folder or glob is read, or `SUBSET/SPLIT`, or `all`. The default suits the source's use."""
     weight: Positive | None = None
     """The source gets this share of the rows, relative to the others. Without weights, sources are pooled."""
     mask: Text | None = None

@@ -23,7 +23,7 @@ _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "ass
 
 
 class Layout(NamedTuple):
-    shape: Literal["named", "only text", "instruction"]
+    shape: Literal["named", "only text", "instruction", "pair"]
     """A named field holds text or a list of turns. Failing a telling name, it is the only field with text."""
     fields: tuple[str, ...]
 
@@ -33,8 +33,10 @@ def find_layout(names: Sequence[str], text_field: str | None, text_names: Sequen
     actual = {name.strip().lower(): name for name in names}
     system = (actual["system"],) if "system" in actual else ()
     if text_field:
-        name = text_field if text_field in names else actual.get(text_field.strip().lower())
-        return Layout("named", (name, *system)) if name else None
+        if name := text_field if text_field in names else actual.get(text_field.strip().lower()):
+            return Layout("named", (name, *system))
+        pair = [actual.get(part.strip().lower()) for part in text_field.split("+")]
+        return Layout("pair", (*filter(None, pair), *system)) if len(pair) == 2 and all(pair) else None
     for name in _CHAT_NAMES:
         if name in actual:
             return Layout("named", (actual[name], *system))
@@ -46,6 +48,24 @@ def find_layout(names: Sequence[str], text_field: str | None, text_names: Sequen
     if len(candidates := usual or text_names) != 1:
         return None
     return Layout("named" if usual else "only text", (candidates[0],))
+
+
+def field_by_shape(url: str, names: Sequence[str]) -> str | None:
+    """Returns the `text_field` of a prompt and its completion. A shape for another kind of training is refused."""
+    present = {name.strip().lower() for name in names}
+    if present.intersection(_CHAT_NAMES) or {"instruction", "output"} <= present:
+        return None
+    asked = next((name for name in ("prompt", "question", "instruction") if name in present), None)
+    if {"chosen", "rejected"} <= present:
+        kind, field = "preference pairs", f"{asked}+chosen" if asked else "chosen"
+    elif {"prompt", "completion", "label"} <= present:
+        kind, field = "completions that are labelled good or bad", "prompt+completion"
+    else:
+        return next((f"prompt+{name}" for name in ("completion", "response") if {"prompt", name} <= present), None)
+    raise BadInputError(
+        f"{url} holds {kind}, which are made for another kind of training.",
+        f"To train on a part of every record as it is, set `text_field: {field}` on this source.",
+    )
 
 
 def no_text_field(place: str, names: Sequence[str], text_field: str | None, remedy: str = "") -> BadInputError:
@@ -81,6 +101,13 @@ def _content(record: Any, layout: Layout, counter: SkipCounter) -> str | tuple[T
     if layout.shape == "instruction":
         asked = (_text(_field(record, "instruction")), _text(_field(record, "input", required=False)))
         turns = [Turn("user", "\n\n".join(filter(None, asked))), Turn("assistant", _text(_field(record, "output")))]
+    elif layout.shape == "pair":
+        asked_turns, answer = (
+            _turns(_field(record, name), role, counter)
+            for name, role in zip(layout.fields, ("user", "assistant"), strict=False)
+        )
+        # Some data sets repeat the prompt at the start of each answer.
+        turns = answer if any(turn.role == "user" for turn in answer[:2]) else asked_turns + answer
     else:
         value = _field(record, layout.fields[0])
         if layout.shape == "only text" and sum(isinstance(other, str) for other in record.values()) > 1:
@@ -93,6 +120,10 @@ def _content(record: Any, layout: Layout, counter: SkipCounter) -> str | tuple[T
     if turns and turns[0].role != "system" and (system := _text(_field(record, "system", required=False))):
         turns.insert(0, Turn("system", system))
     return tuple(turns)
+
+
+def _turns(value: Any, role: str, counter: SkipCounter) -> list[Turn]:
+    return [_turn(turn, counter) for turn in value] if isinstance(value, list) else [Turn(role, _text(value))]
 
 
 def _turn(turn: Any, counter: SkipCounter) -> Turn:

@@ -33,7 +33,8 @@ _BY_MAGIC: dict[bytes, Format] = {
     **dict.fromkeys(LLMC_DTYPES, "llmc"),
 }
 _CODE = re.compile(r"\.(c|cc|cpp|cs|go|h|hs|java|js|kt|lua|php|py|rb|rs|scala|swift|ts|[jt]sx|hpp|jl|ml|pl|r|sh|zig)")
-_MOST_SCRIPTS = 10
+_MOST_SCRIPTS, _MOST_HELPERS = 10, 2
+_RECORD = re.compile(r'\s*\{.*"(text|messages|conversations|instruction)"\s*:')
 _DATASET_NOTES = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json|state\.json|_success")
 
 
@@ -52,13 +53,16 @@ def _is_code(url: str) -> bool:
     return bool(_CODE.fullmatch(suffix_of(url)))
 
 
-def folder_kind(files: Sequence[tuple[str, int]], format: Format | None) -> FolderKind:
+def folder_kind(files: Sequence[tuple[str, int]], format: Format | None, *, guarded: bool) -> FolderKind:
     """Goes by each file's URL and size. A dataset may come with a few scripts, and a repository with fixtures."""
     records = [size for url, size in files if holds_records(url) and format != "text"]
     scripts = sum(_is_code(url) for url, _ in files)
     if sum(records) > sum(size for _, size in files) / 2 and scripts <= max(_MOST_SCRIPTS, len(records)):
         return "dataset"
-    return "code" if scripts else "texts"
+    # A script or two that fetched some texts do not make those a repository.
+    code_bytes, all_bytes = sum(size for url, size in files if _is_code(url)), sum(size for _, size in files)
+    only_helpers = guarded and scripts <= _MOST_HELPERS and 2 * scripts < len(files) and 10 * code_bytes < all_bytes
+    return "code" if scripts and not only_helpers else "texts"
 
 
 def holds_records(url: str) -> bool:
@@ -80,5 +84,9 @@ def recognise(url: str, head: bytes, encoding: str | None, *, among_code: bool) 
         return None
     if named and not among_code:
         return "jsonl" if named == "json" else named  # one reader serves both
-    is_record = re.match(r'\s*\{.*"(text|messages|conversations|instruction)"\s*:', head.decode(encoding, "ignore"))
-    return "jsonl" if is_record and not among_code else "text"
+    return "jsonl" if _RECORD.match(head.decode(encoding, "ignore")) and not among_code else "text"
+
+
+def is_json_lines_of_text(url: str, head: bytes) -> bool:
+    """Such a file is a data set wherever it lies, unlike a repository's own JSON."""
+    return _BY_SUFFIX.get(suffix_of(url)) == "jsonl" and bool(_RECORD.match(head.decode("utf-8-sig", "ignore")))

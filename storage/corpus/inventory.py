@@ -13,7 +13,7 @@ from ..store import urls
 from ..store.transfers import overlapped
 from .files import Blob, CorpusFile, Files, some_names
 from .listing import Found, find_files
-from .selection import select
+from .selection import Use, select
 from .streams import open_raw
 
 OnBytes = Callable[[int], None]
@@ -37,6 +37,8 @@ class Corpus(Record):
     stand_ins: tuple[StandIn, ...] = ()
     retired: tuple[Files, ...] = ()
     """Parts that have left the mixture. One that comes back is packed as it was, so that it keeps its place."""
+    guarded: bool = False
+    """Its files were chosen with regard to splits, placeholders and shapes, as those of format 1 were not."""
 
     @property
     def files(self) -> list[CorpusFile]:
@@ -76,7 +78,9 @@ def not_found(paths: Sequence[str]) -> BadInputError:
     )
 
 
-def survey(listing: Listing, known: Corpus | None = None, stored: Mapping[Part, Files] | None = None) -> Corpus:
+def survey(
+    listing: Listing, known: Corpus | None = None, stored: Mapping[Part, Files] | None = None, *, guarded: bool = True
+) -> Corpus:
     """Decides how each file is read. Those that `known` has with the same size and stamp keep their hash.
 
     The parts and single sources in `stored` are not looked at, and have the files given there.
@@ -93,22 +97,31 @@ def survey(listing: Listing, known: Corpus | None = None, stored: Mapping[Part, 
     def blob(file: Found) -> Blob:
         return Blob(url=file.url, size=file.size, stamp=file.stamp, sha256=hashes.get(file[:3], ""))
 
-    def part(sources: Part) -> Files:
+    def part(sources: Part, use: Use) -> Files:
         if sources in stored:
             return stored[sources]
         once: dict[tuple[str, Reading], CorpusFile] = {}  # a file that two sources of one part name is read once
         for source in sources:
             kept = stored.get((source,))
-            files, strays = (list(kept), Counter()) if kept else select(source, listing.found[source], blob)
+            files, strays = (list(kept), Counter()) if kept else select(source, listing.found[source], blob, use)
             once |= {(file.blob.url, file.reading): file for file in files}
             passed_over.update(strays)
         return tuple(once.values())
 
-    train = tuple(map(part, listing.data.parts))
-    validation = tuple(part((source,)) for source in listing.data.validation_sources)
+    validation = tuple(part((source,), Use(guarded, validates=True)) for source in listing.data.validation_sources)
+    use = Use(guarded, held_out=frozenset(file.blob.url for files in validation for file in files))
+    train = tuple(part(sources, use) for sources in listing.data.parts)
     if known and stored:
         passed_over |= Counter(known.passed_over)
-    return Corpus(train=train, validation=validation, passed_over=passed_over)
+    return Corpus(train=train, validation=validation, passed_over=passed_over, guarded=guarded)
+
+
+def files_to_score(listing: Listing) -> Iterator[CorpusFile]:
+    """Reads each source as validation text, so a folder with splits gives the one that is held out."""
+    if absent := [source.path for source, found in listing.found.items() if not found]:
+        raise not_found(absent)
+    for source, found in listing.found.items():
+        yield from select(source, found, lambda file: Blob(*file[:3]), Use(guarded=True, validates=True))[0]
 
 
 def unhashed_bytes(corpus: Corpus) -> int:

@@ -1,8 +1,11 @@
 """Reads the documents of a file, whatever its format."""
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+from ...core.config import Reading
 from ...core.errors import BadInputError
 from .delimited import read_csv
 from .documents import Conversation, Passage, SkipCounter
@@ -12,7 +15,7 @@ from .json_records import read_json
 from .plain import read_text, with_open_ends
 from .ranges import WHOLE, FileRange
 from .streams import TextStream, lines_before, open_text
-from .tables import Row, read_arrow, read_parquet
+from .tables import Row, column_names, read_arrow, read_parquet
 from .token_files import ForeignTokens, read_token_file
 
 Item = Passage | Conversation | ForeignTokens
@@ -45,6 +48,20 @@ def read_file(file: CorpusFile, counter: SkipCounter, file_range: FileRange = WH
             else:
                 layout = _opening_layout(file) if file_range.start else None
                 yield from _documents(_json_rows(stream, layout, reading.text_field, counter), counter)
+
+
+def field_names(url: str, reading: Reading) -> list[str]:
+    """Returns the fields of the first record or the header. What cannot be read is left for the reader to report."""
+    with suppress(BadInputError):
+        if reading.format in ("parquet", "arrow"):
+            return column_names(url, reading.format)
+        if reading.format in ("json", "jsonl", "csv", "tsv"):
+            with open_text(url, reading.encoding) as stream:
+                if reading.format in ("csv", "tsv"):
+                    return [name.strip('" ') for name in re.split("[,;|\t]", stream.head.partition("\n")[0])]
+                first = next(read_json(stream, SkipCounter(url, skip_bad_records=True)), (0, None))[1]
+                return list(first) if isinstance(first, dict) else []
+    return []
 
 
 def _documents(rows: Iterator[Row], counter: SkipCounter) -> Iterator[Item]:

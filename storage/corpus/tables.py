@@ -46,6 +46,12 @@ def parquet_group_sizes(url: str) -> list[int]:
         return [metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups)]
 
 
+def column_names(url: str, format: str) -> list[str]:
+    with _opened(url) as file:
+        schema = _pyarrow(url).parquet.read_schema(file) if format == "parquet" else _arrow(url, file).schema
+        return list(schema.names)
+
+
 def read_parquet(url: str, text_field: str | None, start: int, stop: int | None) -> Iterator[Row]:
     """The row groups from `start` to `stop`."""
     with _opened(url) as file:
@@ -65,13 +71,16 @@ def read_parquet(url: str, text_field: str | None, start: int, stop: int | None)
 
 def read_arrow(url: str, text_field: str | None) -> Iterator[Row]:
     """The file layout, or the stream layout that the `datasets` library saves."""
-    ipc = _pyarrow(url).ipc
     with _opened(url) as file:
-        has_footer = file.read(6) == b"ARROW1"
-        file.seek(0)
-        table = ipc.open_file(file) if has_footer else ipc.open_stream(file)
+        has_footer = hasattr(table := _arrow(url, file), "get_batch")
         batches = map(table.get_batch, range(table.num_record_batches)) if has_footer else table
         yield from _rows(batches, _layout(url, table.schema, text_field), 0)
+
+
+def _arrow(url: str, file: IO[bytes]) -> Any:
+    ipc, has_footer = _pyarrow(url).ipc, file.read(6) == b"ARROW1"
+    file.seek(0)
+    return ipc.open_file(file) if has_footer else ipc.open_stream(file)
 
 
 def _layout(url: str, schema: Any, text_field: str | None) -> Layout:

@@ -8,7 +8,8 @@ from functools import partial
 from typing import NamedTuple
 
 from ...core.config import Source
-from ...storage.corpus.files import Files
+from ...core.errors import BadInputError
+from ...storage.corpus.files import Files, some_names
 from ...storage.corpus.inventory import Corpus, Listing, Part, survey, with_hashes
 from ...storage.corpus.listing import find_files
 from ...storage.corpus.reading import require_documents
@@ -56,7 +57,7 @@ def find_sources(
     elif not state.checkpoints:
         corpus = _surveyed(listing, stored, kept)
     else:
-        corpus = with_hashes(_surveyed(listing, stored, kept), lambda _: raise_if_stopped())
+        corpus = with_hashes(_as_the_run_reads(listing, stored, kept), lambda _: raise_if_stopped())
         data, file = layout.data_store(target.store, config), state.plan.tokenizer
         same = partial(hold_same_documents, data, file, raise_if_stopped)
         corpus = in_lots(with_stand_ins(corpus, stored, same), config.data, stored, state.config.data.validation_share)
@@ -65,8 +66,25 @@ def find_sources(
     return Sources(corpus, assumed)
 
 
-def _surveyed(listing: Listing, stored: Corpus | None, kept: dict[Part, Files]) -> Corpus:
-    corpus = survey(listing, stored, kept)
+def _as_the_run_reads(listing: Listing, stored: Corpus, kept: dict[Part, Files]) -> Corpus:
+    """A run keeps the rules under which it first read its corpus, and says where today's would differ."""
+    corpus = _surveyed(listing, stored, kept, guarded=stored.guarded)
+    if not stored.guarded:
+        try:
+            today = {(file.blob.url, file.reading) for file in survey(listing, stored, kept).files}
+            names = [
+                urls.basename(file.blob.url) for file in corpus.files if (file.blob.url, file.reading) not in today
+            ]
+            problem = names and f"A new run would pass over {some_names(names)}, or read that in another way."
+        except BadInputError as error:
+            problem = error.cause
+        if problem:
+            log.warning("%s This run goes on with its data as it has read them.", problem)
+    return corpus
+
+
+def _surveyed(listing: Listing, stored: Corpus | None, kept: dict[Part, Files], *, guarded: bool = True) -> Corpus:
+    corpus = survey(listing, stored, kept, guarded=guarded)
     read = {file.blob for file in stored.files} if stored else set()
     for part, files in zip(listing.data.all_parts, corpus.train + corpus.validation, strict=True):
         if not any(file.blob in read for file in files):

@@ -1,0 +1,141 @@
+"""Finds which files of a downloaded data set belong to which split, by what it declares or else by their names."""
+
+import json
+import posixpath
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from fsspec.utils import glob_translate
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from ...core.config import Source
+from ...core.errors import BadInputError
+from .formats import is_dataset_note
+from .listing import Found
+from .streams import read_head
+
+_CARD_BYTES = 16 << 20
+_FRONT_MATTER = re.compile(r"\s*---\r?\n(.*?)\r?\n---", re.DOTALL)
+_KEYWORDS = {
+    "train": "train|training",
+    "validation": "validation|valid|val|dev",
+    "test": "test|testing|eval|evaluation",
+}
+_UNDECLARED = "files that the data set does not list"
+
+
+def outside_the_split(source: Source, files: Sequence[Found], *, validates: bool, of_records: bool) -> dict[str, str]:
+    """Gives the reason for each file that is left out. Plain texts have splits only if each one's name says so."""
+    root = source.path if any(file.url.startswith(f"{source.path}/") for file in files) else _above_glob(source.path)
+    paths = {file.url: file.url.removeprefix(f"{root}/") for file in files if not (file.named or file.hidden)}
+    left_out = dict.fromkeys(_unlisted_arrow_files(paths), _UNDECLARED)
+    if source.split == "all" or not paths:
+        return left_out
+    subset, _, wanted = (source.split or "").rpartition("/")
+    data = [url for url in paths if not is_dataset_note(url)]
+    if declared := _declared_splits(root, paths, subset):
+        left_out |= {url: _UNDECLARED for url in paths if url not in declared}
+        splits = declared
+    else:
+        splits = {url: split for url in data if (split := _split_named_in(paths[url], wanted))}
+    present, has_others = set(splits.values()), any(url not in splits and url not in left_out for url in data)
+    if wanted:
+        if not (chosen := next((split for split in (wanted, _usual(wanted)) if split in present), None)):
+            raise _no_split(source.path, f"has no split {source.split!r}", present)
+        return left_out | {url: _reason(splits.get(url)) for url in paths if splits.get(url) != chosen}
+    if has_others and not of_records:
+        return left_out
+    kinds = {url: _usual(split) for url, split in splits.items()}
+    choices = ("validation", "test") if validates else ("train",)
+    if chosen := next((kind for kind in choices if kind in kinds.values()), None):
+        # Files without a split go with training, as the rest of a folder would.
+        others = (url for url in paths if kinds.get(url, "train") != chosen)
+        return {url: _reason(splits.get(url)) for url in others} | left_out
+    if validates or not (declared or of_records):
+        return left_out
+    if len(present) > 1 and not has_others:
+        raise _no_split(source.path, "has no split for training", present)
+    return left_out | {url: _reason(split) for url, split in splits.items() if has_others}
+
+
+def _above_glob(pattern: str) -> str:
+    return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
+
+
+def _reason(split: str | None) -> str:
+    return f"files of the {split} split" if split else "files of no split"
+
+
+def _no_split(path: str, problem: str, present: set[str]) -> BadInputError:
+    return BadInputError(
+        f"{path} {problem}. It has: {', '.join(sorted(present)) or 'none'}.",
+        "Choose one with `split` on this source, or take every file with `split: all`.",
+    )
+
+
+def _has_word(text: str, words: str) -> bool:
+    return bool(re.search(rf"(?<![a-z])({words})(?![a-z])", text.lower()))
+
+
+def _usual(split: str) -> str:
+    """Takes `train_sft` for `train`, and `dev` for `validation`."""
+    return next((kind for kind, words in _KEYWORDS.items() if _has_word(split, words)), split)
+
+
+def _split_named_in(path: str, wanted: str) -> str | None:
+    """The outermost folder that names a split decides, and then the file's own name."""
+    for part in path.split("/"):
+        if wanted and _has_word(part, re.escape(wanted.lower())):
+            return wanted
+        if (kind := _usual(part)) in _KEYWORDS:
+            return kind
+    return None
+
+
+def _unlisted_arrow_files(paths: Mapping[str, str]) -> Iterator[str]:
+    """`save_to_disk` lists its files in state.json. Others beside them are caches of the same rows."""
+    for state in (url for url in paths if url.endswith("/state.json")):
+        try:
+            listed = {file["filename"] for file in json.loads(read_head(state, _CARD_BYTES))["_data_files"]}
+        except (ValueError, KeyError, TypeError):
+            continue
+        beside = (url for url in paths if posixpath.dirname(url) == posixpath.dirname(state) and url.endswith(".arrow"))
+        yield from (url for url in beside if posixpath.basename(url) not in listed)
+
+
+def _declared_splits(root: str, paths: Mapping[str, str], subset: str) -> dict[str, str]:
+    """Reads `configs` at the top of the Hub's README.md. A copy may hold only some of the files that it lists."""
+    card = f"{root}/README.md"
+    header = _FRONT_MATTER.match(read_head(card, _CARD_BYTES).decode("utf-8-sig", "replace")) if card in paths else None
+    try:
+        about = YAML(typ="safe").load(header[1]) if header else None
+        configs = (about.get("configs") or ()) if isinstance(about, dict) else ()
+        found = {str(config["config_name"]): dict(_files_of(config, paths)) for config in configs}
+        defaults = [str(config["config_name"]) for config in configs if config.get("default")]
+    except (YAMLError, KeyError, TypeError, AttributeError):
+        raise BadInputError(
+            f"The list of files at the top of {card} cannot be read.",
+            "Correct it, name the files with a glob, or take every file with `split: all`.",
+        ) from None
+    here = {name: files for name, files in found.items() if files}
+    names = [subset] if subset else [*defaults, "default", *(here if len(here) == 1 else ())]
+    if (name := next((name for name in names if name in here), None)) or not (here or subset):
+        return here[name] if name else {}
+    raise BadInputError(
+        f"{root} has {f'no subset {subset!r}' if subset else 'several subsets'}. It has: {', '.join(here) or 'none'}.",
+        "Choose one on this source, as in `split: SUBSET/train`, or take every file with `split: all`.",
+    )
+
+
+def _files_of(config: Mapping[str, Any], paths: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    folder, entries = config.get("data_dir") or "", config.get("data_files")
+    if not entries:
+        inside = {url: path for url, path in paths.items() if folder and path.startswith(f"{folder.rstrip('/')}/")}
+        yield from ((url, _split_named_in(path.removeprefix(folder), "") or "train") for url, path in inside.items())
+    for entry in [entries] if isinstance(entries, str) else entries or ():
+        split, patterns = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
+        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+            matches = re.compile(glob_translate(posixpath.normpath(posixpath.join(folder, pattern)))).match
+            yield from ((url, str(split)) for url, path in paths.items() if matches(path))
