@@ -18,6 +18,8 @@ from .streams import TextStream, lines_before, open_text
 from .tables import Row, column_names, read_arrow, read_parquet
 from .token_files import ForeignTokens, read_token_file
 
+_MOST_TITLE_LINES = 20
+
 Item = Passage | Conversation | ForeignTokens
 
 
@@ -51,14 +53,18 @@ def read_file(file: CorpusFile, counter: SkipCounter, file_range: FileRange = WH
 
 
 def field_names(url: str, reading: Reading) -> list[str]:
-    """Returns the fields of the first record or the header. What cannot be read is left for the reader to report."""
+    """Returns the fields of the first record. For CSV, where titles may come first, it is every cell near the top.
+
+    What cannot be read is left for the reader to report.
+    """
     with suppress(BadInputError):
         if reading.format in ("parquet", "arrow"):
             return column_names(url, reading.format)
         if reading.format in ("json", "jsonl", "csv", "tsv"):
             with open_text(url, reading.encoding) as stream:
                 if reading.format in ("csv", "tsv"):
-                    return [name.strip('" ') for name in re.split("[,;|\t]", stream.head.partition("\n")[0])]
+                    lines = stream.head.splitlines()[:_MOST_TITLE_LINES]
+                    return [cell.strip('" ') for line in lines for cell in re.split("[,;|\t]", line)]
                 first = next(read_json(stream, SkipCounter(url, skip_bad_records=True)), (0, None))[1]
                 return list(first) if isinstance(first, dict) else []
     return []

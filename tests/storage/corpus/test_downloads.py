@@ -167,7 +167,7 @@ def test_a_prompt_and_its_completion_are_a_conversation(tmp_path, form, record):
 
 
 def test_pairs_in_csv_and_under_other_names(tmp_path):
-    assert turns_in(write(tmp_path, {"a.csv": "id,prompt,completion\n1,Name a bird.,A wren.\n"})) == PAIR
+    assert turns_in(write(tmp_path, {"a.csv": "Birds\n\nid;prompt;completion\n1;Name a bird.;A wren.\n"})) == PAIR
     assert turns_in(write(tmp_path, {"b.csv": "q,a\nName a bird.,A wren.\n"}), text_field="q+a") == PAIR
 
 
