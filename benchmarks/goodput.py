@@ -1,7 +1,8 @@
 """The share of a spot machine's time that ends up in committed steps.
 
     python benchmarks/goodput.py simulate
-    python benchmarks/goodput.py real|overlap s3://BUCKET
+    python benchmarks/goodput.py overlap s3://BUCKET
+    python benchmarks/goodput.py real s3://BUCKET [--overlap] [--notice SECONDS]
 
 `real` and `overlap` put a slow link before AWS_ENDPOINT_URL, which must be plain HTTP.
 """
@@ -69,7 +70,7 @@ def lives(count: int, mean: float, seed: int) -> list[float]:
 
 
 @app.command(name="simulate")
-def simulate_sizes(*, hours: float = 4, machines: int = 1000) -> None:
+def simulate_sizes(*, hours: float = 4, machines: int = 300) -> None:
     """The sizes that need a GPU, on machines whose lives are exponential with a mean of `hours`."""
     with tempfile.TemporaryDirectory() as folder, prefect_running():
         api.prepare(write_config(Path(folder), TINY | ENDLESS))
@@ -79,8 +80,8 @@ def simulate_sizes(*, hours: float = 4, machines: int = 1000) -> None:
     for name, (gigabytes, step, evaluation) in SIZES.items():
         for megabytes in (100, 500):
             upload, copy = 1000 * gigabytes / megabytes, 1e9 * gigabytes / COPY_BYTES_PER_SECOND
-            seconds = Seconds(START_SECONDS + upload, step, upload, copy, evaluation)
-            shares = [simulate(with_chunk(state, chunk), seconds, drawn, notice) for chunk, notice in POLICIES.values()]
+            seconds, spans = Seconds(step, upload, copy, evaluation), [(START_SECONDS + upload, it) for it in drawn]
+            shares = [simulate(with_chunk(state, chunk), seconds, spans, notice) for chunk, notice in POLICIES.values()]
             print(f"| {name} at {megabytes} MB/s | {' | '.join(f'{share:.1%}' for share in shares)} |")
 
 
@@ -164,28 +165,27 @@ def live(config: Path, life: float, notice: float) -> float:
 
 
 @app.command
-def real(url: str, *, machines: int = 6, life: float = 60, seed: int = 0) -> None:
-    """Real runs under random preemptions, beside what the simulation predicts from two lives before them."""
+def real(
+    url: str, *, overlap: bool = False, notice: float = 0, machines: int = 6, life: float = 60, seed: int = 0
+) -> None:
+    """A real run under random preemptions, beside the simulation of the same lives.
+
+    The simulation gets the costs of four chunks before them. It also gets each machine's real start-up time, which
+    varies by seconds, enough to decide whether a chunk is committed.
+    """
     scale_the_policy()
     drawn = lives(machines, life, seed)
-    print(f"Lives of {', '.join(f'{each:.0f}' for each in drawn)} s.\n| | Real | Simulated |\n|---|---|---|")
-    for name in ("`auto`", "With both"):
-        chunk, notice = POLICIES[name]
-        with scratch(url) as place, tempfile.TemporaryDirectory() as folder, slow_link():
-            config = write_config(Path(folder), SMALL | {"run": f"{place.url}/run", "chunk": chunk})
-            run_measured([*MILEPOST, "train", config, "--stop-after-steps", 1])
-            start = statistics.fmean(live(config, 25, notice=10) for _ in range(2))
-            before = state_of(f"{place.url}/run")
-            step = statistics.median(row.seconds for row in api.metrics(config))
-            seconds = Seconds(
-                start, step, before.upload_seconds, before.snapshot_seconds or 0, before.evaluation_seconds
-            )
-            predicted = simulate(before, seconds, drawn, notice / SCALE)
-            for each in drawn:
-                live(config, each, notice / SCALE)
-            committed = state_of(f"{place.url}/run").time.steps - before.time.steps
-        print(f"| {name} | {committed / sum(drawn):.1%} | {predicted:.1%} |", flush=True)
-        print(seconds, file=sys.stderr)
+    with scratch(url) as place, tempfile.TemporaryDirectory() as folder, slow_link():
+        config = write_config(Path(folder), SMALL | {"run": f"{place.url}/run", "chunk.overlap": overlap})
+        run_measured([*MILEPOST, "train", config, "--set", "chunk.minutes=0.1", "--stop-after-chunks", 4])
+        before = with_chunk(state_of(f"{place.url}/run"), {"minutes": "auto"})
+        step = statistics.median(row.seconds for row in api.metrics(config))
+        starts = [live(config, each, notice) for each in drawn]
+        committed = state_of(f"{place.url}/run").time.steps - before.time.steps
+    seconds = Seconds(step, before.upload_seconds, before.snapshot_seconds or 0, before.evaluation_seconds)
+    predicted = simulate(before, seconds, list(zip(starts, drawn, strict=True)), notice)
+    print("Start-up:", ", ".join(f"{start:.0f} of {each:.0f} s" for start, each in zip(starts, drawn, strict=True)))
+    print(f"{seconds}\nReal: {committed / sum(drawn):.1%}. Simulated: {predicted:.1%}.")
 
 
 if __name__ == "__main__":

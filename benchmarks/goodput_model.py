@@ -13,8 +13,6 @@ _SCORE = Evaluation(loss=0, perplexity=1, bits_per_byte=None, tokens=1)
 
 
 class Seconds(NamedTuple):
-    start: float
-    """This is from the machine's start to its first step, with the download of the checkpoint."""
     step: float
     upload: float
     copy: float
@@ -24,9 +22,9 @@ class Seconds(NamedTuple):
 class _Machine:
     """One life. Its clock goes on past the end, but nothing that happens there reaches the state."""
 
-    def __init__(self, state: RunState, seconds: Seconds, life: float, notice: float) -> None:
+    def __init__(self, state: RunState, seconds: Seconds, start: float, life: float, notice: float) -> None:
         self.state, self._seconds, self._life, self._warned = state, seconds, life, life - notice
-        self._born, self._now = state.time.total, seconds.start
+        self._born, self._now = state.time.total, start
         self._progress = Progress(kills_before=state.unclean_stops)
         self._snapshot: Snapshot | None = None
         self._uploaded_at = 0.0
@@ -89,9 +87,12 @@ class _Machine:
             self.state = self.state.replace(checkpoints=(latest.replace(evaluation=_SCORE),))
 
 
-def simulate(state: RunState, seconds: Seconds, lives: Sequence[float], notice: float) -> float:
-    """Returns the share of the machines' lives that ends up in committed steps."""
+def simulate(state: RunState, seconds: Seconds, lives: Sequence[tuple[float, float]], notice: float) -> float:
+    """Returns the share of the machines' lives that ends up in committed steps.
+
+    Each life is given as the seconds before its first step, and its whole length.
+    """
     first = state.step
-    for life in lives:
-        state = _Machine(state, seconds, life, notice).live()
-    return (state.step - first) * seconds.step / sum(lives)
+    for start, life in lives:
+        state = _Machine(state, seconds, start, life, notice).live()
+    return (state.step - first) * seconds.step / sum(life for _, life in lives)
