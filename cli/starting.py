@@ -77,7 +77,7 @@ def plan(target: Target, /, *, settings: Set = None, trust_code: TrustCode = Fal
             "time": f"about {format_duration(found.seconds)} at {format_count(found.tokens_per_second)} tokens/s",
             "checkpoint": format_bytes(found.checkpoint_bytes),
             "store": ", ".join(str(fact) for fact in facts if fact),
-            "chunk.overlap": found.overlap and _describe_overlap(found.overlap),
+            "overlap": found.overlap and _describe_overlap(found.overlap),
         }
     )
     for warning in found.warnings:
@@ -88,6 +88,6 @@ def _describe_overlap(overlap: api.OverlapPlan) -> str:
     verdict = "recommended" if overlap.recommended else "not needed" if overlap.fits else "does not fit"
     return (
         f"{verdict}: with uploads of about {format_duration(overlap.upload_seconds)}, "
-        f"it saves {max(0, overlap.gain):.0%} of the time,\n"
+        f"chunk.overlap saves {max(0, overlap.gain):.0%} of the time,\n"
         f"and takes {format_bytes(overlap.host_bytes)} of the {format_bytes(overlap.host_bytes_free)} free on the host"
     )

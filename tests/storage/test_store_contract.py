@@ -202,9 +202,14 @@ def test_a_token_that_cannot_be_renewed_for_a_while_is_an_outage(new_place):
     (store := open_store(new_place("gcs"), patience=60)).write("file", b"data")
     unreachable = RefreshError("The token's service does not answer.")
     unreachable.__cause__ = TransportError()
-    failures = [unreachable, DefaultCredentialsError(), DefaultCredentialsError(), None]
-    with patch("google.auth.credentials.AnonymousCredentials.before_request", side_effect=failures):
-        assert store.read("file") == b"data"
+    failures = [unreachable, DefaultCredentialsError(), DefaultCredentialsError()]
+
+    def sign(_credentials, _request, _method, url, _headers):
+        if failures and "/o/" in url:  # The client also asks about the bucket, by itself.
+            raise failures.pop(0)
+
+    with patch("google.auth.credentials.AnonymousCredentials.before_request", sign):
+        assert (store.read("file"), failures) == (b"data", [])
 
 
 def test_gcs_without_credentials_is_worth_another_start(monkeypatch, tmp_path):
