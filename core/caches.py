@@ -14,11 +14,11 @@ def cache_folder() -> Path:
     if named := os.environ.get("MILEPOST_CACHE"):
         return Path(named)
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "milepost"
-    return _private_temporary_folder() if _is_shared(home) else home
+    return _private_temporary_folder() if _is_shared(home.resolve()) else home
 
 
 def _is_shared(folder: Path) -> bool:
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint)]
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
     # Of two mounts at one place, as an automounter leaves, the later is the one in use.
     return bool(mounts) and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype.startswith(_SHARED)
 

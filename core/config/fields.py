@@ -50,12 +50,17 @@ BelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_refuse_booleans)
 Text = Annotated[str, Field(min_length=1)]
 
 
-def _positive_or_auto(value: Any) -> Any:
-    finite = ConfigDict(allow_inf_nan=False)
-    try:
-        return value if value == "auto" else TypeAdapter(Positive, config=finite).validate_python(value)
-    except ValueError:
-        raise ValueError(f"expected a positive number or `auto`, not {value!r}") from None
+def _or_auto(kind: Any, expected: str) -> PlainValidator:
+    adapter = TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False, defer_build=True))
+
+    def parse(value: Any) -> Any:
+        try:
+            return value if value == "auto" else adapter.validate_python(value)
+        except ValueError:
+            raise ValueError(f"expected {expected} or `auto`, not {value!r}") from None
+
+    return PlainValidator(parse)
 
 
-PositiveOrAuto = Annotated[float | Literal["auto"], PlainValidator(_positive_or_auto)]
+PositiveOrAuto = Annotated[float | Literal["auto"], _or_auto(Positive, "a positive number")]
+SwitchOrAuto = Annotated[bool | Literal["auto"], _or_auto(bool, "true, false")]

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ..presets import SIZES, scale_for
 from .data import Data, TokenizerChoice
@@ -16,6 +16,7 @@ from .fields import (
     Positive,
     PositiveOrAuto,
     Section,
+    SwitchOrAuto,
     Text,
     as_list,
 )
@@ -36,20 +37,6 @@ class Chunk(Section):
     """A trainer that makes no progress for this long counts as hung."""
     outage_minutes: NonNegative = 15.0
     """A request to the store is retried for this many minutes."""
-
-
-_SWITCH = TypeAdapter(bool)
-
-
-def _switch_or_auto(value: Any) -> Any:
-    """Takes `yes`, `off` and 1 as every plain switch does."""
-    try:
-        return value if value == "auto" else _SWITCH.validate_python(value)
-    except ValueError:
-        raise ValueError(f"expected true, false or `auto`, not {value!r}") from None
-
-
-SwitchOrAuto = Annotated[bool | Literal["auto"], PlainValidator(_switch_or_auto)]
 
 
 def _plain_http_url(url: str) -> str:

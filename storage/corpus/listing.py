@@ -88,11 +88,15 @@ def _find_remote(url: str) -> Iterator[Found]:
     except FileNotFoundError:
         return
     chain = "".join(url.partition("::")[1:])  # as in zip://*.txt::s3://bucket/books.zip
-    folder = path if info else re.split(r"[*?\[]", path)[0].rpartition("/")[0]
+    folder = path if info else folder_above_glob(path)
     for name, info in listed.items():
         if info["type"] == "file" and not name.endswith("/"):
             hidden = any(map(_is_hidden, name.removeprefix(folder).split("/")))
             yield Found(remote.unstrip_protocol(name) + chain, info["size"] or 0, _stamp(info), False, hidden)
+
+
+def folder_above_glob(pattern: str) -> str:
+    return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
 
 
 def _stamp(info: dict[str, Any]) -> str:

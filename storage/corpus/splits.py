@@ -13,7 +13,7 @@ from ruamel.yaml.error import YAMLError
 from ...core.config import Source
 from ...core.errors import BadInputError
 from .formats import is_dataset_note
-from .listing import Found
+from .listing import Found, folder_above_glob
 from .streams import read_head
 
 _CARD_BYTES = 16 << 20
@@ -28,7 +28,8 @@ _UNDECLARED = "files that the data set does not list"
 
 def outside_the_split(source: Source, files: Sequence[Found], *, validates: bool, of_records: bool) -> dict[str, str]:
     """Gives the reason for each file that is left out. Plain texts have splits only if each one's name says so."""
-    root = source.path if any(file.url.startswith(f"{source.path}/") for file in files) else _above_glob(source.path)
+    is_folder = any(file.url.startswith(f"{source.path}/") for file in files)
+    root = source.path if is_folder else folder_above_glob(source.path)
     paths = {file.url: file.url.removeprefix(f"{root}/") for file in files if not (file.named or file.hidden)}
     left_out = dict.fromkeys(_unlisted_arrow_files(paths), _UNDECLARED)
     if source.split == "all" or not paths:
@@ -58,10 +59,6 @@ def outside_the_split(source: Source, files: Sequence[Found], *, validates: bool
     if len(present) > 1 and not has_others:
         raise _no_split(source.path, "has no split for training", present)
     return left_out | {url: _reason(split) for url, split in splits.items() if has_others}
-
-
-def _above_glob(pattern: str) -> str:
-    return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
 
 
 def _reason(split: str | None) -> str:

@@ -10,6 +10,7 @@ from ...core.allocator import returning_freed_memory
 from ...core.errors import BadInputError, DamagedCheckpointError
 from ...core.records import StepState
 from ...model.interop.weight_files import read_weight_files
+from ...model.network.interface import NamedTensors
 from ...model.training.state import gathered, load_state, state_arrays
 from ...model.training.trainer import Trainer
 from ...storage import pretrained
@@ -20,15 +21,13 @@ from ...storage.run.state import Checkpoint, Origin
 from ...storage.run.tensors import Array, WeightsHash, fetch_tensors, upload_tensors
 from ...storage.store import Store, StoredFile
 
-Tensors = Iterable[tuple[str, Tensor]]
-
 
 class State(NamedTuple):
     """What a checkpoint holds."""
 
-    weights: Tensors
-    optimizer: Tensors
-    average: Tensors
+    weights: NamedTensors
+    optimizer: NamedTensors
+    average: NamedTensors
     step_state: StepState
 
     @classmethod

@@ -11,7 +11,8 @@ from torch import Tensor
 from ...core import host_memory
 from ...core.errors import DivergedError
 from ...core.units import format_bytes
-from .checkpointing import State, Tensors, checkpoint_bytes, upload
+from ...model.network.interface import NamedTensors
+from .checkpointing import State, checkpoint_bytes, upload
 from .faults import trainer_error
 from .held import Held
 from .protocol import Alive, Uploaded
@@ -61,7 +62,7 @@ class Uploader:
         self._has_warned = True
         return False
 
-    def _copied(self, part: str, tensors: Tensors) -> Tensors:
+    def _copied(self, part: str, tensors: NamedTensors) -> NamedTensors:
         """The live tensors will change, also on a CPU, where a checkpoint's arrays would be views of them."""
         copies = []
         for name, tensor in tensors:

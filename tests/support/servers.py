@@ -27,20 +27,12 @@ def shared_prefect():
 
 
 @contextmanager
-def launchers(folder, environments, *arguments):
-    """Runs a command under one torchrun for each environment, as if each were a machine."""
-    launch = [
-        "milepost",
-        "torchrun",
-        "--nnodes",
-        len(environments),
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        free_port(),
-    ]
+def launchers(folder, environments, *arguments, plain=False):
+    """Runs a command under one launcher for each environment, as if each were a machine. `plain` is torch's own."""
+    launcher, program = (["torchrun", "--no-python"], ["milepost"]) if plain else (["milepost", "torchrun"], [])
+    launcher += ["--nnodes", len(environments), "--master-addr", "127.0.0.1", "--master-port", free_port()]
     commands = [
-        Command([*launch, "--node-rank", node, *arguments], folder / str(node), environment)
+        Command([*launcher, "--node-rank", node, *program, *arguments], folder / str(node), environment)
         for node, environment in enumerate(environments)
     ]
     try:

@@ -12,9 +12,8 @@ import torch.distributed as dist
 from milepost import api
 from milepost.tasks.trainer.rendezvous import agree_on_a_name, choose_interface
 from support.metadata import MetadataService
-from support.processes import Command
 from support.runs import write_config
-from support.servers import free_port
+from support.servers import launchers
 from support.trainer_faults import Fault
 
 
@@ -48,29 +47,12 @@ def test_each_launch_agrees_on_a_new_name_in_a_store_that_holds_the_last():
 @pytest.fixture
 def launch(prefect, tmp_path):
     """Runs two launchers as two machines would, the second with more variables. Returns both results."""
-    commands = []
 
     def call(*arguments, second=None):
-        torchrun = [
-            "torchrun",
-            "--nnodes",
-            2,
-            "--master-addr",
-            "127.0.0.1",
-            "--master-port",
-            free_port(),
-            "--no-python",
-        ]
-        for node, environment in enumerate([{}, second]):
-            line = [*torchrun, "--node-rank", node, "milepost", *arguments]
-            commands.append(Command(line, tmp_path / f"launcher-{len(commands)}", environment))
-        return [command.result(120) for command in commands[-2:]]
+        with launchers(tmp_path, [{}, second], *arguments, plain=True) as commands:
+            return [command.result(120) for command in commands]
 
-    yield call
-    for command in commands:
-        for child in command.children() if command.process.poll() is None else ():
-            child.kill()
-        command.kill()
+    return call
 
 
 def test_a_later_machine_without_credentials_is_named_on_the_first(launch, bucket, tmp_path):
