@@ -1,11 +1,21 @@
 """What a person can do with a run. Importing this loads neither torch nor Prefect."""
 
 from ..core.errors import BadInputError, BusyError, DamagedError, DivergedError, MilepostError, StoreError
-from ..core.records import DatasetSummary, Evaluation, StepRow
+from ..core.records import DatasetSummary, Evaluation, SourcePreview, StepRow
 from ..storage.run.state import Origin
 from ..storage.run.status import Status
 from ..tasks.setup.request import Outcome
-from ..tasks.tracking.events import Advanced, Committed, Evaluated, Event, Prepared, Started, Stepped, Subscriber
+from ..tasks.tracking.events import (
+    Advanced,
+    Committed,
+    Evaluated,
+    Event,
+    Prepared,
+    Started,
+    Stepped,
+    Subscriber,
+    Surveyed,
+)
 from .branching import branch
 from .demonstration import Demo, demo
 from .drilling import Drill, drill
@@ -47,12 +57,14 @@ __all__ = [
     "RunPlan",
     "Schedule",
     "Serving",
+    "SourcePreview",
     "Started",
     "Status",
     "StepRow",
     "Stepped",
     "StoreError",
     "Subscriber",
+    "Surveyed",
     "Verification",
     "batch",
     "branch",

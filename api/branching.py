@@ -182,5 +182,4 @@ def _copy_data(source: Store, plan: Plan, target: Store) -> None:
         target.publish(path, dataset)
     # With the pieces, the branch can change its mixture on a machine that lacks the corpus.
     corpus = source.fetch_record(plan.corpus, Corpus)
-    retired = [file for part in corpus.retired for file in part]
-    Pieces(source, plan.tokenizer_sha256).refresh().copy_to(target, corpus.files + retired)
+    Pieces(source, plan.tokenizer_sha256).refresh().copy_to(target, sum(corpus.retired, corpus.files))

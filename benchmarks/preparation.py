@@ -2,10 +2,12 @@
 
     python benchmarks/preparation.py speed CORPUS TOKENIZER_FOLDER [--datatrove OTHER_VENV/bin/python]
     python benchmarks/preparation.py memory CORPUS TOKENIZER_FOLDER
+    python benchmarks/preparation.py copies
 
 CORPUS is any source of text. Its documents are repeated, each with a new number in front, up to the size wanted.
 """
 
+import hashlib
 import itertools
 import json
 import os
@@ -15,15 +17,20 @@ import subprocess
 import sys
 import tempfile
 import time
+import tracemalloc
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import pyarrow.json
+import pyarrow.parquet
 from corpora import texts_of
 from cyclopts import App
 from measuring import prefect_running, spread
+
+from milepost.storage.dataset.copies import find_copies
 
 _TURN_SECONDS = 0.5
 
@@ -98,24 +105,43 @@ def written(texts: Sequence[str], megabytes: int, files: int | None) -> Iterator
         yield Path(folder)
 
 
+@contextmanager
+def converted(lines: Path, form: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        for file in lines.iterdir():
+            if form == "Parquet":
+                pyarrow.parquet.write_table(pyarrow.json.read_json(file), f"{folder}/{file.stem}.parquet", 1000)
+            else:
+                Path(folder, f"{file.name}.zst").write_bytes(pyarrow.compress(file.read_bytes(), "zstd", asbytes=True))
+        yield Path(folder)
+
+
 @app.command
 def speed(
-    corpus: Path, tokenizer: Path, *, datatrove: Path | None = None, megabytes: int = 150, rounds: int = 3
+    corpus: Path,
+    tokenizer: Path,
+    *,
+    datatrove: Path | None = None,
+    megabytes: int = 200,
+    rounds: int = 3,
+    all_forms: bool = False,
 ) -> None:
-    """The contenders take turns. Each ratio is the median over the rounds of its speed to the bare loop's."""
+    """The contenders take turns. Each ratio is the median over the rounds of its speed to the bare loop's.
+
+    `all_forms` adds Parquet, zstd and a file for each document to plain JSON Lines.
+    """
     texts = texts_of(corpus)
-    with (
-        prefect_running(),
-        written(texts, megabytes, os.cpu_count()) as lines,
-        written(texts, megabytes, None) as small_files,
-    ):
-        entries = {
-            "bare loop": partial(Contender, "bare_loop", lines, tokenizer),
-            "Milepost": partial(Contender, "milepost", lines, tokenizer),
-            f"Milepost, {len(os.listdir(small_files)):,} files": partial(Contender, "milepost", small_files, tokenizer),
-        }
-        if datatrove:
-            entries["datatrove"] = partial(Contender, "datatrove", lines, tokenizer, datatrove)
+    with prefect_running(), ExitStack() as stack:
+        forms = {"JSON Lines": (lines := stack.enter_context(written(texts, megabytes, os.cpu_count())))}
+        forms |= {form: stack.enter_context(converted(lines, form)) for form in ("Parquet", "zstd") if all_forms}
+        entries = {"bare loop": partial(Contender, "bare_loop", lines, tokenizer)}
+        for form, folder in forms.items():
+            entries[f"Milepost, {form}"] = partial(Contender, "milepost", folder, tokenizer)
+            if datatrove:
+                entries[f"datatrove, {form}"] = partial(Contender, "datatrove", folder, tokenizer, datatrove)
+        if all_forms:
+            small = stack.enter_context(written(texts, megabytes, None))
+            entries[f"Milepost, {len(os.listdir(small)):,} files"] = partial(Contender, "milepost", small, tokenizer)
         results = [race(*(enter() for enter in entries.values())) for _ in range(rounds)]
     print("| | Seconds | Speed to the bare loop's |\n|---|---|---|")
     for place, name in enumerate(entries):
@@ -125,8 +151,21 @@ def speed(
 
 
 @app.command
+def copies(counts: tuple[int, ...] = (10**6, 10**7)) -> None:
+    """The memory that finding copies allocates at its peak, where every third document is one."""
+    print("| Documents | Copies found | Peak MB |\n|---|---|---|")
+    for count in counts:
+        originals = (number if number % 3 < 2 else number // 6 * 3 for number in range(count))
+        tracemalloc.start()
+        found = find_copies(int.from_bytes(hashlib.sha256(b"%d" % number).digest()) for number in originals)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        print(f"| {count:,} | {found.flags(0, count).sum():,} | {peak / 1e6:.1f} |", flush=True)
+
+
+@app.command
 def memory(
-    corpus: Path, tokenizer: Path, *, small: int = 50, large: int = 500, counts: tuple[int, ...] = (1, 5000, 0)
+    corpus: Path, tokenizer: Path, *, small: int = 150, large: int = 1500, counts: tuple[int, ...] = (1, 0)
 ) -> None:
     """The peak resident memory of the preparing process, on a small and a large corpus. Sizes are in MB.
 

@@ -48,7 +48,8 @@ def datatrove(corpus: Path, tokenizer: Path, output: Path) -> Stretches:
     from importlib import import_module
 
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    reader: Any = import_module("datatrove.pipeline.readers").JsonlReader(str(corpus))
+    kind = "ParquetReader" if any(corpus.glob("*.parquet")) else "JsonlReader"
+    reader: Any = getattr(import_module("datatrove.pipeline.readers"), kind)(str(corpus))
     writer: Any = import_module("datatrove.pipeline.tokens").DocumentTokenizer(
         str(output / "tokens"), str(tokenizer / "tokenizer.json"), eos_token="<|endoftext|>", shuffle_documents=False
     )

@@ -56,11 +56,13 @@ def _describe_origin(origin: api.Origin) -> str:
 
 
 def describe_dataset(dataset: api.DatasetSummary) -> dict[str, str]:
+    copies = dataset.validation_documents_in_training
     return {
         "fingerprint": dataset.fingerprint,
         "dataset": f"{counted(dataset.documents, 'document')}, {dataset.train_tokens:,} training "
         f"and {dataset.validation_tokens:,} validation tokens",
         "left out": ", ".join(f"{count:,} {what}" for what, count in dataset.skipped_by_reason.items()),
+        "overlap": "" if copies is None else f"{counted(copies, 'validation document')} also in training",
     }
 
 

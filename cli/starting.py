@@ -8,7 +8,7 @@ from cyclopts import Parameter
 from .. import api
 from ..core.config.loading import parse_overrides
 from ..core.units import format_bytes, format_count, format_duration
-from ..tasks.tracking.progress import describe_machine
+from ..tasks.tracking.progress import describe_machine, describe_source
 from ..tasks.trainer.launchers import is_follower, note_target
 from .options import Json, Set, Target, TrustCode
 from .output import say, show_fields, show_json
@@ -57,6 +57,8 @@ def plan(target: Target, /, *, settings: Set = None, trust_code: TrustCode = Fal
     if as_json:
         show_json(found)
         return
+    for source in found.sources:
+        say(f"{describe_source(source)}\n")
     store, about = found.store, "about " * found.dataset_is_estimated
     facts = [
         "writable" if store.writable else "NOT writable",

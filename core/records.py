@@ -178,6 +178,28 @@ class DatasetSummary(Record):
     skipped: int
     """Records and files that were left out."""
     skipped_by_reason: dict[str, int]
+    validation_documents_in_training: int | None = None
+    """This many documents of the validation sources have an exact copy in training. Without such sources it is null."""
+
+
+class FileGroup(Record):
+    kind: str
+    """This is the format of files that are used, or the reason for which they are passed over."""
+    count: int
+    names: tuple[str, ...]
+    """The first few are named."""
+    fields: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
+    """The first record has these fields too."""
+
+
+class SourcePreview(Record):
+    path: str
+    use: Literal["train", "validation"]
+    used: tuple[FileGroup, ...]
+    passed_over: tuple[FileGroup, ...]
+    start: str
+    """The first document begins so, as it will train. Where only some tokens are targets, ⟦ and ⟧ mark those."""
 
 
 class Sampling(Record):

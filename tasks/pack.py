@@ -1,9 +1,11 @@
 """Stage 2: joins the documents into checksummed blocks, and holds out the validation split."""
 
+from ..core.errors import DamagedError
 from ..core.records import Record
 from ..storage.corpus.inventory import Corpus
 from ..storage.dataset import packing
 from ..storage.dataset.manifest import Dataset
+from ..storage.dataset.pieces import Pieces
 from ..storage.tokenizer.tokenizer import Tokenizer
 from .session.session import Session
 from .stage import stage
@@ -18,15 +20,27 @@ class Packed(Record):
 
 @stage("pack")
 def pack(session: Session, tokenized: Tokenized) -> Packed:
-    dataset = session.data.read_record(tokenized.manifest, Dataset)
-    if dataset and not dataset.missing_shards(session.data):
-        return Packed(tokenized=tokenized, reused=True)
+    data, plan = session.data, session.state.plan
+    dataset = data.read_record(tokenized.manifest, Dataset)
+    if not (reused := bool(dataset and not dataset.missing_shards(data))):
+        _pack(session, tokenized)
+    # A kill may have come between packing and this, and then the run is not bound to the dataset yet.
+    if not (reused and plan and plan.manifest == tokenized.manifest):
+        Pieces(data, tokenized.tokenizer.sha256 if tokenized.tokenizer else None).refresh().delete_packed()
+    return Packed(tokenized=tokenized, reused=reused)
 
+
+def _pack(session: Session, tokenized: Tokenized) -> None:
     def on_progress(done: int, total: int) -> None:
         session.publish(Advanced("pack", done, total))
         session.raise_if_stopped()
 
-    tokenizer = Tokenizer.fetch(session.data, tokenized.tokenizer.file if tokenized.tokenizer else None)
-    corpus, share = session.data.fetch_record(tokenized.corpus, Corpus), tokenized.validation_share
-    session.data.publish(tokenized.manifest, packing.pack(session.data, corpus, tokenizer, share, on_progress))
-    return Packed(tokenized=tokenized, reused=False)
+    data = session.data
+    tokenizer = Tokenizer.fetch(data, tokenized.tokenizer.file if tokenized.tokenizer else None)
+    corpus = data.fetch_record(tokenized.corpus, Corpus)
+    dataset = data.publish(tokenized.manifest, packing.pack(data, corpus, tokenizer, tokenized.packing, on_progress))
+    if missing := dataset.missing_shards(data):
+        raise DamagedError(
+            f"{data.url}/{missing[0].path} is missing, and the corpus no longer gives its tokens.",
+            "Restore it from a copy, or start a new run with `init_from`.",
+        )

@@ -1,6 +1,7 @@
 """Stage 1: turns the corpus into pieces of tokens in the store."""
 
 import hashlib
+import itertools
 import logging
 import time
 from collections import deque
@@ -12,13 +13,13 @@ from prefect.context import FlowRunContext, TaskRunContext
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from ..core.config import TrainedTokenizer
-from ..core.errors import StoreError
+from ..core.errors import BadInputError, DamagedError, StoreError
 from ..core.records import Record
 from ..storage.corpus.inventory import Corpus, unhashed_bytes, with_hashes
 from ..storage.dataset import tokenizing
 from ..storage.dataset.assignments import Assignment, assignments_for, unfinished
 from ..storage.dataset.leases import Leases
-from ..storage.dataset.manifest import Dataset, manifest_path
+from ..storage.dataset.manifest import Dataset, Packing, manifest_path
 from ..storage.dataset.pieces import Pieces
 from ..storage.store import Store, StoredFile, digest_of, open_store, seal
 from ..storage.tokenizer.bpe import train_bpe
@@ -44,7 +45,7 @@ class Tokenized(Record):
     tokenizer: TokenizerRef | None
     manifest: str
     """Where the dataset is, or will be."""
-    validation_share: float
+    packing: Packing
     passed_over: dict[str, int]
     reused: bool
     started: float
@@ -59,22 +60,29 @@ class _InThisProcess(NamedTuple):
 
 @stage("tokenize")
 def tokenize(session: Session, setup: Setup) -> Tokenized:
-    started, share = time.time(), setup.config.data.validation_share
+    started, packing = time.time(), Packing.of(setup.config.data)
     corpus = with_hashes(setup.corpus, _meter(session, "read", unhashed_bytes(setup.corpus)))
     tokenizer = _tokenizer(session, setup, corpus)
     sha256 = tokenizer.sha256 if tokenizer else None
     stored = _save_inventory(session, corpus)
-    manifest = manifest_path(corpus, sha256, share)
+    manifest = manifest_path(corpus, sha256, packing)
 
     packed = session.data.read_record(manifest, Dataset)
-    reused = bool(packed and not packed.missing_shards(session.data)) or not _tokenize_the_rest(
-        session, corpus, tokenizer
-    )
+    missing = packed.missing_shards(session.data) if packed else []
+    try:
+        reused = bool(packed and not missing) or not _tokenize_the_rest(session, corpus, tokenizer)
+    except BadInputError as error:
+        if not missing:
+            raise
+        raise DamagedError(
+            f"{session.data.url}/{missing[0].path} is missing, and cannot be made again. {error.cause}",
+            "Restore it from a copy, or run the config where the corpus is.",
+        ) from None
     return Tokenized(
         corpus=stored,
         tokenizer=tokenizer,
         manifest=manifest,
-        validation_share=share,
+        packing=packing,
         passed_over=corpus.passed_over,
         reused=reused,
         started=started,
@@ -100,6 +108,8 @@ def _tokenize_the_rest(session: Session, corpus: Corpus, tokenizer: TokenizerRef
         time.sleep(_POLL_SECONDS * min(rounds - 1, 10))
         left = unfinished(put_off, pieces.refresh())
         on_bytes(sum(it.size for it in put_off) - sum(it.size for it in left))
+    if wanted and tokenizer and (used := Tokenizer.fetch(session.data, tokenizer.file)):
+        used.release_fast_encoder()
     return bool(wanted)
 
 
@@ -207,5 +217,5 @@ def _tokenizer(session: Session, setup: Setup, corpus: Corpus) -> TokenizerRef |
     if trained := session.data.read_record(path, TokenizerRef):
         return trained
     log.info("Training a tokenizer with %s entries.", f"{choice.vocab_size:,}")
-    tokenizer = train_bpe([file for part in corpus.train for file in part], choice.vocab_size, session.raise_if_stopped)
+    tokenizer = train_bpe(itertools.chain(*corpus.train), choice.vocab_size, session.raise_if_stopped)
     return session.data.publish(path, TokenizerRef(file=tokenizer.save(session.data), sha256=tokenizer.sha256))

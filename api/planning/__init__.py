@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ...core.config import Config
 from ...core.errors import CompileError, KilledError, MilepostError, OutOfMemoryError
 from ...core.fallbacks import fallback_for
-from ...core.records import Machine, Record
+from ...core.records import Machine, Record, SourcePreview
 from ...core.units import counted, format_bytes
 from ...storage.run import layout
 from ...storage.run.state import RunState
@@ -52,6 +52,7 @@ class RunPlan(Record):
     store: StoreCheck
     warnings: tuple[str, ...]
     overlap: OverlapPlan | None = None
+    sources: tuple[SourcePreview, ...] = ()
 
 
 def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code: bool = False) -> RunPlan:
@@ -104,6 +105,7 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
         seconds=seconds,
         checkpoint_bytes=measured.checkpoint_bytes,
         store=store,
+        sources=setup.previews,
         overlap=plan_overlap(state.replace(config=config), measured, store, seconds),
         warnings=(" ".join(["This needs --amend.", f"{changes}.", *setup.effects]),) if changes else (),
     )

@@ -1,5 +1,6 @@
 """How many tokens a corpus has: exactly once it is prepared, and before that from a sample."""
 
+import itertools
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,12 +9,13 @@ from typing import NamedTuple
 
 from ...core.config import TrainedTokenizer
 from ...core.errors import BadInputError
-from ...storage.corpus.files import Blob, CorpusFile, Files
+from ...storage.corpus.file_lists import Files
+from ...storage.corpus.files import Blob, CorpusFile
 from ...storage.corpus.inventory import Corpus
 from ...storage.corpus.reading import Item, read_file, skip_counter_for
 from ...storage.corpus.streams import open_raw
 from ...storage.dataset.encoding import encode, size_of
-from ...storage.dataset.manifest import Dataset, manifest_path
+from ...storage.dataset.manifest import Dataset, Packing, manifest_path
 from ...storage.dataset.order import Ancestry
 from ...storage.dataset.tokens import Tokens
 from ...storage.dataset.words import WordCounter
@@ -52,16 +54,14 @@ def data_size(target: Target, setup: Setup) -> DataSize:
     data, tokenizer = layout.data_store(target.store, config), setup.tokenizer
     if state and (plan := state.plan) and (state.checkpoints or state.config.tokenizer == config.tokenizer):
         tokenizer = tokenizer or Tokenizer.fetch(data, plan.tokenizer)
-        path = manifest_path(corpus, tokenizer.sha256 if tokenizer else None, config.data.validation_share)
+        path = manifest_path(corpus, tokenizer.sha256 if tokenizer else None, Packing.of(config.data))
         if dataset := data.read_record(path, Dataset):
             part_tokens = [part.tokens for part in dataset.train]
             return DataSize(part_tokens, dataset.train_words, dataset.vocabulary, path, dataset.streams)
     with tempfile.TemporaryDirectory() as folder:
         samples = [_sample(part, Path(folder, str(number))) for number, part in enumerate(corpus.train)]
         if not tokenizer and isinstance(config.tokenizer, TrainedTokenizer) and not _holds_tokens(corpus):
-            tokenizer = train_bpe(
-                [file for part in corpus.train for file in part], config.tokenizer.vocab_size, lambda: None
-            )
+            tokenizer = train_bpe(itertools.chain(*corpus.train), config.tokenizer.vocab_size, lambda: None)
         counter = WordCounter(tokenizer.spellings) if tokenizer else None
         counts = [
             [_count(*file, tokenizer, counter, _ENCODED_CHARACTERS // len(sample)) for file in sample]
@@ -84,7 +84,7 @@ def _holds_tokens(corpus: Corpus) -> bool:
 def _sample(part: Files, folder: Path) -> list[tuple[CorpusFile, bool]]:
     """Files from all over the part. A long one stands in as a copy of its start, and is marked as cut."""
     mean_size = max(1, sum(file.blob.size for file in part) // len(part))
-    cost = min(mean_size, _SMALLEST_START) if part[0].reading.format in _STREAMS else mean_size
+    cost = min(mean_size, _SMALLEST_START) if part.first.reading.format in _STREAMS else mean_size
     count = max(1, min(len(part), _SAMPLE_FILES, SAMPLE_BYTES // cost))
     by_size = sorted(part, key=lambda file: file.blob.size)
     chosen = [by_size[(2 * place + 1) * len(part) // (2 * count)] for place in range(count)]
@@ -96,7 +96,7 @@ def _start_of(file: CorpusFile, limit: int, folder: Path) -> tuple[CorpusFile, b
     if file.blob.size <= limit or file.reading.format not in _STREAMS:
         return file, False
     folder.mkdir(parents=True)
-    with open_raw(file.blob.url) as source:
+    with open_raw(file.blob) as source:
         (copy := folder / urls.basename(file.blob.url)).write_bytes(source.read(limit - limit % 8))
     start = CorpusFile(Blob(str(copy), copy.stat().st_size, stamp=""), file.reading, index=file.index)
     return (start, True) if next(_items(start, cut=True), None) else (file, False)

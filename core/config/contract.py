@@ -57,6 +57,7 @@ def _terms(config: Config) -> Iterator[tuple[str, Any]]:
     yield "data.train.weight", config.data.weights
     yield "data.offset_tokens", config.data.offset_tokens
     yield "data.isolate_documents", config.data.isolate_documents
+    yield "data.deduplicate", config.data.deduplicate
     yield from _flatten("model", config.model.model_dump(mode="json", exclude={"size", "factory"}))
     yield "model.factory", config.model.factory and config.model.factory.rpartition(":")[2]  # its file may move
     yield from _flatten("train", config.train.model_dump(mode="json"))

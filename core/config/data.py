@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from .fields import BelowOne, Count, CountOrZero, Positive, Section, Text, as_list
+from .storage_options import StorageOptions
 
 
 def _known_encoding(name: str) -> str:
@@ -65,6 +66,8 @@ class Source(Reading):
     """The source gets this share of the rows, relative to the others. Without weights, sources are pooled."""
     mask: Text | None = None
     """For a file of tokens, this file has a byte for each: 1 where the token is a target, else 0."""
+    storage_options: StorageOptions | None = None
+    """fsspec reaches the source with these, as in `{anon: true}`. Write `$NAME` for a secret in the environment."""
 
     @model_validator(mode="before")
     @classmethod
@@ -91,6 +94,8 @@ class Data(Section):
     """Start this far into the order. A later stage with the same seed then begins on unseen data."""
     isolate_documents: bool = False
     """Keep attention from crossing from one document to the next."""
+    deduplicate: bool = False
+    """Of each document that occurs more than once in `train`, one copy is kept."""
     store: Text | None = None
     """Tokens are kept here, so that runs can share them. The default is inside the run."""
 

@@ -85,7 +85,7 @@ def _find_header(head: str, reading: Reading, url: str) -> _Table:
                     raise BadInputError(f"{url} has several columns named {layout.fields[0]!r}.", "Rename all but one.")
                 # A space on both sides of a name only pads that name.
                 spaced = line.count(f"{delimiter} ") >= max(1, len(names) - 1) and not line.endswith(" ")
-                return _Table(delimiter, index + 2, names, layout, spaced)
+                return _Table(delimiter, index + 2, names, layout._replace(among=tuple(filter(None, names))), spaced)
     names = re.split(f"[{_delimiters(reading)}]", next((line for line in lines if line.strip()), ""))
     raise no_text_field(url, names, reading.text_field, " If it has no header, set `text_column`, counted from 1.")
 
@@ -102,4 +102,4 @@ def _without_header(head: str, reading: Reading, url: str) -> _Table:
     names = [f"column {number}" for number in range(1, widths(delimiter)[0] + 1)]
     if (wanted := f"column {reading.text_column}") not in names:
         raise BadInputError(f"{url} has {len(names)} columns, so no {wanted}.", "Correct `text_column`.")
-    return _Table(delimiter, 1, names, Layout("named", (wanted,)))
+    return _Table(delimiter, 1, names, Layout("named", (wanted,), tuple(names)))

@@ -26,6 +26,8 @@ class Layout(NamedTuple):
     shape: Literal["named", "only text", "instruction", "pair"]
     """A named field holds text or a list of turns. Failing a telling name, it is the only field with text."""
     fields: tuple[str, ...]
+    among: tuple[str, ...] = ()
+    """A table of text gives all of its columns here, since only its reader can find the header."""
 
 
 def find_layout(names: Sequence[str], text_field: str | None, text_names: Sequence[str] = ()) -> Layout | None:
@@ -48,6 +50,10 @@ def find_layout(names: Sequence[str], text_field: str | None, text_names: Sequen
     if len(candidates := usual or text_names) != 1:
         return None
     return Layout("named" if usual else "only text", (candidates[0],))
+
+
+def fields_used(layout: Layout, names: Sequence[str]) -> list[str]:
+    return [name for name in names if name in layout.fields]
 
 
 def field_by_shape(url: str, names: Sequence[str]) -> str | None:

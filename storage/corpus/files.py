@@ -1,8 +1,8 @@
 """A file of the corpus: where it is, how it is read, and the hash of its bytes."""
 
 import hashlib
-from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Annotated
 
@@ -19,14 +19,23 @@ def _shared(reading: Reading) -> Reading:
     return reading
 
 
-# A corpus may have a million files, so what exists once for each has slots. A Record takes five times the memory.
+# A corpus may have a million files, and a Record takes five times the memory of these.
 @dataclass(frozen=True, slots=True)
 class Blob:
     url: str
     size: int
     stamp: str
+    """This is the modification time or ETag. It is empty where there is none, so that the file is always hashed."""
     sha256: str = ""
     """This is empty until the file is hashed."""
+    options: str = ""
+    """This is the JSON text of the source's `storage_options`."""
+    archive: "Blob | None" = None
+    """The file is a member of this, and its URL is the archive's followed by its name there."""
+
+    @property
+    def outermost(self) -> "Blob":
+        return self.archive.outermost if self.archive else self
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +53,10 @@ class CorpusFile:
     @property
     def blobs(self) -> list[Blob]:
         return [blob for blob in (self.blob, self.mask, self.index) if blob]
+
+    def with_blobs(self, change: Callable[[Blob], Blob]) -> "CorpusFile":
+        mask, index = self.mask and change(self.mask), self.index and change(self.index)
+        return replace(self, blob=change(self.blob), mask=mask, index=index)
 
     @property
     def tokens_key(self) -> str:
@@ -64,31 +77,9 @@ class CorpusFile:
         return self.reading.format in TOKEN_FORMATS
 
 
-Files = tuple[CorpusFile, ...]
-
-
 @lru_cache
 def _reading_key(reading: Reading) -> str:
     return digest_of(reading.model_dump(exclude_defaults=True, exclude={"bad_records"}))
-
-
-def in_packing_order(files: Files) -> list[CorpusFile]:
-    """By content within each lot, so that names make no difference."""
-    return sorted(files, key=lambda file: (file.lot, file.key))
-
-
-def keys_of(files: Files) -> Counter[str]:
-    return Counter(file.key for file in files)
-
-
-def without(files: Files, others: Files) -> Files:
-    """Compared by content. Each of `others` takes away one copy."""
-    left, rest = keys_of(others), []
-    for file in files:
-        left[file.key] -= 1
-        if left[file.key] < 0:
-            rest.append(file)
-    return tuple(rest)
 
 
 def some_names(names: list[str], most: int = 5) -> str:

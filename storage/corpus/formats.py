@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Literal
 
 from ...core.config.data import Format
+from .compression import COMPRESSED_SUFFIXES
 from .files import TOKEN_FORMATS
-from .streams import ARCHIVE_SUFFIXES, text_encoding
+from .streams import text_encoding
 from .token_files import LLMC_DTYPES
 
 TEXT_FORMATS = ("text", "json", "jsonl", "csv", "tsv")
@@ -36,6 +37,7 @@ _CODE = re.compile(r"\.(c|cc|cpp|cs|go|h|hs|java|js|kt|lua|php|py|rb|rs|scala|sw
 _MOST_SCRIPTS, _MOST_HELPERS = 10, 2
 _RECORD = re.compile(r'\s*\{.*"(text|messages|conversations|instruction)"\s*:')
 _DATASET_NOTES = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json|state\.json|_success")
+_BOOKKEEPING = re.compile(r".*\.lock|.*\.incomplete_info|croissant\.json|(sha256|md5)sums(\.txt)?|citation\.\w+")
 
 
 def _name(url: str) -> str:
@@ -46,7 +48,7 @@ def _name(url: str) -> str:
 
 def suffix_of(url: str) -> str:
     stem, suffix = posixpath.splitext(_name(url))
-    return posixpath.splitext(stem)[1] if suffix in ARCHIVE_SUFFIXES else suffix
+    return posixpath.splitext(stem)[1] if suffix in COMPRESSED_SUFFIXES else suffix
 
 
 def _is_code(url: str) -> bool:
@@ -69,9 +71,14 @@ def holds_records(url: str) -> bool:
     return suffix_of(url) in _BY_SUFFIX
 
 
-def is_dataset_note(url: str) -> bool:
+def is_named_as_text(url: str) -> bool:
+    return holds_records(url) or _is_code(url) or suffix_of(url) in (".txt", ".md", ".rst", ".html")
+
+
+def is_dataset_note(url: str, *, guarded: bool = True) -> bool:
     """The files that describe or load a downloaded dataset, and are no part of it."""
-    return bool(_DATASET_NOTES.fullmatch(_name(url))) or _is_code(url)
+    name = _name(url)
+    return bool(_DATASET_NOTES.fullmatch(name) or (guarded and _BOOKKEEPING.fullmatch(name))) or _is_code(url)
 
 
 def recognise(url: str, head: bytes, encoding: str | None, *, among_code: bool) -> Format | None:
@@ -85,8 +92,3 @@ def recognise(url: str, head: bytes, encoding: str | None, *, among_code: bool) 
     if named and not among_code:
         return "jsonl" if named == "json" else named  # one reader serves both
     return "jsonl" if _RECORD.match(head.decode(encoding, "ignore")) and not among_code else "text"
-
-
-def is_json_lines_of_text(url: str, head: bytes) -> bool:
-    """Such a file is a data set wherever it lies, unlike a repository's own JSON."""
-    return _BY_SUFFIX.get(suffix_of(url)) == "jsonl" and bool(_RECORD.match(head.decode("utf-8-sig", "ignore")))

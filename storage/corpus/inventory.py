@@ -2,22 +2,24 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...core.config import Data, Reading, Source
+from ...core.config import Data, Source
 from ...core.errors import BadInputError
 from ...core.records import Record
 from ..store import urls
 from ..store.transfers import overlapped
-from .files import Blob, CorpusFile, Files, some_names
+from .file_lists import Files, keys_of
+from .files import Blob, CorpusFile, some_names
 from .listing import Found, find_files
-from .selection import Use, select
+from .selection import Selection, Use, select
 from .streams import open_raw
 
 OnBytes = Callable[[int], None]
 """Told of each amount read. It may raise, to stop the work."""
+OnSelection = Callable[[Selection], None]
 
 _LARGE_FILE_BYTES = 1 << 20
 
@@ -30,6 +32,8 @@ class StandIn(Record):
 
 
 class Corpus(Record):
+    format_version = 2
+
     train: tuple[Files, ...]
     """There is one entry for each part of the mixture."""
     validation: tuple[Files, ...]
@@ -41,8 +45,8 @@ class Corpus(Record):
     """Its files were chosen with regard to splits, placeholders and shapes, as those of format 1 were not."""
 
     @property
-    def files(self) -> list[CorpusFile]:
-        return [file for part in self.train + self.validation for file in part]
+    def files(self) -> Files:
+        return sum(self.train + self.validation, Files())
 
     @property
     def keys(self) -> list[list[list[str]]]:
@@ -67,8 +71,9 @@ class Listing(NamedTuple):
     found: dict[Source, list[Found]]
 
 
-def list_sources(data: Data, outside: tuple[str, ...] = ()) -> Listing:
-    return Listing(data, {source: find_files(source.path, outside) for source in data.train + data.validation_sources})
+def list_sources(data: Data, outside: tuple[str, ...] = (), only: Sequence[Source] | None = None) -> Listing:
+    sources = data.train + data.validation_sources if only is None else only
+    return Listing(data, {source: find_files(source.path, source.storage_options, outside) for source in sources})
 
 
 def not_found(paths: Sequence[str]) -> BadInputError:
@@ -79,7 +84,12 @@ def not_found(paths: Sequence[str]) -> BadInputError:
 
 
 def survey(
-    listing: Listing, known: Corpus | None = None, stored: Mapping[Part, Files] | None = None, *, guarded: bool = True
+    listing: Listing,
+    known: Corpus | None = None,
+    stored: Mapping[Part, Files] | None = None,
+    on_selection: OnSelection = lambda _: None,
+    *,
+    guarded: bool = True,
 ) -> Corpus:
     """Decides how each file is read. Those that `known` has with the same size and stamp keep their hash.
 
@@ -89,24 +99,25 @@ def survey(
     wanted = (source for part in listing.data.all_parts if part not in stored for source in part)
     if absent := [source.path for source in wanted if (source,) not in stored and not listing.found[source]]:
         raise not_found(absent)
-    seen = [*known.files, *(file for stand_in in known.stand_ins for file in stand_in.files)] if known else []
+    seen = sum((stand_in.files for stand_in in known.stand_ins), known.files) if known else Files()
     blobs = (blob for file in seen for blob in file.blobs)
     hashes = {(blob.url, blob.size, blob.stamp): blob.sha256 for blob in blobs if blob.stamp}
     passed_over: Counter[str] = Counter()
 
-    def blob(file: Found) -> Blob:
-        return Blob(url=file.url, size=file.size, stamp=file.stamp, sha256=hashes.get(file[:3], ""))
+    def recalled(blob: Blob) -> Blob:
+        return replace(blob, sha256=sha256) if (sha256 := hashes.get((blob.url, blob.size, blob.stamp))) else blob
+
+    def files_of(source: Source, use: Use) -> Iterable[CorpusFile]:
+        on_selection(selection := select(source, listing.found[source], use))
+        passed_over.update({reason: len(names) for reason, names in selection.passed_over.items()})
+        return (file.with_blobs(recalled) for file in selection.files) if hashes else selection.files
 
     def part(sources: Part, use: Use) -> Files:
         if sources in stored:
             return stored[sources]
-        once: dict[tuple[str, Reading], CorpusFile] = {}  # a file that two sources of one part name is read once
-        for source in sources:
-            kept = stored.get((source,))
-            files, strays = (list(kept), Counter()) if kept else select(source, listing.found[source], blob, use)
-            once |= {(file.blob.url, file.reading): file for file in files}
-            passed_over.update(strays)
-        return tuple(once.values())
+        files = (file for source in sources for file in stored.get((source,)) or files_of(source, use))
+        # A file that two sources of one part name is read once.
+        return Files({(file.blob.url, file.reading): file for file in files}.values())
 
     validation = tuple(part((source,), Use(guarded, validates=True)) for source in listing.data.validation_sources)
     use = Use(guarded, held_out=frozenset(file.blob.url for files in validation for file in files))
@@ -121,7 +132,7 @@ def files_to_score(listing: Listing) -> Iterator[CorpusFile]:
     if absent := [source.path for source, found in listing.found.items() if not found]:
         raise not_found(absent)
     for source, found in listing.found.items():
-        yield from select(source, found, lambda file: Blob(*file[:3]), Use(guarded=True, validates=True))[0]
+        yield from select(source, found, Use(guarded=True, validates=True)).files
 
 
 def unhashed_bytes(corpus: Corpus) -> int:
@@ -133,20 +144,19 @@ def with_hashes(corpus: Corpus, on_bytes: OnBytes) -> Corpus:
         if blob.sha256:
             return blob
         digest = hashlib.sha256()
-        with open_raw(blob.url) as file:
+        with open_raw(blob) as file:
             while block := file.read(1 << 20):
                 digest.update(block)
                 on_bytes(len(block))
-        return Blob(blob.url, blob.size, blob.stamp, digest.hexdigest())
+        return replace(blob, sha256=digest.hexdigest())
 
     def hashed_file(file: CorpusFile) -> CorpusFile:
-        mask, index = file.mask and hashed(file.mask), file.index and hashed(file.index)
-        return replace(file, blob=hashed(file.blob), mask=mask, index=index)
+        return file.with_blobs(hashed)
 
     def hashed_part(part: Files) -> Files:
         # On small local files, threads cost more than they save.
         waits = any(file.blob.size > _LARGE_FILE_BYTES or not urls.is_local(file.blob.url) for file in part)
-        return tuple(overlapped(hashed_file, part, at_once=8) if waits else map(hashed_file, part))
+        return Files(overlapped(hashed_file, part, at_once=8) if waits else map(hashed_file, part))
 
     train, validation = (tuple(map(hashed_part, side)) for side in (corpus.train, corpus.validation))
     return corpus.replace(train=train, validation=validation)
@@ -163,7 +173,7 @@ def describe_change(stored: Corpus, wanted: Corpus) -> str | None:
 
 def _changes(stored: Corpus, wanted: Corpus) -> Iterator[str]:
     def only_in(corpus: Corpus, other: Corpus) -> dict[str, str]:
-        extra = Counter(file.key for file in corpus.files) - Counter(file.key for file in other.files)
+        extra = keys_of(corpus.files) - keys_of(other.files)
         return {urls.basename(file.blob.url): file.blob.sha256 for file in corpus.files if file.key in extra}
 
     old, new = only_in(stored, wanted), only_in(wanted, stored)

@@ -21,6 +21,11 @@ def is_json_lines(head: str) -> bool:
     return not is_array and not re.match(r"\s*\{\s*\n", head)
 
 
+def holds_many_records(head: bytes) -> bool:
+    """Tells an array of objects, or a line for each, from the single object of a settings file."""
+    return bool(re.match(r"\s*(\[\s*\{|\{.*\}\s*\n\s*\{|\{.{1000})", head.decode("utf-8-sig", "ignore")))
+
+
 def read_json(stream: TextStream, counter: SkipCounter) -> Iterator[tuple[int, Any]]:
     """Yields each record with the number of its line."""
     return _read_lines(stream, counter) if is_json_lines(stream.head) else _read_values(stream, counter)

@@ -1,44 +1,63 @@
 """Expands a source into the files it names."""
 
 import glob
+import json
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
+
+import fsspec
 
 from ...core.errors import BadInputError
 from ..store import urls
-from .streams import filesystem, source_errors
+from .access import filesystem, source_errors
+from .files import Blob
 
 
 class Found(NamedTuple):
-    url: str
-    size: int
-    stamp: str
-    """The modification time or ETag. Empty where there is none, so that the file is always hashed."""
+    blob: Blob
     named: bool
     """Given by its own name, rather than found in a folder or by a glob."""
     hidden: bool = False
 
+    @property
+    def url(self) -> str:
+        return self.blob.url
 
-def find_files(path: str, outside: tuple[str, ...] = ()) -> list[Found]:
+
+def find_files(
+    path: str, storage_options: Mapping[str, Any] | None = None, outside: tuple[str, ...] = ()
+) -> list[Found]:
     """The files at `path`, sorted, leaving out whatever is in the folders `outside`."""
     folders = tuple(f"{url}/" for url in outside)
-    with source_errors(path):
-        found = _find_local(path, outside) if urls.is_local(path) else _find_remote(path)
-        return sorted(file for file in found if not file.url.startswith(folders))
+    options = json.dumps(storage_options, sort_keys=True) if storage_options and not urls.is_local(path) else ""
+    with source_errors(path, options):
+        found = _find_local(path, outside) if urls.is_local(path) else _find_remote(path, options)
+        return sorted((file for file in found if not file.url.startswith(folders)), key=lambda file: file.url)
+
+
+def is_unchanged(blob: Blob) -> bool:
+    blob = blob.outermost
+    with source_errors(blob.url, blob.options):
+        if urls.is_local(blob.url):
+            now = _local_file(blob.url, named=True).blob
+        else:
+            remote, path = filesystem(blob.url, blob.options)
+            now = _remote_blob(blob.url, remote.info(path), blob.options)
+    return (now.size, now.stamp) == (blob.size, blob.stamp)
 
 
 def _find_local(path: str, outside: tuple[str, ...]) -> Iterator[Found]:
     if os.path.exists(path) and not os.path.isdir(path):
         if not os.path.isfile(path):
             raise BadInputError(f"{path} is a pipe or device, which cannot be read twice.", "Save it to a file.")
-        yield from _local_file(path, named=True)
+        yield _local_file(path, named=True)
         return
     seen: set[str] = set(map(os.path.realpath, outside))
     for match in [path] if os.path.isdir(path) else sorted(_glob(path)):
-        yield from _walk(match, seen) if os.path.isdir(match) else _local_file(match, named=False)
+        yield from _walk(match, seen) if os.path.isdir(match) else [_local_file(match, named=False)]
 
 
 def _glob(pattern: str) -> list[str]:
@@ -55,23 +74,26 @@ def _walk(folder: str, seen: set[str]) -> Iterator[Found]:
     seen.add(real)
     for name in sorted(os.listdir(folder)):
         path = os.path.join(folder, name)
-        if _is_hidden(name):
-            yield Found(path, 0, "", named=False, hidden=True)
+        if is_hidden(name):
+            yield Found(Blob(path, 0, ""), named=False, hidden=True)
         else:
-            yield from _walk(path, seen) if os.path.isdir(path) else _local_file(path, named=False)
+            yield from _walk(path, seen) if os.path.isdir(path) else [_local_file(path, named=False)]
 
 
-def _local_file(path: str, *, named: bool) -> Iterator[Found]:
+def _local_file(path: str, *, named: bool) -> Found:
     if os.path.exists(path) and stat.S_ISREG((status := os.stat(path)).st_mode):
-        yield Found(path, status.st_size, str(status.st_mtime_ns), named)
-    else:  # a broken link or a socket
-        yield Found(path, 0, "", named, hidden=True)
+        return Found(Blob(path, status.st_size, str(status.st_mtime_ns)), named)
+    return Found(Blob(path, 0, ""), named, hidden=True)  # a broken link or a socket
 
 
-def _find_remote(url: str) -> Iterator[Found]:
+def _find_remote(url: str, options: str) -> Iterator[Found]:
     try:
-        remote, path = filesystem(url)
+        if url.startswith("hf://"):  # The Hub's clients, one for each thread, remember what they have listed.
+            fsspec.get_filesystem_class("hf").clear_instance_cache()
+        remote, path = filesystem(url, options)
     except ValueError as error:
+        if options:
+            raise
         raise BadInputError(f"Cannot read {url}: {error}", "Use a path, or a URL that fsspec knows.") from None
     try:
         info = remote.info(path)
@@ -81,7 +103,7 @@ def _find_remote(url: str) -> Iterator[Found]:
             raise cause from None
         info = None
     if info and info["type"] == "file":
-        yield Found(url, info["size"] or 0, _stamp(info), named=True)
+        yield Found(_remote_blob(url, info, options), named=True)
         return
     try:
         listed = remote.find(path, detail=True) if info else remote.glob(path, detail=True)
@@ -91,17 +113,18 @@ def _find_remote(url: str) -> Iterator[Found]:
     folder = path if info else folder_above_glob(path)
     for name, info in listed.items():
         if info["type"] == "file" and not name.endswith("/"):
-            hidden = any(map(_is_hidden, name.removeprefix(folder).split("/")))
-            yield Found(remote.unstrip_protocol(name) + chain, info["size"] or 0, _stamp(info), False, hidden)
+            hidden = any(map(is_hidden, name.removeprefix(folder).split("/")))
+            yield Found(_remote_blob(remote.unstrip_protocol(name) + chain, info, options), False, hidden)
 
 
 def folder_above_glob(pattern: str) -> str:
     return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
 
 
-def _stamp(info: dict[str, Any]) -> str:
-    return next((str(info[key]) for key in ("ETag", "etag", "blob_id", "mtime") if info.get(key)), "")
+def _remote_blob(url: str, info: dict[str, Any], options: str) -> Blob:
+    stamp = next((str(info[key]) for key in ("ETag", "etag", "blob_id", "mtime") if info.get(key)), "")
+    return Blob(url, info["size"] or 0, stamp, options=options)
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini")

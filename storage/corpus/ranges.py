@@ -4,9 +4,10 @@ import itertools
 import re
 from typing import NamedTuple
 
+from .compression import is_compressed
 from .files import CorpusFile
 from .json_records import is_json_lines
-from .streams import HEAD_BYTES, is_archive, is_utf8, open_raw, text_encoding
+from .streams import HEAD_BYTES, is_utf8, open_raw, text_encoding
 from .tables import parquet_group_sizes
 from .token_files import token_layout
 
@@ -28,21 +29,21 @@ WHOLE = FileRange()
 
 
 def ranges_of(file: CorpusFile) -> list[FileRange]:
-    """They depend on the file's content alone. An archive, a table of text or a JSON array is read in one go."""
+    """They depend on the file's content alone. A compressed file, a table of text or a JSON array is read in one go."""
     cuts = _cuts(file) if file.blob.size > RANGE_BYTES else []
     return [FileRange(start, stop) for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
 
 
 def _cuts(file: CorpusFile) -> list[int]:
-    url, reading = file.blob.url, file.reading
+    blob, reading = file.blob, file.reading
     if file.holds_tokens:
         layout = token_layout(file)
         return list(range(0, layout.count, RANGE_BYTES // layout.dtype.itemsize))[1:]
-    with open_raw(url, _SEARCH_BYTES) as raw:
-        if is_archive(head := raw.read(HEAD_BYTES)):
+    with open_raw(blob, _SEARCH_BYTES) as raw:
+        if is_compressed(head := raw.read(HEAD_BYTES)):
             return []
         if reading.format == "parquet":
-            marks = [before // RANGE_BYTES for before in itertools.accumulate([0, *parquet_group_sizes(url)[:-1]])]
+            marks = [before // RANGE_BYTES for before in itertools.accumulate([0, *parquet_group_sizes(blob)[:-1]])]
             return [group for group in range(1, len(marks)) if marks[group] > marks[group - 1]]
         is_lines = reading.format in ("json", "jsonl") and is_json_lines(head.decode("utf-8-sig", "ignore"))
         if text_encoding(head, reading.encoding) not in ("utf-8", "utf-8-sig"):

@@ -1,8 +1,8 @@
 """Reads the documents of a file, whatever its format."""
 
 import re
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
 from typing import Any
 
 from ...core.config import Reading
@@ -10,7 +10,8 @@ from ...core.errors import BadInputError
 from .delimited import read_csv
 from .documents import Conversation, Passage, SkipCounter
 from .fields import Layout, documents_in, find_layout, no_text_field
-from .files import CorpusFile, Files
+from .file_lists import Files
+from .files import Blob, CorpusFile
 from .json_records import read_json
 from .plain import read_text, with_open_ends
 from .ranges import WHOLE, FileRange
@@ -28,56 +29,69 @@ def skip_counter_for(file: CorpusFile, file_range: FileRange = WHOLE) -> SkipCou
     if file.reading.format in ("parquet", "arrow"):
         return SkipCounter(url, file.skips_bad_records, "row")
     return SkipCounter(
-        url, file.skips_bad_records, "line", lambda: lines_before(url, file_range.start) if file_range.start else 0
+        url,
+        file.skips_bad_records,
+        "line",
+        lambda: lines_before(file.blob, file_range.start) if file_range.start else 0,
     )
 
 
 def read_file(file: CorpusFile, counter: SkipCounter, file_range: FileRange = WHOLE) -> Iterator[Item]:
-    url, reading = file.blob.url, file.reading
     if file.holds_tokens:
         yield from read_token_file(file, *file_range)
-    elif reading.format == "parquet":
-        yield from _documents(read_parquet(url, reading.text_field, *file_range), counter)
-    elif reading.format == "arrow":
-        yield from _documents(read_arrow(url, reading.text_field), counter)
+    elif file.reading.format == "text":
+        with open_text(file.blob, file.reading.encoding, *file_range) as stream:
+            text = read_text(stream, file.reading.separator, counter)
+            yield from with_open_ends(text, at_start=file_range.start > 0, at_end=file_range.stop is not None)
     else:
-        with open_text(url, reading.encoding, *file_range) as stream:
-            if reading.format == "text" or not stream.head:
-                text = read_text(stream, reading.separator, counter)
-                yield from with_open_ends(text, at_start=file_range.start > 0, at_end=file_range.stop is not None)
+        for layout, number, record in _rows(file, counter, file_range):
+            yield from documents_in(record, layout, number, counter)
+
+
+def _rows(file: CorpusFile, counter: SkipCounter, file_range: FileRange) -> Generator[Row]:
+    blob, reading = file.blob, file.reading
+    if reading.format == "parquet":
+        yield from read_parquet(blob, reading.text_field, *file_range)
+    elif reading.format == "arrow":
+        yield from read_arrow(blob, reading.text_field)
+    else:
+        with open_text(blob, reading.encoding, *file_range) as stream:
+            if not stream.head:
+                counter.skipped["empty texts"] += 1
             elif reading.format in ("csv", "tsv"):
-                yield from _documents(read_csv(stream, reading, counter), counter)
+                yield from read_csv(stream, reading, counter)
             else:
                 layout = _opening_layout(file) if file_range.start else None
-                yield from _documents(_json_rows(stream, layout, reading.text_field, counter), counter)
+                yield from _json_rows(stream, layout, reading.text_field, counter)
 
 
-def field_names(url: str, reading: Reading) -> list[str]:
+def field_names(blob: Blob, reading: Reading) -> list[str]:
     """Returns the fields of the first record. For CSV, where titles may come first, it is every cell near the top.
 
     What cannot be read is left for the reader to report.
     """
     with suppress(BadInputError):
         if reading.format in ("parquet", "arrow"):
-            return column_names(url, reading.format)
+            return column_names(blob, reading.format)
         if reading.format in ("json", "jsonl", "csv", "tsv"):
-            with open_text(url, reading.encoding) as stream:
+            with open_text(blob, reading.encoding) as stream:
                 if reading.format in ("csv", "tsv"):
                     lines = stream.head.splitlines()[:_MOST_TITLE_LINES]
                     return [cell.strip('" ') for line in lines for cell in re.split("[,;|\t]", line)]
-                first = next(read_json(stream, SkipCounter(url, skip_bad_records=True)), (0, None))[1]
+                first = next(read_json(stream, SkipCounter(blob.url, skip_bad_records=True)), (0, None))[1]
                 return list(first) if isinstance(first, dict) else []
     return []
 
 
-def _documents(rows: Iterator[Row], counter: SkipCounter) -> Iterator[Item]:
-    for layout, number, record in rows:
-        yield from documents_in(record, layout, number, counter)
+def layout_of(file: CorpusFile) -> Layout | None:
+    """Gives the layout of the file's first record. Plain text and tokens have none."""
+    with closing(_rows(file, skip_counter_for(file), WHOLE)) as rows:
+        return next(rows, (None,))[0] if file.reading.format != "text" and not file.holds_tokens else None
 
 
 def _opening_layout(file: CorpusFile) -> Layout | None:
     """Finds the layout of the file's first records, so that a later range is read as it would be in one go."""
-    with open_text(file.blob.url, file.reading.encoding) as stream:
+    with open_text(file.blob, file.reading.encoding) as stream:
         for _, record in read_json(stream, skip_counter_for(file)):
             if not isinstance(record, dict) or (layout := _layout_of(record, file.reading.text_field)):
                 return layout if isinstance(record, dict) else None

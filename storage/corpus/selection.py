@@ -1,10 +1,8 @@
 """Decides which of a source's files are data, and how each is read."""
 
 import logging
-from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from ...core.config import Reading, Source
@@ -13,8 +11,10 @@ from ...core.errors import BadInputError
 from ..store import urls
 from ..store.transfers import overlapped
 from . import formats
-from .fields import field_by_shape
+from .containers import passed_over_as_container, with_archives_opened
+from .fields import field_by_shape, find_layout
 from .files import Blob, CorpusFile, some_names
+from .json_records import holds_many_records
 from .listing import Found, find_files
 from .placeholders import not_fetched, remedy_by_content, remedy_by_name
 from .reading import field_names
@@ -31,88 +31,163 @@ class Use(NamedTuple):
     """What a source is read for."""
 
     guarded: bool
-    """A run of format 1 was made without regard to splits, placeholders or a record's shape, and goes on so."""
+    """A run of format 1 was made without regard to splits, containers or a record's shape, and goes on so."""
     validates: bool = False
     held_out: frozenset[str] = frozenset()
     """These files are validation text."""
 
 
-def select(
-    source: Source, found: list[Found], blob: Callable[[Found], Blob], use: Use
-) -> tuple[list[CorpusFile], Counter[str]]:
-    """The files to read, and how many were passed over for each reason."""
-    by_url = {file.url: file for file in found}
-    companions = {source.mask} | {_index_url(url) for url in by_url if formats.suffix_of(url) == ".bin"}
-    wanted = [file for file in found if file.url not in companions or file.named]
-    sizes = [(file.url, file.size) for file in wanted if not file.hidden]
-    kind = formats.folder_kind(sizes, source.format, guarded=use.guarded)
-    left_out = _left_out(source, wanted, kind, use)
-    refuses_placeholders = use.guarded and kind != "code"
+class Selection(NamedTuple):
+    source: Source
+    validates: bool
+    files: list[CorpusFile]
+    passed_over: dict[str, list[str]]
+    """Each reason has the URLs that it applies to."""
 
-    def beside(url: str) -> Blob | None:
-        return next((blob(file) for file in find_files(url) if file.named), None)
 
-    @cache
-    def reading(format: Format, text_field: str | None = source.text_field) -> Reading:
-        given = source.model_dump(include=set(Reading.model_fields))
-        return Reading(**given | {"format": format, "text_field": text_field})
+def select(source: Source, found: list[Found], use: Use) -> Selection:
+    if use.guarded:
+        found = with_archives_opened(found, among_code=_kind_of(source, found, use) == "code")
+    classifier = _Classifier(source, found, use)
+    wanted, is_local = classifier.wanted, urls.is_local(source.path)
+    results = map(classifier.classify, wanted) if is_local else overlapped(classifier.classify, wanted, _REMOTE_AT_ONCE)
+    selection = Selection(source, use.validates, [], {})
+    for file, result in zip(wanted, results, strict=True):
+        if isinstance(result, str):
+            selection.passed_over.setdefault(result, []).append(file.url)
+        else:
+            selection.files.append(result)
+    if classifier.unsplit:
+        log.warning(
+            "%s will be read as one document. To split it, set `separator: <|endoftext|>`.",
+            some_names(classifier.unsplit),
+        )
+    if not selection.files:
+        others = "".join(f" It has {len(names):,} {reason}." for reason, names in selection.passed_over.items())
+        raise BadInputError(
+            f"{source.path} holds no file that Milepost reads.{others}", "docs/data.md lists the formats."
+        )
+    return selection._replace(files=[_with_mask(source, selection.files)]) if source.mask else selection
 
-    def classify(file: Found) -> CorpusFile | str:
-        if refuses_placeholders and file.url not in left_out and (remedy := remedy_by_name(file, by_url)):
+
+def _kind_of(source: Source, files: list[Found], use: Use) -> formats.FolderKind:
+    sizes = [(file.url, file.blob.size) for file in files if not file.hidden]
+    return formats.folder_kind(sizes, source.format, guarded=use.guarded)
+
+
+class _Classifier:
+    """Looks at each file of one source, in the light of what lies beside it."""
+
+    def __init__(self, source: Source, found: list[Found], use: Use) -> None:
+        self._source, self._guarded = source, use.guarded
+        self._found = {file.url: file for file in found}
+        companions = {source.mask} | {_index_url(url) for url in self._found if formats.suffix_of(url) == ".bin"}
+        self.wanted = [file for file in found if file.url not in companions or file.named]
+        self._kind = _kind_of(source, self.wanted, use)
+        self._left_out = _left_out(source, self.wanted, self._kind, use)
+        self.unsplit: list[str] = []
+        """These files seem to hold many documents, and the source has no separator."""
+
+    def classify(self, file: Found) -> CorpusFile | str:
+        """Returns the file with its way of reading, or the reason to pass over it."""
+        source, among_code = self._source, self._kind == "code"
+        if reason := self._reason_by_name(file):
+            return reason
+        # Code is checked further than its head: an old repository often has one accent in Latin-1, far down.
+        checks_utf8 = among_code and not (file.named or source.encoding or source.bad_records == "skip")
+        start = read_head(file.blob, _CODE_CHECK_BYTES if checks_utf8 else HEAD_BYTES)
+        head = start[:HEAD_BYTES]
+        if self._guarded and (reason := self._reason_by_content(file, head)):
+            return reason
+        format = self._format(file, head, among_code=among_code)
+        if self._guarded and among_code and not source.format and formats.holds_records(file.url):
+            if self._is_data_set(file, head):
+                format = self._format(file, head, among_code=False)
+            elif formats.suffix_of(file.url) in (".jsonl", ".ndjson"):
+                return "files of records without a text field"
+        if not format:
+            return "binary files"
+        if checks_utf8 and format == "text" and text_encoding(start, None) == "utf-8-sig" and not is_utf8(start):
+            return "files that are not UTF-8"
+        index = self._index_of(file) if format in ("bin", "megatron") else None
+        if format == "bin" and self._kind == "texts" and not (file.named or index or source.dtype or source.format):
+            return "binary files"
+        if format == "text" and not source.separator and b"\n<|endoftext|>" in head and not among_code:
+            self.unsplit.append(urls.basename(file.url))
+        reading = _reading(source, format, source.text_field)
+        if self._guarded and not (source.text_field or source.text_column):
+            reading = _reading(source, format, field_by_shape(file.url, field_names(file.blob, reading)))
+        return CorpusFile(blob=file.blob, reading=reading, index=index)
+
+    def _reason_by_name(self, file: Found) -> str | None:
+        is_needed = self._guarded and self._kind != "code" and file.url not in self._left_out
+        if is_needed and (remedy := remedy_by_name(file, self._found)):
             raise not_fetched(file.url, remedy)
         if file.hidden:
             return "hidden files"
-        if kind == "dataset" and not file.named and formats.is_dataset_note(file.url):
+        if self._kind == "dataset" and not file.named and formats.is_dataset_note(file.url, guarded=self._guarded):
             return "notes on a dataset"
-        if file.url in left_out:
-            return left_out[file.url]
-        # Code is checked further than its head: an old repository often has one accent in Latin-1, far down.
-        checks_utf8 = kind == "code" and not (file.named or source.encoding or source.bad_records == "skip")
-        head = read_head(file.url, _CODE_CHECK_BYTES if checks_utf8 else HEAD_BYTES)
-        if use.guarded and (remedy := remedy_by_content(head)):
-            if refuses_placeholders or file.named:
+        return self._left_out.get(file.url)
+
+    def _reason_by_content(self, file: Found, head: bytes) -> str | None:
+        if remedy := remedy_by_content(head):
+            if self._kind != "code" or file.named:
                 raise not_fetched(file.url, remedy)
             return "files that were not fetched"
-        is_data = use.guarded and kind == "code" and formats.is_json_lines_of_text(file.url, head[:HEAD_BYTES])
-        if not (format := _format(source, file, head[:HEAD_BYTES], "texts" if is_data else kind)):
-            return "binary files"
-        if checks_utf8 and format == "text" and text_encoding(head, None) == "utf-8-sig" and not is_utf8(head):
-            return "files that are not UTF-8"
-        index = beside(_index_url(file.url)) if format in ("bin", "megatron") else None
-        if format == "bin" and kind == "texts" and not (file.named or index or source.dtype or source.format):
-            return "binary files"
-        if format == "text" and not source.separator and b"\n<|endoftext|>" in head[:HEAD_BYTES] and kind != "code":
-            unsplit.append(urls.basename(file.url))
-        text_field = source.text_field
-        if use.guarded and not (text_field or source.text_column):
-            text_field = field_by_shape(file.url, field_names(file.url, reading(format)))
-        return CorpusFile(blob=blob(file), reading=reading(format, text_field), index=index)
+        if self._source.format or self._source.dtype:
+            return None
+        return passed_over_as_container(file, head, among_code=self._kind == "code")
 
-    unsplit: list[str] = []
-    results = list(
-        map(classify, wanted) if urls.is_local(source.path) else overlapped(classify, wanted, _REMOTE_AT_ONCE)
-    )
-    files = [result for result in results if isinstance(result, CorpusFile)]
-    passed_over = Counter(result for result in results if isinstance(result, str))
-    for reason in passed_over:
-        names = [urls.basename(file.url) for file, result in zip(wanted, results, strict=True) if result == reason]
-        log.info("Passing over %s in %s: %s.", reason, source.path, some_names(names))
-    if unsplit:
-        log.warning(
-            "%s will be read as one document. To split it, set `separator: <|endoftext|>`.", some_names(unsplit)
-        )
-    if not files:
-        raise BadInputError(f"{source.path} holds no file that Milepost reads.", "docs/data.md lists the formats.")
-    if source.mask:
-        if len(files) > 1 or not files[0].holds_tokens:
+    def _is_data_set(self, file: Found, head: bytes) -> bool:
+        """Records with a text are data wherever they lie. A repository's own JSON and CSV are more of its text."""
+        source, format = self._source, self._format(file, head, among_code=False)
+        if format == "jsonl" and formats.suffix_of(file.url) == ".json" and not holds_many_records(head):
+            return False
+        names = field_names(file.blob, _reading(source, format, None)) if format else []
+        if formats.suffix_of(file.url) in (".json", ".csv", ".tsv") and not source.text_field:
+            names = [name for name in names if name.strip().lower() not in ("code", "body", "content", "document")]
+        return bool(find_layout(names, source.text_field) or find_layout(names, "prompt+completion"))
+
+    def _format(self, file: Found, head: bytes, *, among_code: bool) -> Format | None:
+        """Returns None for a stray binary file."""
+        source = self._source
+        format = source.format or formats.recognise(file.url, head, source.encoding, among_code=among_code)
+        if source.dtype and file.named and format in (None, "text"):
+            return "bin"
+        if format and (format not in formats.TEXT_FORMATS or text_encoding(head, source.encoding)):
+            return format
+        # A shard full of zeros is a failed download, and no stray.
+        if file.named or (self._kind == "dataset" and formats.holds_records(file.url)):
             raise BadInputError(
-                f"The mask {source.mask} needs a source that is one file of tokens.",
-                "Give each such file a source of its own.",
+                f"{file.url} is a binary file in no format that Milepost reads.",
+                "Unpack it or convert it to text; docs/data.md lists the formats. For raw tokens, set `dtype`.",
             )
-        if not (mask := beside(source.mask)):
-            raise BadInputError(f"No mask is at {source.mask}.", "Correct the path.")
-        files = [replace(files[0], mask=mask)]
-    return files, passed_over
+        return None
+
+    def _index_of(self, file: Found) -> Blob | None:
+        url = _index_url(file.url)
+        return self._found[url].blob if url in self._found else _named(url, self._source)
+
+
+@lru_cache
+def _reading(source: Source, format: Format, text_field: str | None) -> Reading:
+    given = source.model_dump(include=set(Reading.model_fields))
+    return Reading(**given | {"format": format, "text_field": text_field})
+
+
+def _named(url: str, source: Source) -> Blob | None:
+    return next((file.blob for file in find_files(url, source.storage_options) if file.named), None)
+
+
+def _with_mask(source: Source, files: list[CorpusFile]) -> CorpusFile:
+    if len(files) > 1 or not files[0].holds_tokens:
+        raise BadInputError(
+            f"The mask {source.mask} needs a source that is one file of tokens.",
+            "Give each such file a source of its own.",
+        )
+    if not (mask := _named(str(source.mask), source)):
+        raise BadInputError(f"No mask is at {source.mask}.", "Correct the path.")
+    return replace(files[0], mask=mask)
 
 
 def _left_out(source: Source, files: list[Found], kind: formats.FolderKind, use: Use) -> dict[str, str]:
@@ -120,7 +195,7 @@ def _left_out(source: Source, files: list[Found], kind: formats.FolderKind, use:
     left_out = {}
     if source.split or (use.guarded and kind != "code"):
         left_out = outside_the_split(source, files, validates=use.validates, of_records=kind == "dataset")
-    rest = [file for file in files if not (file.hidden or file.url in left_out or formats.is_dataset_note(file.url))]
+    rest = (file for file in files if not (file.hidden or file.url in left_out or formats.is_dataset_note(file.url)))
     # Where both name the same files, that was asked for.
     if use.guarded and any(file.url not in use.held_out for file in rest):
         held_out = (file.url for file in files if file.url in use.held_out and not file.named)
@@ -130,19 +205,3 @@ def _left_out(source: Source, files: list[Found], kind: formats.FolderKind, use:
 
 def _index_url(url: str) -> str:
     return url[:-4] + (".IDX" if url.endswith(".BIN") else ".idx")
-
-
-def _format(source: Source, file: Found, head: bytes, kind: formats.FolderKind) -> Format | None:
-    """Returns None for a stray binary file."""
-    format = source.format or formats.recognise(file.url, head, source.encoding, among_code=kind == "code")
-    if source.dtype and file.named and format in (None, "text"):
-        return "bin"
-    if format and (format not in formats.TEXT_FORMATS or text_encoding(head, source.encoding)):
-        return format
-    # A shard full of zeros is a failed download, and no stray.
-    if file.named or (kind == "dataset" and formats.holds_records(file.url)):
-        raise BadInputError(
-            f"{file.url} is a binary file in no format that Milepost reads.",
-            "Unpack it or convert it to text; docs/data.md lists the formats. For raw tokens, set `dtype`.",
-        )
-    return None

@@ -12,6 +12,7 @@ from ruamel.yaml.error import YAMLError
 
 from ...core.config import Source
 from ...core.errors import BadInputError
+from .files import Blob
 from .formats import is_dataset_note
 from .listing import Found, folder_above_glob
 from .streams import read_head
@@ -28,15 +29,16 @@ _UNDECLARED = "files that the data set does not list"
 
 def outside_the_split(source: Source, files: Sequence[Found], *, validates: bool, of_records: bool) -> dict[str, str]:
     """Gives the reason for each file that is left out. Plain texts have splits only if each one's name says so."""
-    is_folder = any(file.url.startswith(f"{source.path}/") for file in files)
-    root = source.path if is_folder else folder_above_glob(source.path)
-    paths = {file.url: file.url.removeprefix(f"{root}/") for file in files if not (file.named or file.hidden)}
-    left_out = dict.fromkeys(_unlisted_arrow_files(paths), _UNDECLARED)
+    blobs = {file.url: file.blob for file in files if not (file.named or file.hidden)}
+    left_out = dict.fromkeys(_other_snapshots(blobs), "files of the Hub's cache")
+    root = _root(source.path, [url for url in blobs if url not in left_out])
+    paths = {url: url.removeprefix(f"{root}/") for url in blobs if url not in left_out}
+    left_out |= dict.fromkeys(_unlisted_arrow_files(blobs), _UNDECLARED)
     if source.split == "all" or not paths:
         return left_out
     subset, _, wanted = (source.split or "").rpartition("/")
     data = [url for url in paths if not is_dataset_note(url)]
-    if declared := _declared_splits(root, paths, subset):
+    if declared := _declared_splits(blobs.get(f"{root}/README.md"), paths, subset):
         left_out |= {url: _UNDECLARED for url in paths if url not in declared}
         splits = declared
     else:
@@ -59,6 +61,22 @@ def outside_the_split(source: Source, files: Sequence[Found], *, validates: bool
     if len(present) > 1 and not has_others:
         raise _no_split(source.path, "has no split for training", present)
     return left_out | {url: _reason(split) for url, split in splits.items() if has_others}
+
+
+def _root(path: str, urls: Sequence[str]) -> str:
+    """An archive or the Hub's cache holds the data set in a folder further down, and its README is there."""
+    shared = posixpath.commonprefix(list(urls)).rpartition("/")[0]
+    is_folder = any(url.startswith(f"{path}/") for url in urls)
+    return shared if f"{shared}/README.md" in urls else path if is_folder else folder_above_glob(path)
+
+
+def _other_snapshots(blobs: Mapping[str, Blob]) -> Iterator[str]:
+    """The Hub's cache holds each file as a blob, and again in every revision that has it. `refs/main` names one."""
+    for ref in (url for url in blobs if url.endswith("/refs/main") and blobs[url].size < 99):
+        cache = ref.removesuffix("refs/main")
+        snapshot = f"{cache}snapshots/{read_head(blobs[ref]).decode('ascii', 'replace').strip()}/"
+        if any(url.startswith(snapshot) for url in blobs):
+            yield from (url for url in blobs if url.startswith(cache) and not url.startswith(snapshot))
 
 
 def _reason(split: str | None) -> str:
@@ -91,21 +109,25 @@ def _split_named_in(path: str, wanted: str) -> str | None:
     return None
 
 
-def _unlisted_arrow_files(paths: Mapping[str, str]) -> Iterator[str]:
-    """`save_to_disk` lists its files in state.json. Others beside them are caches of the same rows."""
-    for state in (url for url in paths if url.endswith("/state.json")):
-        try:
-            listed = {file["filename"] for file in json.loads(read_head(state, _CARD_BYTES))["_data_files"]}
-        except (ValueError, KeyError, TypeError):
-            continue
-        beside = (url for url in paths if posixpath.dirname(url) == posixpath.dirname(state) and url.endswith(".arrow"))
-        yield from (url for url in beside if posixpath.basename(url) not in listed)
+def _unlisted_arrow_files(blobs: Mapping[str, Blob]) -> Iterator[str]:
+    """`save_to_disk` lists its files in state.json, and `map` leaves caches of the same rows beside a data set."""
+    for url in blobs:
+        folder, name = posixpath.split(url)
+        if re.fullmatch(r"cache-.*\.arrow", name) and f"{folder}/dataset_info.json" in blobs:
+            yield url
+        elif name == "state.json":
+            try:
+                listed = {file["filename"] for file in json.loads(read_head(blobs[url], _CARD_BYTES))["_data_files"]}
+            except (ValueError, KeyError, TypeError):
+                continue
+            beside = (other for other in blobs if posixpath.dirname(other) == folder and other.endswith(".arrow"))
+            yield from (other for other in beside if posixpath.basename(other) not in listed)
 
 
-def _declared_splits(root: str, paths: Mapping[str, str], subset: str) -> dict[str, str]:
+def _declared_splits(card: Blob | None, paths: Mapping[str, str], subset: str) -> dict[str, str]:
     """Reads `configs` at the top of the Hub's README.md. A copy may hold only some of the files that it lists."""
-    card = f"{root}/README.md"
-    header = _FRONT_MATTER.match(read_head(card, _CARD_BYTES).decode("utf-8-sig", "replace")) if card in paths else None
+    header = card and _FRONT_MATTER.match(read_head(card, _CARD_BYTES).decode("utf-8-sig", "replace"))
+    place = card.url if card else "The source"
     try:
         about = YAML(typ="safe").load(header[1]) if header else None
         configs = (about.get("configs") or ()) if isinstance(about, dict) else ()
@@ -113,7 +135,7 @@ def _declared_splits(root: str, paths: Mapping[str, str], subset: str) -> dict[s
         defaults = [str(config["config_name"]) for config in configs if config.get("default")]
     except (YAMLError, KeyError, TypeError, AttributeError):
         raise BadInputError(
-            f"The list of files at the top of {card} cannot be read.",
+            f"The list of files at the top of {place} cannot be read.",
             "Correct it, name the files with a glob, or take every file with `split: all`.",
         ) from None
     here = {name: files for name, files in found.items() if files}
@@ -121,7 +143,7 @@ def _declared_splits(root: str, paths: Mapping[str, str], subset: str) -> dict[s
     if (name := next((name for name in names if name in here), None)) or not (here or subset):
         return here[name] if name else {}
     raise BadInputError(
-        f"{root} has {f'no subset {subset!r}' if subset else 'several subsets'}. It has: {', '.join(here) or 'none'}.",
+        f"{place} has {f'no subset {subset!r}' if subset else 'several subsets'}. It has: {', '.join(here) or 'none'}.",
         "Choose one on this source, as in `split: SUBSET/train`, or take every file with `split: all`.",
     )
 

@@ -6,6 +6,7 @@ from typing import IO, Any
 
 from ...core.errors import BadInputError, missing_extra
 from .fields import Layout, find_layout, no_text_field
+from .files import Blob
 from .streams import open_bytes
 
 _BATCH_ROWS = 256
@@ -14,51 +15,51 @@ _BATCH_BYTES = 4 << 20
 Row = tuple[Layout, int, Any]
 
 
-def _pyarrow(url: str) -> Any:
+def _pyarrow(blob: Blob) -> Any:
     try:
         import pyarrow
         import pyarrow.ipc
         import pyarrow.parquet
     except ImportError:
-        raise missing_extra("arrow", f"Reading {url}") from None
+        raise missing_extra("arrow", f"Reading {blob.url}") from None
     return pyarrow
 
 
 @contextmanager
-def _opened(url: str) -> Iterator[IO[bytes]]:
-    pyarrow = _pyarrow(url)
-    with open_bytes(url) as file:
+def _opened(blob: Blob) -> Iterator[IO[bytes]]:
+    pyarrow = _pyarrow(blob)
+    with open_bytes(blob) as file:
         try:
             yield file
         except (pyarrow.ArrowException, OSError, UnicodeError) as error:
             if getattr(error, "errno", None):  # the disk or the network, and not the content
                 raise
             raise BadInputError(
-                f"{url} is truncated or damaged{''.join(getattr(error, '__notes__', ()))}: {error}",
+                f"{blob.url} is truncated or damaged{''.join(getattr(error, '__notes__', ()))}: {error}",
                 "Download or copy it again. The files that were already tokenized are kept.",
             ) from None
 
 
-def parquet_group_sizes(url: str) -> list[int]:
+def parquet_group_sizes(blob: Blob) -> list[int]:
     """Returns the bytes of each row group before compression."""
-    with _opened(url) as file:
-        metadata = _pyarrow(url).parquet.read_metadata(file)
+    with _opened(blob) as file:
+        metadata = _pyarrow(blob).parquet.read_metadata(file)
         return [metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups)]
 
 
-def column_names(url: str, format: str) -> list[str]:
-    with _opened(url) as file:
-        schema = _pyarrow(url).parquet.read_schema(file) if format == "parquet" else _arrow(url, file).schema
+def column_names(blob: Blob, format: str) -> list[str]:
+    with _opened(blob) as file:
+        schema = _pyarrow(blob).parquet.read_schema(file) if format == "parquet" else _arrow(blob, file).schema
         return list(schema.names)
 
 
-def read_parquet(url: str, text_field: str | None, start: int, stop: int | None) -> Iterator[Row]:
+def read_parquet(blob: Blob, text_field: str | None, start: int, stop: int | None) -> Iterator[Row]:
     """The row groups from `start` to `stop`."""
-    with _opened(url) as file:
-        table = _pyarrow(url).parquet.ParquetFile(
+    with _opened(blob) as file:
+        table = _pyarrow(blob).parquet.ParquetFile(
             file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
         )
-        layout = _layout(url, table.schema_arrow, text_field)
+        layout = _layout(blob, table.schema_arrow, text_field)
 
         def batches() -> Iterator[Any]:
             for number in range(table.num_row_groups)[start:stop]:
@@ -69,24 +70,24 @@ def read_parquet(url: str, text_field: str | None, start: int, stop: int | None)
         yield from _rows(batches(), layout, sum(table.metadata.row_group(group).num_rows for group in range(start)))
 
 
-def read_arrow(url: str, text_field: str | None) -> Iterator[Row]:
+def read_arrow(blob: Blob, text_field: str | None) -> Iterator[Row]:
     """The file layout, or the stream layout that the `datasets` library saves."""
-    with _opened(url) as file:
-        has_footer = hasattr(table := _arrow(url, file), "get_batch")
+    with _opened(blob) as file:
+        has_footer = hasattr(table := _arrow(blob, file), "get_batch")
         batches = map(table.get_batch, range(table.num_record_batches)) if has_footer else table
-        yield from _rows(batches, _layout(url, table.schema, text_field), 0)
+        yield from _rows(batches, _layout(blob, table.schema, text_field), 0)
 
 
-def _arrow(url: str, file: IO[bytes]) -> Any:
-    ipc, has_footer = _pyarrow(url).ipc, file.read(6) == b"ARROW1"
+def _arrow(blob: Blob, file: IO[bytes]) -> Any:
+    ipc, has_footer = _pyarrow(blob).ipc, file.read(6) == b"ARROW1"
     file.seek(0)
     return ipc.open_file(file) if has_footer else ipc.open_stream(file)
 
 
-def _layout(url: str, schema: Any, text_field: str | None) -> Layout:
+def _layout(blob: Blob, schema: Any, text_field: str | None) -> Layout:
     texts = [field.name for field in schema if "string" in str(field.type).partition("<")[0]]
     if not (layout := find_layout(schema.names, text_field, texts)):
-        raise no_text_field(url, schema.names, text_field)
+        raise no_text_field(blob.url, schema.names, text_field)
     return layout
 
 

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...core.errors import BadInputError
+from .compression import COMPRESSED_SUFFIXES
 from .files import Blob, CorpusFile
-from .streams import ARCHIVE_SUFFIXES, open_raw
+from .streams import open_raw
 
 LLMC_DTYPES = {struct.pack("<ii", 20240520, 1): "<u2", struct.pack("<ii", 20240801, 7): "<u4"}
 _LLMC_HEADER_BYTES = 1024
@@ -39,9 +40,9 @@ def read_token_file(file: CorpusFile, first: int, last: int | None) -> Iterator[
     layout = token_layout(file)
     last = layout.count if last is None else last
     with ExitStack() as stack:
-        raw = stack.enter_context(open_raw(file.blob.url))
+        raw = stack.enter_context(open_raw(file.blob))
         raw.seek(layout.offset + first * layout.dtype.itemsize)
-        if mask := file.mask and stack.enter_context(open_raw(file.mask.url)):
+        if mask := file.mask and stack.enter_context(open_raw(file.mask)):
             mask.seek(first)
         for start in range(first, last, _READ_TOKENS):
             stop = min(start + _READ_TOKENS, last)
@@ -68,9 +69,9 @@ def _targets(mask: bytes, url: str, start: int) -> NDArray[np.bool_]:
 def token_layout(file: CorpusFile) -> TokenLayout:
     """Where the ids are and how wide, checked against the sizes of the file and its mask."""
     url, size, format, dtype = file.blob.url, file.blob.size, file.reading.format, file.reading.dtype
-    if url.lower().endswith(ARCHIVE_SUFFIXES):
+    if url.lower().endswith(COMPRESSED_SUFFIXES):
         raise BadInputError(f"{url} is a compressed file of tokens.", "Decompress it first.")
-    with open_raw(url, block_bytes=1 << 16) as raw:
+    with open_raw(file.blob, block_bytes=1 << 16) as raw:
         if format == "npy":
             layout = _npy_layout(url, raw)
         elif format == "llmc":
@@ -132,7 +133,7 @@ def _npy_layout(url: str, file: IO[bytes]) -> TokenLayout:
 
 @lru_cache(maxsize=1)  # every range of a file needs it
 def _megatron_layout(index: Blob) -> TokenLayout:
-    with open_raw(index.url) as file:
+    with open_raw(index) as file:
         try:
             magic, version, code, sequences, starts = _MEGATRON_HEADER.unpack(file.read(_MEGATRON_HEADER.size))
             if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_DTYPES:

@@ -1,11 +1,12 @@
 """Divides what is left to tokenize into work for one task each."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ...core.records import Record
 from ..corpus import ranges
-from ..corpus.files import CorpusFile, in_packing_order
+from ..corpus.file_lists import Files, in_packing_order
+from ..corpus.files import CorpusFile
 from ..corpus.inventory import Corpus
 from ..corpus.ranges import WHOLE, FileRange
 from ..store import digest_of
@@ -14,8 +15,7 @@ from .pieces import Pieces, is_complete
 _MOST_FILES = 5000
 
 
-@dataclass(frozen=True, slots=True)
-class WorkItem:
+class WorkItem(NamedTuple):
     file: CorpusFile
     file_range: FileRange
     size: int
@@ -25,48 +25,66 @@ class WorkItem:
 
 
 class Assignment(Record):
+    """This is one range of a large file, or many small files."""
+
     key: str
     """The same for every run on this corpus, however much of it each found done."""
-    work_items: tuple[WorkItem, ...]
+    files: Files
+    file_range: FileRange
+    size: int
+    done: dict[str, tuple[int, ...]]
+    """A file that is begun has the numbers of its finished spans here, under its key."""
+
+    @classmethod
+    def of(cls, key: str, items: list[WorkItem]) -> "Assignment":
+        files, size = Files(item.file for item in items), sum(item.size for item in items)
+        done = {item.file.key: item.done for item in items if item.done}
+        return cls(key=key, files=files, file_range=items[0].file_range, size=size, done=done)
 
     @property
-    def size(self) -> int:
-        return sum(item.size for item in self.work_items)
+    def work_items(self) -> Iterator[WorkItem]:
+        for file in self.files:
+            size = file.blob.size if self.file_range == WHOLE else self.size
+            yield WorkItem(file, self.file_range, size, self.done.get(file.key, ()))
 
 
 def assignments_for(corpus: Corpus, pieces: Pieces) -> list[Assignment]:
-    """A range of a large file each, or many small files, in the order in which packing reads them."""
-    files = {file.key: file for part in corpus.train + corpus.validation for file in in_packing_order(part)}
+    """They come in the order in which packing reads them."""
     planned = (
-        Assignment(
-            key=digest_of([pieces.folder, [(it.file.key, it.file_range) for it in group]]), work_items=tuple(group)
-        )
-        for group in _groups(files.values(), pieces)
+        (digest_of([pieces.folder, [(item.file.key, item.file_range) for item in group]]), group)
+        for group in _groups(_distinct_files(corpus), pieces)
     )
-    return unfinished(planned, pieces)
+    return [Assignment.of(key, left) for key, group in planned if (left := _left_of(group, pieces))]
 
 
 def unfinished(assignments: Iterable[Assignment], pieces: Pieces) -> list[Assignment]:
-    def left_of(assignment: Assignment) -> Iterator[WorkItem]:
-        for item in assignment.work_items:
-            if not is_complete(spans := pieces.of_range(item.file, item.file_range.start)):
-                yield replace(item, done=tuple(spans))
+    return [Assignment.of(each.key, left) for each in assignments if (left := _left_of(each.work_items, pieces))]
 
-    return [assignment.replace(work_items=left) for assignment in assignments if (left := tuple(left_of(assignment)))]
+
+def _left_of(items: Iterable[WorkItem], pieces: Pieces) -> list[WorkItem]:
+    found = ((item, pieces.of_range(item.file, item.file_range.start)) for item in items)
+    return [item._replace(done=tuple(spans)) for item, spans in found if not is_complete(spans)]
+
+
+def _distinct_files(corpus: Corpus) -> Iterator[CorpusFile]:
+    seen = set()
+    for part in corpus.train + corpus.validation:
+        for file in in_packing_order(part):
+            if file.key not in seen:
+                seen.add(file.key)
+                yield file
 
 
 def _groups(files: Iterable[CorpusFile], pieces: Pieces) -> Iterator[list[WorkItem]]:
     small, size = [], 0
     for file in files:
         if file.blob.size <= ranges.RANGE_BYTES:
-            small.append(WorkItem(file=file, file_range=WHOLE, size=file.blob.size))
+            small.append(WorkItem(file, WHOLE, file.blob.size))
             if (size := size + file.blob.size) >= ranges.RANGE_BYTES or len(small) == _MOST_FILES:
                 yield small
                 small, size = [], 0
         elif pieces.of_file(file) is None:
             parts = ranges.ranges_of(file)
-            yield from (
-                [WorkItem(file=file, file_range=file_range, size=file.blob.size // len(parts))] for file_range in parts
-            )
+            yield from ([WorkItem(file, file_range, file.blob.size // len(parts))] for file_range in parts)
     if small:
         yield small

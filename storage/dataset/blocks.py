@@ -75,14 +75,14 @@ class BlockReader:
 
     def prefetch(self, starts: Iterable[int], length: int) -> None:
         """Starts fetching what `read` will need for each of `starts`, as far as memory allows."""
-        wanted = dict.fromkeys(block for start in starts for block in self._blocks_of(start, length))
+        wanted = dict.fromkeys(block for start in starts for block in self.stream.blocks_of(start, length))
         for block in list(wanted)[: _MEMORY_BLOCKS // 2]:
             self._request(block)
 
     def read(self, start: int, length: int) -> Tokens:
         stream, stop = self.stream, start + length
         runs = []
-        for block in self._blocks_of(start, length):
+        for block in self.stream.blocks_of(start, length):
             data = self._request(block).result()
             first, count = block * stream.block_tokens, stream.tokens_in(block)
             runs.append(Tokens.from_bytes(data, stream.dtype, count, start - first, min(stop - first, count)))
@@ -91,10 +91,6 @@ class BlockReader:
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
-
-    def _blocks_of(self, start: int, length: int) -> range:
-        size = self.stream.block_tokens
-        return range(start // size, (start + length - 2) // size + 1)
 
     def _request(self, block: int) -> Future[bytes]:
         # A fetch that failed ahead of need, in an outage, may well succeed now.
@@ -117,5 +113,5 @@ class BlockReader:
                 return data
         raise DamagedError(
             f"{self._data.url}/{shard.path} is missing or damaged at block {block}.",
-            "Delete it and run again: it is packed anew from the tokens in the store.",
+            "Restore it from a copy. Or delete it, and run the config where the corpus is: its text is tokenized anew.",
         )

@@ -12,8 +12,8 @@ from ..corpus.documents import BadRecordError, Conversation, Passage, SkipCounte
 from ..corpus.reading import Item
 from ..corpus.token_files import ForeignTokens
 from ..tokenizer import chat
-from ..tokenizer.tokenizer import Ids, Tokenizer
-from .tokens import Tokens
+from ..tokenizer.tokenizer import Tokenizer
+from .tokens import Tokens, dtype_for
 
 MAX_VOCABULARY = 1 << 22
 """Without a tokenizer to check against, a larger id means that the file's `dtype` is wrong."""
@@ -52,9 +52,12 @@ def encode_groups(groups: Sequence[tuple[list[Item], SkipCounter]], tokenizer: T
 
     Text is encoded across the groups, so that small files too keep every core busy.
     """
-    encoded = _passage_ids((item for items, _ in groups for item in items if isinstance(item, Passage)), tokenizer)
+    passages = [item for items, _ in groups for item in items if isinstance(item, Passage)]
+    text, edges = _passage_tokens(passages, tokenizer) if tokenizer else (Tokens.join([]), [0])
+    taken = 0
 
     def tokens_of(items: list[Item], counter: SkipCounter) -> Iterator[Tokens]:
+        nonlocal taken
         for kind, some in itertools.groupby(items, type):
             if kind is ForeignTokens:
                 yield from (_checked(cast(ForeignTokens, run), tokenizer, counter.url) for run in some)
@@ -66,30 +69,25 @@ def encode_groups(groups: Sequence[tuple[list[Item], SkipCounter]], tokenizer: T
             elif kind is Conversation:
                 yield from _conversations(cast(Iterator[Conversation], some), tokenizer, counter)
             else:
-                yield _joined([(cast(Passage, passage), next(encoded)) for passage in some], tokenizer.end_of_text)
+                first, taken = taken, taken + sum(1 for _ in some)
+                yield text[edges[first] : edges[taken]]
 
     return [Tokens.join(list(tokens_of(*group))) for group in groups]
 
 
-def _passage_ids(passages: Iterable[Passage], tokenizer: Tokenizer | None) -> Iterator[Ids]:
-    assert tokenizer
+def _passage_tokens(passages: list[Passage], tokenizer: Tokenizer) -> tuple[Tokens, list[int]]:
+    """Returns their tokens in one run, and the places at which one passage gives way to the next."""
+    runs, edges = [], [0]
     for batch in in_batches(passages, _BATCH_CHARACTERS):
-        yield from tokenizer.encode([it.text if it.starts_document else tokenizer.continuing(it.text) for it in batch])
-
-
-def _joined(encoded: list[tuple[Passage, Ids]], end_of_text: int) -> Tokens:
-    end = np.array([end_of_text], np.uint32)
-    parts, last, length = [], [], 0
-    for passage, ids in encoded:
-        parts.append(ids)
-        length += len(ids)
-        if passage.ends_document:
-            parts.append(end)
-            last.append(length)
-            length += 1
-    ends = np.zeros(length, bool)
-    ends[last] = True
-    return Tokens(np.concatenate(parts), ends, np.ones(length, bool))
+        texts = [it.text if it.starts_document else tokenizer.continuing(it.text) for it in batch]
+        ids, stops = tokenizer.encode_flat(texts)
+        ends_document = np.array([passage.ends_document for passage in batch])
+        ids = np.insert(ids.astype(dtype_for(tokenizer.vocabulary)), stops[ends_document], tokenizer.end_of_text)
+        stops, ends = stops + np.cumsum(ends_document), np.zeros(len(ids), bool)
+        ends[stops[ends_document] - 1] = True
+        runs.append(Tokens(ids, ends, np.ones(len(ids), bool)))
+        edges += (edges[-1] + stops).tolist()
+    return Tokens.join(runs), edges
 
 
 def _conversations(

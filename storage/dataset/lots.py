@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from ...core.config import Data
-from ..corpus.files import Files, keys_of, some_names, without
+from ..corpus.file_lists import Files, keys_of, without
+from ..corpus.files import some_names
 from ..corpus.inventory import Corpus, StandIn
 from ..corpus.reading import read_file, skip_counter_for
 from ..store import Store, StoredFile, urls
@@ -57,7 +58,7 @@ def in_lots(wanted: Corpus, data: Data, stored: Corpus, stored_share: float) -> 
     earlier = [*present, *stored.retired]
 
     def arranged(files: Files) -> Files:
-        packed = max((part for part in earlier if _goes_on_in(part, files, data)), key=len, default=())
+        packed = max((part for part in earlier if _goes_on_in(part, files, data)), key=len, default=Files())
         if packed:
             earlier.remove(packed)
         found = {file.key: file for file in files}
@@ -65,14 +66,16 @@ def in_lots(wanted: Corpus, data: Data, stored: Corpus, stored_share: float) -> 
             replace(found[file.key], lot=file.lot, held_out=file.held_out if data.validation_sources else 0.0)
             for file in packed
         )
-        lot = 1 + max((file.lot for file in packed), default=-1)
-        return (*kept, *(replace(file, lot=lot, held_out=0.0) for file in without(files, packed)))
+        # Of two copies the one in the older lot stays, so new files must be younger than those of every part.
+        older = stored.files if data.deduplicate else packed
+        lot = 1 + max((file.lot for file in older), default=-1)
+        return Files(kept) + Files(replace(file, lot=lot, held_out=0.0) for file in without(files, packed))
 
     # A part that is unchanged chooses first, or one that has its files among others could take its lots.
     unchanged = [keys_of(part) for part in present]
     turns = sorted(enumerate(wanted.train), key=lambda numbered: keys_of(numbered[1]) not in unchanged)
     train = {number: arranged(files) for number, files in turns}
-    validation = tuple(tuple(replace(file, lot=0, held_out=0.0) for file in part) for part in wanted.validation)
+    validation = tuple(Files(replace(file, lot=0, held_out=0.0) for file in part) for part in wanted.validation)
     return wanted.replace(
         train=tuple(train[number] for number in sorted(train)), validation=validation, retired=tuple(earlier)
     )
@@ -86,7 +89,7 @@ def restarting(corpus: Corpus, data: Data, stored: Corpus, stored_share: float) 
 
 
 def _with_shares(corpus: Corpus, share: float) -> list[Files]:
-    return [tuple(replace(file, held_out=file.held_out or share) for file in part) for part in corpus.train]
+    return [Files(replace(file, held_out=file.held_out or share) for file in part) for part in corpus.train]
 
 
 def _goes_on_in(packed: Files, files: Files, data: Data) -> bool:
@@ -113,7 +116,7 @@ def hold_same_documents(
                 raise_if_stopped()
             yield digest % (1 << 64)
 
-    stored = np.sort(array("Q", hashes(pieces.tokens([span for some in spans for span in some or ()]))))
+    stored = np.sort(array("Q", hashes(run for _, run in pieces.runs(span for some in spans for span in some or ()))))
     found = array("Q")
     for file in files:
         for digest in hashes(encode(read_file(file, counter := skip_counter_for(file)), tokenizer, counter)):

@@ -1,13 +1,26 @@
 """A dataset: packed streams of tokens, and their identity."""
 
+from ...core.config import Data
 from ...core.errors import DamagedError
 from ...core.records import DatasetSummary, Record
 from ..corpus.inventory import Corpus
 from ..store import Store, StoredFile, digest_of
 from .order import Ancestry
-from .shards import SHARD_FOLDER, Stream
+from .shards import Stream, stored_shards
 
 EARLIER_SPLIT = "documents of the earlier validation split"
+COPIES = "copies of documents"
+
+
+class Packing(Record):
+    """These settings decide what becomes of a corpus's tokens."""
+
+    validation_share: float
+    deduplicate: bool
+
+    @classmethod
+    def of(cls, data: Data) -> "Packing":
+        return cls(validation_share=data.validation_share, deduplicate=data.deduplicate)
 
 
 class Dataset(Record):
@@ -23,10 +36,13 @@ class Dataset(Record):
     """A hash of the documents of each part and validation source, in any order."""
     documents: int
     skipped: dict[str, int]
+    left_out: tuple[Stream, ...] = ()
+    """Copies and earlier splits are kept here, so that the corpus can be packed in another way without its files."""
+    validation_documents_in_training: int | None = None
 
     @property
     def shards(self) -> list[StoredFile]:
-        return [shard for stream in self.train + self.validation for shard in stream.shards]
+        return [shard for stream in self.train + self.validation + self.left_out for shard in stream.shards]
 
     @property
     def streams(self) -> tuple[Ancestry, ...]:
@@ -44,7 +60,7 @@ class Dataset(Record):
         return digest_of([sorted(stream.identity for stream in self.validation), most_tokens if binds else "all"])
 
     def missing_shards(self, data: Store) -> list[StoredFile]:
-        present = {f"{SHARD_FOLDER}/{name}" for name in data.names(SHARD_FOLDER)}
+        present = stored_shards(data)
         return [shard for shard in self.shards if shard.path not in present]
 
 
@@ -59,12 +75,14 @@ def summarise(dataset: Dataset, passed_over: dict[str, int]) -> DatasetSummary:
         validation_tokens=sum(stream.tokens for stream in dataset.validation),
         skipped=sum(skipped.values()),
         skipped_by_reason=skipped,
+        validation_documents_in_training=dataset.validation_documents_in_training,
     )
 
 
-def manifest_path(corpus: Corpus, tokenizer_sha256: str | None, validation_share: float) -> str:
+def manifest_path(corpus: Corpus, tokenizer_sha256: str | None, packing: Packing) -> str:
     """Where the dataset made from these inputs is published."""
-    return f"datasets/{digest_of([corpus.keys, tokenizer_sha256, validation_share, *corpus.lots])}.json"
+    inputs = [corpus.keys, tokenizer_sha256, packing.validation_share, *corpus.lots]
+    return f"datasets/{digest_of(inputs + ['deduplicate'] * packing.deduplicate)}.json"
 
 
 def read_manifest(data: Store, path: str) -> Dataset:

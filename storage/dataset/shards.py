@@ -3,6 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Container
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
@@ -42,11 +43,22 @@ class Stream(Record):
     def tokens_in(self, block: int) -> int:
         return min(self.block_tokens + 1, self.tokens - block * self.block_tokens)
 
+    def blocks_of(self, start: int, length: int) -> range:
+        return range(start // self.block_tokens, (start + length - 2) // self.block_tokens + 1)
+
+    def shards_of(self, start: int, length: int) -> tuple[StoredFile, ...]:
+        blocks = self.blocks_of(start, length)
+        return self.shards[blocks[0] // self.shard_blocks : blocks[-1] // self.shard_blocks + 1]
+
     def locate(self, block: int) -> tuple[StoredFile, int, int]:
         """The shard and the range of its bytes."""
         shard, place = divmod(block, self.shard_blocks)
         start = place * (stored_size(self.block_tokens + 1, self.dtype) + _CHECKSUM_BYTES)
         return (self.shards[shard], start, start + stored_size(self.tokens_in(block), self.dtype) + _CHECKSUM_BYTES)
+
+
+def stored_shards(data: Store) -> set[str]:
+    return {f"{SHARD_FOLDER}/{name}" for name in data.names(SHARD_FOLDER)}
 
 
 def _checksum(block: int, payload: bytes) -> bytes:
@@ -58,21 +70,23 @@ def is_intact(block: int, data: bytes) -> bool:
 
 
 class StreamWriter:
-    """Shards are named by content, so those in `stored` are not sent again."""
+    """Shards are named by content, so those in `stored` are not sent again. One goes up while the next is filled."""
 
     def __init__(self, data: Store, dtype: str, stored: Container[str], words: WordCounter | None = None) -> None:
         self._data, self._dtype, self._stored, self._word_counter = data, dtype, stored, words
         self._waiting: list[Tokens] = []
-        self._tokens = self._targets = self._words = self._blocks = 0
-        self._shard = bytearray()
-        self._shards: list[StoredFile] = []
+        self.tokens = self._targets = self._words = self._blocks = 0
+        self._shard: list[bytes] = []
+        """These blocks have no checksum yet."""
+        self._shards: list[Future[StoredFile]] = []
         self._prefixes: list[str] = []
         self._uploads = True
+        self._uploader = ThreadPoolExecutor(1)
 
     def add(self, tokens: Tokens) -> None:
         self._waiting.append(tokens)
-        self._tokens += len(tokens)
-        if self._tokens > (self._blocks + 1) * BLOCK_TOKENS:
+        self.tokens += len(tokens)
+        if self.tokens > (self._blocks + 1) * BLOCK_TOKENS:
             rest = Tokens.join(self._waiting)
             while len(rest) > BLOCK_TOKENS:
                 self._add_block(rest[: BLOCK_TOKENS + 1])
@@ -89,31 +103,40 @@ class StreamWriter:
         if len(rest := Tokens.join(self._waiting)) > 1:
             self._add_block(rest)
         if self._shard:
-            self._upload()
+            self._end_shard()
         return Stream(
-            tokens=self._tokens,
+            tokens=self.tokens,
             targets=self._targets,
             words=self._words if self._word_counter else None,
             dtype=self._dtype,
             block_tokens=BLOCK_TOKENS,
             shard_blocks=SHARD_BLOCKS,
-            shards=tuple(self._shards),
+            shards=tuple(shard.result() for shard in self._shards),
             prefixes=tuple(self._prefixes),
         )
 
+    def close(self) -> None:
+        """Waits for an upload that is under way."""
+        self._uploader.shutdown()
+
     def _add_block(self, tokens: Tokens) -> None:
-        payload = tokens.to_bytes(self._dtype)
-        self._shard += payload + _checksum(self._blocks, payload)
+        self._shard.append(tokens.to_bytes(self._dtype))
         if self._word_counter:
             self._words += self._word_counter.count(tokens.ids, continued=self._blocks > 0)
         self._blocks += 1
         self._targets += int(np.count_nonzero(tokens.targets[1:]))
         if self._blocks % SHARD_BLOCKS == 0:
-            self._upload()
+            self._end_shard()
 
-    def _upload(self) -> None:
-        shard, self._shard = bytes(self._shard), bytearray()
+    def _end_shard(self) -> None:
+        if self._shards:
+            self._shards[-1].result()
+        self._shards.append(self._uploader.submit(self._upload, self._shard, self._blocks - len(self._shard)))
+        self._shard = []
+
+    def _upload(self, blocks: list[bytes], first: int) -> StoredFile:
+        shard = b"".join(part for number, it in enumerate(blocks, first) for part in (it, _checksum(number, it)))
         sha256 = hashlib.sha256(shard).hexdigest()
-        if (name := f"{sha256}.bin") not in self._stored and self._uploads:
-            self._data.write(f"{SHARD_FOLDER}/{name}", shard)
-        self._shards.append(StoredFile(path=f"{SHARD_FOLDER}/{name}", size=len(shard), sha256=sha256))
+        if (path := f"{SHARD_FOLDER}/{sha256}.bin") not in self._stored and self._uploads:
+            self._data.write(path, shard)
+        return StoredFile(path=path, size=len(shard), sha256=sha256)

@@ -16,8 +16,16 @@ LONG_TOKENS = 1 << 20
 
 _DRAWS = 1 << 64
 _RESERVES = 64
+_HASHED_TOKENS = 1 << 16  # So many stay in the processor's cache.
 
 Edges: TypeAlias = "array[int]"
+
+
+class Document(NamedTuple):
+    start: int
+    stop: int
+    digest: int
+    """This is the hash of its tokens and its loss mask."""
 
 
 class SplitStats(NamedTuple):
@@ -51,29 +59,29 @@ class _Reserves:
             yield edges
 
 
-def documents_in(runs: Iterable[Tokens]) -> Iterator[tuple[int, int, int]]:
-    """The start, stop and hash of each document, whatever the runs it arrives in."""
+def documents_in(runs: Iterable[Tokens]) -> Iterator[Document]:
+    """The runs in which a document arrives make no difference."""
     digest, start, offset = hashlib.sha256(), 0, 0
-    for run in runs:
+    for run in (long[at : at + _HASHED_TOKENS] for long in runs for at in range(0, len(long), _HASHED_TOKENS)):
         content, hashed = (run.ids.astype("<u4") << 1 | run.targets).data, 0
         for stop in (np.flatnonzero(run.ends) + 1).tolist():
             digest.update(content[hashed:stop])
-            yield start, offset + stop, int.from_bytes(digest.digest())
+            yield Document(start, offset + stop, int.from_bytes(digest.digest()))
             digest, start, hashed = hashlib.sha256(), offset + stop, stop
         digest.update(content[hashed:])
         offset += len(run)
 
 
-def split_stats_of(runs: Callable[[], Iterable[Tokens]], share: float) -> SplitStats:
+def split_stats_of(documents: Callable[[], Iterable[Document]], share: float) -> SplitStats:
     """A document is held out if its hash falls within the share, so its copies all land on one side."""
 
     def tail(start: int, stop: int) -> tuple[int, int]:
         return max(start + 1, stop - max(2, round(share * (stop - start)))), stop
 
-    documents = content = stop = 0
+    count = content = tokens = 0
     drawn, tails, reserves = array("q"), array("q"), _Reserves()
-    for start, stop, digest in documents_in(runs()):
-        documents, content = documents + 1, content + digest
+    for start, stop, digest in documents():
+        count, content, tokens = count + 1, content + digest, tokens + stop - start
         if share and stop - start > LONG_TOKENS:
             drawn.extend(tail(start, stop))
             tails.extend(tail(start, stop))
@@ -83,7 +91,7 @@ def split_stats_of(runs: Callable[[], Iterable[Tokens]], share: float) -> SplitS
             reserves.offer(draw, start, stop)
 
     # With few documents the draw may take far too little or too much. Then take the lowest draws, or every tail.
-    least, most = stop * share / 5, stop * min(max(5 * share, 0.1), (1 + share) / 2)
+    least, most = tokens * share / 5, tokens * min(max(5 * share, 0.1), (1 + share) / 2)
     held_out, held = array("q"), 0
     for edges in itertools.chain([drawn], reserves.added_to(tails)):
         if held < (size := sum(edges[1::2]) - sum(edges[::2])) <= most:
@@ -91,19 +99,5 @@ def split_stats_of(runs: Callable[[], Iterable[Tokens]], share: float) -> SplitS
             if held >= least:
                 break
     if share and not held_out:
-        held_out.extend(edge for start, stop, _ in documents_in(runs()) for edge in tail(start, stop))
-    return SplitStats(documents, content % (1 << 256), np.array(held_out, np.int64))
-
-
-def divide(runs: Iterable[Tokens], held_out: NDArray[np.int64]) -> Iterator[tuple[Tokens, Tokens]]:
-    """Divides each run into its training tokens and its validation tokens."""
-    offset = 0
-    for run in runs:
-        first, last = np.searchsorted(held_out, (offset, offset + len(run)), side="right")
-        edges = held_out[first:last] - offset
-        ends = run.ends.copy()
-        ends[edges - 1] = True  # a document that gives its tail ends early
-        whole = Tokens(run.ids, ends, run.targets)
-        stretches = [whole[start:stop] for start, stop in itertools.pairwise([0, *edges.tolist(), len(run)])]
-        yield Tokens.join(stretches[first % 2 :: 2]), Tokens.join(stretches[1 - first % 2 :: 2])
-        offset += len(run)
+        held_out.extend(edge for start, stop, _ in documents() for edge in tail(start, stop))
+    return SplitStats(count, content % (1 << 256), np.array(held_out, np.int64))

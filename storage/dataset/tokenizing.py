@@ -3,14 +3,14 @@
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from ...core.allocator import release_freed_memory
 from ...core.errors import BadInputError, MilepostError
 from ..corpus.documents import SkipCounter
 from ..corpus.files import Blob
-from ..corpus.listing import find_files
+from ..corpus.listing import is_unchanged
 from ..corpus.reading import Item, read_file, skip_counter_for
 from ..store import Store, urls
 from ..store.transfers import overlapped
@@ -18,7 +18,8 @@ from ..tokenizer.tokenizer import Tokenizer
 from . import pieces
 from .assignments import Assignment, WorkItem
 from .encoding import encode_groups, in_batches, size_of
-from .pieces import Pieces, Span
+from .pieces import Pieces
+from .spans import Span
 from .tokens import Tokens
 
 _SMALL_FILE_BYTES = 1 << 18
@@ -61,7 +62,7 @@ def _span(read: _ReadSpan, tokens: int) -> Span:
     return Span(key, file_range, read.number, read.last, tokens, dict(read.counter.skipped))
 
 
-def _read_all(work_items: Sequence[WorkItem]) -> Iterator[_ReadSpan]:
+def _read_all(work_items: Iterable[WorkItem]) -> Iterator[_ReadSpan]:
     """Small remote files are read several at a time, since their cost is the wait for each reply."""
 
     def is_small_and_remote(work: WorkItem) -> bool:
@@ -91,7 +92,7 @@ def _read(work: WorkItem) -> Iterator[_ReadSpan]:
 
 def _require_unchanged(blob: Blob) -> None:
     """Spans are stored under the file's hash, so they must come from the bytes that were hashed."""
-    if [found[:3] for found in find_files(blob.url)] != [(blob.url, blob.size, blob.stamp)]:
+    if not is_unchanged(blob):
         raise BadInputError(
             f"{blob.url} changed while it was being read.", "Wait until it is written in full, then run again."
         )

@@ -1,6 +1,6 @@
 """A run of tokens, with its document boundaries and loss mask."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ class Tokens:
 
     @classmethod
     def join(cls, runs: Sequence["Tokens"]) -> "Tokens":
+        runs = [run for run in runs if len(run)]  # An empty one may have wider ids.
         if len(runs) == 1:
             return runs[0]
         if not runs:
@@ -48,19 +49,6 @@ class Tokens:
 
         ids = np.frombuffer(data, width, stop - start, start * width.itemsize)
         return cls(ids, bits(count * width.itemsize), bits(count * width.itemsize + (count + 7) // 8))
-
-
-def regrouped(runs: Iterable[Tokens], size: int) -> Iterator[Tokens]:
-    """The same tokens in runs of `size`, since tiny runs waste time and huge ones memory."""
-    waiting, count = [], 0
-    for run in runs:
-        waiting.append(run)
-        if (count := count + len(run)) >= size:
-            whole = Tokens.join(waiting)
-            yield from (whole[start : start + size] for start in range(0, count - size + 1, size))
-            waiting, count = [whole[count - count % size :]], count % size
-    if count:
-        yield Tokens.join(waiting)
 
 
 def stored_size(count: int, dtype: str) -> int:

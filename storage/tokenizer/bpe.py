@@ -1,6 +1,7 @@
 """Byte-level tokenizers of our own: plain bytes, or a BPE trained on a sample of the corpus."""
 
-from collections.abc import Callable, Iterator, Sequence
+import heapq
+from collections.abc import Callable, Iterable, Iterator
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
@@ -22,7 +23,7 @@ def bytes_tokenizer() -> Tokenizer:
     return Tokenizer(TokenizerRecord(kind="bytes", definition=tokenizer.to_str(), end_of_text=256))
 
 
-def train_bpe(files: Sequence[CorpusFile], vocab_size: int, between_files: Callable[[], None]) -> Tokenizer:
+def train_bpe(files: Iterable[CorpusFile], vocab_size: int, between_files: Callable[[], None]) -> Tokenizer:
     tokenizer = _byte_level(models.BPE())
     words = tokenizer.pre_tokenizer
     short = pre_tokenizers.Split(tokenizers.Regex(f".{{1,{_LONGEST_WORD}}}"), "isolated")
@@ -46,9 +47,9 @@ def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def _sample(files: Sequence[CorpusFile], between_files: Callable[[], None]) -> Iterator[str]:
+def _sample(files: Iterable[CorpusFile], between_files: Callable[[], None]) -> Iterator[str]:
     """The start of each file. Small files come first, and leave the rest of their share to larger ones."""
-    chosen = sorted(files, key=lambda file: file.key)[:_SAMPLE_FILES]
+    chosen = heapq.nsmallest(_SAMPLE_FILES, files, key=lambda file: file.key)
     left = SAMPLE_CHARACTERS
     for done, file in enumerate(sorted(chosen, key=lambda file: file.blob.size)):
         between_files()

@@ -9,12 +9,12 @@ from typing import Any
 import tokenizers
 
 from ...core.errors import BadInputError, MilepostError
+from ..corpus.access import open_url
 from ..corpus.listing import find_files
-from ..corpus.streams import open_raw
 from ..pretrained import hub_file
 from ..store import urls
 from .bpe import bytes_tokenizer
-from .tokenizer import END_OF_TEXT, Tokenizer, TokenizerRecord, open_sentencepiece
+from .tokenizer import END_OF_TEXT, Tokenizer, TokenizerRecord, open_sentencepiece, tokenizer_of
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def load_tokenizer(name: str) -> Tokenizer:
         template = beside("chat_template.jinja")
         is_json = main.lstrip(b"\xef\xbb\xbf \r\n\t").startswith(b"{")
         record = _from_json(main, settings) if is_json else _from_sentencepiece(main)
-        return Tokenizer(
+        return tokenizer_of(
             record.replace(
                 begin_of_text=_token_name(settings.get("bos_token")),
                 chat_template=template.decode() if template else _default_template(settings),
@@ -60,7 +60,7 @@ def load_tokenizer(name: str) -> Tokenizer:
 def _read(url: str | None) -> bytes | None:
     if url is None or not any(file.named for file in find_files(url)):
         return None
-    with open_raw(url) as file:
+    with open_url(url) as file:
         return file.read(_MAX_FILE_BYTES)
 
 

@@ -3,7 +3,7 @@
 import base64
 import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from functools import cached_property, lru_cache
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from ...core.errors import missing_extra
 from ...core.records import Record
 from ..store import Store, StoredFile, digest_of, seal
 from .encoder import encoder_for
+from .fast import Encoded, FastEncoder
 
 END_OF_TEXT = "<|endoftext|>"
 
@@ -75,10 +76,27 @@ class Tokenizer:
         return np.array([len(text) for text in self.spellings], np.int64)
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
+        ids, stops = self.encode_flat(texts)
+        return np.split(ids, stops)[:-1]
+
+    def encode_flat(self, texts: Sequence[str]) -> Encoded:
         if self.record.kind == "bytes":
-            return [np.frombuffer(text.encode(), np.uint8).astype(np.uint32) for text in texts]
+            encoded = [text.encode() for text in texts]
+            return Encoded(np.frombuffer(b"".join(encoded), np.uint8).astype(np.uint32), _stops(encoded))
+        return self.fast_encoder.encode(texts) if self.record.kind == "tokenizers" else self.encode_by_reference(texts)
+
+    def encode_by_reference(self, texts: Sequence[str]) -> Encoded:
+        each = self._engine.encode(list(texts))
         # `array` reads a list of integers in half the time that NumPy takes.
-        return [np.frombuffer(array("I", ids), np.uint32) for ids in self._engine.encode(list(texts))]
+        return Encoded(np.frombuffer(b"".join(array("I", ids) for ids in each), np.uint32), _stops(each))
+
+    @cached_property
+    def fast_encoder(self) -> FastEncoder:
+        return FastEncoder(self.record.definition, self.encode_by_reference)
+
+    def release_fast_encoder(self) -> None:
+        """Its caches of words take over 100 MB, and training has no use for them."""
+        vars(self).pop("fast_encoder", None)
 
     def encode_with_offsets(self, texts: Sequence[str]) -> list[Located]:
         return self._engine.encode_with_offsets(list(texts))
@@ -103,10 +121,14 @@ class Tokenizer:
     @classmethod
     def fetch(cls, data: Store, file: StoredFile | None) -> "Tokenizer | None":
         """A run on tokens that were made elsewhere has no file, and so no tokenizer."""
-        return _built(data.fetch_record(file, TokenizerRecord)) if file else None
+        return tokenizer_of(data.fetch_record(file, TokenizerRecord)) if file else None
 
 
-_built = lru_cache(maxsize=1)(Tokenizer)  # every piece of a corpus asks for the same one
+def _stops(texts: Sequence[Sized]) -> NDArray[np.int64]:
+    return np.cumsum([len(text) for text in texts], dtype=np.int64)
+
+
+tokenizer_of = lru_cache(maxsize=1)(Tokenizer)  # Every stage, and every piece of a corpus, asks for the same one.
 
 
 class _HuggingFace:

@@ -11,7 +11,7 @@ from ...storage.run.state import RunState
 from ..setup.checks import Setup, check
 from ..setup.request import Request
 from ..setup.target import open_target
-from ..tracking.events import Started, Subscriber
+from ..tracking.events import Started, Subscriber, Surveyed
 from .claim import holding, require_free
 from .session import Session
 from .stop import Stop
@@ -44,6 +44,8 @@ def open_session(request: Request, subscribers: Sequence[Subscriber] = ()) -> It
                 hold = holding(target.store, target.head, setup.config, _claimed(state, request, setup))
                 session = Session(request, stop, setup, stack.enter_context(hold))
         session.subscribe(*subscribers)
+        if session.setup.previews:
+            session.publish(Surveyed(session.setup.previews))
         with watching_for(session.setup.config.hardware.preemption_notice, stop.preempt), session.running():
             yield session
 

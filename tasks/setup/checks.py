@@ -7,11 +7,14 @@ from typing import NamedTuple
 from ...core.config import Config, TrainedTokenizer
 from ...core.config.contract import Difference, differences, require_vocabulary_fits
 from ...core.errors import BadInputError
+from ...core.records import SourcePreview
 from ...storage.corpus.inventory import Corpus, describe_change, not_found
 from ...storage.corpus.listing import find_files
+from ...storage.corpus.selection import Selection
 from ...storage.dataset.lots import restarting
-from ...storage.dataset.manifest import Dataset, manifest_path
+from ...storage.dataset.manifest import Dataset, Packing, manifest_path
 from ...storage.dataset.order import total_steps
+from ...storage.dataset.preview import preview
 from ...storage.run import layout
 from ...storage.run.state import Origin, Plan, RunState
 from ...storage.store import Store, urls
@@ -40,6 +43,8 @@ class Setup(NamedTuple):
     origins: tuple[Origin, ...]
     network_source: bytes | None
     """This is None if there is no `model.factory`, or the stored source serves."""
+    previews: tuple[SourcePreview, ...]
+    """A run that simply goes on has none."""
 
 
 def check(target: Target, request: Request, raise_if_stopped: Callable[[], None]) -> Setup:
@@ -67,7 +72,16 @@ def check(target: Target, request: Request, raise_if_stopped: Callable[[], None]
     stored = None
     if state and plan and state.config.data.store == config.data.store:
         stored = data.fetch_record(plan.corpus, Corpus)
-    corpus, assumed = find_sources(target, stored, raise_if_stopped, amend=amend)
+    previews: list[SourcePreview] = []
+
+    def on_selection(selection: Selection) -> None:
+        if request.purpose == "prepare" or amend or not plan:
+            previews.append(
+                preview(selection, tokenizer or Tokenizer.fetch(data, plan.tokenizer if stored and plan else None))
+            )
+
+    corpus, assumed = find_sources(target, stored, raise_if_stopped, on_selection, amend=amend)
+    previews.sort(key=lambda source: source.use)
     if bound and stored and (described := describe_change(stored, corpus)):
         changes.append(Difference("data", described))
     if amend and assumed and not changes:
@@ -83,7 +97,7 @@ def check(target: Target, request: Request, raise_if_stopped: Callable[[], None]
     source = network_source(target, trust_code=request.trust_code, will_run=request.purpose != "prepare")
     if bound and config.hardware.strict_code:
         require_same_code(bound, source)
-    return Setup(config, corpus, tokenizer, changes, effects, origins, source)
+    return Setup(config, corpus, tokenizer, changes, effects, origins, source, tuple(previews))
 
 
 def _data_store(target: Target) -> Store:
@@ -99,16 +113,19 @@ def _foreseen(target: Target, state: RunState, corpus: Corpus, stored: Corpus) -
     """Refuses a length that the run has passed."""
     assert state.plan
     config, data = target.config, layout.data_store(target.store, target.config)
-    manifest = manifest_path(corpus, state.plan.tokenizer_sha256, config.data.validation_share)
+    manifest = manifest_path(corpus, state.plan.tokenizer_sha256, Packing.of(config.data))
     if dataset := data.read_record(manifest, Dataset):
         return amended(target.store, upgraded(state, data), config, manifest, dataset).effects
     if config.train.steps or config.train.tokens:
         require_future(total_steps(config, state.plan.segments, 0, None), state.step)
     names, share = part_names(config), state.config.data.validation_share
-    return [
+    effects = [
         f"{names[part]} starts from its first row, so whatever of its text is trained on already will repeat."
         for part in restarting(corpus, config.data, stored, share)
     ]
+    if config.data.deduplicate != state.config.data.deduplicate or (config.data.deduplicate and corpus.retired):
+        effects.append("A source that loses or regains copies of documents starts from its first row.")
+    return effects
 
 
 def _origins(target: Target, request: Request) -> tuple[Origin, ...]:

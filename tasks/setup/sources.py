@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from ...core.config import Source
 from ...core.errors import BadInputError
-from ...storage.corpus.files import Files, some_names
-from ...storage.corpus.inventory import Corpus, Listing, Part, survey, with_hashes
-from ...storage.corpus.listing import find_files
+from ...storage.corpus.file_lists import Files
+from ...storage.corpus.files import some_names
+from ...storage.corpus.inventory import Corpus, Listing, OnSelection, Part, list_sources, survey, with_hashes
 from ...storage.corpus.reading import require_documents
 from ...storage.dataset.lots import hold_same_documents, in_lots, with_stand_ins
 from ...storage.run import layout
@@ -30,7 +30,12 @@ class Sources(NamedTuple):
 
 
 def find_sources(
-    target: Target, stored: Corpus | None, raise_if_stopped: Callable[[], None], *, amend: bool
+    target: Target,
+    stored: Corpus | None,
+    raise_if_stopped: Callable[[], None],
+    on_selection: OnSelection,
+    *,
+    amend: bool,
 ) -> Sources:
     """Only the sources that the caller names are looked at again."""
     config, state = target.config, target.head.state
@@ -42,9 +47,9 @@ def find_sources(
         *(config.data.validation_sources if "validation" in given or not stored else ()),
     ]
     outside = tuple(filter(None, (config.run, config.data.store)))
-    listing = Listing(config.data, {source: find_files(source.path, outside) for source in named})
+    listing = list_sources(config.data, outside, only=named)
     if not (stored and state and state.plan):
-        return Sources(_surveyed(listing, None, {}))
+        return Sources(_surveyed(listing, None, {}, on_selection))
 
     earlier = dict(zip(state.config.data.all_parts, stored.train + stored.validation, strict=True))
     kept = _stored_files(listing, earlier, by_name=bool(state.checkpoints))
@@ -55,9 +60,9 @@ def find_sources(
     if unmatched and absent and absent == named and state.checkpoints and not amend:
         corpus = stored
     elif not state.checkpoints:
-        corpus = _surveyed(listing, stored, kept)
+        corpus = _surveyed(listing, stored, kept, on_selection)
     else:
-        corpus = with_hashes(_as_the_run_reads(listing, stored, kept), lambda _: raise_if_stopped())
+        corpus = with_hashes(_as_the_run_reads(listing, stored, kept, on_selection), lambda _: raise_if_stopped())
         data, file = layout.data_store(target.store, config), state.plan.tokenizer
         same = partial(hold_same_documents, data, file, raise_if_stopped)
         corpus = in_lots(with_stand_ins(corpus, stored, same), config.data, stored, state.config.data.validation_share)
@@ -66,15 +71,14 @@ def find_sources(
     return Sources(corpus, assumed)
 
 
-def _as_the_run_reads(listing: Listing, stored: Corpus, kept: dict[Part, Files]) -> Corpus:
+def _as_the_run_reads(listing: Listing, stored: Corpus, kept: dict[Part, Files], on_selection: OnSelection) -> Corpus:
     """A run keeps the rules under which it first read its corpus, and says where today's would differ."""
-    corpus = _surveyed(listing, stored, kept, guarded=stored.guarded)
+    corpus = _surveyed(listing, stored, kept, on_selection, guarded=stored.guarded)
     if not stored.guarded:
         try:
             today = {(file.blob.url, file.reading) for file in survey(listing, stored, kept).files}
-            names = [
-                urls.basename(file.blob.url) for file in corpus.files if (file.blob.url, file.reading) not in today
-            ]
+            differing = today ^ {(file.blob.url, file.reading) for file in corpus.files}
+            names = sorted({urls.basename(url) for url, _ in differing})
             problem = names and f"A new run would pass over {some_names(names)}, or read that in another way."
         except BadInputError as error:
             problem = error.cause
@@ -83,8 +87,10 @@ def _as_the_run_reads(listing: Listing, stored: Corpus, kept: dict[Part, Files])
     return corpus
 
 
-def _surveyed(listing: Listing, stored: Corpus | None, kept: dict[Part, Files], *, guarded: bool = True) -> Corpus:
-    corpus = survey(listing, stored, kept, guarded=guarded)
+def _surveyed(
+    listing: Listing, stored: Corpus | None, kept: dict[Part, Files], on_selection: OnSelection, *, guarded: bool = True
+) -> Corpus:
+    corpus = survey(listing, stored, kept, on_selection, guarded=guarded)
     read = {file.blob for file in stored.files} if stored else set()
     for part, files in zip(listing.data.all_parts, corpus.train + corpus.validation, strict=True):
         if not any(file.blob in read for file in files):
@@ -102,7 +108,7 @@ def _stored_files(listing: Listing, earlier: dict[Part, Files], *, by_name: bool
             continue
         for source in missing:
             holders = (files for old, files in earlier.items() if any(_likeness(source, it) == _SAME for it in old))
-            if files := tuple(file for file in next(holders, ()) if _is_under(file.blob.url, source.path)):
+            if files := Files(file for file in next(holders, ()) if _is_under(file.blob.outermost.url, source.path)):
                 kept[(source,)] = files
     return kept
 
@@ -117,7 +123,8 @@ def _twin(part: Part, earlier: list[Part], *, by_name: bool) -> Part | None:
 
 def _likeness(one: Source, other: Source) -> int:
     """Counts the last names in their paths that are equal. None count if the two are read differently."""
-    if one.model_dump(exclude={"path", "mask", "weight"}) != other.model_dump(exclude={"path", "mask", "weight"}):
+    place = {"path", "mask", "weight", "storage_options"}
+    if one.model_dump(exclude=place) != other.model_dump(exclude=place):
         return 0
     if (one.path, one.mask) == (other.path, other.mask):
         return _SAME

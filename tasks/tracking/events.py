@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...core.config import Config
-from ...core.records import DatasetSummary, StepRow
+from ...core.records import DatasetSummary, SourcePreview, StepRow
 from ...storage.run.state import Checkpoint
 
 
@@ -12,6 +12,12 @@ class Started(NamedTuple):
     """The config is read. The run is not checked or claimed yet."""
 
     config: Config
+
+
+class Surveyed(NamedTuple):
+    """The sources have been looked at. Nothing is tokenized yet."""
+
+    sources: tuple[SourcePreview, ...]
 
 
 class Advanced(NamedTuple):
@@ -50,5 +56,5 @@ class Evaluated(NamedTuple):
     checkpoint: Checkpoint
 
 
-Event = Started | Advanced | Prepared | Stepped | Committed | Evaluated
+Event = Started | Surveyed | Advanced | Prepared | Stepped | Committed | Evaluated
 Subscriber = Callable[[Event], None]

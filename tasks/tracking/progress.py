@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import fmean, median_low
 
-from ...core.records import Machine, StepRow, perplexity
+from ...core.records import FileGroup, Machine, SourcePreview, StepRow, perplexity
 from ...core.units import counted, format_bytes, format_count, format_duration
-from .events import Advanced, Committed, Evaluated, Event, Prepared, Stepped, Subscriber
+from .events import Advanced, Committed, Evaluated, Event, Prepared, Stepped, Subscriber, Surveyed
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,9 @@ class ProgressLines:
         match event:
             case Advanced() if self._line_due():
                 progress_log.info("%s: %.0f%%", event.stage, 100 * event.done / max(event.total, 1))
+            case Surveyed(sources):
+                for source in sources:
+                    log.info("%s", describe_source(source), extra={"fields": source})
             case Prepared(dataset):
                 skipped = "".join(f"; left out {count:,} {what}" for what, count in dataset.skipped_by_reason.items())
                 log.info(
@@ -37,6 +40,10 @@ class ProgressLines:
                     format_count(dataset.validation_tokens),
                     skipped,
                 )
+                if copies := dataset.validation_documents_in_training:
+                    log.warning(
+                        "Training has a copy of %s, so validation flatters.", counted(copies, "validation document")
+                    )
             case Stepped(row, total_steps):
                 self._pace.add(event)
                 if row.step in (1, total_steps) or self._line_due():
@@ -59,6 +66,21 @@ class ProgressLines:
 
 
 _RECENT_STEPS = 20
+
+
+def describe_source(source: SourcePreview) -> str:
+    def names(group: FileGroup) -> str:
+        more = group.count - len(group.names)
+        return ", ".join(group.names) + f" and {more:,} more" * bool(more)
+
+    lines = []
+    for group in source.used:
+        lines.append(("uses", f"{counted(group.count, f'{group.kind} file')}: {names(group)}"))
+        lines += [("fields", ", ".join(group.fields)), ("ignores", ", ".join(group.ignored))]
+    lines += [("passes over", f"{group.kind}: {names(group)}") for group in source.passed_over]
+    lines.append(("begins", source.start))
+    shown = "".join(f"\n  {name:<13}" + text.replace("\n", "\\n") for name, text in lines if text)
+    return f"data.{source.use}: {source.path}{shown}"
 
 
 def describe_machine(machine: Machine) -> str:

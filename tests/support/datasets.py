@@ -8,7 +8,7 @@ import pytest
 from milepost import api
 from milepost.core.config import Data
 from milepost.storage.corpus.documents import Conversation
-from milepost.storage.corpus.inventory import list_sources, survey
+from milepost.storage.corpus.inventory import Corpus, list_sources, survey
 from milepost.storage.corpus.reading import read_file, skip_counter_for
 from milepost.storage.dataset.blocks import BlockReader
 from milepost.storage.dataset.manifest import Dataset, read_manifest
@@ -32,6 +32,10 @@ class Prepared(NamedTuple):
     @property
     def summary(self):
         return self.plan.dataset
+
+    @property
+    def corpus(self):
+        return self.data.fetch_record(self.plan.corpus, Corpus)
 
     @property
     def tokenizer(self):

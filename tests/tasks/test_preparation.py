@@ -9,7 +9,7 @@ import tokenizers
 from milepost import api
 from milepost.storage.dataset import shards
 from support.datasets import hub_tokenizer, prepare
-from support.runs import DOCUMENTS, files_of, write_config, write_jsonl
+from support.runs import DOCUMENTS, write_config, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -92,15 +92,6 @@ def test_preparing_again_writes_nothing(tmp_path):
     written = {path: path.stat().st_mtime_ns for path in (tmp_path / "run/data").rglob("*.*")}
     prepare(tmp_path)
     assert {path: path.stat().st_mtime_ns for path in (tmp_path / "run/data").rglob("*.*")} == written
-
-
-def test_a_deleted_shard_is_packed_anew_without_the_corpus(tmp_path, place):
-    prepared = prepare(tmp_path, run=place)
-    before = files_of(f"{place}/data")
-    prepared.data.delete(prepared.dataset.shards[0].path)
-    (tmp_path / "corpus.jsonl").unlink()
-    api.prepare(place)
-    assert files_of(f"{place}/data") == before
 
 
 @pytest.mark.parametrize("tokenizer", ["bytes", {"vocab_size": 500}], ids=str)

@@ -15,7 +15,6 @@ from milepost.flows import prepare as prepare_flow
 from milepost.storage.corpus import ranges
 from milepost.storage.dataset import leases, pieces, tokenizing
 from milepost.storage.store import open_store
-from milepost.storage.tokenizer.tokenizer import Tokenizer
 from milepost.tasks import tokenize
 from milepost.tasks.tracking.events import Advanced
 from support.datasets import opened, prepare
@@ -37,14 +36,14 @@ def small_pieces(monkeypatch):
 
 @pytest.fixture
 def encoded(quick, small_pieces, monkeypatch):
-    """Every text that reaches the tokenizer."""
-    texts, encode = [], Tokenizer.encode
+    """Every text that is tokenized for the store."""
+    texts, encode = [], tokenizing.encode_groups
 
-    def noted(tokenizer, batch):
-        texts.extend(text for text in batch if text not in ("one", "two", "one two"))
-        return encode(tokenizer, batch)
+    def noted(groups, tokenizer):
+        texts.extend(item.text for items, _ in groups for item in items)
+        return encode(groups, tokenizer)
 
-    monkeypatch.setattr(Tokenizer, "encode", noted)
+    monkeypatch.setattr(tokenizing, "encode_groups", noted)
     return texts
 
 
@@ -108,13 +107,13 @@ def test_the_pieces_before_a_bad_record_are_kept(encoded, tmp_path):
 
 
 def test_a_damaged_piece_is_named_and_made_again_once_deleted(encoded, tmp_path):
-    prepared = prepare(tmp_path)
-    piece = next(path for path in files_of(prepared.data.url) if path.startswith("pieces") and path.endswith(".bin"))
-    flip_a_byte(prepared.data.url, piece)
-    prepared.data.delete(prepared.dataset.shards[0].path)
+    api.prepare(write_config(tmp_path), subscribers=[stop_at(1)])
+    data = open_store(str(tmp_path / "run/data"))
+    piece = next(path for path in files_of(data.url) if path.startswith("pieces") and path.endswith(".bin"))
+    flip_a_byte(data.url, piece)
     with pytest.raises(DamagedError, match=piece):
         prepare(tmp_path)
-    prepared.data.delete(piece)
+    data.delete(piece)
     encoded.clear()
     assert sorted(prepare(tmp_path).texts()) == sorted(DOCUMENTS)
     assert 0 < len("".join(encoded)) < 0.2 * CHARACTERS

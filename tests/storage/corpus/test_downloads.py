@@ -199,3 +199,27 @@ def test_a_run_that_read_its_corpus_wrongly_says_so_and_goes_on(quick, tmp_path,
         api.train(config)
     assert said in caplog.text
     assert result_of(config) == result_of(tmp_path / "unbroken")
+
+
+def test_the_hubs_cache_is_read_once_at_the_revision_that_main_names(tmp_path):
+    write(tmp_path, {"blobs/1": jsonl([{"text": "Old."}]), "blobs/2": jsonl([{"text": "New."}]), "refs/main": "bbb"})
+    for revision, blob in [("aaa", 1), ("bbb", 2)]:
+        (folder := tmp_path / f"snapshots/{revision}").mkdir(parents=True)
+        (folder / "train.jsonl").symlink_to(f"../../blobs/{blob}")
+    assert read_source(tmp_path)[0] == read_source(tmp_path / "snapshots/bbb")[0] == ["New."]
+
+
+@pytest.mark.slow
+def test_the_cache_and_the_exports_of_the_datasets_library_are_read_once(tmp_path):
+    import datasets
+
+    files = {"train": DOCUMENTS[:20], "test": DOCUMENTS[20:25]}
+    paths = {split: str(write_jsonl(tmp_path / f"{split}.jsonl", texts)) for split, texts in files.items()}
+    with patch.object(datasets.config, "HF_HUB_OFFLINE", True):
+        loaded = datasets.load_dataset("json", data_files=paths, cache_dir=tmp_path / "cache")
+    loaded.map(lambda row: row | {"length": len(row["text"])})
+    assert read_source(tmp_path / "cache")[0] == files["train"]
+    pairs = datasets.Dataset.from_list([{"id": "row-0", "prompt": [ASKED], "completion": [ANSWER]}])
+    pairs.to_parquet(tmp_path / "pairs.parquet")
+    pairs.to_json(tmp_path / "pairs.json")
+    assert turns_in(tmp_path / "pairs.parquet") == turns_in(tmp_path / "pairs.json") == PAIR

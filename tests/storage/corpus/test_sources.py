@@ -2,7 +2,6 @@
 
 import functools
 import http.server
-import logging
 import os
 import threading
 import tracemalloc
@@ -31,8 +30,7 @@ def upload(place, files):
         store.write(name, content.encode() if isinstance(content, str) else content)
 
 
-def test_a_folder_of_code_is_read_and_its_strays_are_reported(place, caplog):
-    caplog.set_level(logging.INFO)
+def test_a_folder_of_code_is_read_and_its_strays_are_reported(place):
     code = {"README.md": "# Tool\n", "package.json": '{"name": "tool"}', "src/main.py": "print(1)\n"}
     strays = {
         ".env": "KEY=1",
@@ -47,7 +45,8 @@ def test_a_folder_of_code_is_read_and_its_strays_are_reported(place, caplog):
     upload(place, code | strays | {"src/__init__.py": ""})
     skipped = {"hidden files": 3, "binary files": 4, "files that are not UTF-8": 1, "empty texts": 1}
     assert read_source(place) == (list(code.values()), skipped)
-    assert all(name in caplog.text for name in (".env", "logo.png", "old.c"))
+    survey(list_sources(Data(train=place)), on_selection=(selections := []).append)
+    assert selections[0].passed_over["files that are not UTF-8"] == [f"{place}/src/old.c"]
 
 
 def test_a_repository_with_large_fixtures_is_still_code(tmp_path):
@@ -132,7 +131,7 @@ def test_a_server_that_is_down_is_not_taken_for_a_missing_file():
         read_source(f"http://127.0.0.1:{free_port()}/a.txt")
 
 
-def test_a_stored_inventory_takes_under_a_kilobyte_a_file(tmp_path):
+def test_a_stored_inventory_takes_under_200_bytes_a_file(tmp_path):
     write(tmp_path, {f"{number}.txt": f"Text {number}." for number in range(1000)})
     corpus = with_hashes(survey(list_sources(Data(train=str(tmp_path)))), lambda _: None)
     stored = seal(corpus)
@@ -143,4 +142,4 @@ def test_a_stored_inventory_takes_under_a_kilobyte_a_file(tmp_path):
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert held < 1000 * len(opened.files)
+    assert held < 200 * len(opened.files)

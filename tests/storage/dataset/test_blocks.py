@@ -9,7 +9,7 @@ from milepost.core.errors import DamagedError, UnreachableError
 from milepost.storage.dataset import batches
 from milepost.storage.dataset.blocks import BlockReader, DiskCache, cache_for
 from milepost.storage.dataset.manifest import read_manifest
-from milepost.storage.dataset.tokens import Tokens, regrouped
+from milepost.storage.dataset.tokens import Tokens
 from milepost.storage.store import open_store
 from support.numbered import numbered, segments_for
 from support.runs import flip_a_byte
@@ -37,11 +37,9 @@ def read_all(data, disk=None):
         reader.close()
 
 
-@given(
-    st.lists(st.tuples(st.integers(0, 2**22), st.booleans(), st.booleans()), min_size=1), st.integers(1, 9), st.data()
-)
-def test_any_stretch_of_stored_tokens_comes_back(triples, size, data):
-    tokens = Tokens.join(list(regrouped((Tokens(*map(np.array, zip(triple))) for triple in triples), size)))
+@given(st.lists(st.tuples(st.integers(0, 2**22), st.booleans(), st.booleans()), min_size=1), st.data())
+def test_any_stretch_of_stored_tokens_comes_back(triples, data):
+    tokens = Tokens.join([Tokens(*map(np.array, zip(triple))) for triple in triples])
     start = data.draw(st.integers(0, len(triples)))
     stop = data.draw(st.integers(start, len(triples)))
     back = Tokens.from_bytes(tokens.to_bytes("uint32"), "uint32", len(triples), start, stop)

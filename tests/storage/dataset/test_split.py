@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from milepost.storage.dataset import split
+from milepost.storage.dataset import routes, split
 from milepost.storage.dataset.tokens import Tokens
 
 
@@ -11,8 +11,13 @@ def divided(documents, share, run_length=1000):
     ids = np.array([token for document in documents for token in (*document, 0)], np.uint32)
     whole = Tokens(ids, ids == 0, np.ones(len(ids), bool))
     runs = [whole[start : start + run_length] for start in range(0, len(ids), run_length)]
-    stats = split.split_stats_of(lambda: runs, share)
-    sides = (Tokens.join(side) for side in zip(*split.divide(runs, stats.held_out), strict=True))
+    stats, parts = split.split_stats_of(lambda: split.documents_in(runs), share), []
+    for number, run in enumerate(runs):
+        no_copies = np.zeros(run.ends.sum() + 1, bool)
+        route = routes.route_of(run, number * run_length, stats.held_out, no_copies, validates=True)
+        parts.append(routes.divide(run, route))
+        assert routes.rejoin(parts[-1], route).to_bytes("uint32") == run.to_bytes("uint32")
+    sides = [Tokens.join(side) for side in zip(*parts, strict=True)][:2]
     return stats, *(
         [tuple(part.tolist()) for part in np.split(side.ids, np.flatnonzero(side.ends) + 1)[:-1]] for side in sides
     )

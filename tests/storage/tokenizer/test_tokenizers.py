@@ -16,7 +16,6 @@ from milepost.storage.dataset.encoding import encode
 from milepost.storage.dataset.tokens import Tokens
 from milepost.storage.dataset.words import WordCounter
 from milepost.storage.store import open_store
-from milepost.storage.tokenizer.encoder import encoder_for
 from milepost.storage.tokenizer.loading import load_tokenizer
 from milepost.storage.tokenizer.tokenizer import Tokenizer
 from support.datasets import hub_tokenizer
@@ -95,16 +94,6 @@ def test_a_unigram_model_does_not_find_special_tokens_in_text(tmp_path):
     theirs.add_special_tokens(["<unk>", "</s>"])
     assert ids_of(ours := loaded(tmp_path, theirs), "</s>") == [2, 3, 4, 5, 1]
     assert ours.special_tokens == {"<unk>": 0, "</s>": 1}
-
-
-def test_looking_whole_words_up_changes_no_id():
-    theirs = byte_level(["<|endoftext|>", "pad"])
-    theirs.add_tokens(["漢字"])
-    theirs.encode_special_tokens = True
-    ours = encoder_for(theirs, theirs.to_str())
-    assert ours.model.ignore_merges
-    for text in [*TEXTS, BOOK, "pad", "<|endoftext|>", "a 漢字 b"]:
-        assert ours.encode(text).ids == theirs.encode(text).ids
 
 
 @pytest.mark.parametrize("special", [[], ["abc"]])

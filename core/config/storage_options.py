@@ -1,0 +1,62 @@
+"""A source's options for fsspec. They are stored with the run, so they name secrets and never hold them."""
+
+import json
+import os
+import re
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, JsonValue
+
+from ..errors import BadInputError
+
+_VARIABLE = re.compile(r"\$\{(\w+)\}|\A\$(\w+)\Z")
+_SECRET_NAME = re.compile("secret|token|passw|credential|key|connection_string|auth|cookie", re.IGNORECASE)
+_SECRET_URL = re.compile(r"://[^/\s]*@|://\S*\?")
+# These are gcsfs's ways to find a token.
+_NO_SECRET = re.compile(r"anon|browser|cache|cloud|google_default|[\w~/.-]+\.json|")
+
+
+class _Options(dict[str, Any]):
+    """Sources are keys of dictionaries, so all of their settings need a hash."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(json.dumps(self, sort_keys=True))
+
+
+def _map_texts(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _map_texts(child, change, f"{key}.{name}".lstrip(".")) for name, child in value.items()}
+    if isinstance(value, list):
+        return [_map_texts(child, change, key) for child in value]
+    if isinstance(value, int) and not isinstance(value, bool) and _SECRET_NAME.search(key):
+        value = str(value)  # YAML reads a password of digits as a number.
+    return change(key, value) if isinstance(value, str) else value
+
+
+def _refuse_secret(key: str, text: str) -> str:
+    is_secret = _SECRET_URL.search(text) or (_SECRET_NAME.search(key) and not _NO_SECRET.fullmatch(text))
+    if is_secret and not _VARIABLE.search(text):
+        raise ValueError(
+            f"`{key}` looks like a secret, which would be copied into the store. "
+            "Put it in an environment variable, and write $ITS_NAME here"
+        )
+    return text
+
+
+StorageOptions = Annotated[
+    dict[str, JsonValue], AfterValidator(lambda given: _Options(_map_texts(given, _refuse_secret)))
+]
+
+
+def with_variables(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Returns the options with `$NAME` and `${NAME}` filled in, and the value of each variable that they name."""
+    used = {}
+
+    def value_of(match: re.Match[str]) -> str:
+        if not (value := os.environ.get(name := match[1] or match[2])):
+            raise BadInputError(f"`storage_options` names ${name}, which is not set.", "Set it, and run again.")
+        used[name] = value
+        return value
+
+    return _map_texts(options, lambda _, text: _VARIABLE.sub(value_of, text)), used

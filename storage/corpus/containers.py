@@ -1,0 +1,108 @@
+"""Files that hold other files or documents. zip and tar are read as folders, and the rest are refused."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from ...core.errors import BadInputError
+from ..store import urls
+from ..store.transfers import overlapped
+from . import formats
+from .archives import is_archive, members_of, require_within_limits
+from .files import Blob
+from .listing import Found, is_hidden
+from .placeholders import remedy_by_name
+from .streams import read_head
+
+MAX_DEPTH = 2
+"""An archive may hold archives, as OpenWebText's does."""
+
+# These formats are zip files inside, and their members are not their text.
+_ZIPPED_DOCUMENTS = (".docx", ".epub", ".odp", ".odt", ".pptx", ".pages", ".key")
+_ZIPPED_DATA = (".xlsx", ".ods", ".numbers", ".npz")
+_ZIPPED_PROGRAMS = (".jar", ".whl", ".egg", ".apk", ".pt", ".pth", ".ckpt", ".bin", ".keras")
+
+_DATA_CONTAINERS = {
+    "a 7z archive": rb"7z\xbc\xaf\x27\x1c",
+    "a RAR archive": rb"Rar!\x1a\x07",
+    "compressed with LZ4": rb"\x04\x22\x4d\x18",
+    "compressed with `compress`": rb"\x1f\x9d",
+    "an ar archive": rb"!<arch>\n",
+    "a cpio archive": rb"07070[127][0-9A-Fa-f]{70}",
+    "a WARC archive": rb"WARC/[01]\.\d+\r?\n",
+    "a MediaWiki dump": rb"(<\?xml[^>]*>\s*)?<mediawiki\b",
+    "a Git bundle": rb"# v\d git bundle\n",
+    "an SQLite database": rb"SQLite format 3\0",
+    "an Avro file": rb"Obj\x01",
+    "an ORC file": rb"ORC[\x00-\x1f]",
+    "an HDF5 file": rb"\x89HDF\r\n",
+}
+_DOCUMENT_CONTAINERS = {
+    "a PDF document": rb"%PDF-",
+    "an RTF document": rb"\{\\rtf1",
+    "an Office document": rb"\xd0\xcf\x11\xe0\xa1\xb1",
+}
+_CONTAINERS = _DATA_CONTAINERS | _DOCUMENT_CONTAINERS
+_ANY_CONTAINER = re.compile(b"|".join(_CONTAINERS.values()))
+
+
+def with_archives_opened(found: list[Found], *, among_code: bool) -> list[Found]:
+    """Puts the members of each archive in its place. A repository's own test archives may be broken on purpose."""
+
+    def opened(file: Found) -> list[Found]:
+        try:
+            return list(_opened(file, file.blob, MAX_DEPTH, []))
+        except BadInputError:
+            if among_code and not file.named:
+                return [file]
+            raise
+
+    if not any(map(_may_be_archive, found)):
+        return found
+    results = map(opened, found) if urls.is_local(found[0].url) else overlapped(opened, found, at_once=8)
+    return [member for members in results for member in members]
+
+
+def _may_be_archive(file: Found) -> bool:
+    if file.hidden or formats.suffix_of(file.url) in (*_ZIPPED_DOCUMENTS, *_ZIPPED_DATA, *_ZIPPED_PROGRAMS):
+        return False
+    return file.named or not (formats.is_named_as_text(file.url) or remedy_by_name(file, ()))
+
+
+def _opened(file: Found, outermost: Blob, depth: int, sizes: list[int]) -> Iterable[Found]:
+    """`sizes` gathers those of all members, so that archives in an archive share its limits."""
+    if not (_may_be_archive(file) and is_archive(read_head(file.blob))):
+        return [file]
+    if not depth:
+        raise BadInputError(
+            f"{file.url} lies more than {MAX_DEPTH} archives deep, which is the limit.", "Unpack the outer one first."
+        )
+    sizes += (member.size for member in members_of(file.blob).values())
+    require_within_limits(outermost, sum(sizes), len(sizes))
+    return [inner for member in _members(file.blob) for inner in _opened(member, outermost, depth - 1, sizes)]
+
+
+def _members(archive: Blob) -> Iterator[Found]:
+    stamp = archive.stamp and f"{archive.size}-{archive.stamp}"
+    for name, member in sorted(members_of(archive).items()):
+        hidden = member.number is None or any(map(is_hidden, name.split("/")))
+        yield Found(Blob(f"{archive.url}/{name}", member.size, stamp, archive=archive), named=False, hidden=hidden)
+
+
+def passed_over_as_container(file: Found, head: bytes, *, among_code: bool) -> str | None:
+    """Gives the reason for a stray document. A container that is likely to be the data itself is refused."""
+    suffix, remedy = formats.suffix_of(file.url), "Unpack or convert it; docs/data.md lists the formats"
+    if _ANY_CONTAINER.match(head):
+        kind = next(kind for kind, magic in _CONTAINERS.items() if re.match(magic, head))
+        is_data = kind in _DATA_CONTAINERS
+    elif not is_archive(head):
+        return None
+    elif suffix in (*_ZIPPED_DOCUMENTS, *_ZIPPED_DATA, *_ZIPPED_PROGRAMS):
+        kind, is_data = f"a zipped {suffix} file", suffix in _ZIPPED_DATA
+    else:
+        kind, is_data, remedy = "an archive under another name", True, "End its name with .zip or .tar"
+    if file.named or (is_data and not among_code):
+        raise BadInputError(
+            f"{file.url} is {kind}, which Milepost does not read.",
+            f"{remedy}. To leave it out, name the other files with a glob.",
+        )
+    return "binary files"

@@ -1,0 +1,81 @@
+"""The stored records of tokenized text.
+
+Each range of a file is cut into spans, by its own content alone. A piece holds one large span or many small ones,
+and is published as soon as it is full, so a kill loses little and a new file costs only its own spans. Once its spans
+are packed, the piece goes, and they are read back from the shards.
+"""
+
+from collections.abc import Container
+from contextlib import closing
+from dataclasses import dataclass
+
+from ...core.records import Record
+from ..corpus.ranges import FileRange
+from ..store import Store, StoredFile
+from .blocks import BlockReader
+from .routes import Route, rejoin
+from .shards import Stream
+from .tokens import Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    file: str
+    """The `tokens_key` of a CorpusFile."""
+    portion: FileRange
+    """This name is stored."""
+    number: int
+    last: bool
+    """This says whether it is the last span of its range."""
+    tokens: int
+    skipped: dict[str, int]
+
+
+class Piece(Record):
+    tokens: StoredFile
+    dtype: str
+    largest_id: int
+    spans: tuple[Span, ...]
+
+
+class PackedPiece(Record):
+    """Says where in the streams of a part some consecutive spans went."""
+
+    largest_id: int
+    spans: tuple[Span, ...]
+    route: Route
+    starts: tuple[int, ...]
+    """Each stream had this many tokens before."""
+
+    def is_readable(self, streams: tuple[Stream, ...], present: Container[str]) -> bool:
+        stretches = zip(streams, self.starts, self.route.lengths, strict=True)
+        return all(
+            shard.path in present
+            for stream, start, length in stretches
+            if length
+            for shard in stream.shards_of(*_widened(start, length))
+        )
+
+    def read(self, data: Store, streams: tuple[Stream, ...]) -> Tokens:
+        stretches = zip(streams, self.starts, self.route.lengths, strict=True)
+        return rejoin([_read(data, *stretch) for stretch in stretches], self.route)
+
+
+class PackedPart(Record):
+    streams: tuple[Stream, ...]
+    """These are the tokens that are kept, those that are held out, and those that are left out."""
+    pieces: tuple[StoredFile, ...]
+
+
+def _widened(start: int, length: int) -> tuple[int, int]:
+    """Blocks are made for rows, which have at least two tokens."""
+    return (start, length) if length > 1 else (max(0, start - 1), 2)
+
+
+def _read(data: Store, stream: Stream, start: int, length: int) -> Tokens:
+    if not length:
+        return Tokens.join([])
+    first, count = _widened(start, length)
+    with closing(BlockReader(data, stream)) as reader:
+        reader.prefetch([first], count)
+        return reader.read(first, count)[start - first : start - first + length]
