@@ -17,6 +17,7 @@ from ..tasks.tracking.events import (
     Surveyed,
 )
 from .branching import branch
+from .chatting import Chat, chat
 from .demonstration import Demo, demo
 from .drilling import Drill, drill
 from .exporting import Export, export
@@ -38,6 +39,7 @@ __all__ = [
     "BadInputError",
     "BatchRows",
     "BusyError",
+    "Chat",
     "Committed",
     "DamagedError",
     "DatasetSummary",
@@ -68,6 +70,7 @@ __all__ = [
     "Verification",
     "batch",
     "branch",
+    "chat",
     "demo",
     "drill",
     "evaluate",

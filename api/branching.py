@@ -26,7 +26,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_CORPUS_KEYS = ("train", "validation")
+# A change to these needs the data prepared again, so it is made as an amendment once the branch exists.
+_CORPUS_KEYS = ("train", "validation", "deduplicate", "packing")
+_KEYS_OF_WHOLE_ROWS = ("seq_len", "seq_len_schedule", "batch_tokens")
 
 
 def branch(
@@ -52,8 +54,7 @@ def branch(
     store = open_store(os.fspath(new_run))
     given = anchored(nest(overrides or {}), None)
     require_settings(given)
-    data_given = given["data"] if isinstance(given.get("data"), dict) else {}
-    new_corpus = {key: data_given.pop(key) for key in _CORPUS_KEYS if key in data_given}
+    new_corpus = _taken(given, "data", _CORPUS_KEYS)
 
     with open_checkpoint(os.fspath(checkpoint), run_of) as opened:
         _, parent, _, parent_state, chosen, manifest = opened
@@ -61,8 +62,10 @@ def branch(
             raise BadInputError(f"{store.url} is inside its parent.", "Give the branch a place of its own.")
         data, step, before = opened.data, manifest.step, _terms_after(opened)
         stored, dataset = before.config, read_manifest(data, before.plan.manifest)
+        new_rows = _taken(given, "train", _KEYS_OF_WHOLE_ROWS if dataset.rows else ())
         config = _changed(stored, merge(given, _annealing(before, step, anneal)), store.url, parent.url)
         _check_corpus(config, new_corpus)
+        _changed(config, {"train": new_rows}, store.url, parent.url)
         after = Terms(*planned(config, before.plan, step, before.plan.manifest, dataset))
         require_steps_left(before, after, step, dataset)
         config, plan = after.config, retimed(before, after, step)
@@ -71,8 +74,8 @@ def branch(
             saved = _copy_checkpoint(parent, manifest.saved, store, checkpoint_id)  # first, before it is pruned
             if not config.data.store:
                 _copy_data(data, plan, layout.data_store(store, config))
-            if source := plan.network_source:
-                store.copy(parent, source, source.path)
+            for file in plan.own_files:
+                store.copy(parent, file, file.path)
             return saved
 
         notes = tuple(map(str, differences(stored, config)))
@@ -85,15 +88,20 @@ def branch(
             )
             log.warning("Branching after step %d: %s%s", step, "; ".join(notes), "".join(f"\n  {it}" for it in effects))
         status = commit_initial_checkpoint(store, state, step, manifest.machine, upload)
-    if not new_corpus:
+    if not (new_corpus or new_rows):
         return status
-    outcome = prepare(store.url, {"data": new_corpus}, amend=True, subscribers=subscribers)
+    outcome = prepare(store.url, {"data": new_corpus, "train": new_rows}, amend=True, subscribers=subscribers)
     if outcome.cut_short or not outcome.status:
         raise BadInputError(
             f"{store.url} is made, but was stopped while it still had its parent's corpus.",
             f"Give the same --set again, with: milepost prepare {store.url} --amend",
         )
     return outcome.status
+
+
+def _taken(given: dict[str, Any], section: str, keys: tuple[str, ...]) -> dict[str, Any]:
+    settings = given[section] if isinstance(given.get(section), dict) else {}
+    return {key: settings.pop(key) for key in keys if key in settings}
 
 
 def _terms_after(opened: OpenedCheckpoint) -> "Terms":

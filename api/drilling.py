@@ -20,7 +20,7 @@ from ..core.records import Machine, Record
 from ..storage.run import layout
 from ..storage.store import Store, open_store
 from ..tasks.setup.target import open_target
-from ..tasks.setup.trust import require_trust
+from ..tasks.setup.trust import network_source, require_trust
 from ..tasks.trainer.ranks import gpu_count
 from .inspection import metrics, status
 from .training import Path
@@ -62,6 +62,8 @@ def drill(
     opened, chance = open_target(os.fspath(target), overrides or {}), random.Random(seed)
     if opened.config.model.factory and not opened.names_own_code:
         require_trust(opened.store.url, trust_code=False)
+    if opened.config.model.transformers:
+        network_source(opened, trust_code=False, will_run=True)
     steps = 2 * chunk_steps * (kills + 2)
     with _scratch(scratch) as place, prefect_server() as api_url:
         settings = with_batch(opened.config).model_dump(mode="json")

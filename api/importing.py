@@ -7,6 +7,7 @@ from typing import Any
 from ..core.config import Config, Hardware, TrainedTokenizer
 from ..core.config.contract import resolve, with_batch
 from ..core.errors import BadInputError, DivergedError
+from ..storage import pretrained
 from ..storage.run import layout
 from ..storage.run.ledger import open_run
 from ..storage.run.state import Origin
@@ -45,6 +46,9 @@ def import_checkpoint(
     defaults: dict[str, Any] = {"model": foreign.model or {}, "train": {"optimizer": {"name": "adamw"}}}
     defaults |= {"tokenizer": str(foreign.tokenizer)} if foreign.tokenizer else {}
     request = Request.of({"target": config, "overrides": overrides}, origin=origin, trust_code=trust_code)
+    for folder in map(str, (path, path / "model")):
+        if foreign.model and (published := pretrained.read_json(folder, "config.json")):
+            request = request.replace(imported=pretrained.model_files(folder, published))
     target = open_target(request.target, request.overrides, defaults)
     setup = check(target, request, raise_if_stopped=lambda: None)
     require_future(setup.config.train.steps, foreign.step)

@@ -20,6 +20,8 @@ class BatchRows(Record):
     """For each id but the first of its row, whether predicting it counts in the loss."""
     texts: list[str] | None
     """The decoded rows are null for a run without a tokenizer."""
+    marked: tuple[str, ...] = ()
+    """These are the rows for people. In one with a loss mask, ⟦ and ⟧ stand around the targets."""
 
 
 def status(run: Path) -> Status:
@@ -36,6 +38,7 @@ def metrics(run: Path) -> Iterator[StepRow]:
 def batch(run: Path, step: int) -> BatchRows:
     """The rows that `step` trained on, or will train on."""
     from ..storage.dataset.batches import Batches
+    from ..storage.dataset.preview import marked_row
     from ..storage.tokenizer.tokenizer import Tokenizer
 
     store = run_of(os.fspath(run))
@@ -52,4 +55,6 @@ def batch(run: Path, step: int) -> BatchRows:
         batches.close()
     rows = found.rows.tolist()
     texts = list(map(tokenizer.decode, rows)) if (tokenizer := Tokenizer.fetch(data, plan.tokenizer)) else None
-    return BatchRows(step=step, rows=rows, is_target=(found.targets != IGNORE).tolist(), texts=texts)
+    is_target = found.targets != IGNORE
+    marked = tuple(marked_row(ids, flags, tokenizer) for ids, flags in zip(found.rows, is_target, strict=True))
+    return BatchRows(step=step, rows=rows, is_target=is_target.tolist(), texts=texts, marked=marked)

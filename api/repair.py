@@ -61,7 +61,7 @@ def verify(run: Path) -> Verification:
     audit.check(store, [chunk.metrics for chunk in chunks])
     intact = [checkpoint.step for checkpoint in state.checkpoints if _check_checkpoint(store, checkpoint, audit)]
     if state.plan:
-        audit.check(store, list(filter(None, [state.plan.network_source])))
+        audit.check(store, state.plan.own_files)
         _check_data(layout.data_store(store, state.config), state.plan, audit)
     return Verification(files=audit.files, bytes=audit.bytes, damaged=audit.damaged, intact_steps=intact)
 

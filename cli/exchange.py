@@ -16,15 +16,15 @@ def export(
     /,
     *,
     raw: bool = False,
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32",
+    dtype: Literal["float32", "bfloat16", "float16", "q8_0"] = "float32",
     as_json: Json = False,
 ) -> None:
-    """Write a checkpoint as a Hugging Face folder.
+    """Write a checkpoint as a Hugging Face folder, or as a GGUF file for llama.cpp and Ollama.
 
     Args:
-        folder: A new or empty folder.
+        folder: A new or empty folder, or a new FILE.gguf.
         raw: Write plain weights under their own names. This works for any network.
-        dtype: Of the weights.
+        dtype: The weights have this type. q8_0 is for GGUF.
     """
     result = api.export(checkpoint, folder, raw=raw, dtype=dtype)
     show_json(result) if as_json else say(f"Wrote step {result.step:,} to {result.folder}: {', '.join(result.files)}")

@@ -62,6 +62,7 @@ def describe_dataset(dataset: api.DatasetSummary) -> dict[str, str]:
         "dataset": f"{counted(dataset.documents, 'document')}, {dataset.train_tokens:,} training "
         f"and {dataset.validation_tokens:,} validation tokens",
         "left out": ", ".join(f"{count:,} {what}" for what, count in dataset.skipped_by_reason.items()),
+        "padding": "" if dataset.padding is None else f"{dataset.padding:.1%} of the rows, which hold whole documents",
         "overlap": "" if copies is None else f"{counted(copies, 'validation document')} also in training",
     }
 
@@ -102,7 +103,7 @@ def _stream_json(rows: Iterator[api.StepRow]) -> None:
 
 
 def batch(run: Run, step: int, /, *, as_json: Json = False) -> None:
-    """Show the rows that a step trains on.
+    """Show the rows that a step trains on. In a row with a loss mask, ⟦ and ⟧ mark the targets.
 
     Args:
         step: Counted from 1, as in `metrics`.
@@ -111,9 +112,9 @@ def batch(run: Run, step: int, /, *, as_json: Json = False) -> None:
     if as_json:
         show_json(found)
         return
-    for number, row in enumerate(found.rows):
+    for number, text in enumerate(found.marked):
         say(f"--- row {number + 1} of {len(found.rows)} ---")
-        say(found.texts[number] if found.texts else " ".join(map(str, row)))
+        say(text)
 
 
 def report(

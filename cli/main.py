@@ -24,7 +24,7 @@ _COMMANDS: dict[str, list[Callable[..., int | None]]] = {
     "Train": [training.demo, starting.init, starting.plan, training.prepare, training.train, training.torchrun],
     "Run from Prefect": [deploying.serve, deploying.schedule],
     "Look": [inspection.status, inspection.metrics, inspection.batch, inspection.report],
-    "Use": [models.evaluate, models.sample],
+    "Use": [models.evaluate, models.sample, models.chat],
     "Bring in and take out": [exchange.import_, exchange.branch, exchange.export],
     "Trust": [repair.verify, repair.rollback, repair.drill],
 }

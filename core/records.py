@@ -180,6 +180,8 @@ class DatasetSummary(Record):
     skipped_by_reason: dict[str, int]
     validation_documents_in_training: int | None = None
     """This many documents of the validation sources have an exact copy in training. Without such sources it is null."""
+    padding: float | None = None
+    """Where rows hold whole documents, this share of the training rows' tokens is padding."""
 
 
 class FileGroup(Record):

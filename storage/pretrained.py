@@ -2,15 +2,84 @@
 
 import json
 import os
+import re
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from ..core.errors import BadInputError
+from ..core.records import Record
 from .store import urls
+
+TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+)
+MODEL_FILES = ("config.json", "generation_config.json")
+
+_WEIGHTS = re.compile(r".*\.(safetensors|bin|pth?|ckpt|gguf|h5|msgpack|onnx|incomplete)")
+_RELATIVE_IMPORT = re.compile(r"^\s*(?:from|import)\s+\.(\w+)", re.MULTILINE)
+
+
+class SourceFiles(Record):
+    """The settings that a model and its tokenizer were published with, as the text of their files."""
+
+    files: dict[str, str] = Field(default_factory=dict)
+    context: int = 0
+    """A run that supplied the weights had reached this context."""
+
+    def parsed(self, name: str) -> dict[str, Any]:
+        return dict(json.loads(self.files.get(name, "{}")))
+
+    def with_json(self, name: str, content: dict[str, Any]) -> "SourceFiles":
+        return self.replace(files=self.files | {name: json.dumps(content)})
 
 
 def is_pretrained(name: str) -> bool:
     """Tells a model from a run. Loading a config makes every path absolute, so anything else is a Hub name."""
     return urls.is_local(name) and (not name.startswith("/") or os.path.exists(f"{name}/config.json"))
+
+
+def is_architecture(name: str) -> bool:
+    """Tells a model's `config.json`, which gives a network without weights, from a config of our own."""
+    if not (name.endswith(".json") and urls.is_local_file(name)):
+        return False
+    with suppress(BadInputError):
+        return "model_type" in (read_json(*os.path.split(name)) or ())
+    return False
+
+
+def model_files(name: str, config: dict[str, Any]) -> SourceFiles:
+    files = SourceFiles().with_json("config.json", config)
+    generation = read_json(name, "generation_config.json")
+    return files.with_json("generation_config.json", generation) if generation else files
+
+
+def has_no_weights(name: str) -> bool:
+    """A folder with weights that we cannot read must be refused, and not trained from scratch."""
+    return name.startswith("/") and not any(map(_WEIGHTS.match, os.listdir(name)))
+
+
+def has_tokenizer(name: str) -> bool:
+    return any(_file(name, file) for file in ("tokenizer.json", "tokenizer.model", "spiece.model"))
+
+
+def own_code(name: str, config: dict[str, Any]) -> bytes:
+    """Returns the Python files that `auto_map` names, and those that they import, as one JSON object. None is run."""
+    files: dict[str, str] = {}
+    wanted = [config["auto_map"].get(key, "").rpartition(".")[0] for key in ("AutoConfig", "AutoModelForCausalLM")]
+    for module in wanted:
+        if (file := f"{module}.py") in files:
+            continue
+        if not (module.isidentifier() and (path := _file(name, file))):
+            raise BadInputError(f"{name} names its own code, and lacks {file}.", "Put all of its files in one folder.")
+        files[file] = Path(path).read_text("utf-8-sig")
+        wanted += _RELATIVE_IMPORT.findall(files[file])
+    return json.dumps(files, sort_keys=True).encode()
 
 
 def _file(name: str, file: str) -> str | None:

@@ -8,7 +8,7 @@ from ..core.records import DatasetSummary, Record
 from ..storage.dataset.manifest import read_manifest, summarise
 from ..storage.run import layout
 from ..storage.run.state import Plan
-from ..storage.store import StoredFile
+from ..storage.store import StoredFile, seal
 from .pack import Packed
 from .session.session import Session
 from .setup.amending import amended
@@ -29,7 +29,7 @@ class Fingerprinted(Record):
 def fingerprint(session: Session, setup: Setup, packed: Packed) -> Fingerprinted:
     config, tokenized = setup.config, packed.tokenized
     dataset = read_manifest(session.data, tokenized.manifest)
-    summary = summarise(dataset, tokenized.passed_over)
+    summary = summarise(dataset, tokenized.passed_over, config.train.seq_len)
     state = upgraded(session.state, session.data)
     found = Plan(
         corpus=tokenized.corpus,
@@ -40,6 +40,7 @@ def fingerprint(session: Session, setup: Setup, packed: Packed) -> Fingerprinted
         segments=(),
         total_steps=0,
         network_source=_store_network_source(session, setup),
+        source_files=_store_source_files(session, setup),
         skips=state.plan.skips if state.plan else (),
     )
     effects: list[str] = []
@@ -60,8 +61,20 @@ def fingerprint(session: Session, setup: Setup, packed: Packed) -> Fingerprinted
 
 
 def _store_network_source(session: Session, setup: Setup) -> StoredFile | None:
-    stored = session.state.plan.network_source if session.state.plan and setup.config.model.factory else None
+    model, plan = setup.config.model, session.state.plan
+    has_code = model.factory or (model.transformers and model.transformers == session.state.config.model.transformers)
+    stored = plan.network_source if plan and has_code else None
     if (source := setup.network_source) is None:
         return stored
     file = StoredFile.of(f"{layout.DATA}/networks/{hashlib.sha256(source).hexdigest()}.py", source)
     return file if file == stored else session.store.put(file.path, source)
+
+
+def _store_source_files(session: Session, setup: Setup) -> StoredFile | None:
+    state = session.state
+    stored = state.plan.source_files if state.plan else None
+    if setup.source_files is None:
+        return stored if state.checkpoints or state.config.tokenizer == setup.config.tokenizer else None
+    sealed = seal(setup.source_files)
+    file = StoredFile.of(f"{layout.DATA}/sources/{hashlib.sha256(sealed).hexdigest()}.json", sealed)
+    return file if file == stored else session.store.put(file.path, sealed) if setup.source_files.files else None

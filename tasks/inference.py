@@ -1,27 +1,34 @@
 """Evaluates and samples a stored checkpoint in this process, without claiming its run."""
 
+import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..core.config import Data, Evaluate, Hardware
 from ..core.config.loading import validate_part
 from ..core.errors import BadInputError, DeviceError
 from ..core.records import Evaluation, Sampling
+from ..core.units import counted
+from ..model.network.generation import generate
 from ..model.training.devices import start_device
 from ..model.training.hardware import detect
 from ..model.training.language_model import LanguageModel
 from ..model.training.schedule import progress_after
 from ..model.training.state import load_state
-from ..storage.corpus.documents import SURROGATE
+from ..storage.corpus.documents import SURROGATE, BadRecordError, Conversation, Turn
+from ..storage.corpus.files import CorpusFile
 from ..storage.corpus.inventory import files_to_score, list_sources
 from ..storage.corpus.reading import read_file, skip_counter_for
 from ..storage.dataset.batches import rows_of
 from ..storage.dataset.encoding import encode
-from ..storage.dataset.manifest import read_manifest
+from ..storage.dataset.manifest import packs_whole, read_manifest
 from ..storage.dataset.order import segment_of
+from ..storage.dataset.rows import whole_rows
 from ..storage.dataset.tokens import Tokens
 from ..storage.run.reader import OpenedCheckpoint, open_checkpoint
+from ..storage.run.usage import Usage, usage_of
+from ..storage.tokenizer import chat
 from ..storage.tokenizer.tokenizer import Tokenizer
 from .setup.target import anchored, run_of
 from .setup.trust import require_trust
@@ -35,6 +42,7 @@ class LoadedCheckpoint(NamedTuple):
     model: LanguageModel
     tokenizer: Tokenizer | None
     seq_len: int
+    usage: Usage
 
 
 def load_checkpoint(name: str, hardware: Mapping[str, Any] | None = None, trust_code: bool = False) -> LoadedCheckpoint:
@@ -57,7 +65,8 @@ def load_checkpoint(name: str, hardware: Mapping[str, Any] | None = None, trust_
         model = LanguageModel(config, detect(config, manifest.machine, source=source, trains=False), source=source)
         load_state(model.weights, opened.weights())
     model.network.set_progress(progress_after(manifest.step, plan.total_steps, plan.timeline))
-    return LoadedCheckpoint(opened, model, opened.tokenizer(), segment_of(plan.segments, manifest.step).seq_len)
+    usage = usage_of(opened, opened.source_files(), tokenizer := opened.tokenizer())
+    return LoadedCheckpoint(opened, model, tokenizer, segment_of(plan.segments, manifest.step).seq_len, usage)
 
 
 def evaluate(
@@ -72,24 +81,38 @@ def evaluate(
     if data is not None:
         other = validate_part(Data, anchored({"data": {"train": data}}, None)["data"], "data")
     most = None if tokens is None else validate_part(Evaluate, {"tokens": tokens}, "evaluate").tokens
-    opened, model, tokenizer, seq_len = loaded = load_checkpoint(reference, hardware, trust_code)
+    opened, model, tokenizer, seq_len, _ = loaded = load_checkpoint(reference, hardware, trust_code)
     most = most or ("all" if other else opened.run.config.evaluate.tokens)
     limit = None if most == "all" else most
     if other:
-        sources = {"data": rows_of(_tokens_of(other, loaded), seq_len, limit)}
+        sources = {"data": _rows_of(other, loaded, limit)}
     else:
         assert opened.run.plan
         dataset = read_manifest(opened.data, opened.run.plan.manifest)
         config = model.config.model_copy(update={"data": opened.run.config.data})
-        sources = validation_sources(opened.data, dataset, config, seq_len, limit)
+        sources = dict(validation_sources(opened.data, dataset, config, seq_len, limit))
     evaluation = run_evaluators(Subject(model, tokenizer, seq_len, sources), [validation_loss])
     assert evaluation
     return evaluation
 
 
-def _tokens_of(data: Data, loaded: LoadedCheckpoint) -> Iterator[Tokens]:
+def _rows_of(data: Data, loaded: LoadedCheckpoint, most_tokens: int | None) -> Iterable[Tokens]:
+    """The rows are packed as the run packs its own."""
+    files, own, seq_len = list(files_to_score(list_sources(data))), loaded.opened.run.config.data, loaded.seq_len
+    if not packs_whole(own, files):
+        return rows_of(_tokens_of(files, loaded), seq_len, most_tokens)
+
+    def on_too_long(count: int) -> None:
+        if count:
+            log.warning("Left out %s too long for a row of %s.", counted(count, "document"), f"{seq_len:,}")
+
+    rows = whole_rows(_tokens_of(files, loaded), seq_len, on_too_long, cuts_text=own.packing == "auto")
+    return itertools.islice(rows, most_tokens and max(1, most_tokens // seq_len))
+
+
+def _tokens_of(files: list[CorpusFile], loaded: LoadedCheckpoint) -> Iterator[Tokens]:
     vocab_size = loaded.model.config.model.vocab_size or 0
-    for file in files_to_score(list_sources(data)):
+    for file in files:
         for run in encode(read_file(file, counter := skip_counter_for(file)), loaded.tokenizer, counter):
             if run.ids.max(initial=0) >= vocab_size:
                 raise BadInputError(
@@ -99,11 +122,59 @@ def _tokens_of(data: Data, loaded: LoadedCheckpoint) -> Iterator[Tokens]:
 
 
 def sample(loaded: LoadedCheckpoint, prompt: str, sampling: Sampling) -> str:
+    tokenizer = _tokenizer_for(loaded, prompt)
+    return continuation(loaded.model, tokenizer, prompt, sampling, loaded.usage.context, loaded.usage.stops)
+
+
+def answer(loaded: LoadedCheckpoint, messages: Sequence[Mapping[str, str]], sampling: Sampling) -> Iterator[str]:
+    """Returns the pieces of the assistant's next turn. The oldest exchanges give way where the context is full."""
+    tokenizer, usage = _tokenizer_for(loaded, "".join(message["content"] for message in messages)), loaded.usage
+    turns = [Turn(message["role"], message["content"]) for message in messages]
+    system = turns[:1] if turns[0].role == "system" else []
+    room = usage.context - min(sampling.max_tokens, usage.context // 2)
+    try:
+        for first in range(len(system), len(turns), 2):
+            if len(ids := chat.prompt_ids(tokenizer, Conversation((*system, *turns[first:]), 1))) <= room:
+                break
+    except BadRecordError as error:
+        raise BadInputError(f"This cannot be asked: {error}.", "Leave --system out, or change the message.") from None
+    if len(ids) >= usage.context:
+        raise BadInputError(
+            f"The message comes to {len(ids):,} tokens, and the model's context is {usage.context:,}.", "Shorten it."
+        )
+    if first > len(system):
+        log.info("The context is full, so the model no longer sees the first %s.", counted(first // 2, "exchange"))
+    tokens = generate(
+        loaded.model.logits,
+        ids,
+        sampling,
+        context=usage.context,
+        vocabulary=tokenizer.vocabulary,
+        new_caches=loaded.model.network.new_caches,
+        repetition_penalty=usage.generation.get("repetition_penalty") or 1.0,
+    )
+    stops = {*usage.stops, tokenizer.end_of_text}
+    return _spelt_as_they_come(tokenizer, itertools.takewhile(lambda token: token not in stops, tokens))
+
+
+def _spelt_as_they_come(tokenizer: Tokenizer, tokens: Iterator[int]) -> Iterator[str]:
+    """A character may take several tokens, so half of one waits. A space after the generation prompt is left out."""
+    ids, shown, text = [], 0, ""
+    for token in tokens:
+        ids.append(token)
+        text = tokenizer.decode(ids).lstrip(" ")
+        if piece := text.rstrip("\ufffd")[shown:]:
+            shown += len(piece)
+            yield piece
+    yield from filter(None, [text[shown:]])
+
+
+def _tokenizer_for(loaded: LoadedCheckpoint, text: str) -> Tokenizer:
     if not loaded.tokenizer:
         raise BadInputError(
             "This run was trained on tokens made elsewhere, and has no tokenizer to read or write text with.",
             "Set `tokenizer` when you start such a run.",
         )
-    if SURROGATE.search(prompt):
+    if SURROGATE.search(text):
         raise BadInputError("The prompt is not valid UTF-8.", "Check your terminal's encoding.")
-    return continuation(loaded.model, loaded.tokenizer, prompt, sampling, loaded.seq_len)
+    return loaded.tokenizer

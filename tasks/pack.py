@@ -25,7 +25,8 @@ def pack(session: Session, tokenized: Tokenized) -> Packed:
     if not (reused := bool(dataset and not dataset.missing_shards(data))):
         _pack(session, tokenized)
     # A kill may have come between packing and this, and then the run is not bound to the dataset yet.
-    if not (reused and plan and plan.manifest == tokenized.manifest):
+    is_new = not (reused and plan and plan.manifest == tokenized.manifest)
+    if is_new and session.setup.corpus.guarded:  # Today's rules might not give the tokens of format 1 again.
         Pieces(data, tokenized.tokenizer.sha256 if tokenized.tokenizer else None).refresh().delete_packed()
     return Packed(tokenized=tokenized, reused=reused)
 

@@ -60,7 +60,7 @@ class _InThisProcess(NamedTuple):
 
 @stage("tokenize")
 def tokenize(session: Session, setup: Setup) -> Tokenized:
-    started, packing = time.time(), Packing.of(setup.config.data)
+    started, packing = time.time(), Packing.of(setup.config, setup.corpus)
     corpus = with_hashes(setup.corpus, _meter(session, "read", unhashed_bytes(setup.corpus)))
     tokenizer = _tokenizer(session, setup, corpus)
     sha256 = tokenizer.sha256 if tokenizer else None

@@ -89,3 +89,11 @@ def test_a_released_run_goes_on_as_its_release_would_have(quick, tmp_path, fixtu
         assert api.evaluate(f"{run}@average").loss == pytest.approx(expected["average_loss"], rel=LOSS_TOLERANCE)
     assert api.verify(run).damaged == []
     assert api.report([run], tmp_path / "report.html").size > 0
+
+
+def test_a_released_run_that_is_rolled_back_to_its_start_keeps_its_batches(quick, tmp_path):
+    fixture = next(path for path in RELEASED if path.name == "mixture")
+    folder = shutil.copytree(fixture, tmp_path / "copy")
+    api.rollback(f"{folder}/run@0")
+    api.train(folder / "config.yaml", stop_after_steps=1)
+    assert batch_hash(folder / "run", 3) == json.loads((fixture / "expected.json").read_text())["steps"][2]["batch"]

@@ -54,10 +54,11 @@ def data_size(target: Target, setup: Setup) -> DataSize:
     data, tokenizer = layout.data_store(target.store, config), setup.tokenizer
     if state and (plan := state.plan) and (state.checkpoints or state.config.tokenizer == config.tokenizer):
         tokenizer = tokenizer or Tokenizer.fetch(data, plan.tokenizer)
-        path = manifest_path(corpus, tokenizer.sha256 if tokenizer else None, Packing.of(config.data))
+        path = manifest_path(corpus, tokenizer.sha256 if tokenizer else None, Packing.of(config, corpus))
         if dataset := data.read_record(path, Dataset):
-            part_tokens = [part.tokens for part in dataset.train]
-            return DataSize(part_tokens, dataset.train_words, dataset.vocabulary, path, dataset.streams)
+            seq_len = config.train.seq_len
+            counted_words = dataset.at(seq_len).train_words
+            return DataSize(dataset.part_tokens(seq_len), counted_words, dataset.vocabulary, path, dataset.streams)
     with tempfile.TemporaryDirectory() as folder:
         samples = [_sample(part, Path(folder, str(number))) for number, part in enumerate(corpus.train)]
         if not tokenizer and isinstance(config.tokenizer, TrainedTokenizer) and not _holds_tokens(corpus):

@@ -25,7 +25,7 @@ FIXED_MODEL_KEYS = (
     "attention_gate",
     "factory",
 )
-_FIXED = {"tokenizer", "init_from", "data.store", "data.offset_tokens", "train.optimizer.name"}
+_FIXED = {"tokenizer", "init_from", "data.store", "data.bos", "data.offset_tokens", "train.optimizer.name"}
 _FIXED |= {f"model.{key}" for key in FIXED_MODEL_KEYS}
 
 
@@ -38,7 +38,7 @@ class Difference(NamedTuple):
 
     @property
     def amendable(self) -> bool:
-        return self.key not in _FIXED
+        return self.key not in _FIXED and not self.key.startswith("model.transformers")
 
 
 def differences(stored: Config, wanted: Config) -> list[Difference]:
@@ -58,6 +58,8 @@ def _terms(config: Config) -> Iterator[tuple[str, Any]]:
     yield "data.offset_tokens", config.data.offset_tokens
     yield "data.isolate_documents", config.data.isolate_documents
     yield "data.deduplicate", config.data.deduplicate
+    yield "data.packing", config.data.packing
+    yield "data.bos", config.data.bos
     yield from _flatten("model", config.model.model_dump(mode="json", exclude={"size", "factory"}))
     yield "model.factory", config.model.factory and config.model.factory.rpartition(":")[2]  # its file may move
     yield from _flatten("train", config.train.model_dump(mode="json"))

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from .fields import BelowOne, Count, CountOrZero, Positive, Section, Text, as_list
+from .fields import BelowOne, Count, CountOrZero, Positive, Section, SwitchOrAuto, Text, as_list
 from .storage_options import StorageOptions
 
 
@@ -96,6 +96,10 @@ class Data(Section):
     """Keep attention from crossing from one document to the next."""
     deduplicate: bool = False
     """Of each document that occurs more than once in `train`, one copy is kept."""
+    packing: Literal["auto", "stream", "whole"] = "auto"
+    """`stream` cuts rows anywhere, and `whole` only between documents. `auto` keeps conversations whole."""
+    bos: SwitchOrAuto = "auto"
+    """True starts each document of text with the BOS token. `auto` does so if the tokenizer itself would."""
     store: Text | None = None
     """Tokens are kept here, so that runs can share them. The default is inside the run."""
 

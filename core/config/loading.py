@@ -179,6 +179,8 @@ def _explain(problem: ErrorDetails) -> str:
             return f"{'data.train' if key == 'data' else key}: required"
         case "value_error":
             return f"{key}: {problem['msg'].removeprefix('Value error, ')}"
+        case _ if "storage_options" in names:  # What was given may hold a secret.
+            return f"{key}: {problem['msg'].replace('Input should', 'should')}"
         case "model_type":
             return f"{key}: expected settings under this key, not {problem['input']!r:.60}"
         case _:

@@ -12,6 +12,8 @@ WARMUP_KEYS = ("warmup_steps", "warmup_ratio")
 
 _COUNT: TypeAdapter[int] = TypeAdapter(Count)
 
+_OURS_ALONE = ("rope_theta", "rope_scaling", "norm_eps", "attention_softcap", "logit_softcap", "attention_gate")
+
 Role = Literal["matrices", "embedding", "head", "vectors"]
 
 
@@ -73,6 +75,8 @@ class Model(Section):
     """`my_model.py:build` uses your own network. Of the settings above only `vocab_size` then applies."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
     """These keyword arguments are passed to `factory`."""
+    transformers: dict[str, JsonValue] | None = None
+    """This `config.json` builds a model of transformers in place of ours. `init_from` sets it where that is needed."""
 
     @model_validator(mode="before")
     @classmethod
@@ -94,6 +98,12 @@ class Model(Section):
     def _heads_fit(self) -> "Model":
         if self.options and not self.factory:
             raise ValueError("`options` are for a `factory`")
+        if self.transformers and self.factory:
+            raise ValueError("give `factory` or `transformers`, not both")
+        if self.transformers:
+            if ours := [key for key in _OURS_ALONE if getattr(self, key) != type(self).model_fields[key].default]:
+                raise ValueError(f"`{ours[0]}` is for our own network. Set this one's keys under `transformers`")
+            return self
         if (self.head_dim or 0) % 2:
             raise ValueError("`head_dim` must be even")
         if not self.head_dim and self.hidden % (2 * self.heads):

@@ -130,7 +130,7 @@ class Config(Section):
     """This is `bytes`, a Hugging Face name, a `tokenizer.json` or its folder, or `{vocab_size: N}` to train one."""
     model: Model
     init_from: Text | None = None
-    """This Hugging Face name or folder, or this checkpoint, supplies the weights, `model` and `tokenizer`."""
+    """A Hugging Face name, folder or `config.json`, or a checkpoint, supplies `model`, `tokenizer` and any weights."""
     train: Train
     chunk: Chunk = Field(default_factory=Chunk)
     hardware: Hardware = Field(default_factory=Hardware)
@@ -159,4 +159,16 @@ class Config(Section):
     def _fits_a_users_network(self) -> "Config":
         if self.model.factory and (self.data.isolate_documents or any(self.train.ffn_dropout)):
             raise ValueError("data.isolate_documents and train.ffn_dropout need our own network, not a model.factory")
+        if self.model.transformers and any(self.train.ffn_dropout):
+            raise ValueError("train.ffn_dropout needs our own network. Set this one's dropout under model.transformers")
         return self
+
+
+def _as_format_1_did(config: Any) -> Any:
+    if isinstance(config, dict) and isinstance(data := config.get("data"), dict):
+        return config | {"data": {"packing": "stream", "bos": False} | data}
+    return config
+
+
+StoredConfig = Annotated[Config, BeforeValidator(_as_format_1_did)]
+"""A key that a stored config lacks means what was done before the key existed, and not today's default."""

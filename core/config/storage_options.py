@@ -12,9 +12,9 @@ from ..errors import BadInputError
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}|\A\$(\w+)\Z")
 _SECRET_NAME = re.compile("secret|token|passw|credential|key|connection_string|auth|cookie", re.IGNORECASE)
-_SECRET_URL = re.compile(r"://[^/\s]*@|://\S*\?")
-# These are gcsfs's ways to find a token.
-_NO_SECRET = re.compile(r"anon|browser|cache|cloud|google_default|[\w~/.-]+\.json|")
+_SECRET_URL = re.compile(r"://[^/\s]*[^$/\s]@|://\S*\?(?!\$\Z)")
+# This is a variable, or one of gcsfs's ways to find a token.
+_NO_SECRET = re.compile(r"([A-Za-z]+ )?\$|anon|browser|cache|cloud|google_default|[\w~/.-]+\.json|")
 
 
 class _Options(dict[str, Any]):
@@ -35,8 +35,9 @@ def _map_texts(value: Any, change: Callable[[str, str], str], key: str = "") -> 
 
 
 def _refuse_secret(key: str, text: str) -> str:
-    is_secret = _SECRET_URL.search(text) or (_SECRET_NAME.search(key) and not _NO_SECRET.fullmatch(text))
-    if is_secret and not _VARIABLE.search(text):
+    # What is left once the variables are taken out must be harmless too.
+    rest = _VARIABLE.sub("$", text)
+    if _SECRET_URL.search(rest) or (_SECRET_NAME.search(key) and not _NO_SECRET.fullmatch(rest)):
         raise ValueError(
             f"`{key}` looks like a secret, which would be copied into the store. "
             "Put it in an environment variable, and write $ITS_NAME here"

@@ -29,19 +29,23 @@ class RMSNorm(nn.Module):
         return F.rms_norm(x.to(dtype), self.weight.shape, self.weight.to(dtype), self.eps)
 
 
+def rope_frequencies(model: Model, device: torch.device) -> Tensor:
+    exponents = torch.arange(0, model.head_width, 2, device=device).float() / model.head_width
+    frequencies: Tensor = 1.0 / model.rope_theta**exponents
+    if scaling := model.rope_scaling:
+        turns = frequencies * scaling.original_max_position_embeddings / (2 * math.pi)
+        kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
+        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept.clamp(0, 1))
+    return frequencies
+
+
 class RotaryEmbedding(NamedTuple):
     cos: Tensor  # [positions, 1, head width]
     sin: Tensor
 
     @classmethod
     def at(cls, model: Model, positions: Tensor) -> "RotaryEmbedding":
-        exponents = torch.arange(0, model.head_width, 2, device=positions.device).float() / model.head_width
-        frequencies = 1.0 / model.rope_theta**exponents
-        if scaling := model.rope_scaling:
-            turns = frequencies * scaling.original_max_position_embeddings / (2 * math.pi)
-            kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
-            frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept.clamp(0, 1))
-        angles = positions.float()[:, None, None] * frequencies
+        angles = positions.float()[:, None, None] * rope_frequencies(model, positions.device)
         return cls(angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], dim=-1))
 
     def apply(self, x: Tensor) -> Tensor:

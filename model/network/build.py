@@ -4,8 +4,9 @@ from ...core.config import Config, Model
 from .builtin import BuiltInNetwork
 from .custom import CustomNetwork
 from .interface import Network
+from .wrapped import WrappedNetwork
 
-NETWORKS: tuple[type[Network], ...] = (CustomNetwork, BuiltInNetwork)
+NETWORKS: tuple[type[Network], ...] = (CustomNetwork, WrappedNetwork, BuiltInNetwork)
 """The first that serves a config is taken."""
 
 

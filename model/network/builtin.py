@@ -11,7 +11,7 @@ from ...core.records import Machine
 from . import hf_weights
 from .attention import KVCache
 from .hf_config import config_json
-from .interface import NamedTensors, Network
+from .interface import Cache, NamedTensors, Network
 from .loss import piece_tokens
 from .transformer import Transformer
 
@@ -29,7 +29,7 @@ class BuiltInNetwork(Network):
     def serves(cls, model: Model) -> bool:
         return True
 
-    def logits(self, ids: Tensor, caches: Sequence[KVCache] = ()) -> Tensor:
+    def logits(self, ids: Tensor, caches: Sequence[Cache] = ()) -> Tensor:
         logits: Tensor = self.module(ids, caches=caches)
         return logits
 
@@ -42,7 +42,7 @@ class BuiltInNetwork(Network):
         super().compile_blocks()
         self.module.compiled = True
 
-    def new_caches(self, context: int) -> list[KVCache]:
+    def new_caches(self, context: int) -> list[Cache]:
         return [KVCache(context) for _ in self.blocks]
 
     def initial_weights(self) -> NamedTensors:

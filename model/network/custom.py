@@ -16,9 +16,8 @@ from torch import Tensor, nn
 from ...core.config import Config, Model
 from ...core.errors import BadInputError
 from ...core.records import Machine
-from .attention import KVCache
 from .hf_config import no_equivalent
-from .interface import NamedTensors, Network
+from .interface import Cache, NamedTensors, Network
 
 
 class CustomNetwork(Network):
@@ -37,7 +36,7 @@ class CustomNetwork(Network):
     def serves(cls, model: Model) -> bool:
         return bool(model.factory)
 
-    def logits(self, ids: Tensor, caches: Sequence[KVCache] = ()) -> Tensor:
+    def logits(self, ids: Tensor, caches: Sequence[Cache] = ()) -> Tensor:
         return _split_output(self.module(ids), ids, self.config.model.vocab_size)[0]
 
     def loss(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...core.records import Sampling
-from .attention import KVCache
+from .interface import Cache
 
 
 def generate(
@@ -16,18 +16,21 @@ def generate(
     *,
     context: int,
     vocabulary: int,
-    new_caches: Callable[[int], list[KVCache]],
+    new_caches: Callable[[int], list[Cache]],
+    repetition_penalty: float = 1.0,
 ) -> Iterator[int]:
     """`context` is the length that the network was trained on. Ids from `vocabulary` up are only padding."""
     generator = torch.Generator().manual_seed(sampling.seed)
-    ids = list(prompt)
+    ids, context = list(prompt), min(context, len(prompt) + sampling.max_tokens)
     unread, caches = ids[-context:], new_caches(context)
     for _ in range(sampling.max_tokens):
         if caches and caches[0].length == context:
             # Positions past the context were never trained, so start again from its later half.
             unread, caches = ids[-max(1, context // 2) :], new_caches(context)
-        scores = logits(torch.tensor([unread]), caches=caches)[0, -1, :vocabulary]
-        ids.append(choose(scores.float().cpu(), sampling, generator))
+        scores = logits(torch.tensor([unread]), caches=caches)[0, -1, :vocabulary].float().cpu()
+        if repetition_penalty != 1:
+            scores[ids] = torch.where((seen := scores[ids]) > 0, seen / repetition_penalty, seen * repetition_penalty)
+        ids.append(choose(scores, sampling, generator))
         unread = ids[-1:] if caches else ids[-context:]
         yield ids[-1]
 

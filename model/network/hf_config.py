@@ -23,6 +23,12 @@ _IMPLEMENTED_VALUES = {"hidden_act": "silu", "partial_rotary_factor": 1.0}
 _LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
+class NotImplementedHereError(BadInputError):
+    """Our own network has no equivalent of some settings."""
+
+    settings = ""
+
+
 def model_settings(config: Mapping[str, Any], origin: str) -> dict[str, Any]:
     """Whatever we do not implement is refused by name, unless it is switched off."""
     if (family := config.get("model_type")) not in _FAMILIES:
@@ -60,11 +66,13 @@ def _matters(key: str, value: Any) -> bool:
     return bool(value) and value != _IMPLEMENTED_VALUES.get(key)
 
 
-def _unsupported(origin: str, settings: list[str]) -> BadInputError:
-    return BadInputError(
+def _unsupported(origin: str, settings: list[str]) -> NotImplementedHereError:
+    error = NotImplementedHereError(
         f"{origin} uses what Milepost's network does not implement: {', '.join(settings)}.",
-        "It reads the Llama and Qwen3 families. Another architecture can be brought as a model.factory.",
+        "An import reads the Llama and Qwen3 families. `init_from` takes the weights of any other.",
     )
+    error.settings = ", ".join(settings)
+    return error
 
 
 def no_equivalent(keys: list[str]) -> BadInputError:
@@ -102,3 +110,13 @@ def config_json(model: Model, *, context: int, end_of_text: int | None, dtype: s
         "torch_dtype": dtype,
         "dtype": dtype,
     }
+
+
+def changed_from(source: Mapping[str, Any], model: Model) -> dict[str, Any]:
+    """Returns the `config.json` that the model came with, and in it only the changes of our own settings."""
+    before, after = (
+        config_json(each, context=0, end_of_text=None, dtype="")
+        for each in (Model.model_validate(model_settings(source, "The source")), model)
+    )
+    changes = {key: value for key, value in after.items() if value != before[key] and key != "max_position_embeddings"}
+    return dict(source) | changes | ({"rope_theta": after["rope_theta"]} if "rope_parameters" in changes else {})

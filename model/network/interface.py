@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +10,14 @@ from torch import Tensor, nn
 from ...core.config import Config, Model
 from ...core.config.recipe import Role
 from ...core.records import Machine
-from .attention import KVCache
 
 NamedTensors = Iterable[tuple[str, Tensor]]
+
+
+class Cache(Protocol):
+    """Holds what a network has computed for the tokens so far, while it generates."""
+
+    length: int
 
 
 class Network(nn.Module, ABC):
@@ -41,7 +46,7 @@ class Network(nn.Module, ABC):
         return self.logits(ids, **options) if targets is None else self.loss(ids, targets, *documents, **options)
 
     @abstractmethod
-    def logits(self, ids: Tensor, caches: Sequence[KVCache] = ()) -> Tensor:
+    def logits(self, ids: Tensor, caches: Sequence[Cache] = ()) -> Tensor:
         """With `caches`, only the logits of the last position are needed."""
 
     @abstractmethod
@@ -66,7 +71,7 @@ class Network(nn.Module, ABC):
         for block in self.blocks or [self.module]:
             block.forward = torch.compile(block.forward, dynamic=False)
 
-    def new_caches(self, context: int) -> list[KVCache]:
+    def new_caches(self, context: int) -> list[Cache]:
         """A network without caches reads the whole context again for each token that it generates."""
         return []
 

@@ -1,10 +1,11 @@
 """What a reader yields: passages of text, conversations, or tokens made elsewhere."""
 
+import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...core.errors import BadInputError
 
@@ -35,12 +36,26 @@ class Passage(NamedTuple):
 class Turn(NamedTuple):
     role: str
     content: str
+    trained: bool = True
+    """An assistant's turn with the weight 0 is only context."""
+    reasoning: str = ""
+    tool_calls: tuple[dict[str, Any], ...] = ()
+    other: Mapping[str, Any] = {}
+    """A template may read these fields too, such as `name`."""
 
 
 class Conversation(NamedTuple):
     turns: tuple[Turn, ...]
     number: int
     """This is the number of its line or row."""
+    tools: tuple[dict[str, Any], ...] = ()
+
+    @property
+    def texts(self) -> Iterator[str]:
+        for turn in self.turns:
+            yield from (turn.role, turn.content, turn.reasoning)
+            yield from (json.dumps(it, ensure_ascii=False, default=str) for it in (turn.tool_calls, turn.other) if it)
+        yield from (json.dumps(tool, ensure_ascii=False, default=str) for tool in self.tools)
 
 
 class BadRecordError(ValueError):
@@ -74,6 +89,25 @@ class SkipCounter:
             f"{self.place(number)}: a record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters.",
             "Look there for an unclosed quote or a lost line break. Text that long belongs in a plain text file.",
         )
+
+
+def field_of(record: Any, name: str, *, required: bool = True) -> Any:
+    if not isinstance(record, dict):
+        raise BadRecordError(f"expected an object with the field {name!r}, not {type(record).__name__}")
+    if name in record:
+        return record[name]
+    for key, value in record.items():
+        if key.strip().lower() == name.strip().lower():
+            return value
+    if required:
+        raise BadRecordError(f"the field {name!r} is missing")
+    return None
+
+
+def text_of(value: Any) -> str:
+    if not isinstance(value, str | None):
+        raise BadRecordError(f"expected text, not {type(value).__name__} ({value!r:.40})")
+    return value or ""
 
 
 def has_surrogate(text: str) -> bool:

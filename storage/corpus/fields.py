@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from ...core.errors import BadInputError
+from .conversations import SIDE_FIELDS, conversation_of, instruction_turns, listed_turns, pair_turns
 from .documents import (
     MAX_CONVERSATION_CHARACTERS,
     MAX_RECORD_CHARACTERS,
@@ -13,13 +14,14 @@ from .documents import (
     Passage,
     SkipCounter,
     Turn,
+    field_of,
     has_surrogate,
     passages,
+    text_of,
 )
 
 _TEXT_NAMES = ("content", "body", "document", "raw_content", "code", "story", "article", "sentence")
 _CHAT_NAMES = ("messages", "conversations", "conversation")
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 
 
 class Layout(NamedTuple):
@@ -33,18 +35,22 @@ class Layout(NamedTuple):
 def find_layout(names: Sequence[str], text_field: str | None, text_names: Sequence[str] = ()) -> Layout | None:
     """Returns None if the layout is ambiguous. `text_names` are the fields known to hold strings."""
     actual = {name.strip().lower(): name for name in names}
-    system = (actual["system"],) if "system" in actual else ()
+    beside = tuple(actual[name] for name in SIDE_FIELDS if name in actual)
     if text_field:
         if name := text_field if text_field in names else actual.get(text_field.strip().lower()):
-            return Layout("named", (name, *system))
+            return Layout("named", tuple(dict.fromkeys((name, *beside))))
         pair = [actual.get(part.strip().lower()) for part in text_field.split("+")]
-        return Layout("pair", (*filter(None, pair), *system)) if len(pair) == 2 and all(pair) else None
+        return (
+            Layout("pair", tuple(dict.fromkeys((*filter(None, pair), *beside))))
+            if len(set(pair)) == len(pair) == 2 and all(pair)
+            else None
+        )
     for name in _CHAT_NAMES:
         if name in actual:
-            return Layout("named", (actual[name], *system))
+            return Layout("named", (actual[name], *beside))
     # Instruction sets often add a `text` column that joins the others, which has no loss mask.
     if "instruction" in actual and "output" in actual:
-        parts = ("instruction", "input", "output", "system")
+        parts = ("instruction", "input", "output", *SIDE_FIELDS)
         return Layout("instruction", tuple(actual[name] for name in parts if name in actual))
     usual = [actual["text"]] if "text" in actual else [actual[name] for name in _TEXT_NAMES if name in actual]
     if len(candidates := usual or text_names) != 1:
@@ -52,8 +58,9 @@ def find_layout(names: Sequence[str], text_field: str | None, text_names: Sequen
     return Layout("named" if usual else "only text", (candidates[0],))
 
 
-def fields_used(layout: Layout, names: Sequence[str]) -> list[str]:
-    return [name for name in names if name in layout.fields]
+def may_hold_conversations(names: Sequence[str], text_field: str | None) -> bool:
+    layout = find_layout(names, text_field)
+    return bool(layout and (text_field or layout.shape != "named" or layout.fields[0].strip().lower() in _CHAT_NAMES))
 
 
 def field_by_shape(url: str, names: Sequence[str]) -> str | None:
@@ -85,9 +92,10 @@ def no_text_field(place: str, names: Sequence[str], text_field: str | None, reme
 
 def documents_in(record: Any, layout: Layout, number: int, counter: SkipCounter) -> Iterator[Passage | Conversation]:
     try:
-        content = record or "" if isinstance(record, str | None) else _content(record, layout, counter)
-        texts = [content] if isinstance(content, str) else [text for turn in content for text in turn]
-        limit = MAX_RECORD_CHARACTERS if isinstance(content, str) else MAX_CONVERSATION_CHARACTERS
+        content = record or "" if isinstance(record, str | None) else _content(record, layout)
+        document = content if isinstance(content, str) else conversation_of(record, content, number, counter)
+        texts = [document] if isinstance(document, str) else list(document.texts)
+        limit = MAX_RECORD_CHARACTERS if isinstance(document, str) else MAX_CONVERSATION_CHARACTERS
         if sum(map(len, texts)) > limit:
             raise BadRecordError(f"the record is longer than the limit of {limit:,} characters")
         if any(map(has_surrogate, texts)):
@@ -95,70 +103,22 @@ def documents_in(record: Any, layout: Layout, number: int, counter: SkipCounter)
     except BadRecordError as error:
         counter.bad_record(number, error)
         return
-    if isinstance(content, str):
+    if isinstance(document, str):
         yield from passages(texts, counter)
-    elif any(turn.role == "assistant" and turn.content.strip() for turn in content):
-        yield Conversation(content, number)
+    elif any(it.role == "assistant" and it.trained and (it.content.strip() or it.tool_calls) for it in document.turns):
+        yield document
     else:
         counter.skipped["conversations without an assistant's text"] += 1
 
 
-def _content(record: Any, layout: Layout, counter: SkipCounter) -> str | tuple[Turn, ...]:
+def _content(record: Any, layout: Layout) -> str | list[Turn]:
     if layout.shape == "instruction":
-        asked = (_text(_field(record, "instruction")), _text(_field(record, "input", required=False)))
-        turns = [Turn("user", "\n\n".join(filter(None, asked))), Turn("assistant", _text(_field(record, "output")))]
-    elif layout.shape == "pair":
-        asked_turns, answer = (
-            _turns(_field(record, name), role, counter)
-            for name, role in zip(layout.fields, ("user", "assistant"), strict=False)
-        )
-        # Some data sets repeat the prompt at the start of each answer.
-        turns = answer if any(turn.role == "user" for turn in answer[:2]) else asked_turns + answer
-    else:
-        value = _field(record, layout.fields[0])
-        if layout.shape == "only text" and sum(isinstance(other, str) for other in record.values()) > 1:
-            raise BadRecordError("several fields hold text, so name one with `text_field`")
-        if not isinstance(value, list):
-            if isinstance(value, str) and layout.fields[0].lower() in _CHAT_NAMES and value.startswith("[{"):
-                raise BadRecordError(f"{layout.fields[0]!r} is a string, and not a list of turns")
-            return _text(value)
-        turns = [_turn(turn, counter) for turn in value]
-    if turns and turns[0].role != "system" and (system := _text(_field(record, "system", required=False))):
-        turns.insert(0, Turn("system", system))
-    return tuple(turns)
-
-
-def _turns(value: Any, role: str, counter: SkipCounter) -> list[Turn]:
-    return [_turn(turn, counter) for turn in value] if isinstance(value, list) else [Turn(role, _text(value))]
-
-
-def _turn(turn: Any, counter: SkipCounter) -> Turn:
-    role_key, content_key = ("from", "value") if isinstance(turn, dict) and turn.get("from") else ("role", "content")
-    role = _text(_field(turn, role_key)).lower()
-    if calls_tools := bool(turn.get("tool_calls")):
-        counter.skipped["tool calls"] += 1
-    content = _field(turn, content_key, required=not calls_tools)
-    if isinstance(content, list):
-        if any(isinstance(part, dict) and part.get("text") is None for part in content):
-            raise BadRecordError("a turn has a part that is not text")
-        content = "".join(_text(part["text"] if isinstance(part, dict) else part) for part in content)
-    return Turn(_ROLES.get(role, role), _text(content))
-
-
-def _field(record: Any, name: str, *, required: bool = True) -> Any:
-    if not isinstance(record, dict):
-        raise BadRecordError(f"expected an object with the field {name!r}, not {type(record).__name__}")
-    if name in record:
-        return record[name]
-    for key, value in record.items():
-        if key.strip().lower() == name.strip().lower():
-            return value
-    if required:
-        raise BadRecordError(f"the field {name!r} is missing")
-    return None
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str | None):
-        raise BadRecordError(f"expected text, not {type(value).__name__} ({value!r:.40})")
-    return value or ""
+        return instruction_turns(record)
+    if layout.shape == "pair":
+        return pair_turns(field_of(record, layout.fields[0]), field_of(record, layout.fields[1]))
+    value = field_of(record, layout.fields[0])
+    if layout.shape == "only text" and sum(isinstance(other, str) for other in record.values()) > 1:
+        raise BadRecordError("several fields hold text, so name one with `text_field`")
+    if isinstance(value, str) and layout.fields[0].lower() in _CHAT_NAMES and value.startswith("[{"):
+        raise BadRecordError(f"{layout.fields[0]!r} is a string, and not a list of turns")
+    return listed_turns(value) if isinstance(value, list) else text_of(value)

@@ -49,6 +49,8 @@ class CorpusFile:
     """Files that join a source during a run are packed after its others, so that its rows stay what they were."""
     held_out: float = 0.0
     """The validation share that stays out of training, though validation now has sources of its own."""
+    holds_conversations: bool = False
+    """Format 1 did not record this. It gave conversations other tokens, so the flag is a part of their key."""
 
     @property
     def blobs(self) -> list[Blob]:
@@ -62,7 +64,8 @@ class CorpusFile:
     def tokens_key(self) -> str:
         """Equal for files that yield the same documents, wherever they are, as long as they have no bad record."""
         hashes = (blob.sha256 if blob else "" for blob in (self.blob, self.mask, self.index))
-        return hashlib.sha256(" ".join([*hashes, _reading_key(self.reading)]).encode()).hexdigest()
+        rules = [_reading_key(self.reading), *["conversations"] * self.holds_conversations]
+        return hashlib.sha256(" ".join([*hashes, *rules]).encode()).hexdigest()
 
     @property
     def key(self) -> str:

@@ -83,6 +83,13 @@ def field_names(blob: Blob, reading: Reading) -> list[str]:
     return []
 
 
+def opens_with_chat(file: CorpusFile) -> bool:
+    """What cannot be read is left for the reader to report."""
+    with suppress(BadInputError):
+        return isinstance(next(read_file(file, SkipCounter(file.blob.url, skip_bad_records=True)), None), Conversation)
+    return False
+
+
 def layout_of(file: CorpusFile) -> Layout | None:
     """Gives the layout of the file's first record. Plain text and tokens have none."""
     with closing(_rows(file, skip_counter_for(file), WHOLE)) as rows:

@@ -12,12 +12,12 @@ from ..store import urls
 from ..store.transfers import overlapped
 from . import formats
 from .containers import passed_over_as_container, with_archives_opened
-from .fields import field_by_shape, find_layout
+from .fields import field_by_shape, find_layout, may_hold_conversations
 from .files import Blob, CorpusFile, some_names
 from .json_records import holds_many_records
 from .listing import Found, find_files
 from .placeholders import not_fetched, remedy_by_content, remedy_by_name
-from .reading import field_names
+from .reading import field_names, opens_with_chat
 from .splits import outside_the_split
 from .streams import HEAD_BYTES, is_utf8, read_head, text_encoding
 
@@ -114,10 +114,14 @@ class _Classifier:
             return "binary files"
         if format == "text" and not source.separator and b"\n<|endoftext|>" in head and not among_code:
             self.unsplit.append(urls.basename(file.url))
-        reading = _reading(source, format, source.text_field)
-        if self._guarded and not (source.text_field or source.text_column):
-            reading = _reading(source, format, field_by_shape(file.url, field_names(file.blob, reading)))
-        return CorpusFile(blob=file.blob, reading=reading, index=index)
+        read = CorpusFile(blob=file.blob, reading=_reading(source, format, source.text_field), index=index)
+        return self._by_its_records(read, format) if self._guarded and not source.text_column else read
+
+    def _by_its_records(self, file: CorpusFile, format: Format) -> CorpusFile:
+        names = field_names(file.blob, file.reading)
+        text_field = self._source.text_field or field_by_shape(file.blob.url, names)
+        file = replace(file, reading=_reading(self._source, format, text_field))
+        return replace(file, holds_conversations=may_hold_conversations(names, text_field) and opens_with_chat(file))
 
     def _reason_by_name(self, file: Found) -> str | None:
         is_needed = self._guarded and self._kind != "code" and file.url not in self._left_out

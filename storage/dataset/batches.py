@@ -63,7 +63,7 @@ class Batches:
     def _make(self, step: int, read_ahead: bool) -> Batch:
         segment = segment_of(self._segments, step)
         if segment is not self._segment:
-            streams = read_manifest(self._data, segment.dataset).train
+            streams = read_manifest(self._data, segment.dataset).at(segment.seq_len).train
             self._close_parts()
             readers = [BlockReader(self._data, stream, self._disk) for stream in streams]
             self._segment = segment
@@ -84,6 +84,7 @@ class _Part:
     def __init__(self, reader: BlockReader, segment: Segment, part: int) -> None:
         self.reader = reader
         self._seq_len = segment.seq_len
+        self._stride = reader.stream.row_tokens or segment.seq_len
         self._rows_per_block = max(1, reader.stream.block_tokens // segment.seq_len)
         self._order = segment.order_of(part)
         share = segment.weights[part] / sum(segment.weights)
@@ -102,13 +103,13 @@ class _Part:
         return starts
 
     def _starts(self, position: int, count: int) -> list[int]:
-        starts: list[int] = (self._order.take(position, count, self._rows_per_block) * self._seq_len).tolist()
+        starts: list[int] = (self._order.take(position, count, self._rows_per_block) * self._stride).tolist()
         return starts
 
 
 def validation_rows(reader: BlockReader, seq_len: int, most_tokens: int | None) -> Iterator[Tokens]:
     """Yields rows that score each token once. Under a limit, they come in stretches spread over the stream."""
-    targets = max(0, reader.stream.tokens - 1)
+    targets, stride = max(0, reader.stream.length_in_rows - 1), reader.stream.row_tokens or seq_len
     rows = -(-targets // seq_len)
     left = targets if most_tokens is None else min(targets, most_tokens)
     wanted = -(-left // seq_len)
@@ -118,8 +119,8 @@ def validation_rows(reader: BlockReader, seq_len: int, most_tokens: int | None) 
     for index, row in enumerate(chosen):
         length = min(seq_len, targets - row * seq_len, left)
         if index % 256 == 0:
-            reader.prefetch((later * seq_len for later in chosen[index : index + 512]), 2)
-        yield reader.read(row * seq_len, length + 1)
+            reader.prefetch((later * stride for later in chosen[index : index + 512]), 2)
+        yield reader.read(row * stride, length + 1)
         left -= length
 
 

@@ -6,7 +6,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from ...core.caches import cache_folder
@@ -115,3 +115,17 @@ class BlockReader:
             f"{self._data.url}/{shard.path} is missing or damaged at block {block}.",
             "Restore it from a copy. Or delete it, and run the config where the corpus is: its text is tokenized anew.",
         )
+
+
+def widened(start: int, length: int) -> tuple[int, int]:
+    """Blocks are made for rows, which have at least two tokens."""
+    return (start, length) if length > 1 else (max(0, start - 1), 2)
+
+
+def read_stretch(data: Store, stream: Stream, start: int, length: int) -> Tokens:
+    if not length:
+        return Tokens.join([])
+    first, count = widened(start, length)
+    with closing(BlockReader(data, stream)) as reader:
+        reader.prefetch([first], count)
+        return reader.read(first, count)[start - first : start - first + length]

@@ -1,6 +1,6 @@
 """Lays out the segments of the steps to come. Each source goes on from where it stood, whatever changes around it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -34,13 +34,18 @@ def continued(
     part_tokens: Sequence[int],
     streams: Sequence[Ancestry] = (),
     skips: Skips = (),
+    by_length: Mapping[int, Sequence[int]] = {},
 ) -> Segments:
-    """The segments with which `config` goes on after `step`. Without `streams`, parts are known by their number."""
-    _require_a_row(config, part_tokens)
+    """The segments with which `config` goes on after `step`. Without `streams`, parts are known by their number.
+
+    Rows of whole documents come to other `part_tokens` at each length, and `by_length` has those.
+    """
+    for length in sorted(config.train.seq_lens, reverse=True):
+        _require_a_row(config, length, by_length.get(length, part_tokens), whole=length in by_length)
     streams = streams or numbered_streams(manifest, len(part_tokens))
 
     def fresh(step: int, seq_len: int) -> Segment:
-        return _fresh(config, manifest, part_tokens, streams, step, seq_len)
+        return _fresh(config, manifest, by_length.get(seq_len, part_tokens), streams, step, seq_len)
 
     segments = tuple(segment for segment in segments if segment.after_step <= step)
     stages = list(config.train.seq_len_schedule)
@@ -92,12 +97,16 @@ def begins_with(ancestry: Ancestry, start: Ancestry) -> bool:
     return ancestry[: len(start)] == start
 
 
-def _require_a_row(config: Config, part_tokens: Sequence[int]) -> None:
-    longest = max(config.train.seq_lens)
+def _require_a_row(config: Config, seq_len: int, part_tokens: Sequence[int], *, whole: bool) -> None:
     for part, tokens in zip(config.data.parts, part_tokens, strict=True):
-        if tokens <= longest:
+        if whole and tokens == 1:
             raise BadInputError(
-                f"{part[0].path} gives {tokens:,} training tokens, and one row needs {longest + 1:,}.",
+                f"Every document of {part[0].path} is too long for a row of {seq_len:,} tokens.",
+                "Raise train.seq_len. Or set data.packing to stream, which parts answers from their questions.",
+            )
+        if tokens <= seq_len:
+            raise BadInputError(
+                f"{part[0].path} gives {tokens:,} training tokens, and one row needs {seq_len + 1:,}.",
                 "Add more text, or lower train.seq_len.",
             )
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...core.errors import BadInputError
 from ..corpus.documents import BadRecordError, Conversation, Passage, SkipCounter
@@ -85,9 +86,19 @@ def _passage_tokens(passages: list[Passage], tokenizer: Tokenizer) -> tuple[Toke
         ids = np.insert(ids.astype(dtype_for(tokenizer.vocabulary)), stops[ends_document], tokenizer.end_of_text)
         stops, ends = stops + np.cumsum(ends_document), np.zeros(len(ids), bool)
         ends[stops[ends_document] - 1] = True
-        runs.append(Tokens(ids, ends, np.ones(len(ids), bool)))
+        run = Tokens(ids, ends, np.ones(len(ids), bool))
+        if tokenizer.begin:
+            opens = np.array([passage.starts_document for passage in batch])
+            run, stops = _begun(run, np.append(0, stops[:-1])[opens], *tokenizer.begin), stops + np.cumsum(opens)
+        runs.append(run)
         edges += (edges[-1] + stops).tolist()
     return Tokens.join(runs), edges
+
+
+def _begun(run: Tokens, starts: NDArray[np.int64], bos: int) -> Tokens:
+    """The BOS token is always given, so it is no target."""
+    flags = (np.insert(each, starts, False) for each in (run.ends, run.targets))
+    return Tokens(np.insert(run.ids, starts, bos), *flags)
 
 
 def _conversations(
@@ -97,7 +108,7 @@ def _conversations(
         rendered = []
         for conversation in batch:
             try:
-                rendered.append(chat.render(tokenizer, conversation.turns))
+                rendered.append(chat.render(tokenizer, conversation, counter.skipped))
             except BadRecordError as error:
                 counter.bad_record(conversation.number, error)
         for ids, targets in chat.encode(tokenizer, rendered):

@@ -1,8 +1,13 @@
 """A dataset: packed streams of tokens, and their identity."""
 
-from ...core.config import Data
+from collections.abc import Iterable
+
+from pydantic import Field
+
+from ...core.config import Config, Data
 from ...core.errors import DamagedError
 from ...core.records import DatasetSummary, Record
+from ..corpus.files import CorpusFile
 from ..corpus.inventory import Corpus
 from ..store import Store, StoredFile, digest_of
 from .order import Ancestry
@@ -10,6 +15,7 @@ from .shards import Stream, stored_shards
 
 EARLIER_SPLIT = "documents of the earlier validation split"
 COPIES = "copies of documents"
+WHOLE = " whole"
 
 
 class Packing(Record):
@@ -17,10 +23,36 @@ class Packing(Record):
 
     validation_share: float
     deduplicate: bool
+    whole: tuple[bool, ...] = ()
+    """For each part and validation source, this says whether its rows hold whole documents."""
+    seq_lens: tuple[int, ...] = ()
+    """Such rows are packed for each of these lengths."""
+    cuts_text: bool = False
+    """A document of plain text that is too long for such a row is cut, and not left out."""
 
     @classmethod
-    def of(cls, data: Data) -> "Packing":
-        return cls(validation_share=data.validation_share, deduplicate=data.deduplicate)
+    def of(cls, config: Config, corpus: Corpus) -> "Packing":
+        data = config.data
+        packing = cls(validation_share=data.validation_share, deduplicate=data.deduplicate)
+        if not any(whole := tuple(packs_whole(data, part) for part in corpus.train + corpus.validation)):
+            return packing
+        seq_lens = tuple(sorted(set(config.train.seq_lens)))
+        return packing.replace(whole=whole, seq_lens=seq_lens, cuts_text=data.packing == "auto")
+
+
+def packs_whole(data: Data, files: Iterable[CorpusFile]) -> bool:
+    return data.packing == "whole" or (data.packing == "auto" and any(file.holds_conversations for file in files))
+
+
+class Rows(Record):
+    """These streams serve one length. A part that is not packed whole has its usual stream here."""
+
+    train: tuple[Stream, ...]
+    validation: tuple[Stream, ...]
+    too_long: int
+    cut: tuple[bool, ...]
+    """For each part, this says whether long text was cut to fit."""
+    padding_tokens: int
 
 
 class Dataset(Record):
@@ -39,14 +71,31 @@ class Dataset(Record):
     left_out: tuple[Stream, ...] = ()
     """Copies and earlier splits are kept here, so that the corpus can be packed in another way without its files."""
     validation_documents_in_training: int | None = None
+    rows: dict[int, Rows] = Field(default_factory=dict)
+    """Where documents are kept whole, each length has rows of its own."""
+
+    def at(self, seq_len: int) -> "Dataset":
+        """Gives the dataset with the streams that rows of this length are read from."""
+        rows = self.rows.get(seq_len)
+        return self.replace(train=rows.train, validation=rows.validation) if rows else self
+
+    def part_tokens(self, seq_len: int) -> list[int]:
+        return [stream.length_in_rows for stream in self.at(seq_len).train]
 
     @property
     def shards(self) -> list[StoredFile]:
-        return [shard for stream in self.train + self.validation + self.left_out for shard in stream.shards]
+        whole = (stream for rows in self.rows.values() for stream in rows.train + rows.validation if stream.row_tokens)
+        return [shard for stream in (*self.train, *self.validation, *self.left_out, *whole) for shard in stream.shards]
 
     @property
     def streams(self) -> tuple[Ancestry, ...]:
-        return tuple(stream.ancestry for stream in self.train)
+        """A part has other rows when it is packed whole, and so counts as another stream."""
+        packed = self.at(min(self.rows, default=0)).train
+        kinds = (
+            WHOLE * bool(stream.row_tokens) + " and cut" * any(rows.cut[part] for rows in self.rows.values())
+            for part, stream in enumerate(packed)
+        )
+        return tuple(tuple(it + kind for it in stream.ancestry) for stream, kind in zip(self.train, kinds, strict=True))
 
     @property
     def train_words(self) -> int | None:
@@ -56,17 +105,20 @@ class Dataset(Record):
 
     def validation_text(self, most_tokens: int | str) -> str:
         """Returns a hash that is equal where evaluations under that limit score the same tokens."""
-        binds = isinstance(most_tokens, int) and most_tokens < sum(stream.tokens for stream in self.validation)
-        return digest_of([sorted(stream.identity for stream in self.validation), most_tokens if binds else "all"])
+        streams = self.at(max(self.rows, default=0)).validation
+        binds = isinstance(most_tokens, int) and most_tokens < sum(stream.tokens for stream in streams)
+        return digest_of([sorted(stream.identity for stream in streams), most_tokens if binds else "all"])
 
     def missing_shards(self, data: Store) -> list[StoredFile]:
         present = stored_shards(data)
         return [shard for shard in self.shards if shard.path not in present]
 
 
-def summarise(dataset: Dataset, passed_over: dict[str, int]) -> DatasetSummary:
+def summarise(dataset: Dataset, passed_over: dict[str, int], seq_len: int) -> DatasetSummary:
     """The fingerprint covers the documents, the tokenizer and the split, but no file's name, time or format."""
-    skipped = dataset.skipped | passed_over
+    too_long = {f"documents too long for a row of {length:,}": it.too_long for length, it in dataset.rows.items()}
+    skipped = dataset.skipped | passed_over | {reason: count for reason, count in too_long.items() if count}
+    rows, row_tokens = dataset.rows.get(seq_len), sum(stream.tokens for stream in dataset.at(seq_len).train)
     identity: list[object] = [dataset.tokenizer_sha256, dataset.contents, len(dataset.train), dataset.validation_share]
     return DatasetSummary(
         fingerprint=digest_of(identity + ([skipped[EARLIER_SPLIT]] if EARLIER_SPLIT in skipped else [])),
@@ -76,13 +128,16 @@ def summarise(dataset: Dataset, passed_over: dict[str, int]) -> DatasetSummary:
         skipped=sum(skipped.values()),
         skipped_by_reason=skipped,
         validation_documents_in_training=dataset.validation_documents_in_training,
+        padding=rows.padding_tokens / max(1, row_tokens) if rows else None,
     )
 
 
 def manifest_path(corpus: Corpus, tokenizer_sha256: str | None, packing: Packing) -> str:
     """Where the dataset made from these inputs is published."""
-    inputs = [corpus.keys, tokenizer_sha256, packing.validation_share, *corpus.lots]
-    return f"datasets/{digest_of(inputs + ['deduplicate'] * packing.deduplicate)}.json"
+    inputs: list[object] = [corpus.keys, tokenizer_sha256, packing.validation_share, *corpus.lots]
+    inputs += ["deduplicate"] * packing.deduplicate
+    inputs += [packing.whole, packing.seq_lens, packing.cuts_text] if packing.whole else []
+    return f"datasets/{digest_of(inputs)}.json"
 
 
 def read_manifest(data: Store, path: str) -> Dataset:

@@ -22,6 +22,7 @@ from .shards import Stream, StreamWriter, stored_shards
 from .spans import PackedPart, PackedPiece, Span
 from .split import Document, SplitStats, documents_in, split_stats_of
 from .tokens import Tokens, dtype_for
+from .whole import with_whole_rows
 from .words import WordCounter
 
 
@@ -47,7 +48,7 @@ def pack(
     # Validation sources come first, so that their documents are known again in training.
     validation = [packer.pack_part(lots, validates=True) for lots in packer.validation]
     train = [packer.pack_part(lots, validates=False) for lots in packer.train]
-    return Dataset(
+    dataset = Dataset(
         tokenizer=tokenizer.save(data) if tokenizer else None,
         tokenizer_sha256=tokenizer.sha256 if tokenizer else None,
         vocabulary=packer.vocabulary,
@@ -60,6 +61,7 @@ def pack(
         skipped=+packer.skipped,
         validation_documents_in_training=packer.validation_documents_in_training if validation else None,
     )
+    return with_whole_rows(data, dataset, packing, tokenizer, lambda: on_progress(packer.total, packer.total))
 
 
 class _Packer:
@@ -78,11 +80,11 @@ class _Packer:
         self.train, self.validation = (list(map(_lots, side)) for side in (corpus.train, corpus.validation))
 
         self.skipped: Counter[str] = Counter()
-        self.documents = self.validation_documents_in_training = self._done = self._total = largest_id = 0
+        self.documents = self.validation_documents_in_training = self._done = self.total = largest_id = 0
         # One pass counts and one writes. To find copies takes one more.
         for passes, parts in ((2 + packing.deduplicate, self.train), (2, self.validation)):
             for stored in (stored for lots in parts for lot in lots for stored in self._spans(lot)):
-                self._total += passes * stored.span.tokens
+                self.total += passes * stored.span.tokens
                 self.skipped.update(stored.span.skipped)
                 largest_id = max(largest_id, stored.holder.largest_id)
         self.vocabulary = tokenizer.vocabulary if tokenizer else 1 + largest_id
@@ -126,7 +128,8 @@ class _Packer:
                     matches[document.digest] = document.start
                 yield document
 
-        stats = split_stats_of(originals, lot.held_out or self._share)
+        may_cut = not any(file.holds_conversations for file in lot.files)
+        stats = split_stats_of(originals, lot.held_out or self._share, may_cut=may_cut)
         for digest, start in matches.items():
             if np.searchsorted(stats.held_out, start, side="right") % 2 == 0:
                 self.validation_documents_in_training += self._unmatched.pop(digest)
@@ -174,8 +177,8 @@ class _Packer:
             yield from spans
 
     def _advance(self, tokens: int = 0) -> None:
-        self._done = min(self._done + tokens, self._total)
-        self._on_progress(self._done, self._total)
+        self._done = min(self._done + tokens, self.total)
+        self._on_progress(self._done, self.total)
 
 
 def _lots(files: Files) -> list[_Lot]:

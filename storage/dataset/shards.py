@@ -31,6 +31,15 @@ class Stream(Record):
     shards: tuple[StoredFile, ...]
     prefixes: tuple[str, ...] = ()
     """The identities of the shorter streams that this one begins with, from before files were added."""
+    prefix_tokens: tuple[int, ...] = ()
+    """Those streams had this many tokens."""
+    row_tokens: int = 0
+    """Padded rows of whole documents have this many tokens each. Other rows share their last token with the next."""
+
+    @property
+    def length_in_rows(self) -> int:
+        """Gives the tokens that a plain stream with as many rows would have."""
+        return self.tokens - self.tokens // self.row_tokens + 1 if self.row_tokens else self.tokens
 
     @property
     def identity(self) -> str:
@@ -79,7 +88,7 @@ class StreamWriter:
         self._shard: list[bytes] = []
         """These blocks have no checksum yet."""
         self._shards: list[Future[StoredFile]] = []
-        self._prefixes: list[str] = []
+        self._prefixes: list[Stream] = []
         self._uploads = True
         self._uploader = ThreadPoolExecutor(1)
 
@@ -97,7 +106,7 @@ class StreamWriter:
         """Notes the identity that the stream would have if it ended here."""
         ended = copy.copy(self)
         ended._shard, ended._shards, ended._uploads = self._shard.copy(), self._shards.copy(), False
-        self._prefixes.append(ended.finish().identity)
+        self._prefixes.append(ended.finish())
 
     def finish(self) -> Stream:
         if len(rest := Tokens.join(self._waiting)) > 1:
@@ -112,7 +121,8 @@ class StreamWriter:
             block_tokens=BLOCK_TOKENS,
             shard_blocks=SHARD_BLOCKS,
             shards=tuple(shard.result() for shard in self._shards),
-            prefixes=tuple(self._prefixes),
+            prefixes=tuple(prefix.identity for prefix in self._prefixes),
+            prefix_tokens=tuple(prefix.tokens for prefix in self._prefixes),
         )
 
     def close(self) -> None:

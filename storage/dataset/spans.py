@@ -6,13 +6,12 @@ are packed, the piece goes, and they are read back from the shards.
 """
 
 from collections.abc import Container
-from contextlib import closing
 from dataclasses import dataclass
 
 from ...core.records import Record
 from ..corpus.ranges import FileRange
 from ..store import Store, StoredFile
-from .blocks import BlockReader
+from .blocks import read_stretch, widened
 from .routes import Route, rejoin
 from .shards import Stream
 from .tokens import Tokens
@@ -53,29 +52,15 @@ class PackedPiece(Record):
             shard.path in present
             for stream, start, length in stretches
             if length
-            for shard in stream.shards_of(*_widened(start, length))
+            for shard in stream.shards_of(*widened(start, length))
         )
 
     def read(self, data: Store, streams: tuple[Stream, ...]) -> Tokens:
         stretches = zip(streams, self.starts, self.route.lengths, strict=True)
-        return rejoin([_read(data, *stretch) for stretch in stretches], self.route)
+        return rejoin([read_stretch(data, *stretch) for stretch in stretches], self.route)
 
 
 class PackedPart(Record):
     streams: tuple[Stream, ...]
     """These are the tokens that are kept, those that are held out, and those that are left out."""
     pieces: tuple[StoredFile, ...]
-
-
-def _widened(start: int, length: int) -> tuple[int, int]:
-    """Blocks are made for rows, which have at least two tokens."""
-    return (start, length) if length > 1 else (max(0, start - 1), 2)
-
-
-def _read(data: Store, stream: Stream, start: int, length: int) -> Tokens:
-    if not length:
-        return Tokens.join([])
-    first, count = _widened(start, length)
-    with closing(BlockReader(data, stream)) as reader:
-        reader.prefetch([first], count)
-        return reader.read(first, count)[start - first : start - first + length]

@@ -72,8 +72,11 @@ def documents_in(runs: Iterable[Tokens]) -> Iterator[Document]:
         offset += len(run)
 
 
-def split_stats_of(documents: Callable[[], Iterable[Document]], share: float) -> SplitStats:
-    """A document is held out if its hash falls within the share, so its copies all land on one side."""
+def split_stats_of(documents: Callable[[], Iterable[Document]], share: float, *, may_cut: bool = True) -> SplitStats:
+    """A document is held out if its hash falls within the share, so its copies all land on one side.
+
+    A conversation must keep its end, so without `may_cut` one whole document is the last resort.
+    """
 
     def tail(start: int, stop: int) -> tuple[int, int]:
         return max(start + 1, stop - max(2, round(share * (stop - start)))), stop
@@ -98,6 +101,9 @@ def split_stats_of(documents: Callable[[], Iterable[Document]], share: float) ->
             held_out, held = edges, size
             if held >= least:
                 break
-    if share and not held_out:
+    if share and not held_out and not may_cut:
+        lowest = next(reserves.added_to(tails), tails)
+        held_out = lowest if sum(lowest[1::2]) - sum(lowest[::2]) < tokens else held_out
+    elif share and not held_out:
         held_out.extend(edge for start, stop, _ in documents() for edge in tail(start, stop))
     return SplitStats(count, content % (1 << 256), np.array(held_out, np.int64))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ...core.config import Config
+from ...core.config.schema import StoredConfig
 from ...core.errors import DamagedCheckpointError, DamagedError
 from ...core.records import Machine, Record, StepRow, StepState
 from ..dataset.order import segment_of
@@ -40,7 +40,7 @@ class Manifest(Record):
     tokens: int
     data_position: tuple[int, ...]
     """This many rows have been taken from each part of the mixture."""
-    config: Config
+    config: StoredConfig
     model_sha256: str
     plan: Plan
     machine: Machine

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..pretrained import SourceFiles
 from ..store import Store, StoredFile, digest_of, open_store
 from . import layout
 from .checkpoints import Manifest, reading
@@ -47,6 +48,10 @@ class OpenedCheckpoint(NamedTuple):
         from ..tokenizer.tokenizer import Tokenizer
 
         return Tokenizer.fetch(self.data, self.manifest.plan.tokenizer)
+
+    def source_files(self) -> SourceFiles:
+        file = self.manifest.plan.source_files
+        return self.store.fetch_record(file, SourceFiles) if file else SourceFiles()
 
     def network_source(self) -> bytes | None:
         return self.store.fetch(file) if (file := self.manifest.plan.network_source) else None

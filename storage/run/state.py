@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ...core.config import Config
+from ...core.config.schema import StoredConfig
 from ...core.records import DatasetSummary, Evaluation, Machine, Record, Timeline
 from ..dataset.order import Segments
 from ..dataset.skips import Skips
@@ -33,12 +33,19 @@ class Plan(Record):
     total_steps: int
     words_per_token: float | None = None
     network_source: StoredFile | None = None
-    """The code of `model.factory` is kept in the run itself."""
+    """The code of `model.factory`, or of a published model that has its own, is kept in the run itself."""
+    source_files: StoredFile | None = None
+    """The settings that came with the model and the tokenizer are kept there too, for exports."""
     skips: Skips = ()
     """All that a person has chosen to pass over, also ahead of the present step."""
     timeline: Timeline = Timeline()
     validation_text: str | None = None
     """Identifies the tokens that an evaluation scores."""
+
+    @property
+    def own_files(self) -> list[StoredFile]:
+        """These are in the run's own store, wherever its data is."""
+        return [file for file in (self.network_source, self.source_files) if file]
 
     @property
     def manifest(self) -> str:
@@ -100,7 +107,7 @@ class TimeSpent(Record):
 
 
 class RunState(Record):
-    config: Config
+    config: StoredConfig
     phase: Phase = "stopped"
     """The run is in this phase when nobody holds it."""
     claim: Claim | None = None

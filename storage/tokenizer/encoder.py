@@ -1,8 +1,11 @@
 """The copy of a `tokenizers` tokenizer that encodes text."""
 
 import json
+import re
 
 import tokenizers
+
+PLACEHOLDER = re.compile("\U0010ffff([0-9]+)\U0010fffe")
 
 
 def encoder_for(tokenizer: tokenizers.Tokenizer, definition: str) -> tokenizers.Tokenizer:
@@ -21,3 +24,24 @@ def _without_special_pieces(definition: str) -> tokenizers.Tokenizer:
             renamed[added["content"]] = added["content"] = f"\U0010ffff{added['id']}"  # Unicode keeps it out of text.
     parsed["model"]["vocab"] = [[renamed.get(piece, piece), score] for piece, score in parsed["model"]["vocab"]]
     return tokenizers.Tokenizer.from_str(json.dumps(parsed))
+
+
+def placeholder_for(token: int) -> str:
+    """Stands for a special token in text, since its own spelling stays text."""
+    return f"\U0010ffff{token}\U0010fffe"
+
+
+def with_placeholders(definition: str) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+    """Returns an encoder that treats each placeholder as it would its special token, and the real id of each."""
+    tokenizer = tokenizers.Tokenizer.from_str(definition)
+    specials = {token: added for token, added in tokenizer.get_added_tokens_decoder().items() if added.special}
+    encoder = encoder_for(tokenizer, definition)
+    encoder.post_processor = None  # It would trim the offsets.
+    encoder.add_tokens(
+        [
+            tokenizers.AddedToken(placeholder_for(token), lstrip=it.lstrip, rstrip=it.rstrip, normalized=it.normalized)
+            for token, it in specials.items()
+        ]
+    )
+    ids = {added.content: token for token, added in encoder.get_added_tokens_decoder().items()}
+    return encoder, {ids[placeholder_for(token)]: token for token in specials}

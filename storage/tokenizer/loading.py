@@ -4,14 +4,14 @@ import base64
 import json
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import tokenizers
 
 from ...core.errors import BadInputError, MilepostError
 from ..corpus.access import open_url
 from ..corpus.listing import find_files
-from ..pretrained import hub_file
+from ..pretrained import TOKENIZER_FILES, hub_file
 from ..store import urls
 from .bpe import bytes_tokenizer
 from .tokenizer import END_OF_TEXT, Tokenizer, TokenizerRecord, open_sentencepiece, tokenizer_of
@@ -28,16 +28,10 @@ def is_path(name: str) -> bool:
     return name.startswith("/") or not urls.is_local(name)
 
 
-def load_tokenizer(name: str) -> Tokenizer:
+def load_tokenizer(name: str, bos: bool | Literal["auto"] = False) -> Tokenizer:
     if name == "bytes":
-        return bytes_tokenizer()
-    beside: Callable[[str], bytes | None]
-    if not is_path(name):
-        beside, main = lambda file: _read(hub_file(name, file)), None
-    else:
-        main = _read(name)
-        folder = name if main is None else urls.parent(name)
-        beside = lambda file: _read(f"{folder}/{file}")  # noqa: E731
+        return with_bos(bytes_tokenizer(), bos)
+    main, beside = _locate(name)
     if not (main := main or beside("tokenizer.json") or beside("tokenizer.model") or beside("spiece.model")):
         raise BadInputError(f"No tokenizer.json or tokenizer.model is at {name}.", _CHOICES)
     try:
@@ -45,16 +39,64 @@ def load_tokenizer(name: str) -> Tokenizer:
         template = beside("chat_template.jinja")
         is_json = main.lstrip(b"\xef\xbb\xbf \r\n\t").startswith(b"{")
         record = _from_json(main, settings) if is_json else _from_sentencepiece(main)
-        return tokenizer_of(
-            record.replace(
-                begin_of_text=_token_name(settings.get("bos_token")),
-                chat_template=template.decode() if template else _default_template(settings),
-            )
+        record = record.replace(
+            begin_of_text=_token_name(settings.get("bos_token")),
+            chat_template=template.decode() if template else _default_template(settings),
         )
+        if bos is False:  # A run of format 1 comes here, and its tokenizer must keep its hash.
+            return tokenizer_of(record)
+        others = json.loads(beside("special_tokens_map.json") or b"{}")
+        record = record.replace(begin_of_text=record.begin_of_text or _token_name(others.get("bos_token")))
+        return with_bos(tokenizer_of(record.replace(begin=_own_beginning(record, settings))), bos)
     except MilepostError:
         raise
     except Exception as error:  # tokenizers raises bare Exceptions
         raise BadInputError(f"{name} is not a tokenizer that Milepost can load: {error}", _CHOICES) from None
+
+
+def with_bos(tokenizer: Tokenizer, bos: bool | Literal["auto"]) -> Tokenizer:
+    """`auto` leaves the tokenizer as it is."""
+    if bos == "auto" or bos == bool(tokenizer.begin):
+        return tokenizer
+    record = tokenizer.record
+    begin = _own_beginning(record, {}) or _own_beginning(record, {"add_bos_token": True}) if bos else ()
+    if bos and not begin:
+        raise no_bos_token()
+    return tokenizer_of(record.replace(begin=begin))
+
+
+def no_bos_token() -> BadInputError:
+    return BadInputError("data.bos is true, and the tokenizer has no BOS token.", "Leave data.bos out.")
+
+
+def settings_beside(name: str) -> dict[str, str]:
+    """Returns the text of the tokenizer's other files, which an export keeps."""
+    files = {} if name == "bytes" else dict(zip(TOKENIZER_FILES, map(_locate(name)[1], TOKENIZER_FILES), strict=True))
+    return {file: content.decode("utf-8-sig", "replace") for file, content in files.items() if content}
+
+
+def _locate(name: str) -> tuple[bytes | None, Callable[[str], bytes | None]]:
+    """Returns the file that `name` is, if it is one, and a function that reads those beside it."""
+    if not is_path(name):
+        return None, lambda file: _read(hub_file(name, file))
+    folder = name if (main := _read(name)) is None else urls.parent(name)
+    return main, lambda file: _read(f"{folder}/{file}")
+
+
+def _own_beginning(record: TokenizerRecord, settings: dict[str, Any]) -> tuple[int, ...]:
+    """Finds the id that the tokenizer puts before a text: by its post-processor, or else by `add_bos_token`."""
+    if record.kind == "sentencepiece":
+        # Llama's class, the usual one for such a model, adds it unless it is told not to.
+        adds = settings.get("add_bos_token", str(settings.get("tokenizer_class")).startswith("Llama"))
+        token = open_sentencepiece(base64.b64decode(record.definition)).bos_id()
+        return (token,) if adds and token >= 0 else ()
+    if not settings.get("add_bos_token") and "Processing" not in record.definition:
+        return ()
+    tokenizer = tokenizers.Tokenizer.from_str(record.definition)
+    if (encoding := tokenizer.encode("a")).special_tokens_mask[:1] == [1]:
+        return (encoding.ids[0],)
+    token = tokenizer.token_to_id(record.begin_of_text or "") if settings.get("add_bos_token") else None
+    return () if token is None else (token,)
 
 
 def _read(url: str | None) -> bytes | None:

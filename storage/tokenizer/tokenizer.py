@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ...core.errors import missing_extra
 from ...core.records import Record
 from ..store import Store, StoredFile, digest_of, seal
-from .encoder import encoder_for
+from .encoder import PLACEHOLDER, encoder_for, with_placeholders
 from .fast import Encoded, FastEncoder
 
 END_OF_TEXT = "<|endoftext|>"
@@ -40,8 +40,10 @@ class TokenizerRecord(Record):
     """The text of a `tokenizer.json`, or a SentencePiece model in base 64."""
     end_of_text: int
     begin_of_text: str | None = None
-    """Only chat templates use this token."""
+    """This is the name of the BOS token, which chat templates use."""
     chat_template: str | None = None
+    begin: tuple[int, ...] = ()
+    """Each document of text starts with this id, if there is one."""
 
 
 class Tokenizer:
@@ -49,7 +51,7 @@ class Tokenizer:
 
     def __init__(self, record: TokenizerRecord) -> None:
         self.record = record
-        self.end_of_text = record.end_of_text
+        self.end_of_text, self.begin = record.end_of_text, record.begin
         self._engine = (_SentencePiece if record.kind == "sentencepiece" else _HuggingFace)(record.definition)
 
     @cached_property
@@ -64,6 +66,22 @@ class Tokenizer:
     @cached_property
     def special_tokens(self) -> dict[str, int]:
         return self._engine.special_tokens()
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        """These are the special tokens, and the others that text is searched for before it is split into words."""
+        return self._engine.added_tokens()
+
+    @property
+    def bos_name(self) -> str | None:
+        return self.record.begin_of_text or next(map(self.name_of, self.begin), None)
+
+    def name_of(self, token: int) -> str:
+        return self._names.get(token) or self._engine.pieces[token]
+
+    @cached_property
+    def _names(self) -> dict[int, str]:
+        return {token: name for name, token in self.added_tokens.items()}
 
     @cached_property
     def spellings(self) -> list[bytes]:
@@ -99,6 +117,7 @@ class Tokenizer:
         vars(self).pop("fast_encoder", None)
 
     def encode_with_offsets(self, texts: Sequence[str]) -> list[Located]:
+        """Here a placeholder gives its special token."""
         return self._engine.encode_with_offsets(list(texts))
 
     def continuing(self, text: str) -> str:
@@ -164,7 +183,23 @@ class _HuggingFace:
         return [encoding.ids for encoding in self._encoder.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_with_offsets(self, texts: list[str]) -> list[Located]:
-        return [(it.ids, it.offsets) for it in self._encoder.encode_batch(texts, add_special_tokens=False)]
+        encoder, real_ids = self._with_placeholders
+        located = []
+        for text, encoding in zip(texts, encoder.encode_batch(texts, add_special_tokens=False), strict=True):
+            ids, offsets = encoding.ids, encoding.offsets
+            places = (place for place, token in enumerate(ids) if token in real_ids)
+            # A special token may take the white space around it, which is no part of its own range.
+            for place, match in zip(places, PLACEHOLDER.finditer(text), strict=True):
+                ids[place], offsets[place] = real_ids[ids[place]], match.span()
+            located.append((ids, offsets))
+        return located
+
+    @cached_property
+    def _with_placeholders(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+        return with_placeholders(self._definition)
+
+    def added_tokens(self) -> dict[str, int]:
+        return {piece.content: token for token, piece in self._tokenizer.get_added_tokens_decoder().items()}
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
@@ -188,7 +223,23 @@ class _SentencePiece:
         return list(self._model.encode(texts))
 
     def encode_with_offsets(self, texts: list[str]) -> list[Located]:
-        return [(it["ids"], it["offsets"]) for it in self._model.encode(texts, return_type="offset_mapping")]
+        return list(map(self._located, texts))
+
+    def _located(self, text: str) -> Located:
+        ids: list[int] = []
+        offsets: list[tuple[int, int]] = []
+        at = 0
+        for match in [*PLACEHOLDER.finditer(text), None]:
+            stretch = self._model.encode(text[at : match.start() if match else None], return_type="offset_mapping")
+            ids += stretch["ids"]
+            offsets += ((at + start, at + stop) for start, stop in stretch["offsets"])
+            if match:
+                ids.append(int(match[1]))
+                offsets.append(match.span())
+                at = match.end()
+        return ids, offsets
+
+    added_tokens = special_tokens
 
     def decode(self, ids: list[int]) -> str:
         return str(self._model.decode([token for token in ids if token < len(self._model)]))

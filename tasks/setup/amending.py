@@ -54,7 +54,7 @@ def require_steps_left(before: Terms, after: Terms, step: int, dataset: Dataset)
     """A length in tokens, epochs or words that the run has passed would end it wherever the rate stands."""
     if not step or after.plan.total_steps > step or keeps_its_length(before, after):
         return
-    segments, words = before.plan.segments, dataset.train_words
+    segments, words = before.plan.segments, dataset.at(after.config.train.seq_len).train_words
     if total_steps(after.config, segments, step - 1, words) < step:
         require_future(min(step - 1, total_steps(after.config, segments, segments[0].after_step, words)), step)
     last = after.plan.segments[-1]

@@ -1,5 +1,6 @@
 """Everything that can be refused before the run is touched: missing inputs, and changes to its contract."""
 
+import json
 from collections.abc import Callable
 from pathlib import PurePath
 from typing import NamedTuple
@@ -15,10 +16,11 @@ from ...storage.dataset.lots import restarting
 from ...storage.dataset.manifest import Dataset, Packing, manifest_path
 from ...storage.dataset.order import total_steps
 from ...storage.dataset.preview import preview
+from ...storage.pretrained import MODEL_FILES, SourceFiles
 from ...storage.run import layout
 from ...storage.run.state import Origin, Plan, RunState
 from ...storage.store import Store, urls
-from ...storage.tokenizer.loading import is_path, load_tokenizer
+from ...storage.tokenizer.loading import is_path, load_tokenizer, no_bos_token, settings_beside
 from ...storage.tokenizer.tokenizer import Tokenizer
 from ..tracking.loggers import require_extras
 from .amending import amended
@@ -43,6 +45,8 @@ class Setup(NamedTuple):
     origins: tuple[Origin, ...]
     network_source: bytes | None
     """This is None if there is no `model.factory`, or the stored source serves."""
+    source_files: SourceFiles | None
+    """This is None if the stored ones serve."""
     previews: tuple[SourcePreview, ...]
     """A run that simply goes on has none."""
 
@@ -97,7 +101,23 @@ def check(target: Target, request: Request, raise_if_stopped: Callable[[], None]
     source = network_source(target, trust_code=request.trust_code, will_run=request.purpose != "prepare")
     if bound and config.hardware.strict_code:
         require_same_code(bound, source)
-    return Setup(config, corpus, tokenizer, changes, effects, origins, source, tuple(previews))
+    files = None if bound or not (tokenizer or target.start) else _source_files(target, request)
+    return Setup(config, corpus, tokenizer, changes, effects, origins, source, files, tuple(previews))
+
+
+def _source_files(target: Target, request: Request) -> SourceFiles:
+    start, name = target.start, target.config.tokenizer
+    source, own = (
+        (start.files, start.tokenizer_setting) if start else (request.imported, request.defaults.get("tokenizer"))
+    )
+    is_its_own = target.config.model_dump(mode="json")["tokenizer"] == own
+    if start and start.stored_tokenizer and is_its_own:
+        return source
+    files = {file: text for file, text in source.files.items() if file in MODEL_FILES}
+    if files and not (is_its_own and isinstance(name, str)):  # The ids that the model names are another tokenizer's.
+        config = {key: value for key, value in source.parsed("config.json").items() if not key.endswith("_token_id")}
+        files = {"config.json": json.dumps(config)} if config else {}
+    return source.replace(files=files | (settings_beside(name) if isinstance(name, str) else {}))
 
 
 def _data_store(target: Target) -> Store:
@@ -113,7 +133,7 @@ def _foreseen(target: Target, state: RunState, corpus: Corpus, stored: Corpus) -
     """Refuses a length that the run has passed."""
     assert state.plan
     config, data = target.config, layout.data_store(target.store, target.config)
-    manifest = manifest_path(corpus, state.plan.tokenizer_sha256, Packing.of(config.data))
+    manifest = manifest_path(corpus, state.plan.tokenizer_sha256, Packing.of(config, corpus))
     if dataset := data.read_record(manifest, Dataset):
         return amended(target.store, upgraded(state, data), config, manifest, dataset).effects
     if config.train.steps or config.train.tokens:
@@ -166,8 +186,10 @@ def require_allowed(changes: list[Difference], effects: list[str], state: RunSta
 def _tokenizer(config: Config, state: RunState | None) -> Tokenizer | None:
     name = config.tokenizer
     if isinstance(name, TrainedTokenizer):
+        if config.data.bos is True:
+            raise no_bos_token()
         return None
-    if state and state.plan:
+    if state and state.plan and (state.checkpoints or state.config.data.bos == config.data.bos):
         if config.init_from and name == state.config.tokenizer:
             return None  # it came with the weights
         # A Hub name is not looked up again, so that resuming needs no network and never follows an update.
@@ -175,7 +197,7 @@ def _tokenizer(config: Config, state: RunState | None) -> Tokenizer | None:
             return None
         if is_path(name) and not find_files(name) and (state.checkpoints or name == state.config.tokenizer):
             return None
-    return load_tokenizer(name)
+    return load_tokenizer(name, config.data.bos)
 
 
 def _tokenizer_change(state: RunState, plan: Plan, config: Config, tokenizer: Tokenizer | None) -> Difference | None:

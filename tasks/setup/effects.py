@@ -9,6 +9,7 @@ from ...model.training.schedule import decay_start, dropout_at, is_averaged, lr_
 from ...storage.corpus.files import some_names
 from ...storage.dataset import shards
 from ...storage.dataset.continuation import Place, begins_with, places
+from ...storage.dataset.manifest import WHOLE
 from ...storage.dataset.order import Ancestry, Segment, first_step_with, segment_of, spans
 from ...storage.dataset.shuffle import Shuffle
 from ...storage.dataset.skips import lapsed
@@ -105,7 +106,8 @@ def _recut(name: str, place: Place, now: Segment, *, grew: bool = False) -> str:
     before, order = place.segment, place.segment.order_of(place.part).seen_from(place.position)
     trained, stretch = place.position % order.rows, order.rows
     aligned = not (shards.BLOCK_TOKENS % before.seq_len or shards.BLOCK_TOKENS % now.seq_len)
-    if aligned and not grew and not order.earlier and before.seed == now.seed:
+    is_whole = WHOLE in place.ancestry[0]  # Then each length groups the documents in its own way.
+    if aligned and not is_whole and not grew and not order.earlier and before.seed == now.seed:
         window = Shuffle(order.key, order.rows, shards.BLOCK_TOKENS // before.seq_len).window_rows
         trained, stretch = trained % window, min(window, order.rows - trained // window * window)
     repeated = round(trained * (1 - trained / stretch)) * before.seq_len

@@ -1,6 +1,8 @@
 """What `init_from` supplies: a model's settings, its tokenizer, and the identity of its weights."""
 
 import hashlib
+import logging
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -9,14 +11,17 @@ from ...core.config import Config, Model, TrainedTokenizer
 from ...core.config.contract import FIXED_MODEL_KEYS, Difference
 from ...core.config.loading import Settings, validate_part
 from ...core.errors import BadInputError
-from ...model.network.hf_config import model_settings
+from ...model.network.hf_architecture import has_own_code, settings_for
 from ...storage import pretrained
+from ...storage.pretrained import SourceFiles
 from ...storage.run.reader import open_checkpoint
 from ...storage.run.state import Origin, RunState
 from ...storage.store import digest_of
 
 if TYPE_CHECKING:
     from ...storage.tokenizer.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 # A trained model forgets what it knows at the rates that suit a new one.
 _GENTLE = {
@@ -32,6 +37,11 @@ class Start(NamedTuple):
     stored_tokenizer: "Tokenizer | None" = None
     seq_len: int | None = None
     network_source: bytes | None = None
+    files: SourceFiles = SourceFiles()
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self.origins)
 
     def defaults(self, given: Settings) -> Settings:
         optimizer = train.get("optimizer") if isinstance(train := given.get("train"), dict) else None
@@ -40,7 +50,7 @@ class Start(NamedTuple):
         return {
             "model": self.model.model_dump(mode="json", exclude={"expected_parameters"}),
             "tokenizer": self.tokenizer_setting,
-            "train": recipe | ({"seq_len": self.seq_len} if self.seq_len else {}),
+            "train": (recipe if self.has_weights else {}) | ({"seq_len": self.seq_len} if self.seq_len else {}),
         }
 
     def require_fit(self, config: Config) -> None:
@@ -50,7 +60,10 @@ class Start(NamedTuple):
             if key != "factory" and getattr(config.model, key) != getattr(self.model, key)
         ]
         changes = [f"model.{key} is {getattr(self.model, key)} there" for key in keys]
-        if isinstance(config.tokenizer, TrainedTokenizer) and config.tokenizer.model_dump() != self.tokenizer_setting:
+        is_new = (
+            isinstance(config.tokenizer, TrainedTokenizer) and config.tokenizer.model_dump() != self.tokenizer_setting
+        )
+        if is_new and self.has_weights:
             changes.append("a new tokenizer would give its ids other meanings")
         if changes:
             raise BadInputError(
@@ -59,22 +72,26 @@ class Start(NamedTuple):
             )
 
     def tokenizer_for(self, config: Config) -> "Tokenizer | None":
-        from ...storage.tokenizer.loading import load_tokenizer
+        from ...storage.tokenizer.loading import load_tokenizer, no_bos_token, with_bos
 
         if isinstance(config.tokenizer, TrainedTokenizer):
+            if config.data.bos is True:
+                raise no_bos_token()
             return self.stored_tokenizer
         supplied = self.stored_tokenizer if config.tokenizer == self.tokenizer_setting else None
-        return supplied or load_tokenizer(config.tokenizer)
+        return with_bos(supplied, config.data.bos) if supplied else load_tokenizer(config.tokenizer, config.data.bos)
 
 
 def open_start(name: str) -> Start:
+    if pretrained.is_architecture(name):
+        return _from_pretrained(*os.path.split(name), with_weights=False)
     return _from_pretrained(name) if pretrained.is_pretrained(name) else _from_run(name)
 
 
 def open_origin(origin: Origin) -> Start:
     """The very weights that a run started from, wherever a name such as `@best` has moved to since."""
     with suppress(BadInputError):
-        if (start := open_start(origin.source)).origins[0].sha256 == origin.sha256:
+        if (start := open_start(origin.source)).has_weights and start.origins[0].sha256 == origin.sha256:
             return start
     raise BadInputError(
         f"Step 0 is not kept, and {origin.source} no longer holds the weights that this run started from.",
@@ -82,19 +99,28 @@ def open_origin(origin: Origin) -> Start:
     )
 
 
-def _from_pretrained(name: str) -> Start:
-    if (config := pretrained.read_json(name, "config.json")) is None:
+def _from_pretrained(name: str, config_file: str = "config.json", *, with_weights: bool = True) -> Start:
+    if (config := pretrained.read_json(name, config_file)) is None:
         raise BadInputError(f"{name} has no config.json.", "Name a Hugging Face model, its folder, or a run.")
-    model = validate_part(Model, model_settings(config, name), f"The config of {name}")
+    model = validate_part(Model, settings_for(config, name), f"The config of {name}")
+    code = pretrained.own_code(name, config) if model.transformers and has_own_code(config) else None
+    files = pretrained.model_files(name, config)
+    seq_len = min(1024, config.get("max_position_embeddings") or config.get("n_positions") or 1024)
+    if not with_weights or pretrained.has_no_weights(name):
+        log.info("%s gives a network without weights, so it is trained from scratch.", name)
+        tokenizer = name if pretrained.has_tokenizer(name) else {"vocab_size": model.vocab_size}
+        return Start((), model, tokenizer, seq_len=seq_len, network_source=code, files=files)
     hashes = []
     for path in pretrained.weight_files(name):
         with open(path, "rb") as file:
             hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
     origin = Origin(kind="init", source=name, step=0, sha256=digest_of(hashes))
-    return Start((origin,), model, name, seq_len=min(1024, config.get("max_position_embeddings") or 1024))
+    return Start((origin,), model, name, seq_len=seq_len, network_source=code, files=files)
 
 
 def _from_run(name: str) -> Start:
+    from ...storage.run.usage import handed_on
+
     with open_checkpoint(name) as opened:
         config, step = opened.manifest.config, opened.checkpoint.step
     # A live run moves on, so the origin names the step that was the latest just now.
@@ -106,6 +132,7 @@ def _from_run(name: str) -> Start:
         stored_tokenizer=opened.tokenizer(),
         seq_len=config.train.seq_lens[-1],
         network_source=opened.network_source(),
+        files=handed_on(opened),
     )
 
 
@@ -117,7 +144,7 @@ def init_change(state: RunState, config: Config, located: Callable[[str], str]) 
     if before and after:
         found = None
         with suppress(BadInputError):
-            found = open_start(located(after)).origins[0].sha256
-        if found is None or found in {origin.sha256 for origin in state.origins}:
+            found = next((origin.sha256 for origin in open_start(located(after)).origins), "")
+        if found is None or found in ({origin.sha256 for origin in state.origins} or {""}):
             return None
     return Difference("init_from", f"{before} -> {after}")

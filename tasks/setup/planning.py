@@ -1,6 +1,6 @@
 """Works out what a config comes to on a dataset."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ...core.config import Config
@@ -31,26 +31,37 @@ def resolve_plan(
     vocabulary: int,
     streams: Sequence[Ancestry] = (),
     skips: Skips = (),
+    by_length: Mapping[int, Sequence[int]] = {},
 ) -> ResolvedPlan:
     """The steps after `step`, on a dataset of that size. Those up to it keep their `earlier` segments."""
     config = with_batch(config, sum(part_tokens), words)
-    segments = continued(earlier, step, config, manifest, part_tokens, streams, skips)
+    segments = continued(earlier, step, config, manifest, part_tokens, streams, skips, by_length)
     total = total_steps(config, segments, step, words)
     return ResolvedPlan(resolve(config, vocabulary=vocabulary, total_steps=total), segments, total)
 
 
 def planned(config: Config, plan: Plan, step: int, manifest: str, dataset: Dataset) -> tuple[Config, Plan]:
     """The config with its defaults resolved, and `plan` with the steps after `step` laid out anew."""
-    part_tokens, words = [part.tokens for part in dataset.train], dataset.train_words
+    part_tokens, words = dataset.part_tokens(config.train.seq_len), dataset.at(config.train.seq_len).train_words
+    by_length = {seq_len: dataset.part_tokens(seq_len) for seq_len in dataset.rows}
     config, segments, total = resolve_plan(
-        config, plan.segments, step, manifest, part_tokens, words, dataset.vocabulary, dataset.streams, plan.skips
+        config,
+        plan.segments,
+        step,
+        manifest,
+        part_tokens,
+        words,
+        dataset.vocabulary,
+        dataset.streams,
+        plan.skips,
+        by_length,
     )
     require_future(total, step)
     return config, plan.replace(
         segments=segments,
         total_steps=total,
         words_per_token=words and words / sum(part_tokens),
-        can_evaluate=any(stream.targets for stream in dataset.validation),
+        can_evaluate=all(any(it.targets for it in dataset.at(length).validation) for length in config.train.seq_lens),
         validation_text=dataset.validation_text(config.evaluate.tokens),
     )
 

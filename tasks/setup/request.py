@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import Field
 
 from ...core.records import Record
+from ...storage.pretrained import SourceFiles
 from ...storage.run.state import Origin
 from ...storage.run.status import Status
 
@@ -29,6 +30,8 @@ class Request(Record):
     defaults: dict[str, Any] = Field(default_factory=dict)
     """Settings that lie beneath the config file's, from a checkpoint that is being imported."""
     origin: Origin | None = None
+    imported: SourceFiles = SourceFiles()
+    """That checkpoint came with these files."""
     asked_at: float = Field(default_factory=lambda: time.time())
     """The time limit starts then."""
 

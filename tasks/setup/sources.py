@@ -60,7 +60,7 @@ def find_sources(
     if unmatched and absent and absent == named and state.checkpoints and not amend:
         corpus = stored
     elif not state.checkpoints:
-        corpus = _surveyed(listing, stored, kept, on_selection)
+        corpus = _surveyed(listing, stored, kept, on_selection, guarded=stored.guarded or not state.rewound)
     else:
         corpus = with_hashes(_as_the_run_reads(listing, stored, kept, on_selection), lambda _: raise_if_stopped())
         data, file = layout.data_store(target.store, config), state.plan.tokenizer

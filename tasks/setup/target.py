@@ -17,6 +17,7 @@ from ...core.config.loading import (
 )
 from ...core.errors import BadInputError
 from ...core.text import encoding_of
+from ...storage.pretrained import is_architecture
 from ...storage.run.ledger import Head, open_run, read_head, require_unused
 from ...storage.run.references import Reference
 from ...storage.store import Store, open_store, urls
@@ -69,6 +70,9 @@ def open_target(target: str, overrides: Mapping[str, Any], defaults: Settings | 
     elif isinstance(init_from := given.get("init_from"), str) and init_from:
         start = _start(init_from, head)
         settings = merge(start.defaults(given), given)
+    if head.state and head.state.rewound and not head.state.checkpoints:
+        # A run that is rolled back to its start keeps its way of making rows, whatever the defaults are now.
+        settings = merge({"data": head.state.config.data.model_dump(include={"packing", "bos"})}, settings)
     config = validate(settings, target)
     if not head.state:
         require_unused(store)
@@ -92,7 +96,7 @@ def located(init_from: str) -> str:
     """Replaces a config file by its run. A Hub name is the only value that is not absolute by now."""
     run = Reference.parse(init_from).run
     is_path = run.startswith("/") or not urls.is_local(run)
-    return run_of(run).url + init_from.removeprefix(run) if is_path else init_from
+    return run_of(run).url + init_from.removeprefix(run) if is_path and not is_architecture(run) else init_from
 
 
 def _factory(settings: Settings) -> object:

@@ -23,11 +23,18 @@ def require_trust(what: str, trust_code: bool) -> None:
 
 def network_source(target: Target, *, trust_code: bool, will_run: bool) -> bytes | None:
     """The source of `model.factory` where the caller names it. None if the run's stored source serves."""
+    state = target.head.state
+    stored = state.plan.network_source if state and state.plan else None
+    if target.config.model.transformers:
+        # A published model's code is not the user's own, even in a folder on this machine.
+        source = target.start.network_source if target.start else None
+        if will_run and (source if target.start else stored):
+            require_trust(str(target.config.init_from) if source else target.store.url, trust_code)
+        return source
     if not (factory := target.config.model.factory):
         return None
-    path, state = factory.rpartition(":")[0], target.head.state
+    path = factory.rpartition(":")[0]
     named = isinstance(model := target.given.get("model"), dict) and "factory" in model
-    stored = state.plan.network_source if state and state.plan else None
     if not named and target.start and target.start.network_source:
         source, own = target.start.network_source, False
     elif (named or not stored) and urls.is_local_file(path):

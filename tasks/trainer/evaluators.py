@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ...core.config import Config
@@ -101,6 +101,7 @@ def validation_sources(
     names = [urls.basename(path) for path in paths]
     if len(set(names)) < len(names):
         names = [f"{number}: {name}" for number, name in enumerate(names, 1)]
+    dataset = dataset.at(seq_len)
     total = sum(stream.tokens for stream in dataset.validation) or 1
 
     def rows(reader: BlockReader) -> Iterator[Tokens]:
@@ -114,11 +115,18 @@ def validation_sources(
     return {name: rows(BlockReader(data, stream, disk)) for name, stream in zip(names, dataset.validation, strict=True)}
 
 
-def continuation(model: LanguageModel, tokenizer: Tokenizer, prompt: str, sampling: Sampling, context: int) -> str:
-    """The text after the prompt, up to the end of its document. An empty prompt starts a new one."""
-    ids = tokenizer.encode([prompt])[0].tolist() or [tokenizer.end_of_text]
+def continuation(
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    prompt: str,
+    sampling: Sampling,
+    context: int,
+    stops: Container[int] = (),
+) -> str:
+    """The text after the prompt, up to the end of its document or any of `stops`. An empty prompt starts a new one."""
+    ids = [*tokenizer.begin, *tokenizer.encode([prompt])[0].tolist()] or [tokenizer.end_of_text]
     vocabulary, caches = tokenizer.vocabulary, model.network.new_caches
     tokens = generate(model.logits, ids, sampling, context=context, vocabulary=vocabulary, new_caches=caches)
-    new = list(itertools.takewhile(lambda token: token != tokenizer.end_of_text, tokens))
+    new = list(itertools.takewhile(lambda token: token != tokenizer.end_of_text and token not in stops, tokens))
     # Decoded together, since some tokenizers drop the space that starts a text.
     return tokenizer.decode(ids + new).removeprefix(tokenizer.decode(ids))

@@ -98,7 +98,7 @@ class Worker:
         saved_config = config
         if checkpoint:
             saved_config = restore(trainer, store, checkpoint, self._alive).config
-        elif config.init_from:
+        elif config.init_from and command.origins:
             load_origin(trainer, command.origins[0], self._alive)
         else:
             trainer.initialise()

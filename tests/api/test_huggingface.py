@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import pytest
 import sentencepiece
@@ -7,23 +8,16 @@ import torch
 import transformers
 
 from milepost import api
-from milepost.api import exporting
+from milepost.api.exporting import folder as exporting
 from milepost.storage.tokenizer.loading import load_tokenizer
 from milepost.tasks.inference import load_checkpoint
+from support.families import continuing
 from support.runs import DOCUMENTS, files_of, write_config
 
 TEXT = "Naïve tëxt,  with\ttabs\n\nand 数字 123."
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 16, "rope_theta": 5000.0}
 IDS = torch.arange(24)[None] * 7 % 250
-
-
-def from_pretrained(folder, init_from, overrides=None):
-    """A config that leaves the model and the tokenizer to `init_from`."""
-    config = write_config(folder, {"train.steps": 6, "init_from": str(init_from)} | (overrides or {}))
-    settings = json.loads(config.read_text())
-    config.write_text(json.dumps({key: value for key, value in settings.items() if key not in ("model", "tokenizer")}))
-    return config
 
 
 @pytest.mark.parametrize(
@@ -109,7 +103,7 @@ def save_pretrained(folder, family="LlamaConfig", dtype=torch.float32, shard="1G
 )
 def test_init_from_a_folder_starts_at_its_logits_and_then_needs_it_no_more(quick, tmp_path, options):
     expected = save_pretrained(tmp_path / "source", **options)(IDS).logits
-    config = from_pretrained(tmp_path, tmp_path / "source", {"keep.milestones": 0})
+    config = continuing(tmp_path, tmp_path / "source", {"keep.milestones": 0})
     api.train(config, stop_after_steps=2)
     torch.testing.assert_close(load_checkpoint(f"{tmp_path}/run@0").model.logits(IDS), expected, atol=2e-5, rtol=1e-5)
     shutil.rmtree(tmp_path / "source")
@@ -128,16 +122,19 @@ def test_init_from_a_folder_starts_at_its_logits_and_then_needs_it_no_more(quick
     ],
     ids=str,
 )
-def test_a_setting_that_we_do_not_implement_is_refused_by_name(cli, tmp_path, setting):
+def test_a_setting_that_we_do_not_implement_is_refused_by_name_without_transformers(
+    cli, tmp_path, monkeypatch, setting
+):
     save_pretrained(source := tmp_path / "source")
     (source / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | setting))
-    result = cli("train", from_pretrained(tmp_path, source))
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    result = cli("train", continuing(tmp_path, source))
     assert (result.code, next(iter(setting)) in result.err, (tmp_path / "run").exists()) == (2, True, False)
 
 
 def test_init_from_a_checkpoint_takes_weights_only_and_allows_a_longer_context(cli, tmp_path):
     api.train(write_config(tmp_path / "first", {"tokenizer": {"vocab_size": 300}}))
-    config = from_pretrained(tmp_path, tmp_path / "first/run@best", {"train.seq_len": 64, "keep.milestones": 0})
+    config = continuing(tmp_path, tmp_path / "first/run@best", {"train.seq_len": 64, "keep.milestones": 0})
     assert "model.layers is 2 there" in cli("train", config, "--set", "model.layers=3").err
     status = cli("train", config, "--set", "model.rope_theta=50000", "--json").json
     assert [(each["kind"], each["step"]) for each in status["lineage"]] == [("init", 40)]

@@ -10,11 +10,13 @@ from milepost.core.errors import BadInputError
 from milepost.core.records import Sampling
 from milepost.model.network.build import NETWORKS, build_network
 from milepost.model.training.state import load_state
+from support.families import config_of
 from support.networks import generated, random_batch, trainer_for
 
 ROUTED = {"factory": "routed_ffn.py:build", "options": {"width": 16, "layers": 1, "heads": 2, "experts": 2}}
 EXAMPLES = {
     "BuiltInNetwork": ({}, None),
+    "WrappedNetwork": ({"model.transformers": config_of("qwen2", vocab_size=96).to_diff_dict()}, None),
     "CustomNetwork": (
         {f"model.{key}": value for key, value in ROUTED.items()},
         (Path(__file__).parents[2] / "examples/routed_ffn.py").read_bytes(),

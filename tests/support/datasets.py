@@ -77,7 +77,7 @@ def read_source(path, **options):
     for file in corpus.files:
         for item in read_file(file, counter := skip_counter_for(file)):
             if isinstance(item, Conversation):
-                documents.append([tuple(turn) for turn in item.turns])
+                documents.append([turn[:2] for turn in item.turns])
                 continue
             text += item.text
             if item.ends_document:

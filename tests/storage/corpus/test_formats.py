@@ -202,5 +202,5 @@ def test_what_a_conversation_loses_is_counted(read):
     records = [{"chosen": MESSAGES[:2]}, {"chosen": [MESSAGES[1], call, MESSAGES[2]]}]
     assert read("chat.jsonl", jsonl(records), text_field="chosen") == (
         [[ASKED[1], ("assistant", ""), ASKED[2]]],
-        {"conversations without an assistant's text": 1, "tool calls": 1},
+        {"conversations without an assistant's text": 1},
     )

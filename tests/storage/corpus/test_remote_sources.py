@@ -40,7 +40,7 @@ def test_a_data_set_on_the_hub_is_read_by_what_it_declares(quick, tmp_path):
         assert read_source(f"{URL}/data/b-0.parquet", storage_options=options)[0] == DOCUMENTS[40:45]
         files["data/a-1.parquet"] = parquet(records_of(["A later upload."]))
         assert read_source(URL, storage_options=options)[0][-1] == "A later upload."
-        with pytest.raises(BadInputError, match="No file is at"):
+        with pytest.raises(BadInputError, match="Repository Not Found"):
             read_source("hf://datasets/someone/else", storage_options=options)
 
 
@@ -70,6 +70,8 @@ def test_a_secret_comes_from_the_environment_and_reaches_neither_store_nor_log(c
         {"endpoint_url": "http://me:hunter2@127.0.0.1:9"},
         {"token": {"type": "hunter2"}},
         {"password": 1234},
+        {"connection_string": "AccountName=${ACCOUNT};AccountKey=hunter2"},
+        {"endpoint_url": "http://me:hunter2@${HOST}"},
     ],
     ids=str,
 )

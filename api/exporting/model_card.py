@@ -3,11 +3,11 @@
 import json
 import re
 
-from ..core.records import Evaluation
-from ..core.units import counted
-from ..storage.run.checkpoints import Manifest
-from ..storage.run.state import Origin
-from ..storage.store import urls
+from ...core.records import Evaluation
+from ...core.units import counted
+from ...storage.run.checkpoints import Manifest
+from ...storage.run.state import Origin
+from ...storage.store import urls
 
 
 def model_card(
@@ -29,6 +29,8 @@ def model_card(
         facts["Validation loss"] += f" on {evaluation.tokens:,} tokens"
     recipe = config.model_dump(mode="json", include={"seed", "model", "train"}, exclude_none=True)
     recipe["model"] |= {"factory": urls.basename(config.model.factory)} if config.model.factory else {}
+    if config.model.transformers:
+        recipe["model"] = {"model_type": config.model.transformers.get("model_type")}  # The rest is in config.json.
     lines = [] if raw else ["---", "library_name: transformers", "pipeline_tag: text-generation", "---", ""]
     lines += [f"# {_plain(name)}", "", "A language model trained with Milepost.", "", "| | |", "|---|---|"]
     lines += [f"| {label} | {value} |" for label, value in facts.items()]

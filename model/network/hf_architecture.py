@@ -1,0 +1,60 @@
+"""Says which network serves a `config.json`: ours where it is equivalent, and else the one in transformers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...core.errors import BadInputError, missing_extra
+from .hf_config import NotImplementedHereError, model_settings
+
+_SIZES = {"layers": "num_hidden_layers", "hidden": "hidden_size", "heads": "num_attention_heads"}
+
+
+def import_transformers(purpose: str) -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise missing_extra("transformers", purpose) from None
+    transformers.logging.disable_progress_bar()  # Its bars would break into ours, and into a log.
+    return transformers
+
+
+def settings_for(config: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    try:
+        return model_settings(config, origin)
+    except NotImplementedHereError as error:
+        transformers = import_transformers(f"{origin}, which uses {error.settings},")
+    if has_own_code(config):
+        sizes = dict(config)
+    else:
+        parsed = _parsed(transformers, config, origin).get_text_config()
+        sizes = {name: getattr(parsed, name, None) for name in (*_SIZES.values(), "vocab_size")}
+    if not sizes.get("vocab_size"):
+        raise BadInputError(f"The config of {origin} lacks vocab_size.", "Use a complete config.json.")
+    # The sizes only choose defaults, such as the batch's. The network is built from the config itself.
+    known = {ours: size for ours, theirs in _SIZES.items() if isinstance(size := sizes.get(theirs), int)}
+    return known | {"vocab_size": sizes["vocab_size"], "transformers": dict(config)}
+
+
+def has_own_code(config: Mapping[str, Any]) -> bool:
+    """Many models still name their own code, though transformers has had their class for years."""
+    if "AutoModelForCausalLM" not in (config.get("auto_map") or ()):
+        return False
+    return config.get("model_type") not in import_transformers("A model with its own code").CONFIG_MAPPING
+
+
+def _parsed(transformers: Any, config: Mapping[str, Any], origin: str) -> Any:
+    if (family := config.get("model_type")) not in transformers.CONFIG_MAPPING:
+        raise BadInputError(
+            f"{origin} has model_type={family!r}, which transformers {transformers.__version__} does not know.",
+            "Upgrade transformers, or bring the network as a model.factory.",
+        )
+    try:
+        parsed = transformers.CONFIG_MAPPING[family].from_dict(dict(config))
+    except Exception as error:  # Each family has checks of its own.
+        raise BadInputError(f"transformers refuses the config of {origin}: {error}", "Correct config.json.") from None
+    is_encoder = any(name.endswith("ForMaskedLM") for name in config.get("architectures") or ())
+    if type(parsed) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or parsed.is_encoder_decoder or is_encoder:
+        raise BadInputError(f"{origin} is a {family} model, and no causal language model.", "Name one that is.")
+    if config.get("quantization_config"):
+        raise BadInputError(f"{origin} is quantized, so its weights cannot be trained.", "Name the unquantized model.")
+    return parsed

@@ -1,0 +1,263 @@
+"""Any causal language model of transformers, behind the network seam."""
+
+import copy
+import inspect
+import json
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from ...core.caches import cache_folder
+from ...core.config import Config, Model
+from ...core.errors import BadInputError
+from ...core.records import Machine
+from .hf_architecture import has_own_code, import_transformers
+from .interface import Cache, NamedTensors, Network
+from .loss import capped, piece_tokens, summed_loss
+
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+
+
+class _Past:
+    """Holds transformers' own cache, which serves all layers."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self.keys_and_values: Any = None
+
+
+class WrappedNetwork(Network):
+    module: Any
+
+    def __init__(self, config: Config, device: str, source: bytes | None) -> None:
+        super().__init__(config, device, source)
+        self.module = _build(config.model, source, config.seed, on_meta=device == "meta").eval()
+        self._settings = settings = self.module.config.get_text_config()
+        self.width = getattr(settings, "hidden_size", None)
+        self._softcap = getattr(settings, "final_logit_softcapping", None)
+        self._routing = {"output_router_logits": True} if hasattr(settings, "output_router_logits") else {}
+        self._compiled = False
+        _require_positions(self.module, max(config.train.seq_lens))
+        self._loss_in_pieces = type(head := self.module.get_output_embeddings()) is nn.Linear and head.bias is None
+        if device != "meta":
+            self._require_causal()
+            self._loss_in_pieces = self._loss_in_pieces and self._logits_are_the_heads()
+            self.module.to(device)
+
+    @classmethod
+    def serves(cls, model: Model) -> bool:
+        return bool(model.transformers)
+
+    def logits(self, ids: Tensor, caches: Sequence[Cache] = ()) -> Tensor:
+        if not caches:
+            return cast(Tensor, self.module(input_ids=ids, use_cache=False).logits)
+        [past] = caches
+        assert isinstance(past, _Past)
+        last_only = {"logits_to_keep": 1} if self._takes("logits_to_keep") else {}
+        output = self.module(input_ids=ids, past_key_values=past.keys_and_values, use_cache=True, **last_only)
+        past.keys_and_values, past.length = output.past_key_values, past.length + ids.shape[1]
+        return cast(Tensor, output.logits)
+
+    def loss(
+        self, ids: Tensor, targets: Tensor, documents: Tensor | None = None, gradient_scale: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        inputs = {"input_ids": ids, "use_cache": False, **(self._routing if self.training else {})}
+        inputs |= {} if documents is None else {"position_ids": _positions_in(documents)}
+        if self._loss_in_pieces:
+            hidden: list[Tensor] = []
+
+            def keep_input(states: Tensor) -> Tensor:
+                hidden.append(states)
+                return states.new_zeros(*states.shape[:-1], 1)
+
+            with self._head_replaced_by(keep_input):
+                output = self.module(**inputs)
+            options: dict[str, Any] = {"compiled": self._compiled, "gradient_scale": gradient_scale}
+            nats = summed_loss(hidden[0].flatten(0, 1), self.head(), targets.flatten(), self._softcap, **options)
+        else:
+            output = self.module(**inputs)
+            nats = F.cross_entropy(output.logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+        if not isinstance(auxiliary := getattr(output, "aux_loss", None), Tensor):
+            return nats, None
+        return nats, auxiliary * getattr(
+            self._settings, "router_aux_loss_coef", getattr(self._settings, "aux_loss_coef", 1)
+        )
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        """These are the modules of the list that has the most weights."""
+        lists = (module for module in self.module.modules() if isinstance(module, nn.ModuleList))
+        return list(max(lists, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters()), default=()))
+
+    def compile_blocks(self) -> None:
+        super().compile_blocks()
+        self._compiled = True
+
+    def new_caches(self, context: int) -> list[Cache]:
+        return [_Past()] if self._takes("past_key_values") else []
+
+    def head(self) -> Tensor:
+        weight: Tensor = self.module.get_output_embeddings().weight
+        return weight
+
+    def matrix_parts(self, name: str) -> list[int] | None:
+        rows, settings = len(self.module.get_parameter(name)), self._settings
+        if name.endswith("gate_up_proj.weight"):
+            return [rows // 2] * 2
+        if name.endswith("qkv_proj.weight") and (keys := getattr(settings, "num_key_value_heads", None)):
+            head_counts = settings.num_attention_heads, keys, keys
+            return [rows * count // sum(head_counts) for count in head_counts]
+        return None
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """Attention counts in full, as for our own network, and of the experts only those that a token is sent to."""
+        matrices = self.head().numel() + sum(share * weight.numel() for weight, share in self._matrices())
+        heads = getattr(self._settings, "num_attention_heads", 0)
+        attention = heads and heads * (getattr(self._settings, "head_dim", None) or (self.width or 0) // heads)
+        return int(6 * matrices + 12 * len(self.blocks) * attention * seq_len)
+
+    def activation_bytes_per_token(self, machine: Machine) -> int:
+        """Takes each matrix to keep its input and its output twice."""
+        values = sum(share * weight.shape[:-2].numel() * sum(weight.shape[-2:]) for weight, share in self._matrices())
+        kept, blocks = int(2 * values * machine.activation_bytes), max(1, len(self.blocks))
+        if machine.activation_checkpointing:
+            kept = kept // blocks + 4 * (self.width or 0) * blocks
+        return kept + (0 if self._loss_in_pieces else 12 * len(self.head()))
+
+    def workspace_bytes(self, machine: Machine, tokens: int) -> int:
+        vocabulary = len(self.head())
+        logits = 8 * min(tokens, piece_tokens(vocabulary, on_cpu=False)) * vocabulary + 4 * self.head().numel()
+        return super().workspace_bytes(machine, tokens) + logits * self._loss_in_pieces
+
+    def counterparts(self) -> dict[str, dict[str, torch.Size]]:
+        return {name: {name: self.module.get_parameter(name).shape} for name in self.roles()}
+
+    def from_foreign(self, tensors: Mapping[str, Tensor], origin: str) -> NamedTensors:
+        """transformers itself renames the weights, and joins those of experts."""
+        loaded, report = _class_of(self.module).from_pretrained(
+            None,
+            config=copy.deepcopy(self.module.config),
+            state_dict=dict(tensors),
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+        if wrong := sorted([*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])]):
+            raise BadInputError(
+                f"{origin} lacks {wrong[0]}, or has it in another shape than its config says.",
+                "Download or copy all of it, and leave the model's shape out of your config.",
+            )
+        own_names = {name for name, _ in (*loaded.named_parameters(), *loaded.named_buffers())}
+        return ((name, tensor) for name, tensor in loaded.state_dict().items() if name in own_names)
+
+    @classmethod
+    def to_transformers(
+        cls, model: Model, tensors: NamedTensors, **_: Any
+    ) -> tuple[dict[str, Any], Iterator[tuple[str, Tensor]]]:
+        assert model.transformers
+        return dict(model.transformers), iter(tensors) if has_own_code(model.transformers) else _as_saved(
+            model, tensors
+        )
+
+    def _takes(self, argument: str) -> bool:
+        return argument in inspect.signature(self.module.forward).parameters
+
+    def _matrices(self) -> Iterator[tuple[Tensor, float]]:
+        """Yields each matrix of the blocks, with the share of it that a token passes through."""
+        experts = next(filter(None, (getattr(self._settings, name, None) for name in _EXPERT_COUNTS)), 1)
+        chosen = getattr(self._settings, "num_experts_per_tok", None) or experts
+        for name, weight in (item for block in self.blocks for item in block.named_parameters()):
+            if weight.ndim > 1:
+                yield weight, chosen / experts if ".experts." in name else 1.0
+
+    @contextmanager
+    def _head_replaced_by(self, function: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        (head := self.module.get_output_embeddings()).forward = function
+        try:
+            yield
+        finally:
+            del head.forward
+
+    @torch.no_grad()
+    def _logits_are_the_heads(self) -> bool:
+        """Some families scale the head's output, which a loss in pieces would miss."""
+        known = torch.linspace(-50, 50, len(self.head())).expand(1, 2, -1)
+        with self._head_replaced_by(lambda _: known.clone()):
+            logits = self.logits(torch.zeros(1, 2, dtype=torch.long))
+        return logits.shape == known.shape and torch.allclose(logits, capped(known, self._softcap), atol=1e-4)
+
+    @torch.no_grad()
+    def _require_causal(self) -> None:
+        """A network that sees what it must not would train to a fine loss, and be of no use."""
+        ids, name = torch.tensor([[3, 4, 5, 6], [3, 4, 5, 7], [7, 4, 5, 6]]), type(self.module).__name__
+
+        def alike(logits: Tensor) -> bool:
+            return torch.allclose(logits[0], logits[1], atol=1e-5 * float(logits.abs().max()))
+
+        if not alike(self.logits(ids[:2])[:, :3]):
+            raise BadInputError(f"{name} lets a token see those after it.", "Name a causal language model.")
+        if self.config.data.isolate_documents:
+            positions = torch.tensor([0, 1, 0, 1]).expand(2, -1)
+            if not alike(self.module(input_ids=ids[::2], position_ids=positions, use_cache=False).logits[:, 2:]):
+                raise BadInputError(f"{name} cannot keep documents apart.", "Set data.isolate_documents to false.")
+
+
+def _positions_in(documents: Tensor) -> Tensor:
+    """transformers takes each place where the positions start again for a new document."""
+    places = torch.arange(documents.shape[1], device=documents.device).expand_as(documents)
+    opens = documents.diff(prepend=documents[:, :1]) != 0
+    return places - torch.where(opens, places, 0).cummax(dim=1).values
+
+
+def _class_of(module: nn.Module) -> Any:
+    """FSDP puts a class of its own in front."""
+    return next(kind for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP"))
+
+
+def _build(model: Model, source: bytes | None, seed: int, *, on_meta: bool) -> Any:
+    """`source` has the files of a model with its own code, which the caller has decided to trust."""
+    transformers, settings = import_transformers("This model"), copy.deepcopy(model.transformers or {})
+    with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]):
+        if source:
+            for name, code in (json.loads(source) | {"config.json": json.dumps(settings)}).items():
+                Path(folder, Path(name).name).write_text(code, "utf-8")
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+        else:
+            config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+        torch.manual_seed(seed)
+        with torch.device("meta") if on_meta else nullcontext():
+            return transformers.AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, trust_remote_code=bool(source)
+            )
+
+
+def _require_positions(module: Any, seq_len: int) -> None:
+    most = getattr(module.config.get_text_config(), "max_position_embeddings", None) or seq_len
+    tables = (it for it in module.modules() if isinstance(it, nn.Embedding) and it is not module.get_input_embeddings())
+    if seq_len > most and any(most <= len(table.weight) < most + 8 for table in tables):
+        raise BadInputError(
+            f"{type(module).__name__} has an embedding for {most:,} positions, and a row has {seq_len:,}.",
+            "Lower train.seq_len.",
+        )
+
+
+def _as_saved(model: Model, tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
+    """Published files name some weights otherwise than a loaded model does, and other tools expect those names."""
+    module = _build(model, None, 0, on_meta=True)
+    module.load_state_dict(dict(tensors), strict=False, assign=True)
+    module.tie_weights()
+    module.generation_config = import_transformers("This model").GenerationConfig()  # The source's may not pass.
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
+        module.save_pretrained(folder)
+        del module
+        for path in sorted(Path(folder).glob("*.safetensors")):
+            with safe_open(path, "pt") as file:
+                yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118

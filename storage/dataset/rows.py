@@ -1,0 +1,85 @@
+"""Packs whole documents into rows of one length, so that no answer is parted from its question."""
+
+import bisect
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from .tokens import Tokens
+
+_WINDOW_ROWS = 1024
+
+
+class RowPacker:
+    """Gathers documents for about a thousand rows, and puts each, longest first, in the fullest row that has room."""
+
+    def __init__(self, seq_len: int, padding: int, emit: Callable[[Tokens], None], *, cuts_text: bool) -> None:
+        """With `cuts_text`, a long document of plain text is cut into rows. Otherwise it is left out too."""
+        self._width, self._padding, self._emit, self._cuts_text = seq_len + 1, padding, emit, cuts_text
+        self._begun = Tokens.join([])
+        self._passing_over = self.has_cut = False
+        self._window: list[Tokens] = []
+        self._window_tokens = self.too_long = self.padding_tokens = 0
+
+    def add(self, run: Tokens) -> None:
+        start = 0
+        for stop in (np.flatnonzero(run.ends) + 1).tolist():
+            self._extend(run[start:stop])
+            self._keep(self._begun)
+            start, self._begun, self._passing_over = stop, Tokens.join([]), False
+        self._extend(run[start:])
+
+    def flush(self) -> None:
+        rows: list[list[Tokens]] = []
+        rooms: list[tuple[int, int]] = []
+        for document in sorted(self._window, key=len, reverse=True):
+            if (place := bisect.bisect_left(rooms, (len(document), 0))) == len(rooms):
+                rooms.append((self._width, len(rows)))
+                rows.append([])
+            room, number = rooms.pop(place)
+            rows[number].append(document)
+            bisect.insort(rooms, (room - len(document), number))
+        # A limited evaluation reads stretches of rows, which must not be sorted by length.
+        for number in sorted(range(len(rows)), key=lambda number: number * 2654435761 % (1 << 32)):
+            self._emit(self._padded(Tokens.join(rows[number])))
+        self._window, self._window_tokens = [], 0
+
+    def _extend(self, tokens: Tokens) -> None:
+        if self._passing_over:
+            return
+        self._begun = Tokens.join([self._begun, tokens])
+        while len(self._begun) > self._width:
+            if not (self._cuts_text and self._begun.targets[1 : self._width + 1].all()):
+                self._begun, self._passing_over, self.too_long = Tokens.join([]), True, self.too_long + 1
+                return
+            self._keep(self._begun[: self._width])
+            self.has_cut = True
+            self._begun = self._begun[self._width - 1 :]  # The last token is the next row's first input.
+
+    def _keep(self, document: Tokens) -> None:
+        if len(document):
+            ends, targets = document.ends.copy(), document.targets.copy()
+            ends[-1], targets[0] = True, False  # Nothing in its row leads up to a document's first token.
+            self._window.append(Tokens(document.ids.copy(), ends, targets))
+            self._window_tokens += len(document)
+            if self._window_tokens >= _WINDOW_ROWS * self._width:
+                self.flush()
+
+    def _padded(self, row: Tokens) -> Tokens:
+        self.padding_tokens += (room := self._width - len(row))
+        padding = np.full(room, self._padding, row.ids.dtype)
+        return Tokens.join([row, Tokens(padding, np.zeros(room, bool), np.zeros(room, bool))])
+
+
+def whole_rows(
+    runs: Iterable[Tokens], seq_len: int, on_too_long: Callable[[int], None], *, cuts_text: bool
+) -> Iterator[Tokens]:
+    rows: list[Tokens] = []
+    packer = RowPacker(seq_len, 0, rows.append, cuts_text=cuts_text)
+    for run in runs:
+        packer.add(run)
+        yield from rows
+        rows.clear()
+    packer.flush()
+    on_too_long(packer.too_long)
+    yield from rows

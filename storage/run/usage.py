@@ -1,0 +1,62 @@
+"""How a checkpoint's model is meant to be used: as its source said, and as training has changed that."""
+
+from typing import Any, NamedTuple
+
+from ..corpus.inventory import Corpus
+from ..dataset.manifest import read_manifest
+from ..pretrained import SourceFiles
+from ..tokenizer.templates import closing_token
+from ..tokenizer.tokenizer import Tokenizer
+from .reader import OpenedCheckpoint
+
+
+class Usage(NamedTuple):
+    context: int
+    generation: dict[str, Any]
+    """This is the content of a `generation_config.json`."""
+
+    @property
+    def stops(self) -> list[int]:
+        return _listed(self.generation.get("eos_token_id"))
+
+
+def usage_of(opened: OpenedCheckpoint, source: SourceFiles, tokenizer: Tokenizer | None) -> Usage:
+    config = source.parsed("config.json")
+    config = config | config.get("text_config", {})
+    lengths = [config.get("max_position_embeddings") or config.get("n_positions") or 0, source.context]
+    context = max(*lengths, *opened.manifest.config.train.seq_lens)
+
+    end = tokenizer.end_of_text if tokenizer else None
+    if not (generation := source.parsed("generation_config.json")):
+        ours: dict[str, Any] = {
+            "bos_token_id": next(iter(tokenizer.begin), end) if tokenizer else None,
+            "eos_token_id": end,
+        }
+        ours |= {"pad_token_id": end}
+        generation = {key: config[key] for key in ours if config.get(key) is not None} or ours
+    stops = _listed(generation.get("eos_token_id"))
+    taught = _listed(end) if not stops else []
+    if tokenizer and _has_conversations(opened):
+        closing = closing_token(tokenizer)
+        taught.insert(0, tokenizer.added_tokens[closing] if closing else tokenizer.end_of_text)
+    if added := [token for token in dict.fromkeys(taught) if token not in stops]:
+        generation["eos_token_id"] = stops + added if len(stops + added) > 1 else added[0]
+    return Usage(context, generation)
+
+
+def handed_on(opened: OpenedCheckpoint) -> SourceFiles:
+    """Returns what a run that starts from this checkpoint keeps of it."""
+    usage = usage_of(opened, source := opened.source_files(), opened.tokenizer())
+    return source.with_json("generation_config.json", usage.generation).replace(context=usage.context)
+
+
+def _has_conversations(opened: OpenedCheckpoint) -> bool:
+    plan = opened.manifest.plan
+    if (corpus := opened.data.fetch_record(plan.corpus, Corpus)).guarded:
+        return any(file.holds_conversations for part in (*corpus.train, *corpus.retired) for file in part)
+    # Format 1 did not record it, but there only conversations and masks leave tokens out of the loss.
+    return any(stream.targets < stream.tokens - 1 for stream in read_manifest(opened.data, plan.manifest).train)
+
+
+def _listed(ids: Any) -> list[int]:
+    return list(ids) if isinstance(ids, list) else [] if ids is None else [ids]

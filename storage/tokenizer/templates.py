@@ -1,0 +1,100 @@
+"""Runs a tokenizer's chat template as transformers does."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import date
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateSyntaxError
+from jinja2.exceptions import SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ...core.errors import BadInputError
+from ..corpus.documents import BadRecordError
+from .tokenizer import Tokenizer
+
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
+    "{{ '' if loop.last and not add_generation_prompt else '\n\n' }}{% endfor %}"
+    "{{ 'Assistant:' if add_generation_prompt else '' }}"
+)
+
+MARK = "\ud800"
+"""Readers refuse lone surrogates, so this cannot come from the data."""
+
+# Some templates print the date, and the tokens must not depend on it. This is Llama's own default.
+_TODAY = date(2024, 7, 26)
+
+Message = dict[str, Any]
+
+
+def template_of(tokenizer: Tokenizer) -> str:
+    return tokenizer.record.chat_template or "{{ bos_token }}" * bool(tokenizer.begin) + PLAIN_TEMPLATE
+
+
+def apply_template(
+    tokenizer: Tokenizer, messages: Sequence[Message], tools: Sequence[Any] = (), *, prompts: bool = False
+) -> str:
+    """With `prompts`, the text ends with the generation prompt."""
+    try:
+        return _compiled(template_of(tokenizer)).render(
+            messages=list(messages),
+            add_generation_prompt=prompts,
+            tools=list(tools) or None,
+            documents=None,
+            bos_token=tokenizer.bos_name or "",
+            eos_token=tokenizer.name_of(tokenizer.end_of_text),
+        )
+    except (TemplateSyntaxError, SecurityError) as error:
+        raise BadInputError(
+            f"The tokenizer's chat template is {'unsafe' if isinstance(error, SecurityError) else 'invalid'}: {error}",
+            "Correct chat_template.jinja in a local copy of the tokenizer.",
+        ) from None
+    except Exception as error:  # A template can raise anything.
+        raise BadRecordError(f"the chat template refuses this conversation ({error})") from None
+
+
+def shows_answers(tokenizer: Tokenizer) -> bool:
+    return MARK in _example(tokenizer)
+
+
+@lru_cache(maxsize=4)
+def closing_token(tokenizer: Tokenizer) -> str | None:
+    """Finds the added token that follows an assistant's text, if the template puts one there."""
+    after = _example(tokenizer).partition(MARK)[2].lstrip()
+    return max((name for name in tokenizer.added_tokens if after.startswith(name)), key=len, default=None)
+
+
+@lru_cache(maxsize=4)
+def _example(tokenizer: Tokenizer) -> str:
+    """Renders an exchange whose answer is the mark. Some templates insist on a system prompt."""
+    turns = [("system", "a"), ("user", "b"), ("assistant", MARK), ("user", "c")]
+    for first in (1, 0):
+        with suppress(BadRecordError):
+            return apply_template(tokenizer, [{"role": role, "content": text} for role, text in turns[first:]])
+    return MARK
+
+
+@lru_cache(maxsize=4)
+def _compiled(source: str) -> Template:
+    def refuse(message: str) -> NoReturn:
+        raise ValueError(message)
+
+    def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+        """Jinja's own filter sorts keys and escapes HTML."""
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+    # A template comes with a downloaded tokenizer, so it runs in a sandbox.
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = to_json
+    source = re.sub(
+        r"\{%(-?)\s*(end)?generation\s*(-?)%\}",
+        lambda tag: f"{{%{tag[1]} {'endif' if tag[2] else 'if true'} {tag[3]}%}}",
+        source,
+    )
+    return environment.from_string(source, globals={"raise_exception": refuse, "strftime_now": _TODAY.strftime})
