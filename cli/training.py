@@ -71,18 +71,12 @@ def prepare(
     target: Target, /, *, settings: Set = None, amend: Amend = False, take_over: TakeOver = False, as_json: Json = False
 ) -> int:
     """Tokenize, pack and fingerprint a run's data."""
-    sources: list[api.SourcePreview] = []
-
-    def note(event: api.Event) -> None:
-        sources.extend(event.sources if isinstance(event, api.Surveyed) else ())
-
     with watching() as subscribers:
         overrides = parse_overrides(settings or ())
-        outcome = api.prepare(target, overrides, amend=amend, take_over=take_over, subscribers=[*subscribers, note])
+        outcome = api.prepare(target, overrides, amend=amend, take_over=take_over, subscribers=subscribers)
     dataset = outcome.status.dataset if outcome.status and not outcome.cut_short else None
     if as_json:
-        found = dataset.model_dump(mode="json") if dataset else {"reason": outcome.reason}
-        show_json(found | {"sources": [source.model_dump(mode="json") for source in sources]})
+        show_json(dataset or {"reason": outcome.reason})
     elif dataset:
         show_fields(describe_dataset(dataset))
     else:

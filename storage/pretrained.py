@@ -13,12 +13,8 @@ from ..core.errors import BadInputError
 from ..core.records import Record
 from .store import urls
 
-TOKENIZER_FILES = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "additional_chat_templates/tool_use.jinja",
-)
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", TOOL_TEMPLATE_FILE)
 MODEL_FILES = ("config.json", "generation_config.json")
 
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pth?|ckpt|gguf|h5|msgpack|onnx|incomplete)")

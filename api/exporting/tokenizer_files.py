@@ -53,10 +53,11 @@ def tokenizer_files(tokenizer: Tokenizer, source: SourceFiles, context: int, *, 
         settings |= {key: added} if key in settings else {}
     if "chat_template.jinja" not in source.files:
         settings["chat_template"] = settings.get("chat_template") or template_of(tokenizer)
-    # A family's own class may rebuild the tokenizer by its own rules, and then give other ids than training had.
-    settings = {key: value for key, value in settings.items() if key != "auto_map"}
-    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-    settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
+    definition = definition_of(tokenizer)
+    is_as_published = tokenizer.record.kind != "sentencepiece" and definition == json.loads(tokenizer.record.definition)
+    # A family's own class may undo our changes, and the code that `auto_map` names is not stored.
+    if settings.pop("auto_map", None) or not (is_as_published and settings.get("tokenizer_class")):
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
     kept = {name: text for name, text in source.files.items() if name in TOKENIZER_FILES}
-    definition = json.dumps(definition_of(tokenizer), ensure_ascii=False)
-    return kept | {"tokenizer.json": definition, "tokenizer_config.json": settings}
+    return kept | {"tokenizer.json": json.dumps(definition, ensure_ascii=False), "tokenizer_config.json": settings}

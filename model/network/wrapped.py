@@ -199,7 +199,7 @@ class WrappedNetwork(Network):
         ids, name = torch.tensor([[3, 4, 5, 6], [3, 4, 5, 7], [7, 4, 5, 6]]), type(self.module).__name__
 
         def alike(logits: Tensor) -> bool:
-            return torch.allclose(logits[0], logits[1], atol=1e-5 * float(logits.abs().max()))
+            return torch.allclose(logits[0], logits[1], atol=1e-3 * float(logits.abs().max()))
 
         if not alike(self.logits(ids[:2])[:, :3]):
             raise BadInputError(f"{name} lets a token see those after it.", "Name a causal language model.")

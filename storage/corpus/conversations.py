@@ -1,6 +1,7 @@
 """Reads a conversation from a record, in the forms of OpenAI, ShareGPT, Alpaca and TRL."""
 
 import json
+import unicodedata
 from typing import Any
 
 from .documents import BadRecordError, Conversation, SkipCounter, Turn, field_of, text_of
@@ -12,6 +13,7 @@ SIDE_FIELDS = ("system", "system_prompt", "history", "tools", "functions", *REAS
 _ROLES = dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", "function_call", "tool_call"), "assistant")
 _ROLES |= dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool") | {"human": "user"}
 _WEIGHT_NAMES = ("weight", "loss", "train", "training")
+_AS_TEXT = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 
 
 def instruction_turns(record: Any) -> list[Turn]:
@@ -72,7 +74,7 @@ def _history(history: Any) -> list[Turn]:
 
 def _turn(turn: Any) -> Turn:
     role_key, content_key = ("from", "value") if isinstance(turn, dict) and turn.get("from") else ("role", "content")
-    role = text_of(field_of(turn, role_key)).strip().lower()
+    role = unicodedata.normalize("NFKC", text_of(field_of(turn, role_key))).lower().strip().rstrip(".:")
     # A table gives every turn the fields of all, with nulls for those that it lacks.
     rest = {key: value for key, value in turn.items() if value is not None}
     rest = {key: value for key, value in rest.items() if key.strip().lower() not in (role_key, content_key)}
@@ -81,7 +83,7 @@ def _turn(turn: Any) -> Turn:
     if role in ("function_call", "tool_call"):
         calls, content = calls + _objects(content, "the call"), ""
     reasoning = [text_of(rest.pop(name)) for name in REASONING_NAMES if name in rest]
-    weights = [rest.pop(name) for name in _WEIGHT_NAMES if name in rest]
+    weights = [_AS_TEXT.get(str(it := rest.pop(name)).lower(), it) for name in _WEIGHT_NAMES if name in rest]
     if strange := [weight for weight in weights if weight not in (0, 1)]:
         raise BadRecordError(f"a turn has the weight {strange[0]!r:.40}, and only 0 and 1 are supported")
     role = _ROLES.get(role, role)

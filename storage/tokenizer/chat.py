@@ -36,7 +36,7 @@ def render(tokenizer: Tokenizer, conversation: Conversation, skipped: Counter[st
     if not (answers and shows_answers(tokenizer)):
         raise BadRecordError("the chat template leaves out the assistant's text")
     end, closing = tokenizer.name_of(tokenizer.end_of_text), closing_token(tokenizer)
-    text += end * (not text.endswith(end))
+    text += end * (not text.rstrip().endswith(end))
     start, stop = answers[-1]
     if text[stop:].strip() == end and not (closing and text[:stop].endswith(closing)):
         answers[-1] = start, len(text)  # Nothing else would teach the model to stop.

@@ -4,6 +4,7 @@ import base64
 import json
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Literal
 
 import tokenizers
@@ -11,7 +12,7 @@ import tokenizers
 from ...core.errors import BadInputError, MilepostError
 from ..corpus.access import open_url
 from ..corpus.listing import find_files
-from ..pretrained import TOKENIZER_FILES, hub_file
+from ..pretrained import TOKENIZER_FILES, TOOL_TEMPLATE_FILE, hub_file
 from ..store import urls
 from .bpe import bytes_tokenizer
 from .tokenizer import END_OF_TEXT, Tokenizer, TokenizerRecord, open_sentencepiece, tokenizer_of
@@ -41,12 +42,16 @@ def load_tokenizer(name: str, bos: bool | Literal["auto"] = False) -> Tokenizer:
         record = _from_json(main, settings) if is_json else _from_sentencepiece(main)
         record = record.replace(
             begin_of_text=_token_name(settings.get("bos_token")),
-            chat_template=template.decode() if template else _default_template(settings),
+            chat_template=template.decode() if template else _named_template(settings, "default"),
         )
         if bos is False:  # A run of format 1 comes here, and its tokenizer must keep its hash.
             return tokenizer_of(record)
-        others = json.loads(beside("special_tokens_map.json") or b"{}")
-        record = record.replace(begin_of_text=record.begin_of_text or _token_name(others.get("bos_token")))
+        others = settings_beside(name)
+        named = json.loads(others.get("special_tokens_map.json", "{}"))
+        record = record.replace(
+            begin_of_text=record.begin_of_text or _token_name(named.get("bos_token")),
+            tool_template=others.get(TOOL_TEMPLATE_FILE) or _named_template(settings, "tool_use"),
+        )
         return with_bos(tokenizer_of(record.replace(begin=_own_beginning(record, settings))), bos)
     except MilepostError:
         raise
@@ -71,8 +76,12 @@ def no_bos_token() -> BadInputError:
 
 def settings_beside(name: str) -> dict[str, str]:
     """Returns the text of the tokenizer's other files, which an export keeps."""
-    files = {} if name == "bytes" else dict(zip(TOKENIZER_FILES, map(_locate(name)[1], TOKENIZER_FILES), strict=True))
-    return {file: content.decode("utf-8-sig", "replace") for file, content in files.items() if content}
+    files: dict[str, str] = {}
+    beside = _locate(name)[1]
+    for file in TOKENIZER_FILES if name != "bytes" else ():
+        with suppress(BadInputError):  # Offline, the Hub's cache cannot say that a file does not exist.
+            files |= {file: content.decode("utf-8-sig", "replace")} if (content := beside(file)) else {}
+    return files
 
 
 def _locate(name: str) -> tuple[bytes | None, Callable[[str], bytes | None]]:
@@ -134,8 +143,8 @@ def _token_name(setting: Any) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def _default_template(settings: dict[str, Any]) -> str | None:
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        template = next((named["template"] for named in template if named["name"] == "default"), None)
+def _named_template(settings: dict[str, Any], name: str) -> str | None:
+    templates = settings.get("chat_template")
+    listed = templates if isinstance(templates, list) else [{"name": "default", "template": templates}]
+    template = next((named["template"] for named in listed if named["name"] == name), None)
     return template if isinstance(template, str) else None

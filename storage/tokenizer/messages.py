@@ -32,8 +32,10 @@ class Applied(NamedTuple):
 def applied(tokenizer: Tokenizer, conversation: Conversation, *, prompts: bool = False) -> Applied:
     """Some templates want a call's arguments as an object and some as JSON text, so both are tried."""
 
+    template = template_of(tokenizer, conversation.tools)
+
     def attempt(change: Callable[[Call], Call]) -> Applied:
-        messages = [_message(tokenizer, turn, change) for turn in conversation.turns]
+        messages = [_message(tokenizer, template, turn, change) for turn in conversation.turns]
         tools = _defused(list(conversation.tools), special_pattern(tokenizer))
         return Applied(messages, tools, apply_template(tokenizer, messages, tools, prompts=prompts))
 
@@ -51,7 +53,7 @@ def applied(tokenizer: Tokenizer, conversation: Conversation, *, prompts: bool =
 
 def left_out(tokenizer: Tokenizer, conversation: Conversation, text: str) -> Iterator[str]:
     """Names each part of the conversation that is not in its rendered `text`."""
-    text, template = text.replace(NOT_SPECIAL, ""), template_of(tokenizer)
+    text, template = text.replace(NOT_SPECIAL, ""), template_of(tokenizer, conversation.tools)
 
     def lacks(part: str) -> bool:
         ending = part.strip()[-_ENDING_CHARACTERS:].rpartition(">")[2].strip()  # A template may act on a tag.
@@ -75,8 +77,7 @@ def special_pattern(tokenizer: Tokenizer, *, in_answers: bool = False) -> re.Pat
     return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
 
 
-def _message(tokenizer: Tokenizer, turn: Turn, change: Callable[[Call], Call]) -> Message:
-    template = template_of(tokenizer)
+def _message(tokenizer: Tokenizer, template: str, turn: Turn, change: Callable[[Call], Call]) -> Message:
     message = {"role": turn.role, "content": turn.content, **turn.other}
     if turn.reasoning:
         message |= dict.fromkeys(REASONING_NAMES, turn.reasoning)

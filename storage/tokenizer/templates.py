@@ -31,7 +31,9 @@ _TODAY = date(2024, 7, 26)
 Message = dict[str, Any]
 
 
-def template_of(tokenizer: Tokenizer) -> str:
+def template_of(tokenizer: Tokenizer, tools: Sequence[Any] = ()) -> str:
+    if tools and tokenizer.record.tool_template:
+        return tokenizer.record.tool_template
     return tokenizer.record.chat_template or "{{ bos_token }}" * bool(tokenizer.begin) + PLAIN_TEMPLATE
 
 
@@ -40,7 +42,7 @@ def apply_template(
 ) -> str:
     """With `prompts`, the text ends with the generation prompt."""
     try:
-        return _compiled(template_of(tokenizer)).render(
+        return _compiled(template_of(tokenizer, tools)).render(
             messages=list(messages),
             add_generation_prompt=prompts,
             tools=list(tools) or None,

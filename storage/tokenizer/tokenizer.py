@@ -42,6 +42,8 @@ class TokenizerRecord(Record):
     begin_of_text: str | None = None
     """This is the name of the BOS token, which chat templates use."""
     chat_template: str | None = None
+    tool_template: str | None = None
+    """A few tokenizers have a second template, for conversations with tools."""
     begin: tuple[int, ...] = ()
     """Each document of text starts with this id, if there is one."""
 

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = [extra for extra in PROJECT["optional-dependencies"] if extra not in ("dev", "xla")]
 WANTED = [*PROJECT["dependencies"], *(line for extra in EXTRAS for line in PROJECT["optional-dependencies"][extra])]
-TEST_TOOLS = ["accelerate", "hypothesis", "pytest", "pytest-timeout", "pytest-xdist", "transformers>=5"]
+TEST_TOOLS = ["accelerate", "hypothesis", "pytest", "pytest-timeout", "pytest-xdist"]
 
 
 def uv(*arguments, given=()):
@@ -27,7 +27,7 @@ def resolved(requirements, *options):
 
 
 def test_the_quick_tests_pass_on_the_lowest_versions(tmp_path):
-    lowest = resolved([*WANTED, TEST_TOOLS[-1]], "--resolution", "lowest-direct", "--python", sys.executable)
+    lowest = resolved(WANTED, "--resolution", "lowest-direct", "--python", sys.executable)
     pins, untrue = [], {}
     for line in WANTED:
         wanted = Requirement(line)

@@ -128,10 +128,15 @@ def test_text_beside_tokens_needs_their_tokenizer(tmp_path, monkeypatch):
 
 def test_chat_trains_on_the_answers_only(tmp_path):
     write(tmp_path, {"chat.jsonl": jsonl({"instruction": "Count.", "output": str(7**n)} for n in range(10, 90))})
-    api.train(config := write_config(tmp_path, {"data.train": "chat.jsonl", "train.steps": 3}))
+    api.train(
+        config := write_config(tmp_path, {"data.train": "chat.jsonl", "data.packing": "stream", "train.steps": 3})
+    )
     for row in api.metrics(config):
         batch = api.batch(config, row.step)
-        assert batch.is_target == [[token in (*b"0123456789", 256) for token in ids[1:]] for ids in batch.rows]
+        for ids, is_target in zip(batch.rows, batch.is_target, strict=True):
+            # The space after "Assistant:" is the model's to write too.
+            triples = zip(ids, ids[1:], ids[2:], strict=False)
+            assert is_target[1:] == [it[2] in (*b"0123456789", 256) or it == tuple(b"t: ") for it in triples]
         assert row.targets == np.sum(batch.is_target)
 
 

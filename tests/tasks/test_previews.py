@@ -21,14 +21,17 @@ def test_files_fields_and_a_document_are_shown(cli, tmp_path, command):
         "passes over files of the test split: test.jsonl",
         r"begins A \x1b[31m[bold]first\ndocument.<|endoftext|>",
     ]
-    [source] = cli(command, config, "--json").json["sources"]
+    [source] = cli("plan", config, "--json").json["sources"]
     assert (source["used"][0]["ignored"], source["start"]) == (["id", "url"], f"{texts[0]}<|endoftext|>")
 
 
 def test_a_conversation_is_shown_with_its_targets_before_anything_is_tokenized(quick, tmp_path):
     rows = [{"id": 1, "prompt": "Why? " * 99, "completion": text} for text in ["Because.", *DOCUMENTS]]
     write(tmp_path, {"pairs.csv": delimited(rows)})
-    api.prepare(write_config(tmp_path, {"data.train": "pairs.csv"}), subscribers=[(events := []).append])
+    api.prepare(
+        write_config(tmp_path, {"data.train": "pairs.csv", "data.packing": "stream"}),
+        subscribers=[(events := []).append],
+    )
     [source] = events[1].sources
     assert (source.used[0].fields, source.used[0].ignored) == (("prompt", "completion"), ("id",))
     assert source.start.startswith("User: Why? ")

@@ -77,7 +77,7 @@ def test_the_mask_is_that_of_transformers_where_a_template_marks_it(tmp_path):
 @pytest.mark.slow
 def test_a_hub_template_has_loss_on_what_follows_each_generation_prompt():
     ours, theirs = hub_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
-    assert encoded(ours)[0] == [*theirs.apply_chat_template(MESSAGES)["input_ids"], theirs.eos_token_id]
+    assert encoded(ours)[0] == theirs.apply_chat_template(MESSAGES)["input_ids"]
     for turn, targets in zip((2, 4), target_ids(ours, MESSAGES), strict=True):
         prompt = theirs.apply_chat_template(MESSAGES[:turn], add_generation_prompt=True)["input_ids"]
         assert prompt + targets == theirs.apply_chat_template(MESSAGES[: turn + 1])["input_ids"][:-1]
@@ -181,8 +181,8 @@ def test_calls_of_tools_are_targets_and_their_results_are_not(tmp_path, form):
     [
         ({"instruction": "And?", "output": "So.", "history": [["Why?", "Because."]]}, ["Because.", "So."]),
         ({"messages": [SHORT[0], SHORT[1] | {"weight": 0}, *turns("And?", "So.")]}, ["So."]),
-        ({"messages": [*SHORT, SHORT[0], SHORT[1] | {"weight": 0.0}]}, ["Because."]),
-        ({"messages": [*SHORT, {"role": " Assistant", "content": "So."}, SHORT[0]]}, ["Because.", "So."]),
+        ({"messages": [*SHORT, SHORT[0], SHORT[1] | {"weight": "0"}]}, ["Because."]),
+        ({"messages": [*SHORT, {"role": " \uff21ssistant:", "content": "So."}, SHORT[0]]}, ["Because.", "So."]),
         ({"prompt": [*SHORT, SHORT[0]], "completion": "So."}, ["So."]),
         ({"prompt": SHORT[:1], "completion": [SHORT[1], *turns("And?", "So.")]}, ["Because.", "So."]),
     ],
@@ -239,3 +239,12 @@ def test_arguments_reach_a_template_that_shows_only_objects(tmp_path):
     shown = "{% if call.function.arguments is mapping %}{{ call.function.arguments | tojson }}{% endif %}"
     tokenizer = write_tokenizer(tmp_path, TEMPLATES["tools"].replace("{{ call.function.arguments | tojson }}", shown))
     assert answers(tokenizer, FORMS_OF_CALLS["OpenAI"])[0] == '<call>add{"b": 1, "a": 2}<end>'
+
+
+def test_a_second_template_serves_conversations_with_tools(tmp_path):
+    named = [{"name": "default", "template": TEMPLATES["trims"]}, {"name": "tool_use", "template": TEMPLATES["tools"]}]
+    write_tokenizer(tmp_path, named)
+    ours, theirs = load_tokenizer(str(tmp_path), "auto"), PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    for record in (FORMS_OF_CALLS["transformers"], {"messages": SHORT}):
+        expected = theirs.apply_chat_template(record["messages"], tools=record.get("tools"))["input_ids"]
+        assert encoded(ours, record)[0][:-1] == expected
