@@ -2,6 +2,7 @@
 
 from ..core.errors import BadInputError, BusyError, DamagedError, DivergedError, MilepostError, StoreError
 from ..core.records import DatasetSummary, Evaluation, SourcePreview, StepRow
+from ..storage.run.health import Finding
 from ..storage.run.state import Origin
 from ..storage.run.status import Status
 from ..tasks.setup.request import Outcome
@@ -10,6 +11,7 @@ from ..tasks.tracking.events import (
     Committed,
     Evaluated,
     Event,
+    Paced,
     Prepared,
     Started,
     Stepped,
@@ -21,10 +23,12 @@ from .chatting import Chat, chat
 from .demonstration import Demo, demo
 from .drilling import Drill, drill
 from .exporting import Export, export
+from .freeing import Removal, delete, prune
 from .importing import import_checkpoint
 from .inspection import BatchRows, batch, metrics, status
 from .launching import torchrun
 from .models import evaluate, sample
+from .overseeing import list_runs, pause
 from .planning import RunPlan, plan
 from .planning.overlap import OverlapPlan
 from .repair import Verification, rollback, verify
@@ -50,11 +54,14 @@ __all__ = [
     "Evaluation",
     "Event",
     "Export",
+    "Finding",
     "MilepostError",
     "Origin",
     "Outcome",
     "OverlapPlan",
+    "Paced",
     "Prepared",
+    "Removal",
     "Report",
     "RunPlan",
     "Schedule",
@@ -71,15 +78,19 @@ __all__ = [
     "batch",
     "branch",
     "chat",
+    "delete",
     "demo",
     "drill",
     "evaluate",
     "export",
     "import_checkpoint",
     "init",
+    "list_runs",
     "metrics",
+    "pause",
     "plan",
     "prepare",
+    "prune",
     "report",
     "rollback",
     "sample",

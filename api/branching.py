@@ -58,6 +58,7 @@ def branch(
 
     with open_checkpoint(os.fspath(checkpoint), run_of) as opened:
         _, parent, _, parent_state, chosen, manifest = opened
+        parent_state.require_trainable(parent.url)
         if f"{store.url}/".startswith(f"{parent.url}/"):
             raise BadInputError(f"{store.url} is inside its parent.", "Give the branch a place of its own.")
         data, step, before = opened.data, manifest.step, _terms_after(opened)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from ..core.errors import BadInputError
 from ..core.records import IGNORE, Record, StepRow
 from ..storage.run import history, layout
+from ..storage.run.contents import own_files
 from ..storage.run.ledger import open_run
 from ..storage.run.status import Status, status_of
 from ..tasks.setup.target import run_of
@@ -26,13 +27,18 @@ class BatchRows(Record):
 
 def status(run: Path) -> Status:
     store = run_of(os.fspath(run))
-    return status_of(store, *open_run(store))
+    head, state = open_run(store)
+    return status_of(store, head, state).replace(bytes=sum(own_files(store.sizes(), state).values()))
 
 
 def metrics(run: Path) -> Iterator[StepRow]:
     """A row for each committed step, in order. They are streamed, so any number of them fits in memory."""
+    return history.rows_in(metrics_by_chunk(run))
+
+
+def metrics_by_chunk(run: Path, *, as_text: bool = False) -> Iterator[history.Columns]:
     store = run_of(os.fspath(run))
-    return history.all_rows(store, open_run(store)[0])
+    return history.chunk_columns(store, history.metrics_files(store, open_run(store)[0]), as_text=as_text)
 
 
 def batch(run: Path, step: int) -> BatchRows:
@@ -42,7 +48,7 @@ def batch(run: Path, step: int) -> BatchRows:
     from ..storage.tokenizer.tokenizer import Tokenizer
 
     store = run_of(os.fspath(run))
-    state = open_run(store)[1]
+    (state := open_run(store)[1]).require_trainable(store.url)
     if not (plan := state.plan):
         raise BadInputError(f"The data of {store.url} is not prepared yet.", f"Run: milepost prepare {store.url}")
     if not (first := plan.segments[0].after_step + 1) <= step <= plan.total_steps:

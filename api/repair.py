@@ -10,7 +10,7 @@ from ..core.records import Record
 from ..storage.run import history, layout, ledger
 from ..storage.run.checkpoints import Manifest
 from ..storage.run.references import Reference
-from ..storage.run.state import Checkpoint, Plan
+from ..storage.run.state import Checkpoint, Plan, RunState
 from ..storage.run.status import Status, released_status
 from ..storage.store import Store, StoredFile
 from ..storage.store.transfers import overlapped
@@ -59,10 +59,10 @@ def verify(run: Path) -> Verification:
     except DamagedError:
         chunks = list(state.checkpoints)  # the entries at fault are named already
     audit.check(store, [chunk.metrics for chunk in chunks])
-    intact = [checkpoint.step for checkpoint in state.checkpoints if _check_checkpoint(store, checkpoint, audit)]
+    intact = [checkpoint.step for checkpoint in state.checkpoints if _check_checkpoint(store, state, checkpoint, audit)]
     if state.plan:
         audit.check(store, state.plan.own_files)
-        _check_data(layout.data_store(store, state.config), state.plan, audit)
+        _check_data(layout.data_store(store, state.config), state.plan, audit, reduced=state.reduced)
     return Verification(files=audit.files, bytes=audit.bytes, damaged=audit.damaged, intact_steps=intact)
 
 
@@ -80,10 +80,11 @@ def _checked_entries(store: Store, head: ledger.Head, audit: _Audit) -> Iterator
         yield read
 
 
-def _check_checkpoint(store: Store, checkpoint: Checkpoint, audit: _Audit) -> bool:
+def _check_checkpoint(store: Store, state: RunState, checkpoint: Checkpoint, audit: _Audit) -> bool:
     own = _Audit()
     try:
-        own.check(store, list(store.fetch_record(checkpoint.manifest, Manifest).saved.files))
+        saved = store.fetch_record(checkpoint.manifest, Manifest).saved
+        own.check(store, list(saved.files_to_export if state.reduced else saved.files))
     except DamagedError as error:
         own.damaged.append(error.cause)
     # A live run may have pruned it meanwhile, which is no damage.
@@ -95,13 +96,14 @@ def _check_checkpoint(store: Store, checkpoint: Checkpoint, audit: _Audit) -> bo
     return not own.damaged
 
 
-def _check_data(data: Store, plan: Plan, audit: _Audit) -> None:
+def _check_data(data: Store, plan: Plan, audit: _Audit, *, reduced: bool) -> None:
     from ..storage.dataset.manifest import read_manifest
 
     audit.check(data, [plan.corpus, *filter(None, [plan.tokenizer])])
     for path in dict.fromkeys(segment.dataset for segment in plan.segments):
         try:
-            audit.check(data, read_manifest(data, path).shards)
+            dataset = read_manifest(data, path)
+            audit.check(data, dataset.validation_shards if reduced else dataset.shards)
         except DamagedError as error:
             audit.damaged.append(error.cause)
 
@@ -122,6 +124,7 @@ def rollback(checkpoint: Path, *, skip_batches: int = 0, take_over: bool = False
     store = run_of(reference.run)
     while True:
         head, state = ledger.open_run(store)
+        state.require_trainable(store.url)
         to_start = reference.which == "0" and state.plan and not state.starts_midway
         to_start = to_start and all(kept.step for kept in state.checkpoints)
         target = None if to_start else reference.choose(store, head)

@@ -2,14 +2,18 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from ..core.errors import BadInputError
+from ..core.errors import BadInputError, MilepostError
 from ..core.records import Record
 from ..core.units import parse_duration
+from ..storage.run import control
+from ..storage.run.ledger import open_run
 from ..storage.run.state import RunState
+from ..storage.store import open_store
 from ..tasks.session.stop import Stop
 from ..tasks.setup.request import Request
 from ..tasks.setup.target import open_target, run_of
@@ -65,6 +69,7 @@ def schedule(
         deployment_id = deployments.continuation(client)
         assert deployment_id
         schedules.put(client, deployment_id, when, run, bounds)
+        control.note_schedule(open_store(run), schedules.longest_gap(when))
         if every:
             client.create_flow_run_from_deployment(deployment_id, parameters={"run": run, **bounds})
         pool = client.read_work_pool(client.read_deployment(deployment_id).work_pool_name or deployments.POOL)
@@ -76,7 +81,9 @@ def schedule(
 
 def unschedule(target: Path, overrides: Mapping[str, Any] | None = None) -> Schedule:
     """Switches the run's schedule off. A tick that is training goes on to its bound."""
-    run = run_of(os.fspath(target), overrides).url
+    run = (store := run_of(os.fspath(target), overrides)).url
+    with suppress(MilepostError):  # A run that is out of reach, or gone, can still lose its schedule.
+        control.forget_schedule(store)
 
     from ..flows import deployments, schedules
     from ..flows.deploy.client import brief_client
@@ -134,8 +141,8 @@ def _register(request: Request) -> tuple[str, RunState]:
         free = {"chunk", "hardware", "evaluate", "keep", "log"}
         if not state.checkpoints or target.config.model_dump(include=free) != state.config.model_dump(include=free):
             prepare(request.target, request.overrides)
-    state = open_target(run, {}).head.state
-    assert state
+    head, state = open_run(target.store)
+    state = control.with_pause(target.store, head, state)
     if state.finished:
         raise BadInputError(f"{run} is complete.", "To train on, first make it longer with `milepost prepare --amend`.")
     if state.phase == "failed" and not state.error_may_pass and not state.claim:

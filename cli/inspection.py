@@ -1,15 +1,17 @@
 """Commands that look at a run."""
 
-import csv
 import sys
 from collections.abc import Iterator
+from textwrap import fill
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
 from .. import api
+from ..api.inspection import metrics_by_chunk
 from ..core.errors import BadInputError
-from ..core.units import counted, format_bytes, format_count, format_duration
+from ..core.units import counted, format_bytes, format_cost, format_count, format_duration
+from ..storage.run.history import Columns
 from .options import Json, Run
 from .output import say, show_fields, show_json, until_stdout_closes
 
@@ -34,20 +36,36 @@ def status(run: Run, /, *, as_json: Json = False) -> None:
     show_fields(
         {
             "run": found.run,
-            "state": found.state + (f" ({found.holder})" if found.holder else ""),
+            "state": found.state
+            + (f" ({found.holder})" if found.holder else "")
+            + ", asked to pause" * found.pause_asked,
             "error": found.error,
+            "health": "\n".join(
+                fill(finding.message, 100, break_on_hyphens=False, break_long_words=False) for finding in found.health
+            ),
             "step": f"{found.step:,}{of_total}{ahead}",
+            "time left": f"about {format_duration(found.seconds_left)}" if found.seconds_left else None,
             "tokens": format_count(found.tokens),
             "validation loss": None if found.validation_loss is None else f"{found.validation_loss:.4f}",
             "checkpoints": ", ".join(map(str, found.checkpoints)),
+            "storage": format_bytes(found.bytes) if found.bytes else None,
             "weights": found.weights_sha256,
             "lineage": "\n".join(map(_describe_origin, found.lineage)),
             **(describe_dataset(found.dataset) if found.dataset else {}),
             "machine": found.machine and f"{found.machine.device_name}, {found.machine.precision}",
             "time": ", ".join(spent),
             "goodput": found.goodput and f"{found.goodput:.1%} of that time went into committed steps.{advice}",
+            "cost": _describe_cost(found),
         }
     )
+
+
+def _describe_cost(found: api.Status) -> str | None:
+    if not found.cost:
+        return None
+    wasted = (found.cost_of_preemptions or 0) / found.cost
+    unpriced = f" {format_duration(found.unpriced_seconds)} had no price." * (found.unpriced_seconds >= 1)
+    return f"{format_cost(found.cost)} so far, of which preemptions wasted {wasted:.0%}.{unpriced}"
 
 
 def _describe_origin(origin: api.Origin) -> str:
@@ -77,13 +95,11 @@ def metrics(
     """Show a row for each committed step."""
     if as_json and as_csv:
         raise BadInputError("Both --json and --csv were given.", "Choose one.")
+    if as_csv:
+        return _stream_csv(metrics_by_chunk(run, as_text=True))
     rows = until_stdout_closes(api.metrics(run))
     if as_json:
         _stream_json(rows)
-    elif as_csv:
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow(api.StepRow.model_fields)
-        writer.writerows(vars(row).values() for row in rows)
     else:
         print("  ".join(name.rjust(12) for name in _COLUMNS))
         for row in rows:
@@ -93,6 +109,16 @@ def metrics(
                 for name, value, style in values
             ]
             print("  ".join(cells) + (f"  skipped: {row.skipped}" if row.skipped else ""))
+
+
+def _stream_csv(chunks: Iterator[Columns]) -> None:
+    """Every cell is a number or one of the trainer's own reasons for a skip, so none needs quotes."""
+    names = list(api.StepRow.model_fields)
+    print(",".join(names))
+    for columns in until_stdout_closes(chunks):
+        cells = ([cell or "" for cell in columns[name]] if None in columns[name] else columns[name] for name in names)
+        if lines := "\n".join(map(",".join, zip(*cells, strict=True))):
+            print(lines)
 
 
 def _stream_json(rows: Iterator[api.StepRow]) -> None:

@@ -6,12 +6,13 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import takewhile
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
+from rich.cells import cell_len, set_cell_size
 
 from ..core.errors import MilepostError
 from ..core.text import printable
@@ -113,8 +114,15 @@ def say(text: str = "") -> None:
     print(printable(text))
 
 
-def show_json(value: BaseModel | Mapping[str, object]) -> None:
-    print(json.dumps(value.model_dump(mode="json") if isinstance(value, BaseModel) else value))
+def show_json(value: BaseModel | Mapping[str, object] | Sequence[BaseModel]) -> None:
+    print(json.dumps(value, default=lambda record: record.model_dump(mode="json")))
+
+
+def show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    lines = [[printable(cell).replace("\n", "\\n").replace("\t", "\\t") for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(set_cell_size(cell, width) for cell, width in zip(line, widths, strict=True)).rstrip())
 
 
 def show_fields(fields: Mapping[str, object]) -> None:

@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from .. import api
 from ..core.config.loading import parse_overrides
-from ..core.units import format_bytes, format_count, format_duration
+from ..core.units import format_bytes, format_cost, format_count, format_duration
 from ..tasks.tracking.progress import describe_machine, describe_source
 from ..tasks.trainer.launchers import is_follower, note_target
 from .options import Json, Set, Target, TrustCode
@@ -77,6 +77,7 @@ def plan(target: Target, /, *, settings: Set = None, trust_code: TrustCode = Fal
             "machine": describe_machine(found.machine),
             "peak memory": format_bytes(found.peak_memory_bytes),
             "time": f"about {format_duration(found.seconds)} at {format_count(found.tokens_per_second)} tokens/s",
+            "cost": None if found.cost is None else f"about {format_cost(found.cost)}, with saves and preemptions",
             "checkpoint": format_bytes(found.checkpoint_bytes),
             "store": ", ".join(str(fact) for fact in facts if fact),
             "overlap": found.overlap and _describe_overlap(found.overlap),

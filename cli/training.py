@@ -55,7 +55,9 @@ def train(
         show_json({**(outcome.status.model_dump(mode="json") if outcome.status else {}), "reason": outcome.reason})
     else:
         say(_describe(outcome))
-    return RUN_AGAIN * outcome.cut_short
+        for finding in outcome.status.health if outcome.status else ():
+            say(f"Warning: {finding.message}")
+    return RUN_AGAIN * (outcome.cut_short and not outcome.pause_asked)
 
 
 def torchrun(*arguments: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> int:

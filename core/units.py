@@ -53,5 +53,9 @@ def format_duration(seconds: float) -> str:
     return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
 
 
+def format_cost(cost: float) -> str:
+    return f"{cost:,.2f}" if cost >= 0.1 or not cost else f"{cost:.2g}" if cost >= 1e-4 else "under 0.0001"
+
+
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or f'{noun}s'}"

@@ -70,11 +70,7 @@ def recording(session: Session, after_release: ExitStack) -> Iterator[None]:
             reporter.wake()
 
     def finish() -> None:
-        seconds = (
-            0
-            if session.stop.signal and not session.stop.paused
-            else min(_CATCH_UP_SECONDS, session.stop.budget().seconds_left)
-        )
+        seconds = min(_CATCH_UP_SECONDS, session.stop.spare_seconds())
         deadline = time.monotonic() + max(_HURRIED_SECONDS, seconds)
         for reporter in reporters:
             reporter.end()

@@ -1,22 +1,26 @@
 """The schedules of the `continue/run` deployment, one for each run, and how their ticks behave."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+from itertools import islice, pairwise, takewhile
 from uuid import UUID
 
+from croniter import croniter
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas import filters
 from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.objects import DeploymentSchedule, FlowRun, StateType
-from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
+from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule, RRuleSchedule
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.states import Completed
 
 from ..core.errors import BusyError, MilepostError
+from ..storage.run import control
 from ..storage.run.ledger import Head, open_run, read_entry
-from ..storage.run.status import released_status
+from ..storage.run.status import released_status, status_of
 from ..storage.store import Store
 from ..tasks.session.claim import require_free
 from ..tasks.session.opening import NotResumableError
@@ -24,6 +28,7 @@ from ..tasks.session.stop import Stop
 from ..tasks.setup.request import Outcome, Request
 from ..tasks.setup.target import run_of
 from ..tasks.tracking import names
+from ..tasks.tracking.alerts import Alert, alerting, alerts_for
 from .deploy.client import PrefectUnavailableError, brief_client
 from .harness import EarlyEnd, require_absolute
 from .recording import current_flow_run, name_after
@@ -111,6 +116,8 @@ def tick(request: Request) -> Iterator[None]:
             name_after(client, store.url)
             if deployment_id := current_flow_run().deployment_id:
                 drop_missed_ticks(client, deployment_id)
+                _note_own_schedule(client, deployment_id, store)
+        _send_alerts(store)
         _leave_if_not_needed(store, request)
         yield
         if open_run(store)[1].finished:
@@ -125,9 +132,46 @@ def tick(request: Request) -> Iterator[None]:
         raise
 
 
+def longest_gap(when: CronSchedule | IntervalSchedule | RRuleSchedule) -> float:
+    """Returns the most seconds between two of the coming ticks."""
+    if isinstance(when, IntervalSchedule):
+        return when.interval.total_seconds()
+    now = datetime.now(UTC)
+    ticks = (
+        croniter(when.cron, now).all_next(datetime) if isinstance(when, CronSchedule) else when.to_rrule().xafter(now)
+    )
+    # Eight days show a weekend, and three ticks the gaps of a rarer schedule.
+    coming = [*islice(ticks, 3), *takewhile(lambda tick: tick < now + timedelta(days=8), ticks)]
+    return float(max((later - earlier for earlier, later in pairwise(coming)), default=timedelta.max).total_seconds())
+
+
+def _note_own_schedule(client: SyncPrefectClient, deployment_id: UUID, store: Store) -> None:
+    """The schedule may have been made or changed in Prefect's UI."""
+    own = schedule_of(current_flow_run())
+    for each in client.read_deployment_schedules(deployment_id) if own else ():
+        if each.id == own and isinstance(each.schedule, CronSchedule | IntervalSchedule | RRuleSchedule):
+            gap, noted = longest_gap(each.schedule), control.read_schedule(store)
+            if (not noted or noted.gap_seconds != gap) and open_run(store):
+                control.note_schedule(store, gap)
+
+
+def _send_alerts(store: Store) -> None:
+    """Only a tick can tell of a stall, and of an end whose own process was killed before it could."""
+
+    def look() -> list[Alert]:
+        head, state = open_run(store)
+        status = status_of(store, head, state)
+        is_held = status.state in ("running", "preparing")  # Its holder sends the rest.
+        return [alert for alert in alerts_for(status, state) if not is_held or alert.key.startswith("stalled")]
+
+    with alerting(store, look, lambda: math.inf):
+        pass
+
+
 def _leave_if_not_needed(store: Store, request: Request) -> None:
     head, state = open_run(store)
-    if state.claim:
+    state = control.with_pause(store, head, state)
+    if state.claim and state.phase != "paused":
         with (stop := Stop(request)).listening():
             require_free(store, head, stop.raise_if_stopped)
     elif state.finished:
@@ -160,6 +204,9 @@ def _switch_off(store: Store | None, reason: str) -> None:
     flow_run = current_flow_run()
     if not flow_run.deployment_id:
         return
+    with suppress(MilepostError):
+        if store:
+            control.forget_schedule(store)
     own = schedule_of(flow_run)
     # After an outage, the next tick comes to the same conclusion.
     with suppress(PrefectUnavailableError), brief_client() as client:

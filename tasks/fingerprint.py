@@ -5,9 +5,11 @@ import logging
 import time
 
 from ..core.records import DatasetSummary, Record
-from ..storage.dataset.manifest import read_manifest, summarise
+from ..storage.dataset.manifest import Dataset, read_manifest, summarise
+from ..storage.dataset.unigram import unigram_loss
 from ..storage.run import layout
 from ..storage.run.state import Plan
+from ..storage.run.vitals import Vitals
 from ..storage.store import StoredFile, seal
 from .pack import Packed
 from .session.session import Session
@@ -54,10 +56,21 @@ def fingerprint(session: Session, setup: Setup, packed: Packed) -> Fingerprinted
     note = "; ".join(map(str, setup.changes))
     if note:
         log.warning("Amending from step %d: %s%s", state.step + 1, note, "".join(f"\n  {it}" for it in effects))
+        state = state.replace(vitals=Vitals(since_step=state.step))
+    if not session.state.plan:
+        state = state.replace(unclean_stops=0)  # Those machines made progress, though not as commits.
+    plan = plan.replace(unigram_loss=_unigram_loss(session, plan, dataset))
     if changed := (state := state.replace(plan=plan)) != session.state:
         session.record("amend" if note else "plan", state, note, preparation=time.time() - tokenized.started)
     session.publish(Prepared(summary))
     return Fingerprinted(dataset=summary, reused=packed.reused and not changed)
+
+
+def _unigram_loss(session: Session, plan: Plan, dataset: Dataset) -> float | None:
+    stored, segment = session.state.plan, plan.segments[-1]
+    if stored and (stored.manifest, stored.segments[-1].weights) == (plan.manifest, segment.weights):
+        return stored.unigram_loss
+    return unigram_loss(session.data, dataset.train, segment.weights)
 
 
 def _store_network_source(session: Session, setup: Setup) -> StoredFile | None:

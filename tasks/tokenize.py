@@ -18,7 +18,7 @@ from ..core.records import Record
 from ..storage.corpus.inventory import Corpus, unhashed_bytes, with_hashes
 from ..storage.dataset import tokenizing
 from ..storage.dataset.assignments import Assignment, assignments_for, unfinished
-from ..storage.dataset.leases import Leases
+from ..storage.dataset.leases import Leases, mark_as_shared
 from ..storage.dataset.manifest import Dataset, Packing, manifest_path
 from ..storage.dataset.pieces import Pieces
 from ..storage.store import Store, StoredFile, digest_of, open_store, seal
@@ -64,6 +64,8 @@ def tokenize(session: Session, setup: Setup) -> Tokenized:
     corpus = with_hashes(setup.corpus, _meter(session, "read", unhashed_bytes(setup.corpus)))
     tokenizer = _tokenizer(session, setup, corpus)
     sha256 = tokenizer.sha256 if tokenizer else None
+    if setup.config.data.store:
+        mark_as_shared(session.data)
     stored = _save_inventory(session, corpus)
     manifest = manifest_path(corpus, sha256, packing)
 

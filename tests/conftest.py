@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 # Set before Prefect, botocore and torch are imported. Nothing may reach the developer's own accounts or servers.
-ACCOUNTS = ("AWS_", "AZURE_", "FSSPEC_", "GOOGLE_", "PREFECT_", "SLURM_", "WANDB_")
+ACCOUNTS = ("AWS_", "AZURE_", "FSSPEC_", "GOOGLE_", "MILEPOST_NOTIFY", "PREFECT_", "SLURM_", "WANDB_")
 for name in [name for name in os.environ if name.startswith(ACCOUNTS)]:
     del os.environ[name]
 HOME = tempfile.mkdtemp(prefix="milepost-tests-")

@@ -12,6 +12,8 @@ from ...core.fallbacks import fallback_for
 from ...core.records import Machine, Record, SourcePreview
 from ...core.units import counted, format_bytes
 from ...storage.run import layout
+from ...storage.run.goodput import expected_waste
+from ...storage.run.spending import overhead
 from ...storage.run.state import RunState
 from ...tasks.setup.request import Request
 from ...tasks.setup.target import open_target
@@ -53,6 +55,8 @@ class RunPlan(Record):
     warnings: tuple[str, ...]
     overlap: OverlapPlan | None = None
     sources: tuple[SourcePreview, ...] = ()
+    cost: float | None = None
+    """At `hardware.price_per_hour`, the rest of the run costs about this, with its saves and preemptions."""
 
 
 def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code: bool = False) -> RunPlan:
@@ -106,10 +110,23 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
         checkpoint_bytes=measured.checkpoint_bytes,
         store=store,
         sources=setup.previews,
-        overlap=plan_overlap(state.replace(config=config), measured, store, seconds),
+        overlap=(overlap := plan_overlap(state.replace(config=config), measured, store, seconds)),
+        cost=_cost(state.replace(config=config, step_seconds=measured.step_seconds), overlap, seconds),
         warnings=(" ".join(["This needs --amend.", f"{changes}.", *setup.effects]),) if changes else (),
     )
     return found.replace(warnings=(*found.warnings, *_warnings(found, config, len(state.checkpoints))))
+
+
+def _cost(state: RunState, overlap: OverlapPlan | None, seconds: float) -> float | None:
+    """A run that has trained knows its overheads. A new one has them estimated from the store's speed."""
+    if (price := state.config.hardware.price_per_hour) is None:
+        return None
+    if state.time.steps or not overlap or not seconds:
+        return price * seconds * (1 + overhead(state)) / 3600
+    state = state.replace(
+        upload_seconds=overlap.upload_seconds, snapshot_seconds=0.0 if state.config.chunk.overlap else None
+    )
+    return price * (seconds * (1 + expected_waste(state, seconds)) + overlap.upload_seconds) / 3600
 
 
 def measure(config: Config, previous: Machine | None, total_steps: int, source: bytes | None) -> "Measurement":

@@ -1,4 +1,4 @@
-"""One HTML page about one or more runs, which needs no network and holds no script."""
+"""One HTML page about one or more runs, which needs no network."""
 
 import os
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def report(
     runs: Path | Sequence[Path], output: Path = "report.html", *, by: Literal["step", "tokens"] = "step"
 ) -> Report:
     """Overlays the runs' curves, with `by` along the bottom. `output` may be a bucket's URL."""
-    from .page import MARK, render
+    from .page import MARK, points_for, render
     from .story import read_story
 
     given = [runs] if isinstance(runs, str | os.PathLike) else runs
@@ -36,6 +36,6 @@ def report(
         raise BadInputError(f"{path} is not a file.", "Name one, as in -o report.html.")
     if not is_page and (start := folder.read(name, 0, 1000)) and MARK.encode() not in start:
         raise BadInputError(f"{path} exists, and is not a report.", "Give -o a name that ends in .html.")
-    page = render([read_story(store, by) for store in stores.values()], by).encode()
+    page = render([read_story(store, by, points_for(len(stores))) for store in stores.values()], by).encode()
     write_file(path, page)
     return Report(path=path, size=len(page), runs=tuple(stores))

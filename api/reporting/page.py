@@ -1,18 +1,22 @@
-"""Lays stories out as a page. Only numbers go into the charts; every text passes through the template's escaping."""
+"""Lays stories out as a page. Every text passes through the template's escaping, or reaches the script as JSON."""
 
 import base64
 import json
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from importlib.metadata import distribution
 from importlib.resources import files
 from itertools import cycle
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
+from markupsafe import Markup
 
+from ...core.config.contract import flatten
 from ...core.text import printable
-from ...core.units import format_count, format_duration
+from ...core.units import format_cost, format_count, format_duration
 from ...tasks.tracking import curves
 from ...tasks.tracking.names import label
 from .story import Stint, Story
@@ -26,6 +30,9 @@ _CHARTS = {
     "grad_norm": "Gradient norm",
     "tokens_per_second": "Tokens a second",
 }
+_LIBRARY = ("bokeh.min.js", "bokeh-api.min.js")
+# The library takes 1.4 MB, and a point of all five curves about 100 bytes.
+_POINTS_IN_ALL, _MOST_POINTS, _FEWEST_POINTS = 9000, 6000, 200
 _USES = {
     "steps": "Steps",
     "start_up": "Start-up",
@@ -39,8 +46,8 @@ _ENDINGS = {
     "signal": "stopped by a signal",
     "time_limit": "out of time",
 }
-_LISTED_STINTS = 100
-_DRAWN_STINTS = 1000
+_LISTED_STINTS, _DRAWN_STINTS, _MOST_MARKS = 200, 1000, 50
+"""The first two are shared among the runs."""
 _LONGEST_TEXT = 2000
 
 
@@ -52,17 +59,22 @@ class _Bar(NamedTuple):
     stint: Stint
 
 
+def points_for(runs: int) -> int:
+    return max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS_IN_ALL // runs))
+
+
 def render(stories: Sequence[Story], by: str) -> str:
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: printable(value) if isinstance(value, str) else value,
+        finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters |= {
         "count": format_count,
         "duration": format_duration,
+        "cost": format_cost,
         "commas": "{:,}".format,
         "clock": lambda moment: f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M:%S}",
         "ending": lambda ending: _ENDINGS.get(ending, ending),
@@ -75,34 +87,62 @@ def render(stories: Sequence[Story], by: str) -> str:
             "colour": colour,
             "story": story,
             "uses": [(key, title, getattr(story.status.seconds, key)) for key, title in _USES.items()],
-            "lanes": _lanes(story.stints[-_DRAWN_STINTS:]),
-            "listed": story.stints[::-1][:_LISTED_STINTS],
+            "lanes": _lanes(story.stints[-max(20, _DRAWN_STINTS // len(stories)) :]),
+            "listed": story.stints[::-1][: max(5, _LISTED_STINTS // len(stories))],
+            "marks": story.marks[-_MOST_MARKS:],
             "interruptions": sum(stint.ending == "interrupted" for stint in story.stints),
             "config": json.dumps(story.state.config.model_dump(mode="json"), indent=2, ensure_ascii=False)[:50_000],
         }
         for story, name, colour in zip(stories, labels, cycle(curves.COLOURS))
     ]
-    charts = [{"key": key, "title": title, "source": _chart(stories, key, by)} for key, title in _CHARTS.items()]
-    template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
-    return template.render(mark=MARK, runs=runs, charts=charts, by=by, now=datetime.now(UTC).timestamp())
+    titles = _CHARTS | {key: key for story in stories for key in story.curves if key not in _CHARTS}
+    charts = [
+        {"key": key, "title": title, "is_empty": not any(key in it.curves and len(it.curves[key].x) for it in stories)}
+        for key, title in titles.items()
+    ]
+    return environment.from_string(_own_file("page.html")).render(
+        mark=MARK,
+        runs=runs,
+        charts=charts,
+        by=by,
+        differences=_differences(stories),
+        data={"by": by, "runs": [_drawn(run) for run in runs]},
+        style=Markup(_own_file("page.css")),
+        scripts=[Markup(script.replace("</script", "<\\/script")) for script in (*_library(), _own_file("charts.js"))],
+        now=datetime.now(UTC).timestamp(),
+    )
 
 
-def _chart(stories: Sequence[Story], key: str, by: str) -> str | None:
-    """Returns the chart as a data URL, or None if no run has a point for it."""
-    drawn = [(story.curves[key], colour) for story, colour in zip(stories, cycle(curves.COLOURS))]
-    if not (drawn := [(curve, colour) for curve, colour in drawn if len(curve.x)]):
-        return None
-    axes = curves.new_axes(by, (6, 3.2) if key in ("loss", "validation") else (4, 2.6))
-    for curve, colour in drawn:
-        curves.draw(axes, curve, colour, dots=key == "validation")
-    lows, highs = (np.concatenate([getattr(curve, end) for curve, _ in drawn]) for end in ("low", "high"))
-    if key in ("loss", "grad_norm") and 0 < lows.min() < highs.max() / 30:
-        axes.set_yscale("log")  # else one spike flattens all the rest
-    elif key not in ("loss", "validation"):
-        axes.set_ylim(bottom=0)
-    if key == "tokens_per_second":
-        axes.yaxis.set_major_formatter(lambda value, _: format_count(value))
-    return "data:image/svg+xml;base64," + base64.b64encode(curves.picture(axes, "svg")).decode()
+def _own_file(name: str) -> str:
+    return files(__package__).joinpath(name).read_text("utf-8")
+
+
+def _library() -> list[str]:
+    """BokehJS is read from its package, whose Python is never imported."""
+    folder = Path(str(distribution("bokeh").locate_file("bokeh/server/static/js")))
+    return [(folder / name).read_text("utf-8") for name in _LIBRARY]
+
+
+def _drawn(run: dict[str, Any]) -> dict[str, object]:
+    def packed(values: curves.Values, dtype: str) -> str:
+        return base64.b64encode(values.astype(dtype).tobytes()).decode()
+
+    largest = np.finfo(np.float32).max
+    drawn = {
+        key: {"x": packed(curve.x, "<f4" if curve.x.max(initial=0) < 2**22 else "<f8"), "size": len(curve.x)}
+        | {name: packed(getattr(curve, name).clip(-largest, largest), "<f4") for name in ("mean", "low", "high")}
+        for key, curve in run["story"].curves.items()
+    }
+    marks = [mark._asdict() | {"text": printable(mark.text[:_LONGEST_TEXT])} for mark in run["marks"]]
+    return {"name": printable(run["name"]), "colour": run["colour"], "curves": drawn, "marks": marks}
+
+
+def _differences(stories: Sequence[Story]) -> dict[str, list[str]]:
+    """Gives each run's value of every setting in which they differ."""
+    settings = [dict(flatten(story.state.config.model_dump(mode="json", exclude={"run"}))) for story in stories]
+    keys = dict.fromkeys(key for each in settings for key in each)
+    values = {key: [json.dumps(each.get(key), ensure_ascii=False) for each in settings] for key in keys}
+    return {key: shown for key, shown in values.items() if len(set(shown)) > 1}
 
 
 def _lanes(stints: Sequence[Stint]) -> dict[str, list[_Bar]]:

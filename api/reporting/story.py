@@ -4,16 +4,17 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ...core.records import Sample
+from ...storage.dataset.order import tokens_after
 from ...storage.run import history
-from ...storage.run.ledger import Read, entries, open_run
-from ...storage.run.state import Entry, RunState
+from ...storage.run.ledger import Read, open_run
+from ...storage.run.skimming import notable_entries
+from ...storage.run.state import Checkpoint, Entry, RunState
 from ...storage.run.status import Status, status_of
 from ...storage.store import Store
 from ...tasks.tracking.curves import Curve, Reducer
 
 COLUMNS = ("loss", "lr", "grad_norm", "tokens_per_second")
 
-_POINTS = 600
 _SAMPLED_STEPS = 4
 _NOTABLE = ("amend", "fault", "discard", "rollback")
 
@@ -31,58 +32,100 @@ class Stint(NamedTuple):
     ending: str
     """`interrupted`, `running`, or the reason in its release."""
     notes: tuple[str, ...]
+    price_per_hour: float | None = None
+
+
+class Mark(NamedTuple):
+    """Something that happened at a place on the curves."""
+
+    x: int
+    step: int
+    kind: str
+    text: str
 
 
 class Story(NamedTuple):
     status: Status
     state: RunState
     curves: dict[str, Curve]
-    """There is a curve for each of COLUMNS, and one for `validation`."""
+    """There is a curve for each of COLUMNS, one for `validation`, and one for each further metric."""
     samples: list[tuple[int, tuple[Sample, ...]]]
     """The samples come with their step, newest first."""
     stints: list[Stint]
     skipped_steps: int
+    marks: list[Mark]
 
 
-def read_story(store: Store, by: str) -> Story:
+def read_story(store: Store, by: str, points: int = 600) -> Story:
     head, state = open_run(store)
     status = status_of(store, head, state)
     stints: list[Stint] = []
-    chunks = history.lineage(store, head, _noting_stints(entries(store, head), stints))
+    changes: list[Entry] = []
+    chunks = history.lineage(store, head, _noting(notable_entries(store, head), stints, changes))
     if stints and status.state in ("running", "preparing"):
         stints[-1] = stints[-1]._replace(ending="running")
 
-    reducers = {name: Reducer(getattr(status, by), _POINTS) for name in (*COLUMNS, "validation")}
-    skipped = 0
-    for metrics in history.chunk_metrics(store, (chunk.metrics for chunk in chunks)):
+    last = getattr(status, by)
+    reducers, skipped = {name: Reducer(last, points) for name in COLUMNS}, 0
+    for columns in history.chunk_columns(store, (chunk.metrics for chunk in chunks)):
         for name in COLUMNS:
-            reducers[name].add(metrics.columns[by], metrics.columns[name])
-        skipped += sum(map(bool, metrics.columns["skipped"]))
-    evaluated = [(chunk, chunk.evaluation) for chunk in chunks if chunk.evaluation]
-    reducers["validation"].add([getattr(chunk, by) for chunk, _ in evaluated], [each.loss for _, each in evaluated])
+            reducers[name].add(columns[by], columns[name])
+        skipped += len(columns["skipped"]) - columns["skipped"].count(None)
+    scores: dict[str, dict[int, float]] = {"validation": {}}
+    for chunk in chunks:
+        figures = {"validation": chunk.evaluation.loss} | chunk.evaluation.other_metrics if chunk.evaluation else {}
+        for name, value in figures.items():
+            scores.setdefault(name, {})[getattr(chunk, by)] = value
+    for name, values in scores.items():
+        reducers[name] = Reducer(last, points if name == "validation" else points // 8)
+        reducers[name].add(list(values), list(values.values()))
 
-    sampled = [(chunk.step, each.samples) for chunk, each in evaluated if each.samples]
+    curves = {name: each.curve() for name, each in reducers.items()}
+    return Story(status, state, curves, _samples(chunks), stints, skipped, _marks(status, state, changes, by))
+
+
+def _samples(chunks: list[Checkpoint]) -> list[tuple[int, tuple[Sample, ...]]]:
+    sampled = [
+        (chunk.step, chunk.evaluation.samples) for chunk in chunks if chunk.evaluation and chunk.evaluation.samples
+    ]
     spread = {round(place * (len(sampled) - 1) / (_SAMPLED_STEPS - 1)) for place in range(_SAMPLED_STEPS) if sampled}
-    samples = [sampled[index] for index in sorted(spread, reverse=True)]
-    return Story(status, state, {name: each.curve() for name, each in reducers.items()}, samples, stints, skipped)
+    return [sampled[index] for index in sorted(spread, reverse=True)]
 
 
-def _noting_stints(reads: Iterable[Read | None], stints: list[Stint]) -> Iterator[Read]:
+def _marks(status: Status, state: RunState, changes: list[Entry], by: str) -> list[Mark]:
+    """An amendment that a rollback has undone is no part of the curves, and so has no mark."""
+    if not (plan := state.plan):
+        return []
+    standing: list[Entry] = []
+    for entry in changes:
+        if entry.kind == "rollback":
+            standing = [earlier for earlier in standing if earlier.state.step < entry.state.step]
+        standing.append(entry)
+    found = [(entry.state.step, {"amend": "amendment"}.get(entry.kind, entry.kind), entry.note) for entry in standing]
+    found += [(finding.step, finding.kind, finding.message) for finding in status.health]
+    return [
+        Mark(step if by == "step" else tokens_after(plan.segments, step), step, *rest) for step, *rest in sorted(found)
+    ]
+
+
+def _noting(reads: Iterable[Read], stints: list[Stint], changes: list[Entry]) -> Iterator[Read]:
     """Passes the entries on, so that the ledger is read once."""
     writer = None
-    for read in filter(None, reads):
-        entry, step = read.entry, read.entry.state.step
+    for read in reads:
+        entry, step, claim = read.entry, read.entry.state.step, read.entry.state.claim
         if entry.writer != writer:
-            writer, host = entry.writer, entry.state.claim.host if entry.state.claim else ""
-            stints.append(Stint(host, "", entry.time, entry.time, step, step, "interrupted", ()))
+            writer, (host, price) = entry.writer, (claim.host, claim.price_per_hour) if claim else ("", None)
+            stints.append(Stint(host, "", entry.time, entry.time, step, step, "interrupted", (), price))
         stints[-1] = _after(stints[-1], entry)
+        if entry.kind in ("amend", "rollback"):
+            changes.append(entry)
         yield read
 
 
 def _after(stint: Stint, entry: Entry) -> Stint:
     state = entry.state
     stint = stint._replace(ended=entry.time, last_step=state.step)
-    if entry.kind == "commit" and state.machine:
+    if stint.last_step > stint.first_step and state.machine:
         stint = stint._replace(device=f"{state.machine.device_name}, {state.machine.precision}")
     if entry.kind == "release":
         return stint._replace(ending=entry.note or state.phase, notes=(*stint.notes, *filter(None, [state.error])))

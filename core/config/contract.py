@@ -60,15 +60,16 @@ def _terms(config: Config) -> Iterator[tuple[str, Any]]:
     yield "data.deduplicate", config.data.deduplicate
     yield "data.packing", config.data.packing
     yield "data.bos", config.data.bos
-    yield from _flatten("model", config.model.model_dump(mode="json", exclude={"size", "factory"}))
+    yield from flatten(config.model.model_dump(mode="json", exclude={"size", "factory"}), "model")
     yield "model.factory", config.model.factory and config.model.factory.rpartition(":")[2]  # its file may move
-    yield from _flatten("train", config.train.model_dump(mode="json"))
+    yield from flatten(config.train.model_dump(mode="json"), "train")
 
 
-def _flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each setting with its dotted key."""
     if isinstance(value, dict):
         for name, child in value.items():
-            yield from _flatten(f"{key}.{name}", child)
+            yield from flatten(child, f"{key}.{name}" if key else name)
     else:
         yield key, value
 

@@ -86,6 +86,8 @@ class Hardware(Section):
     """Accept a store without create-if-absent. Nothing then stops two processes from forking the run."""
     preemption_notice: PreemptionNotice | None = None
     """On a cloud's notice that it will take the machine away, the run commits and exits with 75."""
+    price_per_hour: NonNegative | None = None
+    """An hour of this machine, or of all that train together, costs this much. Give it again where it differs."""
 
 
 class Evaluate(Section):

@@ -12,6 +12,12 @@ LEASE_SECONDS = 60.0
 _RELEASED = b"released"
 
 
+def mark_as_shared(data: Store) -> None:
+    """The store may be another run's own. Once it has leases, deleting or pruning that run leaves it alone."""
+    if data.age("leases/shared") is None:
+        data.write("leases/shared", _RELEASED)
+
+
 class Leases:
     def __init__(self, data: Store, run: str) -> None:
         self._data = data

@@ -88,6 +88,11 @@ class Dataset(Record):
         return [shard for stream in (*self.train, *self.validation, *self.left_out, *whole) for shard in stream.shards]
 
     @property
+    def validation_shards(self) -> list[StoredFile]:
+        streams = (*self.validation, *(stream for rows in self.rows.values() for stream in rows.validation))
+        return [shard for stream in streams for shard in stream.shards]
+
+    @property
     def streams(self) -> tuple[Ancestry, ...]:
         """A part has other rows when it is packed whole, and so counts as another stream."""
         packed = self.at(min(self.rows, default=0)).train

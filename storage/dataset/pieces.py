@@ -58,6 +58,7 @@ class Pieces:
         self.folder = f"pieces/{digest_of([tokenizer_sha256, ranges.RANGE_BYTES, SPAN_CHARACTERS])}"
         self._holders: list[Holder] = []
         self._known: set[str] = set()
+        self._half_deleted: dict[str, Piece] = {}
         # A corpus may have millions of files, so their spans are listed in a temporary database on disk.
         self._index = sqlite3.connect("", check_same_thread=False)
         self._index.execute("CREATE TABLE spans (file, start, stop, number, last, tokens, skipped, packed, holder, at)")
@@ -72,6 +73,8 @@ class Pieces:
         for path, piece in zip(paths, pieces, strict=True):
             if piece and piece.tokens.path in present:
                 self._add(path, piece.tokens, piece, dtype=piece.dtype)
+            elif piece:
+                self._half_deleted[path] = piece
         if parts := list(self._parts()):
             shards = stored_shards(self._data)
             for _, part in parts:
@@ -151,6 +154,9 @@ class Pieces:
         spare = (holder for holder in self._holders if not holder.streams and holder.file.path not in needed)
         for _ in overlapped(delete, spare, at_once=8):
             pass
+        for path, piece in self._half_deleted.items():  # A kill came between a piece's two files.
+            if all(self._is_packed(span) for span in piece.spans):
+                self._data.delete(path)
 
     def copy_to(self, target: Store, files: Iterable[CorpusFile]) -> None:
         """Makes the tokens of these files available in `target`, through its shards where it has them."""
@@ -164,6 +170,9 @@ class Pieces:
         lacking = (span for file in files if theirs.of_file(file) is None for span in self.of_file(file) or ())
         for _ in overlapped(lambda run: theirs.publish(*run), self.runs(lacking), at_once=4):
             pass
+
+    def _is_packed(self, span: Span) -> bool:
+        return any(it.span == span and it.holder.streams for it in self._spans(span.file, span.portion.start))
 
     def _paths(self, folder: str) -> set[str]:
         return {f"{folder}/{name}" for name in self._data.names(folder)}

@@ -12,6 +12,7 @@ from ..store.transfers import overlapped
 from . import layout
 from .history import save_rows
 from .state import Checkpoint, Plan, RunState
+from .vitals import Vitals
 
 
 class Saved(Record):
@@ -27,6 +28,10 @@ class Saved(Record):
     @property
     def files(self) -> tuple[StoredFile, ...]:
         return self.weights + self.optimizer + self.average
+
+    @property
+    def files_to_export(self) -> tuple[StoredFile, ...]:
+        return self.weights + self.average
 
 
 class Manifest(Record):
@@ -47,6 +52,7 @@ class Manifest(Record):
     step_seconds: float
     """All the steps up to this one took this long."""
     saved: Saved
+    vitals: Vitals | None = None
 
 
 def complete_upload(
@@ -73,6 +79,7 @@ def complete_upload(
         machine=machine,
         step_seconds=state.time.steps + sum(row.seconds for row in rows),
         saved=saved,
+        vitals=state.vitals,
     )
     return Checkpoint(
         id=checkpoint_id,
@@ -105,8 +112,9 @@ def blaming(store: Store, checkpoint: Checkpoint) -> Iterator[None]:
         ) from None
 
 
-def check_intact(store: Store, checkpoint: Checkpoint) -> Manifest:
+def check_intact(store: Store, checkpoint: Checkpoint, *, with_optimizer: bool = True) -> Manifest:
     with reading(store, checkpoint) as manifest:
-        for _ in overlapped(lambda file: len(store.fetch(file)), manifest.saved.files, at_once=4):
+        files = manifest.saved.files if with_optimizer else manifest.saved.files_to_export
+        for _ in overlapped(lambda file: len(store.fetch(file)), files, at_once=4):
             pass
     return manifest

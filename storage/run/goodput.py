@@ -56,7 +56,11 @@ def best_chunk_seconds(state: RunState) -> float:
 def overlap_gain(state: RunState, training_seconds: float) -> float:
     """Estimates the time that `chunk.overlap` saves, as a share of `training_seconds`. Kills can make it negative."""
     blocking, behind = (state.replace(snapshot_seconds=it) for it in (None, _COPY_SHARE * state.upload_seconds))
-    return _waste(blocking, training_seconds) - _waste(behind, training_seconds) if training_seconds else 0.0
+    return (
+        expected_waste(blocking, training_seconds) - expected_waste(behind, training_seconds)
+        if training_seconds
+        else 0.0
+    )
 
 
 def _chunk_length(state: RunState) -> float:
@@ -65,7 +69,7 @@ def _chunk_length(state: RunState) -> float:
     return min(by_steps, best_chunk_seconds(state) if minutes == "auto" else 60 * minutes)
 
 
-def _waste(state: RunState, training_seconds: float) -> float:
+def expected_waste(state: RunState, training_seconds: float) -> float:
     """Estimates the time lost to saves and kills for each second of training. The last save is never avoided."""
     length, upload = min(_chunk_length(state), training_seconds), state.upload_seconds
     overlaps = state.snapshot_seconds is not None
@@ -92,7 +96,7 @@ def _savings(state: RunState) -> Iterator[tuple[str, float]]:
     config, time, chunk = state.config, state.time, state.config.chunk
     if (chunk.steps, chunk.minutes) != ("auto", "auto"):
         automatic = config.model_copy(update={"chunk": chunk.model_copy(update={"steps": "auto", "minutes": "auto"})})
-        gain = _waste(state, time.steps) - _waste(state.replace(config=automatic), time.steps)
+        gain = expected_waste(state, time.steps) - expected_waste(state.replace(config=automatic), time.steps)
         length = format_duration(best_chunk_seconds(state))
         yield f"Set chunk.steps and chunk.minutes to auto, for chunks of about {length}.", gain * time.steps
     if not chunk.overlap:

@@ -1,8 +1,11 @@
 """The chunks that led to the latest checkpoint, and their metrics. These outlive the checkpoints themselves."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
+
+from pydantic_core import from_json
 
 from ...core.errors import DamagedError
 from ...core.records import Record, StepRow
@@ -10,15 +13,20 @@ from ..store import Store, StoredFile, seal
 from ..store.transfers import overlapped
 from . import layout
 from .ledger import Head, Read, entries, read_entry
+from .skimming import notable_entries
 from .state import Checkpoint, RunState
+from .vitals import Vitals, after_chunk, after_evaluation
 
 Part = TypeVar("Part")
+Columns = dict[str, list[Any]]
+
+_RECALLED_ENTRIES = 64
 
 
 class Metrics(Record):
     """A chunk's rows, by column."""
 
-    columns: dict[str, list[Any]]
+    columns: Columns
 
 
 def save_rows(store: Store, checkpoint_id: str, rows: Sequence[StepRow]) -> StoredFile:
@@ -28,7 +36,7 @@ def save_rows(store: Store, checkpoint_id: str, rows: Sequence[StepRow]) -> Stor
 
 def lineage(store: Store, head: Head, reads: Iterable[Read | None] | None = None) -> list[Checkpoint]:
     """Lists the committed chunks, oldest first. Following parents leaves out whatever a rollback dropped."""
-    return _along_parents(store, head, entries(store, head) if reads is None else reads, lambda checkpoint: checkpoint)
+    return _along_parents(store, head, notable_entries(store, head) if reads is None else reads, lambda chunk: chunk)
 
 
 def _along_parents(
@@ -38,7 +46,7 @@ def _along_parents(
     known: dict[str, tuple[str | None, Part]] = {}
     for read in filter(None, reads):
         # The entry after a commit repeats its checkpoint, so one unreadable entry loses nothing.
-        for checkpoint in filter(None, (*read.entry.state.checkpoints[-2:], read.entry.checkpoint)):
+        for checkpoint in filter(None, (*read.entry.state.checkpoints, read.entry.checkpoint)):
             known[checkpoint.id] = checkpoint.parent, part(checkpoint)
     chain = []
     wanted = head.state.latest.id if head.state and head.state.latest else None
@@ -66,27 +74,47 @@ def state_after(store: Store, head: Head, checkpoint: Checkpoint) -> RunState | 
 def state_at_first_commit(store: Store, head: Head) -> RunState | None:
     """Returns None without a commit, or where damaged entries hide it."""
     with suppress(DamagedError):
-        ids = _along_parents(store, head, entries(store, head), lambda checkpoint: checkpoint.id)
+        ids = _along_parents(store, head, notable_entries(store, head), lambda checkpoint: checkpoint.id)
         if ids and (read := read_entry(store, layout.slot_of(ids[0]))):
             return read.entry.state
     return None
 
 
-def chunk_metrics(store: Store, files: Iterable[StoredFile]) -> Iterator[Metrics]:
-    return overlapped(lambda file: store.fetch_record(file, Metrics), files, at_once=4)
+def with_vitals(store: Store, head: Head, state: RunState) -> RunState:
+    """Gives a run of format 1 the vitals of its latest chunks."""
+    if state.vitals or not state.checkpoints:
+        return state.replace(vitals=state.vitals or Vitals())
+    vitals = None
+    for read in filter(None, entries(store, head, max(0, head.next_slot - _RECALLED_ENTRIES))):
+        kind, checkpoint, then = read.entry.kind, read.entry.checkpoint, read.entry.state
+        if vitals is None or kind in ("amend", "rollback"):
+            vitals = Vitals(since_step=then.step)
+        if checkpoint and kind == "commit" and then.machine:
+            with suppress(DamagedError):
+                vitals = after_chunk(vitals, list(rows(store, [checkpoint])), then.machine)
+        elif checkpoint and checkpoint.evaluation and checkpoint.step == then.step:
+            vitals = after_evaluation(vitals, checkpoint.step, checkpoint.evaluation, checkpoint.validation_text)
+    return state.replace(vitals=vitals or Vitals())
+
+
+def chunk_columns(store: Store, files: Iterable[StoredFile], *, as_text: bool = False) -> Iterator[Columns]:
+    """Yields each chunk's columns. With `as_text` the numbers stay as they are spelled, which is far quicker.
+
+    A file that has passed the ledger's hash needs no check of its own.
+    """
+    for data in overlapped(store.fetch, files, at_once=8):
+        yield (json.loads(data, parse_float=str, parse_int=str) if as_text else from_json(data))["columns"]
 
 
 def rows(store: Store, chunks: Iterable[Checkpoint]) -> Iterator[StepRow]:
-    return _rows_in(store, (checkpoint.metrics for checkpoint in chunks))
+    return rows_in(chunk_columns(store, (checkpoint.metrics for checkpoint in chunks)))
 
 
-def all_rows(store: Store, head: Head) -> Iterator[StepRow]:
-    """Streams every committed row. Meanwhile it remembers only where each chunk's rows are."""
-    files = _along_parents(store, head, entries(store, head), lambda checkpoint: checkpoint.metrics.model_dump_json())
-    return _rows_in(store, map(StoredFile.model_validate_json, files))
+def metrics_files(store: Store, head: Head) -> list[StoredFile]:
+    return _along_parents(store, head, notable_entries(store, head), lambda checkpoint: checkpoint.metrics)
 
 
-def _rows_in(store: Store, files: Iterable[StoredFile]) -> Iterator[StepRow]:
-    for metrics in chunk_metrics(store, files):
-        for values in zip(*metrics.columns.values(), strict=True):
-            yield StepRow.model_validate(dict(zip(metrics.columns, values, strict=True)))
+def rows_in(chunks: Iterable[Columns]) -> Iterator[StepRow]:
+    for columns in chunks:
+        for values in zip(*columns.values(), strict=True):
+            yield StepRow.model_validate(dict(zip(columns, values, strict=True)))

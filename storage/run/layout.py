@@ -6,11 +6,15 @@ from ...core.config import Config
 from ..store import Store, open_store
 
 LEDGER, CHECKPOINTS, METRICS, HEARTBEATS, DATA = "ledger", "checkpoints", "metrics", "heartbeats", "data"
+CONTROL, ALERTS, TENSORBOARD = "control", "alerts", "tensorboard"
+FOLDERS = {LEDGER, CHECKPOINTS, METRICS, HEARTBEATS, DATA, CONTROL, ALERTS, TENSORBOARD}
+DATA_FOLDERS = {"corpora", "datasets", "leases", "pieces", "shards", "tokenizers"}
 
 ENTRY_NAME = re.compile(r"(\d{12})\.json")
 UPLOAD_NAME = re.compile(r"(\d{12})-[0-9a-f]{12}/")
 CHECKPOINT_FILE_NAME = re.compile(r"checkpoint\.json|(weights|optimizer|average)-\d{5}\.safetensors")
 HEARTBEAT_NAME = re.compile(r"[0-9a-f]{32}\.(json|probe)")
+PAUSE_NAME = re.compile(r"pause-[0-9a-f]{32}")
 
 
 def entry_path(slot: int) -> str:

@@ -58,17 +58,35 @@ def read_head(store: Store) -> Head:
     """Refuses an incomplete copy, on which a writer would fork the history and delete good checkpoints."""
     # Uploads are listed first. A live writer then cannot have one beyond the slot after the head we see.
     uploaded = uploads(store)
+    head = newest_head(store)
+    if uploaded and (layout.slot_of(uploaded[-1]) > head.next_slot or not head.next_slot):
+        raise _incomplete(store, f"its ledger ends before {layout.checkpoint_folder(uploaded[-1])} was written")
+    if uploaded and not head.newest:
+        raise DamagedError(f"No entry of {store.url}/{layout.LEDGER} is readable.", "Restore it from a copy.")
+    return head
+
+
+def newest_head(store: Store) -> Head:
+    """Reads the ledger alone, which is enough for looking at a run."""
     slots = _slots(store)
     if slots and slots[-1] != len(slots) - 1:
         slots = sorted({*slots, *_slots(store)} & {*range(slots[-1] + 1)})  # a listing can miss a new file
+    head = _head_of(store, slots)
+    if head.state and head.state.deleted:
+        raise BadInputError(f"{store.url} is partly deleted.", f"Finish that with: milepost delete {store.url}")
     if (gap := next((slot for slot, found in enumerate(slots) if slot != found), None)) is not None:
         raise _incomplete(store, f"{layout.entry_path(gap)} is missing, though later entries are there")
-    if uploaded and (layout.slot_of(uploaded[-1]) > len(slots) or not slots):
-        raise _incomplete(store, f"its ledger ends before {layout.checkpoint_folder(uploaded[-1])} was written")
+    return head
+
+
+def raw_head(store: Store) -> Head:
+    """Takes the ledger as it is, with any gaps. That is only for deleting it."""
+    return _head_of(store, _slots(store))
+
+
+def _head_of(store: Store, slots: list[int]) -> Head:
     newest = next(filter(None, (read_entry(store, slot) for slot in reversed(slots))), None)
-    if uploaded and not newest:
-        raise DamagedError(f"No entry of {store.url}/{layout.LEDGER} is readable.", "Restore it from a copy.")
-    return Head(len(slots), newest)
+    return Head(slots[-1] + 1 if slots else 0, newest)
 
 
 def _slots(store: Store) -> list[int]:
@@ -84,10 +102,14 @@ def _incomplete(store: Store, evidence: str) -> BadInputError:
 def open_run(store: Store) -> tuple[Head, RunState]:
     head = read_head(store)
     if head.state is None:
-        raise BadInputError(
-            f"There is no run at {store.url}.", "Check the path, or start one with `milepost train CONFIG`."
-        )
+        raise no_run(store)
     return head, head.state
+
+
+def no_run(store: Store) -> BadInputError:
+    return BadInputError(
+        f"There is no run at {store.url}.", "Check the path, or start one with `milepost train CONFIG`."
+    )
 
 
 def require_unused(store: Store) -> None:

@@ -3,10 +3,12 @@
 from typing import Literal
 
 from ...core.config.schema import StoredConfig
+from ...core.errors import BadInputError
 from ...core.records import DatasetSummary, Evaluation, Machine, Record, Timeline
 from ..dataset.order import Segments
 from ..dataset.skips import Skips
 from ..store import StoredFile
+from .vitals import Vitals
 
 Phase = Literal["stopped", "paused", "failed", "complete"]
 Kind = Literal["claim", "plan", "amend", "commit", "evaluation", "fault", "discard", "rollback", "release"]
@@ -19,6 +21,9 @@ class Claim(Record):
     """Together with `host`, this is the scope within which `pid` names one process."""
     pid: int
     process_started: float
+    price_per_hour: float | None = None
+    follows_preemption: bool = False
+    """The holder before it was killed or signalled, so its start-up is a cost of that."""
 
 
 class Plan(Record):
@@ -41,6 +46,8 @@ class Plan(Record):
     timeline: Timeline = Timeline()
     validation_text: str | None = None
     """Identifies the tokens that an evaluation scores."""
+    unigram_loss: float | None = None
+    """Guessing each token by its frequency gives about this training loss. Format 1 did not record it."""
 
     @property
     def own_files(self) -> list[StoredFile]:
@@ -106,6 +113,14 @@ class TimeSpent(Record):
         return self.replace(**{name: getattr(self, name) + more for name, more in seconds.items()})
 
 
+class Spending(Record):
+    cost: float | None = None
+    priced_seconds: float = 0.0
+    preempted_seconds: float = 0.0
+    """Preemptions have cost this time, in lost steps and further starts."""
+    preempted_cost: float = 0.0
+
+
 class RunState(Record):
     config: StoredConfig
     phase: Phase = "stopped"
@@ -130,6 +145,8 @@ class RunState(Record):
     """Claims since the latest commit that ended without a release."""
     error: str | None = None
     error_may_pass: bool = False
+    diverged: bool = False
+    """That is what `error` is about."""
     upload_seconds: float = 0.0
     snapshot_seconds: float | None = None
     """Training waited this long for the latest copy to host memory. It is None while uploads do not overlap."""
@@ -140,6 +157,17 @@ class RunState(Record):
     lost_at: tuple[float, ...] = ()
     """The run had spent these many seconds in all when the latest kills and faults came."""
     time: TimeSpent = TimeSpent()
+    spending: Spending = Spending()
+    vitals: Vitals | None = None
+    """Format 1 did not record these."""
+    advanced_slot: int = 0
+    """The run last made progress, or was taken up again, in this entry."""
+    revised_slot: int = 0
+    """It was last amended or rolled back in this entry."""
+    reduced: bool = False
+    """It is pruned to what exporting needs."""
+    deleted: bool = False
+    """Its files are being deleted."""
 
     @property
     def latest(self) -> Checkpoint | None:
@@ -157,6 +185,18 @@ class RunState(Record):
     @property
     def trained(self) -> bool:
         return self.plan is not None and self.step >= self.plan.total_steps
+
+    @property
+    def is_left_alone(self) -> bool:
+        """A schedule does not go on with such a run. Only an explicit start does."""
+        return self.phase == "paused" or (self.phase == "failed" and not self.error_may_pass)
+
+    def require_trainable(self, url: str) -> None:
+        if self.reduced:
+            raise BadInputError(
+                f"{url} is complete, and was pruned for export: it has no optimizer state and no training tokens.",
+                f"To train on from its weights, start a new run with `init_from: {url}`.",
+            )
 
     def evaluates_at(self, step: int) -> bool:
         assert self.plan

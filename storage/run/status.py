@@ -1,20 +1,26 @@
 """A run at a glance."""
 
+import time
 from typing import Literal
 
 from ...core.records import DatasetSummary, Machine, Record
 from ..store import Store
-from . import liveness
+from . import control, layout, liveness
+from .control import Controls
 from .goodput import Advice, advice, goodput
+from .health import Activity, Finding, findings
+from .history import with_vitals
 from .ledger import Head
+from .spending import seconds_left
 from .state import Origin, Phase, RunState, TimeSpent
 
-State = Literal["preparing", "running", "interrupted"] | Phase
+State = Literal["preparing", "running", "interrupted", "damaged"] | Phase
 
 
 class Status(Record):
     run: str
     state: State
+    """Only a list of runs says `damaged`, for one that cannot be read."""
     step: int
     """The last one that is committed."""
     live_step: int | None
@@ -36,23 +42,53 @@ class Status(Record):
     """This share of `seconds` went into committed steps."""
     advice: Advice | None = None
     """This one change would raise goodput most."""
+    health: tuple[Finding, ...] = ()
+    training_loss: float | None = None
+    """This is the median of the latest committed steps."""
+    seconds_left: float | None = None
+    """This much machine time is still needed, at the run's own pace and with its overheads."""
+    last_activity: float | None = None
+    """This is the Unix time of the latest entry or heartbeat."""
+    pause_asked: bool = False
+    """The holder has been asked to pause, and has not yet."""
+    bytes: int | None = None
+    """The run's own files have this size. Only `status` itself counts them."""
+    cost: float | None = None
+    """This is in the currency of `hardware.price_per_hour`, for the time that had a price."""
+    unpriced_seconds: float = 0.0
+    cost_of_preemptions: float | None = None
 
 
-def status_of(store: Store, head: Head, state: RunState) -> Status:
-    status = released_status(store.url, state)
-    if not (claim := state.claim):
+def status_of(store: Store, head: Head, state: RunState, controls: Controls | None = None) -> Status:
+    assert head.newest
+    controls = controls or control.read_controls(store, head)
+    state, claim = with_vitals(store, head, state), state.claim
+    held = bool(claim and liveness.is_alive(store, head, claim))
+    if paused := controls.pause_asked and not held and not state.finished:
+        state = state.replace(phase="paused")
+    activity = Activity(held=held, interrupted=bool(claim) and not held)
+    if controls.schedule and not state.finished:
+        idle = min(store.age(layout.entry_path(state.advanced_slot)) or 0.0, control.schedule_age(store))
+        activity = activity._replace(idle_seconds=idle, tick_seconds=controls.schedule.gap_seconds)
+    status = released_status(store.url, state, activity).replace(last_activity=head.newest.entry.time)
+    if not claim or paused:
         return status
     status = status.replace(holder=f"process {claim.pid} on {claim.host}", error=None)
-    if not liveness.is_alive(store, head, claim):
+    if not held:
         return status.replace(state="interrupted")
     beat = liveness.last_beat(store, claim)
+    step = max(state.step, beat.step if beat else 0)
     return status.replace(
-        state="running" if state.plan else "preparing", live_step=max(state.step, beat.step if beat else 0)
+        state="running" if state.plan else "preparing",
+        live_step=step,
+        seconds_left=seconds_left(state, step),
+        last_activity=time.time(),
+        pause_asked=controls.pause_asked,
     )
 
 
-def released_status(url: str, state: RunState) -> Status:
-    latest, plan = state.latest, state.plan
+def released_status(url: str, state: RunState, activity: Activity = Activity()) -> Status:  # noqa: B008
+    latest, plan, spending = state.latest, state.plan, state.spending
     return Status(
         run=url,
         state=state.phase,
@@ -71,4 +107,16 @@ def released_status(url: str, state: RunState) -> Status:
         seconds=state.time,
         goodput=goodput(state),
         advice=advice(state),
+        health=findings(url, state, activity),
+        training_loss=state.vitals.losses.recent if state.vitals else None,
+        seconds_left=seconds_left(state, state.step),
+        cost=spending.cost,
+        unpriced_seconds=round(max(0.0, state.time.total - spending.priced_seconds), 3),
+        cost_of_preemptions=None if spending.cost is None else spending.preempted_cost,
     )
+
+
+def damaged_status(url: str, error: str) -> Status:
+    unknown = ("live_step", "total_steps", "weights_sha256", "validation_loss", "dataset", "holder", "machine")
+    known = {"run": url, "state": "damaged", "error": error, "step": 0, "tokens": 0, "checkpoints": (), "lineage": ()}
+    return Status.model_validate(dict.fromkeys(unknown) | known | {"seconds": TimeSpent()})

@@ -11,6 +11,8 @@ from .ledger import Head, Read
 from .retention import retained
 from .state import Checkpoint, Entry, Kind, RunState
 
+_ADVANCES = ("plan", "amend", "commit", "evaluation", "rollback")
+
 
 class Writer:
     """Only ever writes the slot after its own last entry. If that slot is another's, it is fenced for good."""
@@ -45,6 +47,11 @@ class Writer:
         # An unmounted or deleted run looks like an empty folder, in which every slot is free.
         if newest and self.store.age(layout.entry_path(newest.entry.slot)) is None:
             raise StoreError(f"The ledger of {self.store.url} has vanished.", "Check that it is mounted.")
+        resumed = newest and state.phase == "stopped" and newest.entry.state.is_left_alone
+        if resumed or kind in _ADVANCES or (kind == "release" and not state.plan and state.phase != "failed"):
+            state = state.replace(advanced_slot=self._next_slot)
+        if kind in ("amend", "rollback"):
+            state = state.replace(revised_slot=self._next_slot)
         entry = Entry(
             slot=self._next_slot,
             kind=kind,

@@ -49,6 +49,13 @@ class AzureContainer(Bucket):
             found = [item.name for item in client.get_container_client(self._bucket).walk_blobs(prefix or None)]
         return [key.removeprefix(prefix) for key in found if key != prefix]
 
+    def sizes(self, folder: str) -> dict[str, int]:
+        with self._asking(folder) as client:
+            blobs = client.get_container_client(self._bucket).list_blobs(self._folder_key(folder) or None, ["metadata"])
+            return self._files_below(
+                folder, {it.name: it.size for it in blobs if "hdi_isfolder" not in (it.metadata or {})}
+            )
+
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError, FileExistsError), self._asking(path) as client:
             blob = self._blob(client, path.removesuffix("/"))

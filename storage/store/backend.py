@@ -26,6 +26,9 @@ class Backend(Protocol):
     def names(self, folder: str) -> list[str]:
         """Lists what is directly inside `folder`. The names of folders end in a slash."""
 
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Gives the size of each file below `folder`, at any depth. It follows no link to another folder."""
+
     def delete(self, path: str) -> None:
         """Does nothing if `path` is not there."""
 

@@ -54,6 +54,11 @@ class Bucket(ABC):
     def _folder_key(self, folder: str) -> str:
         return f"{self._prefix}{folder}/" if folder else self._prefix
 
+    def _files_below(self, folder: str, sizes: dict[str, int]) -> dict[str, int]:
+        """A console marks a folder with a key that ends in a slash, which is no file."""
+        prefix = self._folder_key(folder)
+        return {key.removeprefix(prefix): size for key, size in sizes.items() if not key.endswith("/")}
+
     @contextmanager
     def _asking(self, path: str) -> Iterator[Any]:
         """Gives the client, and translates its errors."""

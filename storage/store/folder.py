@@ -59,6 +59,16 @@ class Folder:
             except (FileNotFoundError, NotADirectoryError):
                 return []
 
+    def sizes(self, folder: str) -> dict[str, int]:
+        found = {}
+        with self._errors():
+            for parent, _, names in os.walk(root := self._root / folder):
+                below = "" if parent == str(root) else f"{os.path.relpath(parent, root)}/"
+                for name in names:
+                    with suppress(FileNotFoundError):  # A live run deletes files.
+                        found[below + name] = os.lstat(f"{parent}/{name}").st_size
+        return found
+
     def delete(self, path: str) -> None:
         with self._errors(), suppress(FileNotFoundError):
             if not path.endswith("/"):

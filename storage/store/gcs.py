@@ -64,6 +64,13 @@ class GoogleBucket(Bucket):
             raise self._no_bucket() from None
         return [key.removeprefix(prefix) for key in (*found, *listing.prefixes) if key != prefix]
 
+    def sizes(self, folder: str) -> dict[str, int]:
+        options = {"prefix": self._folder_key(folder), "fields": "items(name,size),nextPageToken"}
+        with self._asking(folder) as client:
+            return self._files_below(
+                folder, {it.name: it.size for it in client.list_blobs(self._bucket, **options, **_ONCE)}
+            )
+
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError), self._asking(path) as client:
             self._blob(client, path).delete(**_ONCE)

@@ -66,6 +66,13 @@ class S3Bucket(Bucket):
                 found += [item["Prefix"] for item in page.get("CommonPrefixes", ())]
         return [key.removeprefix(prefix) for key in found if key != prefix]
 
+    def sizes(self, folder: str) -> dict[str, int]:
+        with self._asking(folder) as s3:
+            pages = s3.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=self._folder_key(folder))
+            return self._files_below(
+                folder, {it["Key"]: it["Size"] for page in pages for it in page.get("Contents", ())}
+            )
+
     def delete(self, path: str) -> None:
         # Some stores refuse a key that ends in a slash, and so hold none.
         with suppress(FileNotFoundError, *[StoreError] * path.endswith("/")):

@@ -93,6 +93,10 @@ class Store:
         """Lists what is directly inside `folder`, sorted. The names of folders end in a slash."""
         return sorted(self._retry(lambda: self.backend.names((self._prefix + folder).rstrip("/"))))
 
+    def sizes(self) -> dict[str, int]:
+        """Gives the size of every file, by its path."""
+        return dict(sorted(self._retry(lambda: self.backend.sizes(self._prefix.rstrip("/"))).items()))
+
     def delete(self, path: str) -> None:
         self._retry(lambda: self.backend.delete(self._prefix + path))
 

@@ -9,13 +9,16 @@ from contextlib import contextmanager, suppress
 from ...core.config import Config
 from ...core.errors import BadInputError, BusyError, MilepostError
 from ...core.records import Machine, StepRow
-from ...storage.run import layout, liveness
+from ...storage.run import control, layout, liveness
 from ...storage.run.checkpoints import Saved, complete_upload
 from ...storage.run.goodput import with_lost_work
+from ...storage.run.history import with_vitals
 from ...storage.run.ledger import Head, read_head, require_unused
 from ...storage.run.liveness import Beat
+from ...storage.run.spending import spent
 from ...storage.run.state import Claim, RunState
 from ...storage.run.status import Status, released_status
+from ...storage.run.vitals import Vitals
 from ...storage.run.writer import Writer
 from ...storage.store import Store, seal
 from ..setup.checks import require_no_checkpoint
@@ -25,7 +28,12 @@ log = logging.getLogger(__name__)
 _WATCH_SECONDS = 0.5
 
 
-def require_free(store: Store, head: Head, raise_if_stopped: Callable[[], None] = lambda: None) -> None:
+def require_free(
+    store: Store,
+    head: Head,
+    raise_if_stopped: Callable[[], None] = lambda: None,
+    remedy: str = "Leave it running, or stop it from here with --take-over.",
+) -> None:
     """Watches the holder, if there is one, until it either beats or has been silent long enough."""
     if not head.state or not (holder := head.state.claim) or (exists := liveness.process_exists(holder)) is False:
         return
@@ -33,10 +41,7 @@ def require_free(store: Store, head: Head, raise_if_stopped: Callable[[], None] 
     while (silence := liveness.silence(store, head, holder)) < liveness.SILENCE_SECONDS:
         beating = (exists and silence < 3 * liveness.BEAT_SECONDS) or liveness.last_beat(store, holder) != first_beat
         if beating or store.age(layout.entry_path(head.next_slot)) is not None:
-            raise BusyError(
-                f"{store.url} is in use by process {holder.pid} on {holder.host}.",
-                "Leave it running, or stop it from here with --take-over.",
-            )
+            raise BusyError(f"{store.url} is in use by process {holder.pid} on {holder.host}.", remedy)
         if not announced and (announced := silence > 2 * liveness.BEAT_SECONDS):
             log.info(
                 "%s has gone silent. Taking over in %.0f s, unless it answers.",
@@ -47,7 +52,7 @@ def require_free(store: Store, head: Head, raise_if_stopped: Callable[[], None] 
         time.sleep(_WATCH_SECONDS)
 
 
-def _claim(store: Store, head: Head, config: Config, state: RunState) -> Writer:
+def _claim(store: Store, head: Head, config: Config, state: RunState, start_up_seconds: float) -> Writer:
     """Raises FencedError if the ledger has moved on since `head`."""
     writer = Writer(store, head)
     if not config.hardware.only_writer and not store.creates_exclusively(f"{layout.HEARTBEATS}/{writer.token}.probe"):
@@ -60,7 +65,11 @@ def _claim(store: Store, head: Head, config: Config, state: RunState) -> Writer:
     if holder := state.claim:
         state, note = _after_unclean_stop(store, head, state, holder)
         notes.append(note)
-    writer.append("claim", state.replace(claim=liveness.claim_for(writer.token)), " ".join(notes))
+    preempted = bool(holder or (head.newest and head.newest.entry.note == "signal"))
+    claim = liveness.claim_for(writer.token)
+    claim = claim.replace(price_per_hour=config.hardware.price_per_hour, follows_preemption=preempted)
+    state = spent(with_vitals(store, head, state).replace(claim=claim), start_up=start_up_seconds)
+    writer.append("claim", state, " ".join(notes))
     for note in notes:
         log.warning("%s", note)
     return writer
@@ -71,8 +80,8 @@ def _after_unclean_stop(store: Store, head: Head, state: RunState, holder: Claim
     lost = beat if beat and beat.step > state.step else None
     note = f"Process {holder.pid} on {holder.host} did not release the run. Continuing from step {state.step}"
     other = beat.other_seconds if beat and beat.slot == head.next_slot - 1 else 0
-    time_spent = state.time.plus(redone=lost.uncommitted_seconds if lost else 0, start_up=other)
-    state = with_lost_work(state.replace(unclean_stops=state.unclean_stops + 1, time=time_spent))
+    state = spent(state, preempted=True, redone=lost.uncommitted_seconds if lost else 0, start_up=other)
+    state = with_lost_work(state.replace(unclean_stops=state.unclean_stops + 1))
     return state, note + (f"; it had reached step {lost.step}." if lost else ".")
 
 
@@ -81,6 +90,8 @@ class Hold:
 
     def __init__(self, writer: Writer) -> None:
         self.writer, self.fenced = writer, False
+        self.on_pause: Callable[[], None] = lambda: None
+        """This is called once someone has asked for a pause."""
         self.rows: list[StepRow] = []
         """The steps that are trained since the latest commit."""
         # A missed beat is not worth retrying: the next one is due soon.
@@ -92,6 +103,11 @@ class Hold:
     @property
     def uncommitted_seconds(self) -> float:
         return sum(row.seconds for row in self.rows[:])
+
+    def hear_pause(self) -> None:
+        with suppress(MilepostError):
+            if control.is_asked_to_pause(self._store, self.writer.token):
+                self.on_pause()
 
     def release(self, state: RunState | None = None, note: str = "") -> None:
         """Ends the claim with an entry, unless it was fenced or the fate of its last entry is unknown."""
@@ -120,12 +136,13 @@ class Hold:
             with suppress(MilepostError):
                 self._store.write(layout.heartbeat_path(self.writer.token), seal(beat))
                 self.fenced |= self.writer.is_fenced(self._store)
+            self.hear_pause()
 
 
 @contextmanager
-def holding(store: Store, head: Head, config: Config, state: RunState) -> Iterator[Hold]:
+def holding(store: Store, head: Head, config: Config, state: RunState, start_up_seconds: float = 0.0) -> Iterator[Hold]:
     """Claims a run for training, a first checkpoint or a rollback. Raises FencedError if `head` is out of date."""
-    hold = Hold(writer := _claim(store, head, config, state))
+    hold = Hold(writer := _claim(store, head, config, state, start_up_seconds))
     try:
         store.patience = config.chunk.outage_minutes * 60
         # What earlier holders left behind is deleted.
@@ -133,6 +150,8 @@ def holding(store: Store, head: Head, config: Config, state: RunState) -> Iterat
         for name in filter(layout.HEARTBEAT_NAME.fullmatch, store.names(layout.HEARTBEATS)):
             if not name.startswith(writer.token):
                 store.delete(f"{layout.HEARTBEATS}/{name}")
+        if head.newest:  # Any other request may be for a holder that has already taken over from us.
+            control.withdraw_request(store, head.newest.entry.writer)
         writer.sweep()
         yield hold
     finally:
@@ -151,6 +170,6 @@ def commit_initial_checkpoint(
     require_free(store, head)
     with holding(store, head, state.config, state.replace(plan=None)) as hold:
         saved = upload(checkpoint_id := hold.writer.new_checkpoint_id())
-        state = state.replace(claim=hold.writer.state.claim, machine=machine)
+        state = state.replace(claim=hold.writer.state.claim, machine=machine, vitals=Vitals(since_step=step))
         hold.writer.commit(complete_upload(store, state, checkpoint_id, step, saved, machine, rows=()), state)
     return released_status(store.url, hold.writer.state)

@@ -7,11 +7,14 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from ...core.errors import BusyError, FencedError
 from ...core.notices import watching_for
+from ...storage.run import control
+from ...storage.run.spending import overhead
 from ...storage.run.state import RunState
 from ..setup.checks import Setup, check
 from ..setup.request import Request
 from ..setup.target import open_target
-from ..tracking.events import Started, Subscriber, Surveyed
+from ..tracking.alerts import alerting
+from ..tracking.events import Paced, Started, Subscriber, Surveyed
 from .claim import holding, require_free
 from .session import Session
 from .stop import Stop
@@ -33,6 +36,7 @@ def open_session(request: Request, subscribers: Sequence[Subscriber] = ()) -> It
             for subscriber in announce:
                 subscriber(Started(target.config))
             state, announce = target.head.state or RunState(config=target.config), ()
+            state = control.with_pause(target.store, target.head, state)
             if request.purpose == "continue":
                 _require_resumable(target.store.url, state)
             setup = check(target, request, stop.raise_if_stopped)
@@ -41,9 +45,14 @@ def open_session(request: Request, subscribers: Sequence[Subscriber] = ()) -> It
             if not request.take_over:
                 require_free(target.store, target.head, stop.raise_if_stopped)
             with suppress(FencedError):  # A claim that is lost is decided again from the new head.
-                hold = holding(target.store, target.head, setup.config, _claimed(state, request, setup))
+                start_up = max(0.0, time.time() - request.asked_at)
+                hold = holding(target.store, target.head, setup.config, _claimed(state, request, setup), start_up)
                 session = Session(request, stop, setup, stack.enter_context(hold))
-        session.subscribe(*subscribers)
+        session.subscribe(
+            *subscribers, stack.enter_context(alerting(session.store, session.alerts, stop.spare_seconds))
+        )
+        if session.state.time.steps:
+            session.publish(Paced(overhead(session.state)))
         if session.setup.previews:
             session.publish(Surveyed(session.setup.previews))
         with watching_for(session.setup.config.hardware.preemption_notice, stop.preempt), session.running():
@@ -58,9 +67,9 @@ def _claimed(state: RunState, request: Request, setup: Setup) -> RunState:
     if request.purpose != "prepare":
         state = state.replace(phase="stopped", error=None, faults=state.faults if state.claim else 0)
         state = state.replace(starts=state.starts + 1)
-    return state.replace(time=state.time.plus(start_up=max(0.0, time.time() - request.asked_at)))
+    return state
 
 
 def _require_resumable(url: str, state: RunState) -> None:
-    if state.phase == "paused" or (state.phase == "failed" and not state.error_may_pass):
+    if state.is_left_alone:
         raise NotResumableError(f"{url} is {state.phase}.", f"Only an explicit start resumes it: milepost train {url}")

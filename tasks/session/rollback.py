@@ -10,9 +10,10 @@ from ...storage.dataset.manifest import read_manifest
 from ...storage.dataset.order import first_step_with, segment_of
 from ...storage.dataset.skips import Skips, lapsed, skips_for
 from ...storage.run import history, layout
-from ...storage.run.checkpoints import check_intact
+from ...storage.run.checkpoints import Manifest, check_intact
 from ...storage.run.ledger import open_run
 from ...storage.run.state import Checkpoint, Plan, RunState
+from ...storage.run.vitals import Vitals, after_evaluation
 from ...storage.store import Store
 from ..setup.effects import SKIPS_LAPSE
 from ..setup.init_from import open_origin
@@ -73,8 +74,18 @@ def _at_checkpoint(store: Store, state: RunState, target: Checkpoint) -> RunStat
     return _undoing(state, manifest.step_seconds).replace(
         config=with_contract(state.config, manifest.config),
         plan=manifest.plan,
+        vitals=_vitals_at(target, manifest),
         machine=manifest.machine,  # `auto` then chooses what it had chosen there
         checkpoints=tuple(kept for kept in state.checkpoints if kept.step <= target.step),
+    )
+
+
+def _vitals_at(target: Checkpoint, manifest: Manifest) -> Vitals:
+    vitals = manifest.vitals or Vitals(since_step=target.step)
+    return (
+        after_evaluation(vitals, target.step, target.evaluation, target.validation_text)
+        if target.evaluation
+        else vitals
     )
 
 
@@ -87,6 +98,7 @@ def _at_the_start(store: Store, state: RunState) -> RunState:
         plan=first.plan,
         machine=first.machine,
         checkpoints=(),
+        vitals=Vitals(),
         rewound=state.rewound or bool(state.checkpoints),
     )
 

@@ -7,15 +7,18 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from ...core.errors import DamagedCheckpointError, FencedError, MachineError, MilepostError, TrainerError
+from ...core.errors import DamagedCheckpointError, DivergedError, FencedError, MachineError, MilepostError, TrainerError
 from ...core.records import Evaluation, Machine, StepRow
 from ...storage.run import layout
 from ...storage.run.checkpoints import Saved, complete_upload
+from ...storage.run.spending import overhead, spent
 from ...storage.run.state import Checkpoint, Kind, Phase, Plan, RunState
 from ...storage.run.status import released_status
+from ...storage.run.vitals import Vitals, after_chunk, after_evaluation
 from ..setup.checks import Setup
 from ..setup.request import Outcome, Reason, Request
-from ..tracking.events import Committed, Evaluated, Event, Stepped, Subscriber
+from ..tracking.alerts import Alert, alerts_for
+from ..tracking.events import Committed, Evaluated, Event, Paced, Stepped, Subscriber
 from ..tracking.progress import ProgressLines, log_machine, machine_change
 from ..trainer.client import TrainerClient
 from ..trainer.launchers import has_launcher
@@ -38,7 +41,10 @@ class Session:
         self.store = hold.writer.store
         self.data = layout.data_store(self.store, setup.config)
         self.outcome: Outcome | None = None
+        self.ending: RunState | None = None
+        """It ended in this state, also where the store could not record that."""
         self._hold, self._writer = hold, hold.writer
+        hold.on_pause = stop.pause
         self._trainer = TrainerClient(setup.config, self._should_halt, self._on_report)
         self._subscribers: list[Subscriber] = [ProgressLines(setup.config.log.every_seconds)]
         self._publishing = threading.RLock()
@@ -81,6 +87,15 @@ class Session:
             with self.recovering():
                 self.await_commit()
         return next_action(self.state, self._progress, self.stop.budget())
+
+    def alerts(self) -> list[Alert]:
+        """Lists what people should hear of the run as it is now. One that has taken it over speaks for itself."""
+        state = self.state
+        if self.outcome and self.ending and state.claim:
+            state = self.ending
+        elif state.claim:
+            state = state.replace(phase="stopped")
+        return [] if self._hold.fenced else alerts_for(released_status(self.store.url, state), state)
 
     def start_trainer(self) -> None:
         """Returns at once, so that the trainer imports torch while other things are done."""
@@ -172,6 +187,10 @@ class Session:
             scored = kept[checkpoint_id].replace(evaluation=evaluation, validation_text=self.plan.validation_text)
             kept[checkpoint_id] = scored
             state = self.state.replace(checkpoints=tuple(kept.values()), evaluation_seconds=seconds)
+            if state.vitals and scored.step == state.step:
+                state = state.replace(
+                    vitals=after_evaluation(state.vitals, state.step, evaluation, scored.validation_text)
+                )
             self._append("evaluation", state, checkpoint=scored)
             self.publish(Evaluated(scored))
 
@@ -221,11 +240,12 @@ class Session:
 
     def _commit(self, checkpoint_id: str, saved: Saved, step: int, machine: Machine, started: float) -> Checkpoint:
         rows = tuple(row for row in self._hold.rows[:] if row.step <= step)
-        checkpoint = complete_upload(self.store, self.state, checkpoint_id, step, saved, machine, rows)
+        state = self.state.replace(vitals=after_chunk(self.state.vitals or Vitals(), rows, machine))
+        checkpoint = complete_upload(self.store, state, checkpoint_id, step, saved, machine, rows)
         seconds = time.monotonic() - started
         if not self._overlap:
             self._timesheet.count(saving=seconds)
-        state = self._timesheet.added_to(self.state, steps=sum(row.seconds for row in rows)).replace(
+        state = self._timesheet.added_to(state, steps=sum(row.seconds for row in rows)).replace(
             machine=machine,
             upload_seconds=seconds,
             snapshot_seconds=self._copy_seconds if self.state.config.chunk.overlap else None,
@@ -240,6 +260,7 @@ class Session:
         if not self._overlap:
             self._progress = self._progress.after_commit(len(rows))
         self.publish(Committed(checkpoint, rows, sum(file.size for file in saved.files), seconds))
+        self.publish(Paced(overhead(self.state)))
         return checkpoint
 
     def _end_overlap(self) -> None:
@@ -258,7 +279,7 @@ class Session:
         # If loading fails too, the next fallback goes on from this one.
         self._machine = self._machine if state.fallback is self.state.fallback else state.fallback
         # This entry also takes the slot of any upload that the trainer left unfinished.
-        self.record("fault", state.replace(time=state.time.plus(redone=self._hold.uncommitted_seconds)), error.cause)
+        self.record("fault", spent(state, redone=self._hold.uncommitted_seconds), error.cause)
         self._hold.rows.clear()
         if has_launcher():  # Only the launcher can start the other machines' ranks again.
             raise type(error)(error.cause, f"Start the launchers again, and the run goes on {how}.")
@@ -275,17 +296,22 @@ class Session:
             overlap.end()
             with suppress(MilepostError):
                 self._writer.abandon(overlap.snapshot.id)
-        reason, failed = self._reason(error), isinstance(error, Exception) and not isinstance(error, StoppedError)
+        failed = isinstance(error, Exception) and not isinstance(error, StoppedError)
+        if not failed:
+            self._hold.hear_pause()  # A request may have come since the last heartbeat.
+        reason = self._reason(error)
         self._hold.fenced |= isinstance(error, FencedError)
         self._timesheet.count()
         state = self._timesheet.added_to(self.state, redone=self._hold.uncommitted_seconds)
+        self.ending = _ended(state, reason, error if failed else None)
         try:
-            self._hold.release(_ended(state, reason, error if failed else None), "failed" if failed else reason)
+            self._hold.release(self.ending, "failed" if failed else reason)
         except MilepostError:
             if not error:
                 raise
         finally:
-            self.outcome = Outcome(reason=reason, status=released_status(self.store.url, self.state))
+            status, asked = released_status(self.store.url, self.state), self.stop.pause_asked and reason == "paused"
+            self.outcome = Outcome(reason=reason, status=status, pause_asked=asked)
 
     def _reason(self, error: BaseException | None) -> Reason:
         if isinstance(error, KeyboardInterrupt):
@@ -305,7 +331,8 @@ class Session:
         if self.stop.signal and not self._signal_announced:
             self._signal_announced = True
             again = " Press Ctrl-C again to leave at once." if self.stop.signal == signal.SIGINT else ""
-            log.warning("%s: finishing the step and saving it.%s", self.stop.signal.name, again)
+            cause = "Asked to pause" if self.stop.pause_asked else self.stop.signal.name
+            log.warning("%s: finishing the step and saving it.%s", cause, again)
         return bool(self.stop.signal or self._hold.fenced or (self._overlap and self._overlap.failure))
 
     def _on_report(self, report: StepRow | Uploaded) -> None:
@@ -321,6 +348,8 @@ def _ended(state: RunState, reason: Reason, failure: BaseException | None) -> Ru
     if failure:
         text = str(failure) if isinstance(failure, MilepostError) else f"{type(failure).__name__}: {failure}"
         may_pass = not isinstance(failure, MilepostError) or failure.may_pass
-        return state.replace(phase="failed", error=text, error_may_pass=may_pass)
+        return state.replace(
+            phase="failed", error=text, error_may_pass=may_pass, diverged=isinstance(failure, DivergedError)
+        )
     phase: Phase = "complete" if state.finished else "paused" if reason == "paused" else "stopped"
     return state.replace(phase="paused" if reason == "prepared" and state.phase == "paused" else phase, error=None)

@@ -33,6 +33,7 @@ class Stop:
                 raise BadInputError(f"{name} is {bound}.", "Give a positive number, or leave it out.")
         self.signal: Signals | None = None
         self.paused = False
+        self.pause_asked = False
         self.cancelled = False
         self._request, self._deadline = request, _deadline(request)
         self._outer: Stop | None = None
@@ -53,9 +54,17 @@ class Stop:
             signalled=bool(self.signal),
         )
 
+    def spare_seconds(self) -> float:
+        """Returns the time for which reporters may be waited for. A machine that is going down has none."""
+        return 0.0 if self.signal and not self.paused else self.budget().seconds_left
+
     def cancel(self) -> None:
         """Stops as Ctrl-C does, for a person who has asked through Prefect."""
         self.cancelled, self.paused, self.signal = True, True, self.signal or signal.SIGTERM
+
+    def pause(self) -> None:
+        """Stops as Ctrl-C does, for a person who has asked through the store."""
+        self.pause_asked, self.paused, self.signal = True, True, self.signal or signal.SIGTERM
 
     def preempt(self) -> None:
         """Stops as SIGTERM does, for a cloud's notice or another machine's signal."""

@@ -3,6 +3,7 @@
 import threading
 import time
 
+from ...storage.run.spending import spent
 from ...storage.run.state import RunState, TimeSpent
 
 
@@ -22,4 +23,4 @@ class Timesheet:
     def added_to(self, state: RunState, **seconds: float) -> RunState:
         with self._lock:
             unrecorded, self._unrecorded = self._unrecorded, TimeSpent()
-        return state.replace(time=state.time.plus(**dict(unrecorded)).plus(**seconds))
+        return spent(state, **dict(unrecorded.plus(**seconds)))

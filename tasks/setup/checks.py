@@ -54,6 +54,8 @@ class Setup(NamedTuple):
 def check(target: Target, request: Request, raise_if_stopped: Callable[[], None]) -> Setup:
     """Until its first checkpoint a run has nothing to drift from, so any change is accepted."""
     config, state, amend = target.config, target.head.state, request.amend
+    if state:
+        state.require_trainable(target.store.url)
     if "log" in target.given:
         require_extras(config.log)
     origins = _origins(target, request)

@@ -47,6 +47,8 @@ class Outcome(Record):
     """Why the call returned. `bound` is a limit on steps or chunks; `followed` is for torchrun's other ranks."""
     status: Status | None
     """This is null if the call was stopped before the run existed."""
+    pause_asked: bool = False
+    """`milepost pause` stopped it, so a supervisor should not start it again."""
 
     @property
     def cut_short(self) -> bool:

@@ -1,9 +1,10 @@
-"""A flow run's artifacts: dataset, progress, checkpoints, evaluations, samples and the loss curve."""
+"""A flow run's artifacts: dataset, health, progress, checkpoints, evaluations, samples and the loss curve."""
 
 import base64
 import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from textwrap import fill
 from typing import NamedTuple
 from uuid import UUID
 
@@ -14,7 +15,8 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from ...core.records import DatasetSummary, Evaluation
 from ...core.text import printable
 from ...core.units import counted, format_count
-from ...storage.run.history import chunk_metrics
+from ...storage.run.health import Activity, findings
+from ...storage.run.history import chunk_columns
 from ...storage.run.state import Checkpoint, RunState
 from . import curves, names
 from .checkpoint_history import CheckpointHistory
@@ -67,6 +69,13 @@ class Artifacts:
         documents, tokens = counted(self._dataset.documents, "document"), format_count(self._dataset.train_tokens)
         summary = f"{documents}, {tokens} training tokens."
         yield "dataset", _Content("markdown", summary, _describe(self._dataset))
+        health = findings(self._history.store.url, state, Activity(held=True))
+        if health or "health" in self._sent:
+            summary = f"Needs a look: {', '.join(it.kind for it in health)}." if health else "All is well again."
+            yield (
+                "health",
+                _Content("markdown", summary, "\n\n".join(verbatim(fill(it.message)) for it in health) or summary),
+            )
         step, total = max(state.step, 0 if last else self._live_step), state.plan.total_steps
         if not step:
             return
@@ -90,9 +99,9 @@ class Artifacts:
         stride = 1 << ((len(chunks) - 1) // _CURVE_CHUNKS).bit_length()
         chosen = {chunk.id: chunk for chunk in (*chunks[::stride], chunks[-1])}
         missing = [chunk for chunk in chosen.values() if chunk.id not in self._losses]
-        fetched = chunk_metrics(self._history.store, [chunk.metrics for chunk in missing])
-        for chunk, metrics in zip(missing, fetched, strict=True):
-            self._losses[chunk.id] = np.array([metrics.columns["step"], metrics.columns["loss"]], float)
+        fetched = chunk_columns(self._history.store, [chunk.metrics for chunk in missing])
+        for chunk, columns in zip(missing, fetched, strict=True):
+            self._losses[chunk.id] = np.array([columns["step"], columns["loss"]], float)
         self._losses = {name: self._losses[name] for name in chosen}
         training, validation = (curves.Reducer(chunks[-1].step, _CURVE_POINTS) for _ in range(2))
         for steps, losses in self._losses.values():
@@ -105,7 +114,7 @@ class Artifacts:
             curves.draw(axes, curve, curves.COLOURS[1], label="validation loss", dots=True)
         axes.legend(frameon=False, loc="upper right")
         # In Markdown, since under an image artifact the UI prints its whole URL.
-        return f"![Loss by step](data:image/png;base64,{base64.b64encode(curves.picture(axes, 'png')).decode()})"
+        return f"![Loss by step](data:image/png;base64,{base64.b64encode(curves.picture(axes)).decode()})"
 
 
 def _describe(dataset: DatasetSummary) -> str:

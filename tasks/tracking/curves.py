@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 Values = NDArray[np.float64]
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
+COLOURS: tuple[str, ...] = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#888888")
+COLOURS += ("#882255", "#999933", "#7766ee")  # These go on from it, and show on a dark page too.
 _MOST_DOTS = 60
 
 
@@ -40,7 +41,7 @@ class Reducer:
         x, y = np.asarray(xs, float), np.asarray(values, float)
         x, y = x[np.isfinite(y)], y[np.isfinite(y)]
         points = np.clip(np.ceil(x / self._width).astype(int) - 1, 0, len(self._count) - 1)
-        np.add.at(self._count, points, 1)
+        np.add.at(self._count, points, np.ones(len(points)))
         np.add.at(self._x, points, x)
         np.add.at(self._sum, points, y)
         np.minimum.at(self._low, points, y)
@@ -74,10 +75,9 @@ def draw(axes: "Axes", curve: Curve, colour: str, *, dots: bool = False, label: 
     axes.plot(curve.x, curve.mean, color=colour, linewidth=1.3, markersize=4, marker=marker, label=label)
 
 
-def picture(axes: "Axes", format: str) -> bytes:
+def picture(axes: "Axes") -> bytes:
     axes.set_xlim(left=0)
     figure, file = axes.get_figure(root=True), io.BytesIO()
     assert figure
-    unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type")) if format == "svg" else None
-    figure.savefig(file, format=format, dpi=110, metadata=unsigned)
+    figure.savefig(file, format="png", dpi=110)
     return file.getvalue()

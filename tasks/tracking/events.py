@@ -56,5 +56,11 @@ class Evaluated(NamedTuple):
     checkpoint: Checkpoint
 
 
-Event = Started | Surveyed | Advanced | Prepared | Stepped | Committed | Evaluated
+class Paced(NamedTuple):
+    """So far, saves, evaluations and restarts have added this share to the time of the steps."""
+
+    overhead: float
+
+
+Event = Started | Surveyed | Advanced | Prepared | Stepped | Committed | Evaluated | Paced
 Subscriber = Callable[[Event], None]

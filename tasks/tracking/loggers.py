@@ -17,11 +17,11 @@ from ...core.config import Config, Log
 from ...core.errors import missing_extra
 from ...core.records import Evaluation, Record, StepRow
 from ...storage.run import history
+from ...storage.run.layout import TENSORBOARD
 from ...storage.store import seal
 from . import names
 from .checkpoint_history import CheckpointHistory
 
-TENSORBOARD = "tensorboard"
 _EVENT_FILE = re.compile(r"events\.out\.tfevents\.(\d{12}-[0-9a-f]{12})\.(train|validation)")
 _WANDB_RECORD = "wandb.json"
 

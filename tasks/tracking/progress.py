@@ -9,7 +9,7 @@ from statistics import fmean, median_low
 
 from ...core.records import FileGroup, Machine, SourcePreview, StepRow, perplexity
 from ...core.units import counted, format_bytes, format_count, format_duration
-from .events import Advanced, Committed, Evaluated, Event, Prepared, Stepped, Subscriber, Surveyed
+from .events import Advanced, Committed, Evaluated, Event, Paced, Prepared, Stepped, Subscriber, Surveyed
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +49,8 @@ class ProgressLines:
                 if row.step in (1, total_steps) or self._line_due():
                     figures = "  ".join([*self._pace.figures(), f"{format_count(row.tokens)} tokens"])
                     progress_log.info("Step %d/%d  %s", row.step, total_steps, figures, extra={"fields": row})
+            case Paced(overhead):
+                self._pace.overhead = overhead
             case Committed(checkpoint, _, size, seconds):
                 log.info(
                     "Step %d is committed (%s in %s).", checkpoint.step, format_bytes(size), format_duration(seconds)
@@ -112,6 +114,7 @@ class Pace:
     def __init__(self) -> None:
         self._recent: deque[StepRow] = deque(maxlen=_RECENT_STEPS)
         self._total_steps = 0
+        self.overhead = 0.0
 
     def add(self, event: Stepped) -> None:
         self._recent.append(event.row)
@@ -127,7 +130,7 @@ class Pace:
             f"lr {row.lr:.2g}",
             f"{format_count(row.tokens_per_second * row.seconds / seconds)} tok/s",
             format_bytes(row.peak_memory_bytes),
-            f"{format_duration(seconds * (self._total_steps - row.step))} left",
+            f"{format_duration(seconds * (self._total_steps - row.step) * (1 + self.overhead))} left",
         ]
 
 
@@ -152,6 +155,8 @@ def progress_bar() -> Iterator[Subscriber]:
         match event:
             case Advanced(stage, done, total):
                 live.update(bar(stage, done, total, f"{done / max(total, 1):.0%}"))
+            case Paced(overhead):
+                pace.overhead = overhead
             case Stepped(row, total_steps):
                 pace.add(event)
                 figures = Text("  ".join(pace.figures()), no_wrap=True, overflow="ellipsis")

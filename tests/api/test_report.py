@@ -1,5 +1,6 @@
-import base64
+import io
 import os
+import random
 import re
 import shutil
 from pathlib import Path
@@ -7,8 +8,11 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+from matplotlib.colors import to_rgb
+from matplotlib.image import imread
 
 from milepost import api
+from milepost.api.reporting.page import points_for, render
 from milepost.api.reporting.story import read_story
 from milepost.storage.run import layout
 from milepost.storage.run.history import Metrics
@@ -16,7 +20,8 @@ from milepost.storage.run.ledger import open_run
 from milepost.storage.run.state import TimeSpent
 from milepost.storage.run.writer import Writer
 from milepost.storage.store import open_store, seal
-from milepost.tasks.tracking.curves import Reducer
+from milepost.tasks.tracking.curves import COLOURS, Reducer
+from support.processes import wait_until
 from support.quick import in_one_process
 from support.runs import files_of, write_config
 
@@ -60,67 +65,156 @@ def test_a_reduced_curve_keeps_means_and_extremes_and_passes_over_gaps():
     assert (curve.mean.tolist(), curve.low.tolist(), curve.high.tolist()) == ([4, 5], [1, 4], [9, 8])
 
 
-@pytest.mark.slow
-def test_the_page_in_a_browser(runs, cli, tmp_path):
+@pytest.fixture
+def browse():
+    """Opens a page offline, and checks afterwards that it asked for nothing and logged no complaint."""
     if not (chromium := shutil.which("chromium")):
         pytest.skip("chromium is not on PATH")
     from playwright.sync_api import sync_playwright
 
-    before = files_of(runs[0])
-    path = Path(cli("report", *runs, "-o", tmp_path / "out/report.html", "--json").json["path"])
-    assert (files_of(runs[0]), list(path.parent.iterdir())) == (before, [path])
+    complaints = []
     with sync_playwright() as playwright:
         quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
         browser = playwright.chromium.launch(executable_path=chromium, args=quiet, chromium_sandbox=os.geteuid() != 0)
-        page, complaints, requests = browser.new_page(offline=True), [], []
-        page.on("console", lambda message: complaints.append(message.text))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(path.as_uri())
-        assert (complaints, [url for url in requests if not url.startswith("data:")]) == ([], [path.as_uri()])
-        assert page.title().startswith(f"{NAME}, other")
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
 
-        first, second = (row.split("\t") for row in page.locator("#summary tr:has(td)").all_inner_texts())
-        assert first[:3] + first[4:5] == [NAME, "complete", "40 of 40", f"{api.status(runs[0]).validation_loss:.4f}"]
-        assert (first[-1], second[:3], second[-1]) == ("1", ["other", "stopped", "15 of 40"], "0")
-        svg = base64.b64decode(page.get_attribute("#loss img", "src").partition(",")[2]).decode()
-        assert all(colour in svg for colour in ("#0072b2", "#d55e00"))
+        def call(path, **options):
+            page, url = browser.new_page(offline=True, **options), Path(path).as_uri()
+            page.on("console", lambda message: message.type in ("warning", "error") and complaints.append(message.text))
+            page.on("pageerror", lambda error: complaints.append(error.stack))
+            page.on(
+                "request", lambda it: it.url != url and not it.url.startswith("data:") and complaints.append(it.url)
+            )
+            page.goto(url)
+            page.evaluate("drawn")
+            return page
 
-        section = page.locator("section").first
-        assert section.locator(".timeline").inner_text().split()[:2] == ["spot-1", "spot-2"]
-        assert section.locator(".lane .interrupted").count() == 1
-        assert re.findall(r"^\D+(?= \d)", section.locator(".legend").inner_text(), re.MULTILINE) == [
-            *("Steps", "Start-up", "Preparing data", "Saving", "Evaluation", "Redone work")
-        ]
-        assert section.locator(".samples pre").first.inner_text().startswith(HOSTILE.replace("\u202e", "\\u202e"))
-        section.get_by_text("Step 10", exact=True).click()
-        assert section.locator(".samples pre").last.is_visible()
-        page.set_viewport_size({"width": 390, "height": 800})
-        assert page.evaluate("document.documentElement.scrollWidth") <= 390
+        yield call
+    assert complaints == []
+
+
+def pixels_of(page, colour):
+    """Counts the pixels of that colour in the chart of the training loss, once it is painted."""
+    page.mouse.move(0, 0)
+    page.evaluate("Promise.all(views.map(view => view.ready)).then(() => new Promise(requestAnimationFrame))")
+    picture = imread(io.BytesIO(page.locator("#loss .plot").screenshot()))[..., :3]
+    return int((np.abs(picture - to_rgb(colour)).max(axis=-1) < 0.1).sum())
+
+
+def place_of(page, step):
+    box = page.locator("#loss .plot").bounding_box()
+    return box["x"] + page.evaluate(f"views[0].frame.x_scale.compute({step})"), box["y"] + 100
 
 
 @pytest.mark.slow
-def test_three_million_steps_stay_under_5_mb_and_a_spike_of_one_step_shows(runs, tmp_path):
+def test_the_page_in_a_browser(runs, cli, browse, tmp_path):
+    before = files_of(runs[0])
+    path = Path(cli("report", *runs, "-o", tmp_path / "out/report.html", "--json").json["path"])
+    assert (files_of(runs[0]), list(path.parent.iterdir())) == (before, [path])
+    page = browse(path)
+    assert page.title().startswith(f"{NAME}, other")
+
+    first, second = (row.split("\t") for row in page.locator("#summary tr:has(td)").all_inner_texts())
+    assert first[:3] + first[4:6] == [NAME, "complete", "40 of 40", f"{api.status(runs[0]).validation_loss:.4f}", "ok"]
+    assert (first[-1], second[:3], second[-1]) == ("1", ["other", "stopped", "15 of 40"], "0")
+    differences = dict(row.split("\t", 1) for row in page.locator("#differences tr:has(td)").all_inner_texts())
+    assert (differences["seed"], "train.steps" in differences) == ("0\t1", False)
+
+    section = page.locator("section").first
+    assert section.locator(".timeline").inner_text().split()[:2] == ["spot-1", "spot-2"]
+    assert section.locator(".lane .interrupted").count() == 1
+    assert re.findall(r"^\D+(?= \d)", section.locator(".legend").inner_text(), re.MULTILINE) == [
+        *("Steps", "Start-up", "Preparing data", "Saving", "Evaluation", "Redone work")
+    ]
+    assert section.locator(".samples pre").first.inner_text().startswith(HOSTILE.replace("\u202e", "\\u202e"))
+    section.get_by_text("Step 10", exact=True).click()
+    assert section.locator(".samples pre").last.is_visible()
+
+
+@pytest.mark.slow
+def test_people_zoom_hover_smooth_and_hide_a_run(runs, browse, tmp_path):
+    page = browse(api.report(runs, tmp_path / "report.html").path)
+    readout, losses = page.locator("#loss .readout"), [row.loss for row in api.metrics(runs[0])]
+
+    def values_at(step, expected):
+        """The library passes over a move that follows another closely."""
+        wait_until(
+            lambda: (
+                page.mouse.move(*place_of(page, step + random.uniform(-0.1, 0.1))) or expected in readout.inner_text()
+            ),
+            20,
+            readout.inner_text,
+        )
+        return readout.inner_text()
+
+    assert "other: " in values_at(12, f"{NAME}: {losses[11]:.5g} at step 12")
+    page.mouse.move(*place_of(page, 10))
+    page.mouse.down()
+    page.mouse.move(*place_of(page, 20), steps=5)
+    page.mouse.up()
+    page.wait_for_function("() => xRange.start > 5")
+    assert (
+        page.evaluate("charts.map(it => [it.plot.x_range.start, it.plot.x_range.end].map(Math.round))")
+        == [[10, 20]] * 5
+    )
+    assert page.evaluate("charts[0].plot.y_range.end") < losses[0]
+
+    assert min(pixels_of(page, colour) for colour in COLOURS[:2]) > 50
+    page.get_by_label("other", exact=True).uncheck()
+    wait_until(lambda: pixels_of(page, COLOURS[1]) == 0, 20)
+    assert "other" not in values_at(13, "at step 13")
+    assert not page.locator("section").last.is_visible()
+
+    page.get_by_label("Smoothing").fill("100")
+    values_at(15, f"{np.mean(losses[10:19]):.5g} at step 15")
+    page.get_by_text("Reset zoom").click()
+    for axis in ("Log step", "Log values"):
+        page.get_by_label(axis).check()
+    page.evaluate("drawn")
+    decades = np.diff([place_of(page, step)[0] for step in (1, 6, 36)])
+    assert decades[0] == pytest.approx(decades[1], abs=1)
+    assert pixels_of(page, COLOURS[0]) > 50
+
+
+@pytest.mark.slow
+def test_the_page_fits_a_phone_in_dark_mode(runs, browse, tmp_path):
+    phone = {"viewport": {"width": 390, "height": 800}, "is_mobile": True, "has_touch": True, "color_scheme": "dark"}
+    page = browse(api.report(runs, tmp_path / "report.html").path, **phone)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    assert (pixels_of(page, "#ffffff"), pixels_of(page, COLOURS[0]) > 50) == (0, True)
+    page.touchscreen.tap(*place_of(page, 30))
+    page.wait_for_function("() => charts[0].readout.textContent.includes('at step 30')")
+
+
+def test_amendments_and_findings_are_marked_unless_a_rollback_undid_them(quick, tmp_path):
+    api.train(config := write_config(tmp_path, {"chunk.steps": 5, "keep.last": 9}), stop_after_steps=10)
+    api.train(config, {"train.clip_norm": 2}, amend=True, stop_after_steps=5)
+    api.rollback(f"{config}@5")
+    api.train(run := tmp_path / "run", stop_after_steps=1)
+    api.train(run, {"train.optimizer.head_lr": 30}, amend=True)
+    marks = read_story(open_store(str(run)), "tokens").marks
+    assert [(mark.x, mark.kind) for mark in marks[:2]] == [(5 * 128, "rollback"), (6 * 128, "amendment")]
+    assert [mark.kind for mark in marks[2:]] == ["diverged"]
+
+
+@pytest.mark.slow
+def test_ten_runs_of_three_million_steps_stay_under_3_mb_and_a_spike_of_one_step_shows(runs, tmp_path):
     shutil.copytree(runs[0], tmp_path / "long")
     store = open_store(str(tmp_path / "long"))
     head = open_run(store)[0]
     writer, noise = Writer(store, head), np.random.default_rng(0)
-    for first in range(41, 3_000_041, 50_000):
-        steps, name = np.arange(first, first + 50_000), writer.new_checkpoint_id()
+    for first in range(41, 3_000_041, 3000):
+        steps, name = np.arange(first, first + 3000), writer.new_checkpoint_id()
         values = np.where(steps == 1_234_567, 99, noise.uniform(2, 3, len(steps)).round(2)).tolist()
         columns = dict.fromkeys(("loss", "lr", "grad_norm", "tokens_per_second"), values)
         metrics = Metrics.model_construct(columns=columns | {"step": steps.tolist(), "skipped": []})
         latest, stored = writer.state.latest, store.put(layout.metrics_path(name), seal(metrics))
         writer.commit(latest.replace(id=name, parent=latest.id, step=int(steps[-1]), metrics=stored), writer.state)
 
-    stories = []
-    with patch(
-        "milepost.api.reporting.story.read_story", lambda *given: stories.append(read_story(*given)) or stories[0]
-    ):
-        written = api.report(store.url, tmp_path / "long.html")
-    assert written.size == (tmp_path / "long.html").stat().st_size < 5_000_000
-    assert stories[0].curves["loss"].high.max() == 99
-    assert stories[0].curves["loss"].x[-1] > 2_990_000
+    story = read_story(store, "step", points_for(10))
+    story = story._replace(stints=story.stints * 500)
+    assert len(render([story] * 10, "step").encode()) < 3_000_000
+    assert story.curves["loss"].high.max() == 99
+    assert story.curves["loss"].x[-1] > 2_990_000
 
 
 def test_a_run_with_no_step_has_a_report_and_it_can_go_to_a_bucket(quick, tmp_path, bucket):

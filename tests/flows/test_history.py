@@ -119,6 +119,7 @@ def test_without_a_server_training_is_quiet_and_its_whole_history_is_kept(spawn,
     result = spawn("milepost", "train", write_config(tmp_path, run=run), env={"PREFECT_API_URL": url}).result()
     assert result.code == 0, result.err
     ours = re.compile(r"\d\d:\d\d:\d\d (Step |Dataset |[\d,]+ parameters |tokenize: |pack: |read: )")
+    ours = re.compile(rf"{ours.pattern}|\d\d:\d\d:\d\d data.train: |  (uses|fields|begins) ")
     others = [line for line in result.err.splitlines() if not ours.match(line)]
     assert ["Training goes on" in line for line in others] == [True] * configured, others
     assert "hunter2" not in result.err

@@ -5,13 +5,16 @@ from unittest.mock import patch
 
 import httpx
 import pytest
+from prefect.client.schemas.schedules import CronSchedule, RRuleSchedule
 
 from milepost import api, flows
 from milepost.core.errors import BusyError, DeviceError, DivergedError, MachineError, StoreError
 from milepost.flows.deploy.turns import turn
+from milepost.flows.schedules import longest_gap
 from milepost.tasks.session.opening import open_session
 from milepost.tasks.setup.request import Request
 from support.flow_runs import ask, late_ticks, run_deployment, run_tick, schedules_of, take
+from support.oversight import Webhook, killed_holder, make_older
 from support.processes import wait_until
 from support.runs import files_of, result_of, unbroken, write_config
 
@@ -174,3 +177,38 @@ def test_turns_come_in_order_and_a_run_queues_once(monkeypatch):
     for thread in threads:
         thread.join()
     assert order == ["/d", "/b", "/c"]
+
+
+def test_a_tick_leaves_a_run_alone_whose_holder_died_before_it_could_pause(scheduled):
+    with killed_holder(scheduled):
+        api.pause(scheduled)
+    assert (run_tick(scheduled).name, api.status(scheduled).state, is_on(scheduled)) == ("RunPaused", "paused", True)
+
+
+def test_a_tick_tells_once_of_a_run_that_its_schedule_does_not_advance(scheduled, monkeypatch):
+    run_tick(scheduled)
+    with (
+        Webhook(monkeypatch) as hook,
+        patch("milepost.flows.pipeline.train", side_effect=MachineError("ECC.", "Move.")),
+    ):
+        make_older(scheduled, days=2.9)
+        assert api.status(scheduled).health == ()
+        make_older(scheduled, days=0.2)
+        run_tick(scheduled)
+        run_tick(scheduled)
+    assert [title for title in hook.titles if "stalled" in title] == [f"{Path(scheduled).name}: stalled"]
+    api.unschedule(scheduled)
+    assert api.status(scheduled).health == ()
+
+
+def test_a_run_is_not_stalled_while_it_is_paused_or_just_after(scheduled):
+    api.pause(scheduled)
+    make_older(scheduled, days=30)
+    assert api.status(scheduled).health == ()
+    with open_session(Request(target=scheduled)):
+        assert api.status(scheduled).health == ()
+
+
+def test_a_weekend_is_no_stall():
+    assert longest_gap(CronSchedule(cron="*/5 9-17 * * 1-5")) == (2 * 24 + 15) * 3600 + 300
+    assert longest_gap(RRuleSchedule(rrule="FREQ=WEEKLY")) == 7 * 86_400

@@ -1,5 +1,6 @@
 """What every back end must do, on every server that can run on loopback. That for GCS is a stand-in."""
 
+import posixpath
 import secrets
 import signal
 import threading
@@ -76,6 +77,14 @@ def test_files_are_written_read_listed_and_deleted(anywhere):
     store.delete("a/b")
     store.delete("a/")
     assert (store.read("a/b"), "a/" in store.names()) == (None, False)
+
+
+def test_sizes_are_listed_at_any_depth_and_only_below_the_store(anywhere):
+    files = {f"a/{number}/c d": bytes(number) for number in range(25)} | {"top": b"12"}
+    for path, data in (files | {"../run-2/other": b"x"}).items():
+        open_store(anywhere).write(posixpath.normpath(f"run/{path}"), data)
+    expected = {path: len(data) for path, data in files.items()}
+    assert open_store(f"{anywhere}/run").sizes() == open_store(anywhere).below("run").sizes() == expected
 
 
 def test_a_file_of_a_checkpoints_size_comes_back_whole(anywhere):

@@ -55,10 +55,11 @@ class GcsStandIn(ThreadingHTTPServer):
 
     def page(self, query):
         prefix, after = query.get("prefix", ""), query.get("pageToken", "")
-        below = (name.removeprefix(prefix).partition("/") for name in self.objects if name.startswith(prefix))
+        delimiter = query.get("delimiter", "\0")
+        below = (name.removeprefix(prefix).partition(delimiter) for name in self.objects if name.startswith(prefix))
         names = sorted({name for part, slash, _ in below if (name := prefix + part + slash) > after})
         found = {
-            "items": [{"name": name} for name in names[:PAGE] if name == prefix or not name.endswith("/")],
+            "items": [self.objects[name][1] for name in names[:PAGE] if name == prefix or not name.endswith("/")],
             "prefixes": [name for name in names[:PAGE] if name != prefix and name.endswith("/")],
             "nextPageToken": names[PAGE - 1] if len(names) > PAGE else None,
         }

@@ -118,7 +118,11 @@ def garbage_in(run):
     return [
         path
         for path in files_of(run)
-        if not (path.startswith(("ledger/", "data/")) or path in committed or path.split("/")[1] in kept)
+        if not (
+            path.startswith(("ledger/", "data/", "control/schedule", "alerts/"))
+            or path in committed
+            or path.split("/")[1] in kept
+        )
     ]
 
 

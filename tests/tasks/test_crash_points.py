@@ -1,19 +1,14 @@
 """A killed writer leaves the store as it was at that moment. So one run is watched, the store's content is
 noted before and after every operation, and a restart is tried from each content that occurred."""
 
-import threading
-from contextlib import ExitStack, contextmanager
-from unittest.mock import patch
-
 import pytest
 
 from milepost import api
 from milepost.storage.store import open_store
-from milepost.storage.store.folder import Folder
+from support.crashes import noting_contents
 from support.runs import entries_of, files_of, garbage_in, result_of, write_config
 
 SETTINGS = {"train.steps": 10, "chunk.steps": 2, "keep.last": 2, "evaluate.tokens": 32, "model.layers": 1}
-OPERATIONS = ("read", "write", "create", "names", "delete", "age")
 
 
 def finish(config, run):
@@ -29,31 +24,6 @@ def finish(config, run):
         api.rollback(f"{run}@6", skip_batches=1, take_over=True)
     status = train().status
     return result_of(run), status.state, status.checkpoints, status.validation_loss
-
-
-@contextmanager
-def noting_contents(root):
-    contents, lock = {}, threading.RLock()
-
-    def note():
-        files = {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*") if path.is_file()}
-        contents.setdefault(frozenset(files), files)
-
-    def watched(operation):
-        def call(*arguments):
-            with lock:
-                note()
-                try:
-                    return operation(*arguments)
-                finally:
-                    note()
-
-        return call
-
-    with ExitStack() as stack:
-        for name in OPERATIONS:
-            stack.enter_context(patch.object(Folder, name, watched(getattr(Folder, name))))
-        yield contents
 
 
 @pytest.mark.slow

@@ -73,6 +73,7 @@ def test_each_example_runs_scaled_down_and_resumes_exactly(quick, tmp_path, name
         pass
     assert result_of(tmp_path / "cut") == result_of(tmp_path / "whole")
     assert api.status(tmp_path / "cut").validation_loss < 5.7
+    assert api.status(tmp_path / "cut").health == ()
 
 
 @pytest.fixture

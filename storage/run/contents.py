@@ -1,0 +1,82 @@
+"""Which of the files in a run's folder are the run's own, and which of those it can do without."""
+
+import re
+from collections.abc import Iterable
+
+from ..store import Store
+from . import layout
+from .checkpoints import Manifest
+from .ledger import read_entry
+from .retention import rankings, retained
+from .state import Checkpoint, Plan, RunState
+
+Sizes = dict[str, int]
+
+_SHA256, _UPLOAD = "[0-9a-f]{64}", r"\d{12}-[0-9a-f]{12}"
+_TOKENS = re.compile(
+    rf"{layout.DATA}/(shards/{_SHA256}\.bin|(corpora|datasets)/{_SHA256}\.json|tokenizers/(trained-)?{_SHA256}\.json"
+    rf"|pieces/{_SHA256}/((parts|routes)/)?{_SHA256}\.(bin|json))"
+)
+_OTHERS = re.compile(
+    rf"{layout.LEDGER}/{layout.ENTRY_NAME.pattern}|{layout.HEARTBEATS}/{layout.HEARTBEAT_NAME.pattern}"
+    rf"|{layout.CHECKPOINTS}/{_UPLOAD}/({layout.CHECKPOINT_FILE_NAME.pattern})|{layout.METRICS}/{_UPLOAD}\.json"
+    rf"|{layout.CONTROL}/({layout.PAUSE_NAME.pattern}|schedule\.json)|{layout.ALERTS}/[a-z]+-[\d-]+\.\d+"
+    rf"|{layout.DATA}/(networks/{_SHA256}\.py|sources/{_SHA256}\.json)|\.partial/[0-9a-f]{{32}}"
+    rf"|{layout.TENSORBOARD}/events\.out\.tfevents\.{_UPLOAD}\.(train|validation)|wandb\.json"
+)
+
+
+def own_files(sizes: Sizes, state: RunState) -> Sizes:
+    """Leaves out what Milepost did not write, and tokens that other runs may use. Leases mark those."""
+    shares = state.config.data.store or any(path.startswith(f"{layout.DATA}/leases/") for path in sizes)
+    return {
+        path: size
+        for path, size in sizes.items()
+        if _OTHERS.fullmatch(path) or (not shares and _TOKENS.fullmatch(path))
+    }
+
+
+def pruned(state: RunState, *, for_export: bool) -> RunState:
+    """Returns the state with only the checkpoints that its `keep` asks for, or that are worth exporting."""
+    kept = retained(state.checkpoints, state.config.keep, state.plan.segments if state.plan else ())
+    if not for_export:
+        return state.replace(checkpoints=kept)
+    best = next(iter(rankings(kept)), [])[: min(1, state.config.keep.best)]
+    return state.replace(checkpoints=tuple(each for each in kept if each in (kept[-1], *best)), reduced=True)
+
+
+def spare_files(store: Store, files: Sizes, state: RunState, next_slot: int) -> Sizes:
+    """Returns those of the run's `files` that `state` does not need. Manifests come before their shards."""
+    kept, spare = {checkpoint.id for checkpoint in state.checkpoints}, list[str]()
+    uploads = {path.split("/")[1] for path in files if path.startswith(f"{layout.CHECKPOINTS}/")}
+    for upload in sorted(uploads - kept):
+        read = read_entry(store, slot) if (slot := layout.slot_of(upload)) < next_slot else None
+        committed = read.entry.checkpoint and read.entry.checkpoint.id == upload if read else slot < next_slot
+        spare += [layout.metrics_path(upload)] * (not committed) + _below(files, layout.checkpoint_folder(upload))
+    if state.reduced:
+        spare += [path for path in _below(files, layout.CHECKPOINTS) if "/optimizer-" in path]
+    if state.plan and state.checkpoints and any(map(_TOKENS.fullmatch, files)):
+        spare += _spare_tokens(store, files, state, state.plan)
+    return {path: files[path] for path in spare if path in files}
+
+
+def _spare_tokens(store: Store, files: Sizes, state: RunState, plan: Plan) -> list[str]:
+    """A dataset that was prepared and never trained on is spare. A reduced run needs only its validation text."""
+    from ..dataset.manifest import read_manifest  # `milepost status` would wait for NumPy.
+
+    data, plans = store.below(layout.DATA), [plan, *_plans_of(store, state.checkpoints)]
+    paths = {segment.dataset for each in plans for segment in each.segments}
+    needed = set(paths)
+    for dataset in (read_manifest(data, path) for path in paths):
+        needed |= {shard.path for shard in (dataset.validation_shards if state.reduced else dataset.shards)}
+    folders = ("datasets", "shards", *["pieces"] * state.reduced)
+    found = [path for folder in folders for path in _below(files, f"{layout.DATA}/{folder}")]
+    return [path for path in found if path.removeprefix(f"{layout.DATA}/") not in needed]
+
+
+def _plans_of(store: Store, checkpoints: Iterable[Checkpoint]) -> list[Plan]:
+    return [store.fetch_record(checkpoint.manifest, Manifest).plan for checkpoint in checkpoints]
+
+
+def _below(files: Sizes, folder: str) -> list[str]:
+    return [path for path in files if path.startswith(f"{folder}/")]
