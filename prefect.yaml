@@ -19,3 +19,4 @@ deployments:
   - {<<: *shared, entrypoint: milepost.flows.pipeline.continue_run}
   - {<<: *shared, entrypoint: milepost.flows.pipeline.prepare}
   - {<<: *shared, entrypoint: milepost.flows.scoring.evaluate}
+  - {<<: *shared, entrypoint: milepost.flows.sweeping.sweep}

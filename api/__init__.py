@@ -1,7 +1,7 @@
 """What a person can do with a run. Importing this loads neither torch nor Prefect."""
 
 from ..core.errors import BadInputError, BusyError, DamagedError, DivergedError, MilepostError, StoreError
-from ..core.records import DatasetSummary, Evaluation, SourcePreview, StepRow
+from ..core.records import DatasetSummary, Evaluation, SourcePreview, StepRow, TaskEvaluation
 from ..storage.run.health import Finding
 from ..storage.run.state import Origin
 from ..storage.run.status import Status
@@ -36,10 +36,12 @@ from .reporting import Report, report
 from .scheduling import Schedule, schedule, unschedule
 from .serving import Serving, serve
 from .starting import init
+from .sweeping import Arm, Prediction, SweepResult, predict, sweep
 from .training import prepare, train
 
 __all__ = [
     "Advanced",
+    "Arm",
     "BadInputError",
     "BatchRows",
     "BusyError",
@@ -60,6 +62,7 @@ __all__ = [
     "Outcome",
     "OverlapPlan",
     "Paced",
+    "Prediction",
     "Prepared",
     "Removal",
     "Report",
@@ -74,6 +77,8 @@ __all__ = [
     "StoreError",
     "Subscriber",
     "Surveyed",
+    "SweepResult",
+    "TaskEvaluation",
     "Verification",
     "batch",
     "branch",
@@ -89,6 +94,7 @@ __all__ = [
     "metrics",
     "pause",
     "plan",
+    "predict",
     "prepare",
     "prune",
     "report",
@@ -97,6 +103,7 @@ __all__ = [
     "schedule",
     "serve",
     "status",
+    "sweep",
     "torchrun",
     "train",
     "unschedule",

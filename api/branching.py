@@ -10,12 +10,12 @@ from ..core.config.contract import differences, with_contract
 from ..core.config.loading import merge, nest, require_settings, validate
 from ..core.errors import BadInputError
 from ..storage.run import history, layout
-from ..storage.run.checkpoints import Saved
+from ..storage.run.checkpoints import Saved, copy_checkpoint
 from ..storage.run.reader import OpenedCheckpoint, open_checkpoint
 from ..storage.run.references import Reference
 from ..storage.run.state import Origin, Plan, RunState
 from ..storage.run.status import Status
-from ..storage.store import Store, StoredFile, open_store
+from ..storage.store import Store, open_store
 from ..storage.store.transfers import overlapped
 from ..tasks.setup.target import anchored, run_of
 from ..tasks.tracking.events import Subscriber
@@ -72,7 +72,7 @@ def branch(
         config, plan = after.config, retimed(before, after, step)
 
         def upload(checkpoint_id: str) -> Saved:
-            saved = _copy_checkpoint(parent, manifest.saved, store, checkpoint_id)  # first, before it is pruned
+            saved = copy_checkpoint(parent, manifest.saved, store, checkpoint_id)  # first, before it is pruned
             if not config.data.store:
                 _copy_data(data, plan, layout.data_store(store, config))
             for file in plan.own_files:
@@ -81,7 +81,7 @@ def branch(
 
         notes = tuple(map(str, differences(stored, config)))
         origin = Origin(kind="branch", source=parent.url, step=chosen.step, sha256=chosen.weights_sha256, notes=notes)
-        state = RunState(config=config, plan=plan, origins=(origin, *parent_state.origins))
+        state = RunState(config=config, plan=plan, origins=(origin, *parent_state.origins), vitals=manifest.vitals)
         if notes:
             # The advice on where to branch from names the parent's checkpoints.
             effects = effects_of(
@@ -163,18 +163,6 @@ def _check_corpus(config: Config, new_corpus: dict[str, Any]) -> None:
         known = {source.path for part in config.data.all_parts for source in part}
         if new := [source for part in data.all_parts for source in part if source.path not in known]:
             survey(list_sources(Data(train=tuple(source.model_copy(update={"weight": None}) for source in new))))
-
-
-def _copy_checkpoint(parent: Store, saved: Saved, store: Store, checkpoint_id: str) -> Saved:
-    def copy(file: StoredFile) -> StoredFile:
-        path = f"{layout.checkpoint_folder(checkpoint_id)}/{file.path.rpartition('/')[2]}"
-        store.fetch(copied := store.copy(parent, file, path))  # a server's copy is only trusted once it is hashed
-        return copied
-
-    parts = {
-        name: tuple(overlapped(copy, getattr(saved, name), at_once=4)) for name in ("weights", "optimizer", "average")
-    }
-    return saved.replace(**parts)
 
 
 def _copy_data(source: Store, plan: Plan, target: Store) -> None:

@@ -8,7 +8,7 @@ from ..core.config.loading import nest
 from ..core.errors import BadInputError, DamagedError
 from ..core.records import Record
 from ..storage.run import control, layout
-from ..storage.run.contents import Sizes, own_files, pruned, spare_files
+from ..storage.run.contents import Sizes, is_lent, own_files, pruned, spare_files
 from ..storage.run.ledger import Head, no_run, raw_head
 from ..storage.run.state import RunState
 from ..storage.run.writer import Writer
@@ -65,7 +65,7 @@ def prune(
         )
     state = before.replace(config=before.config.model_copy(update={"keep": target.config.keep}))
     state = pruned(control.with_pause(store, head, state), for_export=for_export)
-    files = own_files(sizes := store.sizes(), state)
+    files = own_files(sizes := store.sizes(), state, lent=is_lent(store))
     spare = spare_files(store, files, state, head.next_slot)
     removal = _removal(store, spare, before, state, len(sizes) - len(files))
     if not _agreed(yes, removal):
@@ -76,6 +76,7 @@ def prune(
             # An upload may go once neither of the two newest entries lists it.
             hold.writer.append("discard", hold.writer.state, f"Pruned{' for export' * state.reduced}.")
             hold.writer.sweep()
+            spare = own_files(spare, state, lent=is_lent(store))  # A person may have taken long to agree.
             for folder in ("datasets", "pieces", "shards"):  # No manifest may outlive its shards.
                 _delete(store, (path for path in spare if path.startswith(f"{layout.DATA}/{folder}/")))
             _delete(store, spare)
@@ -99,13 +100,14 @@ def delete(run: Path, *, yes: Confirm = False) -> Removal:
     if not (state := head.state):
         return _finish_deleting(store, head, yes)
     require_free(store, head, remedy=_IN_USE)
-    files = own_files(sizes := store.sizes(), state)
+    files = own_files(sizes := store.sizes(), state, lent=is_lent(store))
     removal = _removal(store, files, state, state.replace(checkpoints=()), len(sizes) - len(files))
     if not _agreed(yes, removal):
         return removal
     store.patience, last = state.config.chunk.outage_minutes * 60, layout.entry_path(head.next_slot - state.deleted)
     if not state.deleted:  # This entry fences any other writer, and is the last file to go.
         Writer(store, head).append("discard", state.replace(deleted=True, claim=None, checkpoints=()), "Deleted.")
+    files = own_files(store.sizes(), state, lent=is_lent(store))  # A person may have taken long to agree.
     _delete(store, (path for path in files if not path.startswith(f"{layout.LEDGER}/")))
     _delete(store, (path for path in files if path.startswith(f"{layout.LEDGER}/") and path != last))
     _delete_folders(store, [*files, *(f"{folder}/" for folder in _empty_folders(store))])

@@ -33,12 +33,17 @@ def status(run: Path) -> Status:
 
 def metrics(run: Path) -> Iterator[StepRow]:
     """A row for each committed step, in order. They are streamed, so any number of them fits in memory."""
-    return history.rows_in(metrics_by_chunk(run))
-
-
-def metrics_by_chunk(run: Path, *, as_text: bool = False) -> Iterator[history.Columns]:
     store = run_of(os.fspath(run))
-    return history.chunk_columns(store, history.metrics_files(store, open_run(store)[0]), as_text=as_text)
+    return history.rows_in(history.chunk_columns(store, history.metrics_files(store, open_run(store)[0])))
+
+
+def metrics_as_csv(run: Path) -> Iterator[str]:
+    """Yields the header, and then the lines of a chunk at a time. No cell needs quotes."""
+    store, names = run_of(os.fspath(run)), list(StepRow.model_fields)
+    chunks = history.chunk_cells(store, history.metrics_files(store, open_run(store)[0]))
+    yield ",".join(names)
+    for cells in filter(None, chunks):
+        yield "\n".join(map(",".join, zip(*(cells[name] for name in names), strict=True)))
 
 
 def batch(run: Path, step: int) -> BatchRows:

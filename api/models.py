@@ -1,14 +1,16 @@
 """Uses a checkpoint: `RUN` for the latest, `RUN@1200`, `RUN@best` or `RUN@average`."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, overload
 
 from ..core.config.loading import validate_part
-from ..core.records import Evaluation, Sampling
+from ..core.errors import BadInputError
+from ..core.records import Evaluation, Sampling, TaskEvaluation
 from .training import Path
 
 
+@overload
 def evaluate(
     checkpoint: Path,
     data: Path | Mapping[str, Any] | None = None,
@@ -16,12 +18,44 @@ def evaluate(
     tokens: int | str | None = None,
     hardware: Mapping[str, Any] | None = None,
     trust_code: bool = False,
-) -> Evaluation:
-    """Scores `data`, a source as in a config, or else the run's validation split."""
+) -> Evaluation: ...
+@overload
+def evaluate(
+    checkpoint: Path,
+    data: Path | Mapping[str, Any] | None = None,
+    *,
+    tokens: int | str | None = None,
+    hardware: Mapping[str, Any] | None = None,
+    trust_code: bool = False,
+    tasks: str | Sequence[Path] | None,
+    task_examples: int | str = "all",
+    task_shots: int | None = None,
+) -> Evaluation | TaskEvaluation: ...
+def evaluate(
+    checkpoint: Path,
+    data: Path | Mapping[str, Any] | None = None,
+    *,
+    tokens: int | str | None = None,
+    hardware: Mapping[str, Any] | None = None,
+    trust_code: bool = False,
+    tasks: str | Sequence[Path] | None = None,
+    task_examples: int | str = "all",
+    task_shots: int | None = None,
+) -> Evaluation | TaskEvaluation:
+    """Scores `data`, a source as in a config, or else the run's validation split.
+
+    `tasks` are names in lm-evaluation-harness, or task files. With neither kind of text, only they are scored.
+    """
     from ..tasks import inference
 
     source = os.fspath(data) if isinstance(data, os.PathLike) else data
-    return inference.evaluate(os.fspath(checkpoint), source, tokens, hardware, trust_code)
+    if not tasks:
+        if (task_examples, task_shots) != ("all", None):
+            raise BadInputError("Options for tasks were given without any task.", "Add one, as in --tasks piqa.")
+        return inference.evaluate(os.fspath(checkpoint), source, tokens, hardware, trust_code)
+    names = tasks if isinstance(tasks, str) else [os.fspath(task) for task in tasks]
+    settings = {"tasks": names, "task_examples": task_examples, "task_shots": task_shots}
+    return inference.evaluate_with_tasks(os.fspath(checkpoint), settings, source, tokens, hardware, trust_code)
 
 
 def sample(

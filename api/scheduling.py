@@ -12,8 +12,8 @@ from ..core.records import Record
 from ..core.units import parse_duration
 from ..storage.run import control
 from ..storage.run.ledger import open_run
-from ..storage.run.state import RunState
 from ..storage.store import open_store
+from ..storage.sweeps import latest_definition
 from ..tasks.session.stop import Stop
 from ..tasks.setup.request import Request
 from ..tasks.setup.target import open_target, run_of
@@ -57,26 +57,29 @@ def schedule(
     if time_limit is None and stop_after_chunks is None:
         time_limit = f"{max(_SHORTEST_SLICE_SECONDS, _SLICE_SHARE * gap_seconds) / 60:.10g}m"
     bounds: dict[str, Any] = {"time_limit": time_limit, "stop_after_chunks": stop_after_chunks}
-    run, state = _register(request)
+    is_sweep = _is_sweep(request)
+    run, paused = (run_of(request.target, request.overrides).url, False) if is_sweep else _register(request)
+    if is_sweep and (stop_after_chunks or overrides):
+        raise BadInputError("A sweep's schedule takes neither --stop-after-chunks nor --set.", "Use --time-limit.")
+    bounds = {"time_limit": time_limit} if is_sweep else bounds
 
     from ..flows import deployments, schedules
     from ..flows.deploy.client import brief_client
     from ..flows.deploy.temporary import prefect_server
 
     with prefect_server(), brief_client(30) as client:
-        if not deployments.continuation(client):
+        if not deployments.continuation(client, of_sweeps=is_sweep):
             deployments.deploy(client)
-        deployment_id = deployments.continuation(client)
+        deployment_id = deployments.continuation(client, of_sweeps=is_sweep)
         assert deployment_id
         schedules.put(client, deployment_id, when, run, bounds)
-        control.note_schedule(open_store(run), schedules.longest_gap(when))
+        if not is_sweep:
+            control.note_schedule(open_store(run), schedules.longest_gap(when))
         if every:
             client.create_flow_run_from_deployment(deployment_id, parameters={"run": run, **bounds})
         pool = client.read_work_pool(client.read_deployment(deployment_id).work_pool_name or deployments.POOL)
     online = pool.status is not None and pool.status.value == "READY"
-    return Schedule(
-        run=run, active=True, every=every, cron=cron, paused=state.phase == "paused", worker_online=online, **bounds
-    )
+    return Schedule(run=run, active=True, every=every, cron=cron, paused=paused, worker_online=online, **bounds)
 
 
 def unschedule(target: Path, overrides: Mapping[str, Any] | None = None) -> Schedule:
@@ -90,8 +93,8 @@ def unschedule(target: Path, overrides: Mapping[str, Any] | None = None) -> Sche
     from ..flows.deploy.temporary import prefect_server
 
     with prefect_server(), brief_client(30) as client:
-        deployment_id = deployments.continuation(client)
-        if not deployment_id or not schedules.of_run(client, deployment_id, run):
+        both = filter(None, (deployments.continuation(client, of_sweeps=kind) for kind in (False, True)))
+        if not (deployment_id := next((each for each in both if schedules.of_run(client, each, run)), None)):
             raise BadInputError(f"{run} has no schedule on this Prefect server.", "Check the path and PREFECT_API_URL.")
         schedules.switch_off(client, deployment_id, run)
     return Schedule(run=run, active=False)
@@ -126,8 +129,15 @@ def _timetable(
         ) from None
 
 
-def _register(request: Request) -> tuple[str, RunState]:
-    """Ticks know only the run's URL, so what the caller asks for goes into the store first."""
+def _is_sweep(request: Request) -> bool:
+    return latest_definition(run_of(request.target, request.overrides)) is not None
+
+
+def _register(request: Request) -> tuple[str, bool]:
+    """Ticks know only the run's URL, so what the caller asks for goes into the store first.
+
+    Returns that URL, and whether the run is paused.
+    """
     from ..tasks.session.opening import open_session
     from ..tasks.setup.checks import check
 
@@ -147,4 +157,4 @@ def _register(request: Request) -> tuple[str, RunState]:
         raise BadInputError(f"{run} is complete.", "To train on, first make it longer with `milepost prepare --amend`.")
     if state.phase == "failed" and not state.error_may_pass and not state.claim:
         raise BadInputError(f"{run} has failed: {state.error}", f"Then start it explicitly: milepost train {run}")
-    return run, state
+    return run, state.phase == "paused"

@@ -59,7 +59,7 @@ def run_request(request: Request, subscribers: Sequence[Subscriber]) -> Outcome:
         with open_session(request, subscribers) as session:
             keeps_others = session.setup.config.keep != session.state.config.keep
             if request.purpose == "prepare" or not session.state.finished or session.setup.changes or keeps_others:
-                if request.purpose == "train":
+                if request.purpose != "prepare":
                     session.start_trainer()
                 from ..flows.launch import launch
 

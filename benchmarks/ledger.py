@@ -1,4 +1,4 @@
-"""How a very long run answers.
+"""How a very long run answers, and how long `list` takes for many runs.
 
     python benchmarks/ledger.py FOLDER_OR_S3_URL
 
@@ -19,7 +19,8 @@ from milepost import api
 from milepost.storage.run import history, layout
 from milepost.storage.run.ledger import open_run
 from milepost.storage.run.writer import Writer
-from milepost.storage.store import Store
+from milepost.storage.store import Store, urls
+from milepost.storage.store.transfers import overlapped
 
 
 def lengthen(store: Store, chunks: int, chunk_steps: int) -> None:
@@ -49,18 +50,36 @@ def report(store: Store, rounds: int) -> None:
     resume = statistics.median(resume_seconds(store.url) for _ in range(rounds))
     metrics = run_measured([*MILEPOST, "metrics", store.url, "--csv"], keep_output=False)
     with tempfile.TemporaryDirectory() as folder:
-        page = json.loads(run_measured([*MILEPOST, "report", store.url, "-o", f"{folder}/page.html", "--json"]).output)
+        page = run_measured([*MILEPOST, "report", store.url, "-o", f"{folder}/page.html", "--json"])
     sizes = f"{api.status(store.url).step:,} | {len(store.names(layout.LEDGER)):,}"
     streaming = f"{metrics.seconds:.0f} | {metrics.peak_bytes / 1e6:.0f}"
-    print(f"| {sizes} | {status:.2f} | {resume:.2f} | {streaming} | {page['size'] / 1e6:.2f} |", flush=True)
+    written = f"{page.seconds:.0f} | {json.loads(page.output)['size'] / 1e6:.2f}"
+    print(f"| {sizes} | {status:.2f} | {resume:.2f} | {streaming} | {written} |", flush=True)
 
 
-def main(url: str, *, chunks: int = 6000, chunk_steps: int = 500, rounds: int = 5) -> None:
+def list_seconds(store: Store, runs: int, rounds: int) -> float:
+    """Times the whole command on copies of the run."""
+    files = {path: store.read(path) or b"" for path in store.sizes()}
+    with scratch(urls.parent(store.url)) as many:
+        copies = (
+            (f"group-{number % 10}/{number}/{path}", data) for number in range(runs) for path, data in files.items()
+        )
+        for _ in overlapped(lambda copy: many.write(*copy), copies, at_once=8):
+            pass
+        listed = [run_measured([*MILEPOST, "list", many.url, "--json"]) for _ in range(rounds)]
+    assert [run["state"] for run in json.loads(listed[0].output)] == ["stopped"] * runs
+    return statistics.median(each.seconds for each in listed)
+
+
+def main(url: str, *, chunks: int = 6000, chunk_steps: int = 500, runs: int = 200, rounds: int = 5) -> None:
     with scratch(url) as store, tempfile.TemporaryDirectory() as folder:
         settings = {"run": store.url, "train.steps": chunks * chunk_steps, "chunk.steps": chunk_steps}
         run_measured([*MILEPOST, "train", write_config(Path(folder), TINY | settings), "--stop-after-chunks", 1])
-        print("| Steps | Entries | status, s | Resume point, s | metrics, s | metrics, peak MB | Report, MB |")
-        print("|---|---|---|---|---|---|---|")
+        print(f"list of {runs} runs: {list_seconds(store, runs, rounds):.1f} s\n")
+        print(
+            "| Steps | Entries | status, s | Resume point, s | metrics, s | metrics, peak MB | Report, s | Report, MB |"
+        )
+        print("|---|---|---|---|---|---|---|---|")
         for length in (chunks // 10, chunks):
             lengthen(store, length, chunk_steps)
             report(store, rounds)

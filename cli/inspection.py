@@ -8,10 +8,10 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from .. import api
-from ..api.inspection import metrics_by_chunk
+from ..api.inspection import metrics_as_csv
 from ..core.errors import BadInputError
+from ..core.records import shown_tasks
 from ..core.units import counted, format_bytes, format_cost, format_count, format_duration
-from ..storage.run.history import Columns
 from .options import Json, Run
 from .output import say, show_fields, show_json, until_stdout_closes
 
@@ -47,6 +47,7 @@ def status(run: Run, /, *, as_json: Json = False) -> None:
             "time left": f"about {format_duration(found.seconds_left)}" if found.seconds_left else None,
             "tokens": format_count(found.tokens),
             "validation loss": None if found.validation_loss is None else f"{found.validation_loss:.4f}",
+            "tasks": _describe_tasks(found),
             "checkpoints": ", ".join(map(str, found.checkpoints)),
             "storage": format_bytes(found.bytes) if found.bytes else None,
             "weights": found.weights_sha256,
@@ -58,6 +59,11 @@ def status(run: Run, /, *, as_json: Json = False) -> None:
             "cost": _describe_cost(found),
         }
     )
+
+
+def _describe_tasks(found: api.Status) -> str | None:
+    lines = [f"{name} {value}" for name, value in shown_tasks(found.tasks).items()]
+    return "\n".join([f"at step {found.tasks_step:,}:", *lines]) if lines else None
 
 
 def _describe_cost(found: api.Status) -> str | None:
@@ -96,7 +102,9 @@ def metrics(
     if as_json and as_csv:
         raise BadInputError("Both --json and --csv were given.", "Choose one.")
     if as_csv:
-        return _stream_csv(metrics_by_chunk(run, as_text=True))
+        for lines in until_stdout_closes(metrics_as_csv(run)):
+            print(lines)
+        return
     rows = until_stdout_closes(api.metrics(run))
     if as_json:
         _stream_json(rows)
@@ -109,16 +117,6 @@ def metrics(
                 for name, value, style in values
             ]
             print("  ".join(cells) + (f"  skipped: {row.skipped}" if row.skipped else ""))
-
-
-def _stream_csv(chunks: Iterator[Columns]) -> None:
-    """Every cell is a number or one of the trainer's own reasons for a skip, so none needs quotes."""
-    names = list(api.StepRow.model_fields)
-    print(",".join(names))
-    for columns in until_stdout_closes(chunks):
-        cells = ([cell or "" for cell in columns[name]] if None in columns[name] else columns[name] for name in names)
-        if lines := "\n".join(map(",".join, zip(*cells, strict=True))):
-            print(lines)
 
 
 def _stream_json(rows: Iterator[api.StepRow]) -> None:

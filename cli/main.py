@@ -9,7 +9,7 @@ from collections.abc import Callable
 from cyclopts import App, CycloptsError, Group, Parameter
 
 from ..core.errors import RUN_AGAIN, BadInputError, MilepostError
-from . import deploying, exchange, inspection, models, overseeing, repair, starting, training
+from . import deploying, exchange, inspection, models, overseeing, repair, starting, sweeping, training
 from .output import set_up_logging, show_error, survive_closed_pipes
 
 app = App(
@@ -22,6 +22,7 @@ app = App(
 )
 _COMMANDS: dict[str, list[Callable[..., int | None]]] = {
     "Train": [training.demo, starting.init, starting.plan, training.prepare, training.train, training.torchrun],
+    "Choose settings": [sweeping.sweep, sweeping.predict],
     "Run from Prefect": [deploying.serve, deploying.schedule],
     "Look": [inspection.status, inspection.metrics, inspection.batch, inspection.report],
     "Look after": [overseeing.list_, overseeing.pause, overseeing.prune, overseeing.delete],

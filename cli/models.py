@@ -10,6 +10,7 @@ from cyclopts import Parameter
 
 from .. import api
 from ..core.config.loading import parse_yaml
+from ..core.records import shown_tasks
 from ..core.text import printable
 from .options import Checkpoint, Device, Json, TrustCode
 from .output import say, show_error, show_fields, show_json
@@ -21,6 +22,9 @@ def evaluate(
     *,
     data: str | None = None,
     tokens: str | None = None,
+    tasks: Annotated[list[str] | None, Parameter(json_list=False)] = None,
+    task_examples: str = "all",
+    task_shots: int | None = None,
     device: Device = "auto",
     trust_code: TrustCode = False,
     as_json: Json = False,
@@ -30,12 +34,25 @@ def evaluate(
     Args:
         data: A file, folder, glob or URL, or a source in braces. The default is the run's validation split.
         tokens: At most this many, as in 1M, or "all".
+        tasks: Also score these tasks of lm-evaluation-harness, as in piqa,my_task.yaml.
+        task_examples: Score only the first this many examples of each task.
+        task_shots: Each question follows this many solved ones. The default is the task's own number.
     """
     source = parse_yaml(data, "--data") if data and data.startswith("{") else data
-    found = api.evaluate(checkpoint, source, tokens=tokens, hardware={"device": device}, trust_code=trust_code)
+    found = api.evaluate(
+        checkpoint,
+        source,
+        tokens=tokens,
+        hardware={"device": device},
+        trust_code=trust_code,
+        tasks=",".join(tasks or ()),
+        task_examples=task_examples,
+        task_shots=task_shots,
+    )
     if as_json:
-        show_json(found.model_dump(mode="json", exclude={"samples"}))
-        return
+        return show_json(found.model_dump(mode="json", exclude={"samples"}))
+    if isinstance(found, api.TaskEvaluation):
+        return show_fields(shown_tasks(found.tasks))
     by_source = {f"loss on {name}": f"{loss:.4f}" for name, loss in found.loss_by_source.items()}
     show_fields(found.shown | by_source | {"tokens": f"{found.tokens:,}"})
 

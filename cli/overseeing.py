@@ -90,7 +90,9 @@ def prune(
     Args:
         for_export: Leave a complete run only what exporting needs. It cannot be trained on afterwards.
     """
-    confirm = _confirmation(yes, dry_run, as_json, "Training cannot go on afterwards. " * for_export)
+    confirm = _confirmation(
+        yes, dry_run, as_json, "Training cannot go on afterwards. " * for_export, bool(settings or for_export)
+    )
     removal = api.prune(run, parse_overrides(settings or ()), for_export=for_export, yes=confirm)
     _conclude(removal, dry_run, as_json)
     if not (removal.files or as_json or for_export):
@@ -102,13 +104,13 @@ def delete(run: Run, /, *, yes: Yes = False, dry_run: DryRun = False, as_json: J
     _conclude(api.delete(run, yes=_confirmation(yes, dry_run, as_json, "The whole run goes. ")), dry_run, as_json)
 
 
-def _confirmation(yes: bool, dry_run: bool, as_json: bool, warning: str) -> Confirm:
+def _confirmation(yes: bool, dry_run: bool, as_json: bool, warning: str, changes: bool = True) -> Confirm:
     def confirm(removal: api.Removal) -> bool:
         if not as_json:
             _describe(removal)
-        if dry_run or yes or not removal.files:
-            return not dry_run and yes
-        if not sys.stdin.isatty():
+        if dry_run or yes:
+            return not dry_run
+        if not sys.stdin.isatty() or not (removal.files or changes):
             return False
         print(f"{warning}Delete {format_bytes(removal.bytes)}? [y/N] ", end="", file=sys.stderr, flush=True)
         return sys.stdin.readline().strip().lower() in ("y", "yes")

@@ -57,7 +57,7 @@ def train(
         say(_describe(outcome))
         for finding in outcome.status.health if outcome.status else ():
             say(f"Warning: {finding.message}")
-    return RUN_AGAIN * (outcome.cut_short and not outcome.pause_asked)
+    return RUN_AGAIN * outcome.should_run_again
 
 
 def torchrun(*arguments: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> int:
@@ -83,7 +83,7 @@ def prepare(
         show_fields(describe_dataset(dataset))
     else:
         say(f"{_WHY[outcome.reason]}. What is tokenized is kept; run the same command to go on.")
-    return RUN_AGAIN * outcome.cut_short
+    return RUN_AGAIN * outcome.should_run_again
 
 
 def demo(folder: str = "milepost-demo", /, *, settings: Set = None, as_json: Json = False) -> int:
@@ -96,7 +96,7 @@ def demo(folder: str = "milepost-demo", /, *, settings: Set = None, as_json: Jso
         result = api.demo(folder, parse_overrides(settings or ()), subscribers=subscribers)
     if as_json:
         show_json(result)
-        return RUN_AGAIN * result.outcome.cut_short
+        return RUN_AGAIN * result.outcome.should_run_again
     for sample in result.samples:
         say(f"\n{textwrap.indent((sample.prompt + sample.text).rstrip(), '  | ', lambda _: True)}")
     say(f"\n{_describe(result.outcome)}")
@@ -107,7 +107,7 @@ def demo(folder: str = "milepost-demo", /, *, settings: Set = None, as_json: Jso
         say(f"  milepost status {run}")
         say(f"  milepost train {config} --set train.steps=2000 --amend")
         say("    (kill it whenever you like, and run it again)")
-    return RUN_AGAIN * result.outcome.cut_short
+    return RUN_AGAIN * result.outcome.should_run_again
 
 
 def _describe(outcome: api.Outcome) -> str:

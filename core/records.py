@@ -57,6 +57,39 @@ class Sample(Record):
     text: str
 
 
+TaskScores = dict[str, dict[str, float]]
+"""Each task has its metrics, with `METRIC_stderr` and `METRIC_chance` where those are known, `examples` and `shots`."""
+
+
+def task_metrics(tasks: TaskScores) -> dict[str, float]:
+    """Gives the metrics alone, each named `TASK/METRIC`."""
+    beside = ("_stderr", "_chance")
+    return {
+        f"{task}/{name}": value
+        for task, figures in tasks.items()
+        for name, value in figures.items()
+        if not name.endswith(beside) and name not in ("examples", "shots")
+    }
+
+
+def shown_tasks(tasks: TaskScores) -> dict[str, str]:
+    """Writes each metric for people, with its standard error and its chance level."""
+    shown = {}
+    for key, value in task_metrics(tasks).items():
+        task, name = key.split("/")
+        stderr, chance, shots = (tasks[task].get(it) for it in (f"{name}_stderr", f"{name}_chance", "shots"))
+        notes = [f"chance {chance:.3g}"] if chance else []
+        notes += [f"{tasks[task].get('examples', 0):,.0f} examples", *([f"{shots:.0f}-shot"] if shots else [])]
+        shown[key] = f"{value:.4g}{'' if stderr is None else f' ± {stderr:.2g}'} ({', '.join(notes)})"
+    return shown
+
+
+class TaskEvaluation(Record):
+    """The scores of a checkpoint whose run has no validation text."""
+
+    tasks: TaskScores
+
+
 class Evaluation(Record):
     loss: float
     """The loss is the mean cross-entropy of a token, in nats."""
@@ -69,6 +102,7 @@ class Evaluation(Record):
     samples: tuple[Sample, ...] = ()
     other_metrics: dict[str, float] = {}
     """The figures of any further evaluator, by name."""
+    tasks: TaskScores = {}
 
     @classmethod
     def from_metrics(cls, metrics: Mapping[str, float], samples: Sequence[Sample] = ()) -> Self:
@@ -81,15 +115,16 @@ class Evaluation(Record):
     @property
     def metrics(self) -> dict[str, float]:
         """The figures for the whole validation text, by name. Reporters show whatever is here."""
-        return self.model_dump(include={"loss", "perplexity", "bits_per_byte"}, exclude_none=True) | self.other_metrics
+        own = self.model_dump(include={"loss", "perplexity", "bits_per_byte"}, exclude_none=True)
+        return own | self.other_metrics | task_metrics(self.tasks)
 
     @property
     def shown(self) -> dict[str, str]:
         """The metrics, with their names and values written for people."""
         return {
             name.replace("_", " "): format(value, ".5g" if name == "perplexity" else ".4f")
-            for name, value in self.metrics.items()
-        }
+            for name, value in self.replace(tasks={}).metrics.items()
+        } | shown_tasks(self.tasks)
 
 
 def perplexity(loss: float) -> float:

@@ -1,4 +1,4 @@
-# One long run across whatever hardware is free: 50B tokens over a corpus of about 1B.
+# One long run across whatever hardware is free: fifty epochs over a corpus of about 1B tokens.
 # Nothing here names a device, so each machine picks its own precision, micro-batch and process count.
 run: s3://my-bucket/runs/any-hardware-135m
 data:
@@ -16,7 +16,7 @@ model:
   zero_init_outputs: false
   expected_parameters: 134_515_008
 train:
-  tokens: 50B
+  epochs: 50
   seq_len: 2048
   batch_tokens: 16_384
   optimizer: {name: adamw, lr: 6e-4, betas: [0.9, 0.95], eps: 1e-8, weight_decay: 0.1}

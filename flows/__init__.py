@@ -2,5 +2,6 @@
 
 from .pipeline import continue_run, prepare, pretrain
 from .scoring import evaluate
+from .sweeping import sweep
 
-__all__ = ["continue_run", "evaluate", "prepare", "pretrain"]
+__all__ = ["continue_run", "evaluate", "prepare", "pretrain", "sweep"]

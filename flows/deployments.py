@@ -17,11 +17,10 @@ from prefect.workers.process import ProcessWorker
 from .harness import HEARTBEAT_SECONDS, TAG
 from .pipeline import continue_run, prepare, pretrain
 from .scoring import evaluate
+from .sweeping import sweep
 
 POOL = "milepost"
 AUTOMATION = "milepost: mark flow runs of dead machines as crashed"
-
-_CONTINUE = "continue/run"
 
 
 def deploy(client: SyncPrefectClient) -> None:
@@ -29,7 +28,7 @@ def deploy(client: SyncPrefectClient) -> None:
     template = ProcessWorker.get_default_base_job_template()
     with suppress(ObjectAlreadyExists):
         client.create_work_pool(WorkPoolCreate(name=POOL, type="process", base_job_template=template))
-    for flow in (pretrain, continue_run, prepare, evaluate):
+    for flow in (pretrain, continue_run, prepare, evaluate, sweep):
         RunnerDeployment.from_flow(
             flow,
             name="run",
@@ -60,9 +59,9 @@ def crash_automation(silence_seconds: float = 3 * HEARTBEAT_SECONDS) -> Automati
     return AutomationCore(name=AUTOMATION, trigger=trigger, actions=[action])
 
 
-def continuation(client: SyncPrefectClient) -> UUID | None:
-    """The deployment that carries the schedules, if it is there."""
+def continuation(client: SyncPrefectClient, *, of_sweeps: bool = False) -> UUID | None:
+    """The deployment that carries the schedules of runs, or of sweeps, if it is there."""
     try:
-        return client.read_deployment_by_name(_CONTINUE).id
+        return client.read_deployment_by_name("sweep/run" if of_sweeps else "continue/run").id
     except ObjectNotFound:
         return None

@@ -4,7 +4,8 @@ import functools
 import inspect
 import logging
 import threading
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import httpx
@@ -67,6 +68,13 @@ def launch(session: Session) -> None:
             if failure := session.outcome.status.error:
                 raise MilepostError(failure, unavailable(error).cause) from None
             log.warning("%s It has not recorded the end of this flow run.", unavailable(error).cause)
+
+
+@contextmanager
+def one_server(raise_if_stopped: Callable[[], None]) -> Iterator[None]:
+    """Lets the flows that are launched inside share a temporary server, which takes seconds to start."""
+    with prefect_server(raise_if_stopped):
+        yield
 
 
 def _is_busy(error: BaseException) -> bool:

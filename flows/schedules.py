@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from itertools import islice, pairwise, takewhile
 from uuid import UUID
@@ -19,7 +19,7 @@ from prefect.states import Completed
 
 from ..core.errors import BusyError, MilepostError
 from ..storage.run import control
-from ..storage.run.ledger import Head, open_run, read_entry
+from ..storage.run.ledger import Head, open_run, raw_head, read_entry
 from ..storage.run.status import released_status, status_of
 from ..storage.store import Store
 from ..tasks.session.claim import require_free
@@ -28,7 +28,7 @@ from ..tasks.session.stop import Stop
 from ..tasks.setup.request import Outcome, Request
 from ..tasks.setup.target import run_of
 from ..tasks.tracking import names
-from ..tasks.tracking.alerts import Alert, alerting, alerts_for
+from ..tasks.tracking.alerts import Alert, alert_of_refusal, alerting, alerts_for
 from .deploy.client import PrefectUnavailableError, brief_client
 from .harness import EarlyEnd, require_absolute
 from .recording import current_flow_run, name_after
@@ -108,28 +108,46 @@ log = logging.getLogger(__name__)
 @contextmanager
 def tick(request: Request) -> Iterator[None]:
     """Has a flow run leave at once if it is not needed, and end its schedule when no later one will be."""
-    store = None
-    try:
-        require_absolute(request.target)
-        store = run_of(request.target)
-        with suppress(PrefectUnavailableError), brief_client() as client:
-            name_after(client, store.url)
-            if deployment_id := current_flow_run().deployment_id:
-                drop_missed_ticks(client, deployment_id)
-                _note_own_schedule(client, deployment_id, store)
-        _send_alerts(store)
-        _leave_if_not_needed(store, request)
-        yield
-        if open_run(store)[1].finished:
-            _switch_off(store, "the run is complete")
-    except NotResumableError as error:  # it was paused while this tick waited for its turn
-        raise EarlyEnd("RunPaused", error.cause) from None
-    except BusyError as error:
-        raise EarlyEnd("RunBusy", error.cause) from None
-    except MilepostError as error:
-        if not error.may_pass:
-            _switch_off(store, "another try would fail alike")
-        raise
+    store, due = None, list[Alert]()
+    with ExitStack() as stack:
+        try:
+            require_absolute(request.target)
+            store = run_of(request.target)
+            wake = stack.enter_context(alerting(store, due.copy, lambda: math.inf))
+            with suppress(PrefectUnavailableError), brief_client() as client:
+                name_after(client, store.url)
+                if deployment_id := current_flow_run().deployment_id:
+                    drop_missed_ticks(client, deployment_id)
+                    _note_own_schedule(client, deployment_id, store)
+            head, state = open_run(store)
+            alerts = alerts_for(status_of(store, head, state), state)
+            # A holder sends the rest, unless it was killed just before it could.
+            due += [
+                it
+                for it in alerts
+                if it.key.startswith("stalled") or (not state.claim and (state.finished or state.is_left_alone))
+            ]
+            wake(None)
+            _leave_if_not_needed(store, request)
+            yield
+            if open_run(store)[1].finished:
+                end_schedule(store, "the run is complete")
+        except NotResumableError as error:  # it was paused while this tick waited for its turn
+            raise EarlyEnd("RunPaused", error.cause) from None
+        except BusyError as error:
+            raise EarlyEnd("RunBusy", error.cause) from None
+        except MilepostError as error:
+            if not error.may_pass:
+                due += [alert_of_refusal(store.url, error)] if store and _is_unrecorded(store, error) else []
+                end_schedule(store, "another try would fail alike")
+            raise
+
+
+def _is_unrecorded(store: Store, error: MilepostError) -> bool:
+    """A failure that is in the ledger has had its alert from the session. Nobody misses a run that is deleted."""
+    with suppress(MilepostError):
+        return bool((state := raw_head(store).state) and state.error != str(error) and not state.deleted)
+    return True
 
 
 def longest_gap(when: CronSchedule | IntervalSchedule | RRuleSchedule) -> float:
@@ -155,19 +173,6 @@ def _note_own_schedule(client: SyncPrefectClient, deployment_id: UUID, store: St
                 control.note_schedule(store, gap)
 
 
-def _send_alerts(store: Store) -> None:
-    """Only a tick can tell of a stall, and of an end whose own process was killed before it could."""
-
-    def look() -> list[Alert]:
-        head, state = open_run(store)
-        status = status_of(store, head, state)
-        is_held = status.state in ("running", "preparing")  # Its holder sends the rest.
-        return [alert for alert in alerts_for(status, state) if not is_held or alert.key.startswith("stalled")]
-
-    with alerting(store, look, lambda: math.inf):
-        pass
-
-
 def _leave_if_not_needed(store: Store, request: Request) -> None:
     head, state = open_run(store)
     state = control.with_pause(store, head, state)
@@ -175,13 +180,13 @@ def _leave_if_not_needed(store: Store, request: Request) -> None:
         with (stop := Stop(request)).listening():
             require_free(store, head, stop.raise_if_stopped)
     elif state.finished:
-        _switch_off(store, "the run is complete")
+        end_schedule(store, "the run is complete")
         outcome = Outcome(reason="complete", status=released_status(store.url, state))
         raise EarlyEnd("Completed", f"{store.url} is complete.", outcome)
     elif state.phase == "paused":
         raise EarlyEnd("RunPaused", f"{store.url} is paused. Only an explicit start resumes it.")
     elif state.phase == "failed" and not state.error_may_pass:
-        _switch_off(store, "the run has failed")
+        end_schedule(store, "the run has failed")
         raise EarlyEnd("RunFailed", f"{store.url} has failed: {state.error}")
     elif _had_a_turn(store, head):
         raise EarlyEnd(MISSED, f"{store.url} has had a turn since this tick was due.")
@@ -200,7 +205,7 @@ def _had_a_turn(store: Store, head: Head) -> bool:
     return False
 
 
-def _switch_off(store: Store | None, reason: str) -> None:
+def end_schedule(store: Store | None, reason: str) -> None:
     flow_run = current_flow_run()
     if not flow_run.deployment_id:
         return

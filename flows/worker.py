@@ -67,7 +67,7 @@ async def _poll(worker: ProcessWorker, heartbeat_seconds: float) -> None:
 def _drop_missed_ticks() -> None:
     """Before they are fetched, since each would start a process."""
     with brief_client() as client:
-        if deployment_id := continuation(client):
+        for deployment_id in filter(None, (continuation(client), continuation(client, of_sweeps=True))):
             drop_missed_ticks(client, deployment_id)
 
 

@@ -17,7 +17,7 @@ def evaluate(session: Session, checkpoint: Checkpoint | Snapshot) -> Evaluation 
     """Returns None if there was no time for it."""
     session.load(checkpoint)
     started = time.monotonic()
-    if evaluation := session.evaluate():
+    if evaluation := session.evaluate(checkpoint.step):
         session.record_evaluation(checkpoint.id, evaluation, time.monotonic() - started)
     else:
         log.info("Step %d will be evaluated later.", checkpoint.step)

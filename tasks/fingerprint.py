@@ -4,18 +4,20 @@ import hashlib
 import logging
 import time
 
+from ..core.errors import BadInputError
 from ..core.records import DatasetSummary, Record
 from ..storage.dataset.manifest import Dataset, read_manifest, summarise
 from ..storage.dataset.unigram import unigram_loss
 from ..storage.run import layout
 from ..storage.run.state import Plan
-from ..storage.run.vitals import Vitals
+from ..storage.run.vitals import afresh
 from ..storage.store import StoredFile, seal
 from .pack import Packed
 from .session.session import Session
 from .setup.amending import amended
 from .setup.checks import Setup
 from .setup.planning import planned, upgraded
+from .setup.scored_tasks import store_tasks
 from .stage import stage
 from .tracking.events import Prepared
 
@@ -56,10 +58,14 @@ def fingerprint(session: Session, setup: Setup, packed: Packed) -> Fingerprinted
     note = "; ".join(map(str, setup.changes))
     if note:
         log.warning("Amending from step %d: %s%s", state.step + 1, note, "".join(f"\n  {it}" for it in effects))
-        state = state.replace(vitals=Vitals(since_step=state.step))
+        state = state.replace(vitals=afresh(state.vitals, state.step))
     if not session.state.plan:
         state = state.replace(unclean_stops=0)  # Those machines made progress, though not as commits.
-    plan = plan.replace(unigram_loss=_unigram_loss(session, plan, dataset))
+    if setup.tasks and not (plan.tokenizer and plan.can_evaluate):
+        lacking = "validation text" if plan.tokenizer else "tokenizer"
+        raise BadInputError(f"evaluate.tasks cannot be scored, since the run has no {lacking}.", "Give it one.")
+    tasks = store_tasks(session.store, setup.tasks, config.evaluate.task_shots)
+    plan = plan.replace(unigram_loss=_unigram_loss(session, plan, dataset), tasks=tasks)
     if changed := (state := state.replace(plan=plan)) != session.state:
         session.record("amend" if note else "plan", state, note, preparation=time.time() - tokenized.started)
     session.publish(Prepared(summary))

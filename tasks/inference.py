@@ -3,12 +3,12 @@
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ..core.config import Data, Evaluate, Hardware
 from ..core.config.loading import validate_part
 from ..core.errors import BadInputError, DeviceError
-from ..core.records import Evaluation, Sampling
+from ..core.records import Evaluation, Sampling, TaskEvaluation, TaskScores
 from ..core.units import counted
 from ..model.network.generation import generate
 from ..model.training.devices import start_device
@@ -30,6 +30,10 @@ from ..storage.run.reader import OpenedCheckpoint, open_checkpoint
 from ..storage.run.usage import Usage, usage_of
 from ..storage.tokenizer import chat
 from ..storage.tokenizer.tokenizer import Tokenizer
+from .scoring.batching import Batcher
+from .scoring.definitions import definition_of
+from .scoring.evaluator import score_once
+from .setup.scored_tasks import fetch_task
 from .setup.target import anchored, run_of
 from .setup.trust import require_trust
 from .trainer.evaluators import Subject, continuation, run_evaluators, validation_loss, validation_sources
@@ -77,11 +81,41 @@ def evaluate(
     trust_code: bool = False,
 ) -> Evaluation:
     """Scores the sources `data` in full, or the validation text that the run itself now scores."""
-    other = None
-    if data is not None:
-        other = validate_part(Data, anchored({"data": {"train": data}}, None)["data"], "data")
-    most = None if tokens is None else validate_part(Evaluate, {"tokens": tokens}, "evaluate").tokens
-    opened, model, tokenizer, seq_len, _ = loaded = load_checkpoint(reference, hardware, trust_code)
+    other, most = _checked(data, tokens)
+    return _evaluate(load_checkpoint(reference, hardware, trust_code), other, most)
+
+
+def evaluate_with_tasks(
+    reference: str,
+    tasks: Mapping[str, Any],
+    data: object = None,
+    tokens: int | str | None = None,
+    hardware: Mapping[str, Any] | None = None,
+    trust_code: bool = False,
+) -> Evaluation | TaskEvaluation:
+    """`tasks` has the keys of `evaluate`. The task files that a caller names here are the caller's own code."""
+    settings = validate_part(Evaluate, anchored({"evaluate": dict(tasks)}, None)["evaluate"], "The tasks' options")
+    other, most = _checked(data, tokens)
+    loaded = load_checkpoint(reference, hardware, trust_code)
+    tokenizer = _tokenizer_for(loaded, "")
+    fetched = {name: fetch_task(name, definition_of(name), settings.task_shots) for name in settings.tasks}
+    for name in (name for name, task in fetched.items() if task.definition.runs_answers):
+        require_trust(f"the model, as the task {name} does", trust_code)
+    batcher, scores = Batcher(loaded.model, tokenizer, loaded.usage.context, lambda: True), TaskScores()
+    for name, task in fetched.items():
+        scores |= score_once(loaded.opened, name, task, batcher, settings)
+    if other or (loaded.opened.run.plan and loaded.opened.run.plan.can_evaluate):
+        return _evaluate(loaded, other, most).replace(tasks=scores)
+    return TaskEvaluation(tasks=scores)
+
+
+def _checked(data: object, tokens: int | str | None) -> tuple[Data | None, int | Literal["all"] | None]:
+    other = None if data is None else validate_part(Data, anchored({"data": {"train": data}}, None)["data"], "data")
+    return other, None if tokens is None else validate_part(Evaluate, {"tokens": tokens}, "evaluate").tokens
+
+
+def _evaluate(loaded: LoadedCheckpoint, other: Data | None, most: int | Literal["all"] | None) -> Evaluation:
+    opened, model, tokenizer, seq_len, _ = loaded
     most = most or ("all" if other else opened.run.config.evaluate.tokens)
     limit = None if most == "all" else most
     if other:

@@ -61,11 +61,11 @@ class _InThisProcess(NamedTuple):
 @stage("tokenize")
 def tokenize(session: Session, setup: Setup) -> Tokenized:
     started, packing = time.time(), Packing.of(setup.config, setup.corpus)
+    if setup.config.data.store:
+        mark_as_shared(session.data)
     corpus = with_hashes(setup.corpus, _meter(session, "read", unhashed_bytes(setup.corpus)))
     tokenizer = _tokenizer(session, setup, corpus)
     sha256 = tokenizer.sha256 if tokenizer else None
-    if setup.config.data.store:
-        mark_as_shared(session.data)
     stored = _save_inventory(session, corpus)
     manifest = manifest_path(corpus, sha256, packing)
 

@@ -25,6 +25,8 @@ os.environ |= {
     "NO_GCE_CHECK": "true",
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "HF_DATASETS_CACHE": f"{HOME}/datasets",
     "PREFECT_HOME": f"{HOME}/prefect",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "MILEPOST_CACHE": f"{HOME}/cache",

@@ -14,6 +14,7 @@ from ...model.network.build import network_class
 from ...model.network.hf_config import changed_from
 from ...storage.pretrained import SourceFiles
 from ...storage.run.reader import OpenedCheckpoint
+from ...storage.run.scores import scores_of
 from ...storage.run.usage import Usage, usage_of
 from .model_card import model_card
 from .tokenizer_files import tokenizer_files
@@ -28,7 +29,11 @@ def write_folder(opened: OpenedCheckpoint, folder: pathlib.Path, dtype: str, *, 
     usage = usage_of(opened, source := opened.source_files(), tokenizer)
     tensors: Iterable[tuple[str, Tensor]] = ((name, torch.from_numpy(array)) for name, array in opened.weights())
     evaluation = None if opened.reference.average else opened.checkpoint.evaluation
-    texts: dict[str, Any] = {"README.md": model_card(folder.name, manifest, evaluation, opened.run.origins, raw=raw)}
+    scores = {} if opened.reference.average else scores_of(opened.store, [opened.checkpoint])
+    card = model_card(
+        folder.name, manifest, evaluation, scores.get(opened.checkpoint.id, {}), opened.run.origins, raw=raw
+    )
+    texts: dict[str, Any] = {"README.md": card}
     texts |= tokenizer_files(tokenizer, source, usage.context, raw=raw) if tokenizer else {}
     if (code := opened.network_source()) and model.transformers:
         texts |= {pathlib.Path(name).name: text for name, text in json.loads(code).items()}

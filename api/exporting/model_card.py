@@ -3,7 +3,7 @@
 import json
 import re
 
-from ...core.records import Evaluation
+from ...core.records import Evaluation, TaskScores, shown_tasks
 from ...core.units import counted
 from ...storage.run.checkpoints import Manifest
 from ...storage.run.state import Origin
@@ -11,7 +11,13 @@ from ...storage.store import urls
 
 
 def model_card(
-    name: str, manifest: Manifest, evaluation: Evaluation | None, origins: tuple[Origin, ...], *, raw: bool
+    name: str,
+    manifest: Manifest,
+    evaluation: Evaluation | None,
+    tasks: TaskScores,
+    origins: tuple[Origin, ...],
+    *,
+    raw: bool,
 ) -> str:
     config, dataset = manifest.config, manifest.plan.dataset
     facts = {
@@ -25,8 +31,9 @@ def model_card(
     if origins:
         facts["Started from"] = ", from ".join(_plain(_public(origin.source)) for origin in origins)
     if evaluation:
-        facts |= {f"Validation {name}": value for name, value in evaluation.shown.items()}
+        facts |= {f"Validation {name}": value for name, value in evaluation.replace(tasks={}).shown.items()}
         facts["Validation loss"] += f" on {evaluation.tokens:,} tokens"
+    facts |= {_plain(name): value for name, value in shown_tasks(tasks).items()}
     recipe = config.model_dump(mode="json", include={"seed", "model", "train"}, exclude_none=True)
     recipe["model"] |= {"factory": urls.basename(config.model.factory)} if config.model.factory else {}
     if config.model.transformers:

@@ -7,6 +7,7 @@ from typing import Literal
 from ...core.errors import BadInputError
 from ...core.records import Record
 from ...storage.store import open_store, urls
+from ...storage.sweeps import latest_definition
 from ...tasks.setup.target import run_of
 from ..files import write_file
 from ..training import Path
@@ -21,12 +22,21 @@ class Report(Record):
 def report(
     runs: Path | Sequence[Path], output: Path = "report.html", *, by: Literal["step", "tokens"] = "step"
 ) -> Report:
-    """Overlays the runs' curves, with `by` along the bottom. `output` may be a bucket's URL."""
+    """Overlays the runs' curves, with `by` along the bottom. `output` may be a bucket's URL.
+
+    A sweep stands for its arms, and adds their ranking and its fitted law.
+    """
     from .page import MARK, points_for, render
     from .story import read_story
 
     given = [runs] if isinstance(runs, str | os.PathLike) else runs
     stores = {store.url: store for store in (run_of(os.fspath(run)) for run in given)}
+    sweep = None
+    if len(stores) == 1 and latest_definition(only := next(iter(stores.values()))):
+        from .sweep_section import describe_sweep
+
+        sweep = describe_sweep(only)
+        stores = {arm.run: open_store(arm.run) for arm in sweep.result.arms if arm.state not in ("new", "damaged")}
     if not stores or by not in ("step", "tokens"):
         raise BadInputError("A report needs a run, and plots by step or by tokens.", "Try: milepost report RUN")
     path = urls.absolute(os.fspath(output))
@@ -36,6 +46,6 @@ def report(
         raise BadInputError(f"{path} is not a file.", "Name one, as in -o report.html.")
     if not is_page and (start := folder.read(name, 0, 1000)) and MARK.encode() not in start:
         raise BadInputError(f"{path} exists, and is not a report.", "Give -o a name that ends in .html.")
-    page = render([read_story(store, by, points_for(len(stores))) for store in stores.values()], by).encode()
+    page = render([read_story(store, by, points_for(len(stores))) for store in stores.values()], by, sweep).encode()
     write_file(path, page)
     return Report(path=path, size=len(page), runs=tuple(stores))

@@ -8,18 +8,22 @@ from importlib.metadata import distribution
 from importlib.resources import files
 from itertools import cycle
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
 import numpy as np
 from markupsafe import Markup
 
 from ...core.config.contract import flatten
+from ...core.records import shown_tasks
 from ...core.text import printable
 from ...core.units import format_cost, format_count, format_duration
 from ...tasks.tracking import curves
 from ...tasks.tracking.names import label
 from .story import Stint, Story
+
+if TYPE_CHECKING:
+    from .sweep_section import SweepSection
 
 MARK = "Milepost report"
 
@@ -63,7 +67,7 @@ def points_for(runs: int) -> int:
     return max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS_IN_ALL // runs))
 
 
-def render(stories: Sequence[Story], by: str) -> str:
+def render(stories: Sequence[Story], by: str, sweep: "SweepSection | None" = None) -> str:
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -89,6 +93,7 @@ def render(stories: Sequence[Story], by: str) -> str:
             "uses": [(key, title, getattr(story.status.seconds, key)) for key, title in _USES.items()],
             "lanes": _lanes(story.stints[-max(20, _DRAWN_STINTS // len(stories)) :]),
             "listed": story.stints[::-1][: max(5, _LISTED_STINTS // len(stories))],
+            "tasks": shown_tasks(story.status.tasks),
             "marks": story.marks[-_MOST_MARKS:],
             "interruptions": sum(stint.ending == "interrupted" for stint in story.stints),
             "config": json.dumps(story.state.config.model_dump(mode="json"), indent=2, ensure_ascii=False)[:50_000],
@@ -103,6 +108,7 @@ def render(stories: Sequence[Story], by: str) -> str:
     return environment.from_string(_own_file("page.html")).render(
         mark=MARK,
         runs=runs,
+        sweep=sweep,
         charts=charts,
         by=by,
         differences=_differences(stories),

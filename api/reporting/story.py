@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ...core.records import Sample
+from ...core.records import Sample, task_metrics
 from ...storage.dataset.order import tokens_after
 from ...storage.run import history
 from ...storage.run.ledger import Read, open_run
+from ...storage.run.scores import scores_of
 from ...storage.run.skimming import notable_entries
 from ...storage.run.state import Checkpoint, Entry, RunState
 from ...storage.run.status import Status, status_of
@@ -72,9 +73,10 @@ def read_story(store: Store, by: str, points: int = 600) -> Story:
             reducers[name].add(columns[by], columns[name])
         skipped += len(columns["skipped"]) - columns["skipped"].count(None)
     scores: dict[str, dict[int, float]] = {"validation": {}}
+    tasks = scores_of(store, chunks)
     for chunk in chunks:
         figures = {"validation": chunk.evaluation.loss} | chunk.evaluation.other_metrics if chunk.evaluation else {}
-        for name, value in figures.items():
+        for name, value in (figures | task_metrics(tasks.get(chunk.id, {}))).items():
             scores.setdefault(name, {})[getattr(chunk, by)] = value
     for name, values in scores.items():
         reducers[name] = Reducer(last, points if name == "validation" else points // 8)

@@ -141,6 +141,11 @@ def anchor_paths(settings: Settings, anchor: Callable[[str], str], exists: Calla
     if isinstance(model := settings.get("model"), dict) and isinstance(factory := model.get("factory"), str):
         path, colon, function = factory.rpartition(":")
         model["factory"] = anchored(path) + colon + function
+    if isinstance(evaluate := settings.get("evaluate"), dict) and isinstance(
+        tasks := evaluate.get("tasks"), str | list | tuple
+    ):
+        names = filter(None, map(str.strip, tasks.split(","))) if isinstance(tasks, str) else tasks
+        evaluate["tasks"] = [anchored(name) if isinstance(name, str) and is_task_file(name) else name for name in names]
     # `name/model` may be a Hub name, so it is a path only if it looks like one or is there.
     for key in ("tokenizer", "init_from"):
         if isinstance(name := settings.get(key), str) and name not in ("", "bytes"):
@@ -148,6 +153,10 @@ def anchor_paths(settings: Settings, anchor: Callable[[str], str], exists: Calla
             if looks_like_path or "@" in name or exists(anchor(name)):
                 settings[key] = anchor(name)
     return settings
+
+
+def is_task_file(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml"))
 
 
 def validate(settings: Settings, origin: str) -> Config:

@@ -99,6 +99,14 @@ class Evaluate(Section):
     """Each evaluation continues these, and keeps the samples."""
     sample_tokens: Count = 64
     """A sample has at most this many tokens."""
+    tasks: Annotated[tuple[Text, ...], BeforeValidator(lambda names: as_list(() if names is None else names))] = ()
+    """These tasks of lm-evaluation-harness are scored. Each is a name, or the path of a task file."""
+    tasks_every_steps: Count | None = None
+    """The tasks are scored every this many steps, and at the last. The default is at the last alone."""
+    task_examples: CountOrAll = "all"
+    """The first this many examples of each task are scored."""
+    task_shots: CountOrZero | None = None
+    """Each question follows this many solved ones. The default is each task's own number."""
 
 
 def _count_or_switch(value: Any) -> Any:

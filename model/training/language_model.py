@@ -76,7 +76,7 @@ class LanguageModel:
         parts: list[Any] = [self.network, *self.network.blocks] if self.sharded else []
         on_gpus = parts and self.machine.device == "cuda"
         if on_gpus and not fits_gathered(self.network, self.machine, self.distributed.minimum(gpu_bytes())):
-            log.warning("The whole network does not fit one GPU, so the samples of evaluate.prompts are slow.")
+            log.warning("The whole network does not fit one GPU, so samples and tasks are slow.")
             parts = []
         for part in parts:
             part.set_reshard_after_forward(False, recurse=False)

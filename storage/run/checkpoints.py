@@ -94,6 +94,18 @@ def complete_upload(
     )
 
 
+def copy_checkpoint(parent: Store, saved: Saved, store: Store, checkpoint_id: str) -> Saved:
+    def copy(file: StoredFile) -> StoredFile:
+        path = f"{layout.checkpoint_folder(checkpoint_id)}/{file.path.rpartition('/')[2]}"
+        store.fetch(copied := store.copy(parent, file, path))  # a server's copy is only trusted once it is hashed
+        return copied
+
+    parts = {
+        name: tuple(overlapped(copy, getattr(saved, name), at_once=4)) for name in ("weights", "optimizer", "average")
+    }
+    return saved.replace(**parts)
+
+
 @contextmanager
 def reading(store: Store, checkpoint: Checkpoint) -> Iterator[Manifest]:
     with blaming(store, checkpoint):

@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
-from ..store import Store
+from ...core.errors import MilepostError
+from ..store import Store, open_store, urls
+from ..store.transfers import overlapped
 from . import layout
 from .checkpoints import Manifest
-from .ledger import read_entry
+from .ledger import raw_head, read_entry
 from .retention import rankings, retained
 from .state import Checkpoint, Plan, RunState
 
@@ -21,19 +24,36 @@ _OTHERS = re.compile(
     rf"{layout.LEDGER}/{layout.ENTRY_NAME.pattern}|{layout.HEARTBEATS}/{layout.HEARTBEAT_NAME.pattern}"
     rf"|{layout.CHECKPOINTS}/{_UPLOAD}/({layout.CHECKPOINT_FILE_NAME.pattern})|{layout.METRICS}/{_UPLOAD}\.json"
     rf"|{layout.CONTROL}/({layout.PAUSE_NAME.pattern}|schedule\.json)|{layout.ALERTS}/[a-z]+-[\d-]+\.\d+"
-    rf"|{layout.DATA}/(networks/{_SHA256}\.py|sources/{_SHA256}\.json)|\.partial/[0-9a-f]{{32}}"
+    rf"|{layout.DATA}/(networks/{_SHA256}\.py|sources/{_SHA256}\.json|tasks/{_SHA256}\.(json|zip))"
+    rf"|{layout.SCORES}/{_UPLOAD}-{_SHA256}\.json|\.partial/[0-9a-f]{{32}}"
     rf"|{layout.TENSORBOARD}/events\.out\.tfevents\.{_UPLOAD}\.(train|validation)|wandb\.json"
 )
 
 
-def own_files(sizes: Sizes, state: RunState) -> Sizes:
+def own_files(sizes: Sizes, state: RunState, *, lent: bool = False) -> Sizes:
     """Leaves out what Milepost did not write, and tokens that other runs may use. Leases mark those."""
-    shares = state.config.data.store or any(path.startswith(f"{layout.DATA}/leases/") for path in sizes)
+    shares = lent or state.config.data.store or any(path.startswith(f"{layout.DATA}/leases/") for path in sizes)
     return {
         path: size
         for path, size in sizes.items()
         if _OTHERS.fullmatch(path) or (not shares and _TOKENS.fullmatch(path))
     }
+
+
+def is_lent(store: Store) -> bool:
+    """Says whether another run uses this one's tokens. Format 1 left no mark, so the runs beside it are asked."""
+    data = store.below(layout.DATA)
+
+    def borrows(other: Store) -> bool:
+        with suppress(MilepostError):
+            return bool((state := raw_head(other).state) and state.config.data.store == data.url)
+        return False
+
+    beside: list[Store] = []
+    with suppress(MilepostError):  # The run may be a whole bucket, or all that we may list.
+        parent = open_store(urls.parent(store.url))
+        beside = [parent.below(name[:-1]) for name in parent.names() if name.endswith("/")]
+    return bool(data.names("leases")) or any(overlapped(borrows, beside, at_once=8))
 
 
 def pruned(state: RunState, *, for_export: bool) -> RunState:

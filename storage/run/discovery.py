@@ -9,7 +9,6 @@ from ..store import Store, urls
 from ..store.folder import PARTIAL
 from ..store.transfers import overlapped
 from . import layout
-from .control import Controls
 from .ledger import newest_head
 from .status import Status, damaged_status, status_of
 
@@ -43,7 +42,7 @@ def _visit(store: Store) -> tuple[Status | None, set[str]]:
         if not head.state:
             status = damaged_status(store.url, "No entry of its ledger is readable. Restore it from a copy.")
         else:
-            status = status_of(store, head, head.state, None if layout.CONTROL in folders else Controls())
+            status = status_of(store, head, head.state, folders)
     except UnreachableError:
         raise
     except MilepostError as error:

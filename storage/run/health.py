@@ -11,7 +11,7 @@ from ...core.units import format_count, format_duration
 from ..dataset.order import segment_of
 from .goodput import LONGEST_SECONDS
 from .state import Plan, RunState
-from .vitals import WINDOW_STEPS, Vitals
+from .vitals import DIVERGED_RISE, WINDOW_STEPS, Vitals
 
 Kind = Literal["diverged", "guessing", "spike", "skipping", "overfitting", "repetition", "slow", "dying", "stalled"]
 
@@ -80,7 +80,7 @@ def _on_the_loss(state: RunState, plan: Plan, vitals: Vitals) -> Iterator[Findin
     if (best := losses.best) is None:
         return
     rise = f"it was {best:.2f} at step {losses.best_step:,}, and is {recent:.2f} now"
-    if losses.windows_above >= _DIVERGED_WINDOWS and recent > best + max(1.5, best / 2):
+    if losses.windows_above >= _DIVERGED_WINDOWS and recent > best + max(DIVERGED_RISE, best / 2):
         yield diverged(rise)
     if losses.windows_above >= _SPIKE_WINDOWS:
         message = f"The loss rose at step {began:,} and has not recovered: {rise}. {remedy}, or skip those batches."

@@ -1,6 +1,6 @@
 """The chunks that led to the latest checkpoint, and their metrics. These outlive the checkpoints themselves."""
 
-import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ from . import layout
 from .ledger import Head, Read, entries, read_entry
 from .skimming import notable_entries
 from .state import Checkpoint, RunState
-from .vitals import Vitals, after_chunk, after_evaluation
+from .vitals import Vitals, afresh, after_chunk, after_evaluation
 
 Part = TypeVar("Part")
 Columns = dict[str, list[Any]]
@@ -88,7 +88,7 @@ def with_vitals(store: Store, head: Head, state: RunState) -> RunState:
     for read in filter(None, entries(store, head, max(0, head.next_slot - _RECALLED_ENTRIES))):
         kind, checkpoint, then = read.entry.kind, read.entry.checkpoint, read.entry.state
         if vitals is None or kind in ("amend", "rollback"):
-            vitals = Vitals(since_step=then.step)
+            vitals = afresh(vitals if kind == "amend" else None, then.step)
         if checkpoint and kind == "commit" and then.machine:
             with suppress(DamagedError):
                 vitals = after_chunk(vitals, list(rows(store, [checkpoint])), then.machine)
@@ -97,13 +97,19 @@ def with_vitals(store: Store, head: Head, state: RunState) -> RunState:
     return state.replace(vitals=vitals or Vitals())
 
 
-def chunk_columns(store: Store, files: Iterable[StoredFile], *, as_text: bool = False) -> Iterator[Columns]:
-    """Yields each chunk's columns. With `as_text` the numbers stay as they are spelled, which is far quicker.
+def chunk_columns(store: Store, files: Iterable[StoredFile]) -> Iterator[Columns]:
+    """A file that has passed the ledger's hash needs no check of its own."""
+    return (from_json(data)["columns"] for data in overlapped(store.fetch, files, at_once=8))
 
-    A file that has passed the ledger's hash needs no check of its own.
+
+def chunk_cells(store: Store, files: Iterable[StoredFile]) -> Iterator[dict[str, list[str]]]:
+    """Yields each chunk's columns as they are spelled, with "" for null. Parsing and printing floats is far slower.
+
+    Every value is a number or one of the trainer's own reasons for a skip, so none holds a comma or a bracket.
     """
     for data in overlapped(store.fetch, files, at_once=8):
-        yield (json.loads(data, parse_float=str, parse_int=str) if as_text else from_json(data))["columns"]
+        columns = re.findall(r'"(\w+)":\[([^]]+)]', data.decode())
+        yield {name: cells.replace("null", "").replace('"', "").split(",") for name, cells in columns}
 
 
 def rows(store: Store, chunks: Iterable[Checkpoint]) -> Iterator[StepRow]:

@@ -6,8 +6,10 @@ from ...core.config import Config
 from ..store import Store, open_store
 
 LEDGER, CHECKPOINTS, METRICS, HEARTBEATS, DATA = "ledger", "checkpoints", "metrics", "heartbeats", "data"
-CONTROL, ALERTS, TENSORBOARD = "control", "alerts", "tensorboard"
-FOLDERS = {LEDGER, CHECKPOINTS, METRICS, HEARTBEATS, DATA, CONTROL, ALERTS, TENSORBOARD}
+CONTROL, ALERTS, SCORES, TENSORBOARD = "control", "alerts", "scores", "tensorboard"
+FOLDERS = {LEDGER, CHECKPOINTS, METRICS, HEARTBEATS, DATA, CONTROL, ALERTS, SCORES, TENSORBOARD}
+SWEEP = "sweep"
+"""A prefix that has this folder is a sweep."""
 DATA_FOLDERS = {"corpora", "datasets", "leases", "pieces", "shards", "tokenizers"}
 
 ENTRY_NAME = re.compile(r"(\d{12})\.json")

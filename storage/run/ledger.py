@@ -107,8 +107,17 @@ def open_run(store: Store) -> tuple[Head, RunState]:
 
 
 def no_run(store: Store) -> BadInputError:
+    if any(map(layout.ENTRY_NAME.fullmatch, store.names(layout.SWEEP))):
+        return _is_a_sweep(store)
     return BadInputError(
         f"There is no run at {store.url}.", "Check the path, or start one with `milepost train CONFIG`."
+    )
+
+
+def _is_a_sweep(store: Store) -> BadInputError:
+    return BadInputError(
+        f"{store.url} is a sweep, and not a run.",
+        f"Name one of its arms, which `milepost list {store.url}` shows, or go on with `milepost sweep`.",
     )
 
 
@@ -116,6 +125,8 @@ def require_unused(store: Store) -> None:
     """A new run needs a place of its own. It may hold what a start that was killed early left behind."""
     if urls.is_local_file(store.url):
         raise BadInputError(f"{store.url} is a file.", "Set `run` to a new or empty folder. Nothing was changed.")
+    if any(map(layout.ENTRY_NAME.fullmatch, store.names(layout.SWEEP))):
+        raise _is_a_sweep(store)
     ours = {f"{layout.LEDGER}/": layout.ENTRY_NAME, f"{layout.HEARTBEATS}/": layout.HEARTBEAT_NAME}
     foreign = [
         name

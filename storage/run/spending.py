@@ -5,6 +5,8 @@ from .state import RunState
 
 def spent(state: RunState, *, preempted: bool = False, **seconds: float) -> RunState:
     """Adds time, at the price of the machine that holds the run. With `preempted`, all of it was lost to that."""
+    if not state.plan:  # Until then the time goes into tokens, which a kill does not undo.
+        seconds, preempted = {"preparation": sum(seconds.values())}, False
     claim, total, spending = state.claim, sum(seconds.values()), state.spending
     price = claim.price_per_hour if claim else None
     lost = total if preempted else seconds.get("start_up", 0.0) * bool(claim and claim.follows_preemption)
@@ -25,8 +27,10 @@ def overhead(state: RunState) -> float:
     """
     time = state.time
     restarts = time.start_up * (1 - 1 / max(1, state.starts))
-    recurring = time.saving + time.evaluation + restarts + min(time.redone, state.spending.preempted_seconds)
-    return recurring / time.steps if time.steps else 0.0
+    preempted = min(time.redone, state.spending.preempted_seconds)
+    # Steps that a rollback undid had their saves and evaluations too.
+    trained = time.steps + time.redone - preempted
+    return (time.saving + time.evaluation + restarts + preempted) / trained if trained else 0.0
 
 
 def seconds_left(state: RunState, step: int) -> float | None:

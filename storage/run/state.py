@@ -2,9 +2,11 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from ...core.config.schema import StoredConfig
 from ...core.errors import BadInputError
-from ...core.records import DatasetSummary, Evaluation, Machine, Record, Timeline
+from ...core.records import DatasetSummary, Evaluation, Machine, Record, TaskScores, Timeline
 from ..dataset.order import Segments
 from ..dataset.skips import Skips
 from ..store import StoredFile
@@ -24,6 +26,14 @@ class Claim(Record):
     price_per_hour: float | None = None
     follows_preemption: bool = False
     """The holder before it was killed or signalled, so its start-up is a cost of that."""
+
+
+class StoredTask(Record):
+    name: str
+    """`evaluate.tasks` calls it this."""
+    shots: int | None
+    definition: StoredFile
+    data: StoredFile
 
 
 class Plan(Record):
@@ -48,11 +58,13 @@ class Plan(Record):
     """Identifies the tokens that an evaluation scores."""
     unigram_loss: float | None = None
     """Guessing each token by its frequency gives about this training loss. Format 1 did not record it."""
+    tasks: tuple[StoredTask, ...] = ()
 
     @property
     def own_files(self) -> list[StoredFile]:
         """These are in the run's own store, wherever its data is."""
-        return [file for file in (self.network_source, self.source_files) if file]
+        tasks = (file for task in self.tasks for file in (task.definition, task.data))
+        return [file for file in (self.network_source, self.source_files, *tasks) if file]
 
     @property
     def manifest(self) -> str:
@@ -164,6 +176,12 @@ class RunState(Record):
     """The run last made progress, or was taken up again, in this entry."""
     revised_slot: int = 0
     """It was last amended or rolled back in this entry."""
+    parameters: int | None = None
+    tasks: TaskScores = Field(default_factory=dict)
+    """These are the latest scores, which outlive their checkpoint."""
+    tasks_step: int | None = None
+    tasks_given_up_at: int | None = None
+    """The tasks of this step have crashed the trainer or outlasted a whole job, and are not tried again."""
     reduced: bool = False
     """It is pruned to what exporting needs."""
     deleted: bool = False
@@ -201,7 +219,14 @@ class RunState(Record):
     def evaluates_at(self, step: int) -> bool:
         assert self.plan
         every = self.config.evaluate.every_steps
-        return self.plan.can_evaluate and (not every or step % every == 0 or step == self.plan.total_steps)
+        is_due = not every or step % every == 0 or step == self.plan.total_steps or self.scores_tasks_at(step)
+        return self.plan.can_evaluate and is_due
+
+    def scores_tasks_at(self, step: int) -> bool:
+        assert self.plan
+        every = self.config.evaluate.tasks_every_steps
+        is_due = step == self.plan.total_steps or bool(every and step % every == 0)
+        return bool(self.plan.tasks) and is_due and step != self.tasks_given_up_at
 
     @property
     def finished(self) -> bool:

@@ -1,9 +1,12 @@
 """A run at a glance."""
 
 import time
+from collections.abc import Container
 from typing import Literal
 
-from ...core.records import DatasetSummary, Machine, Record
+from pydantic import Field
+
+from ...core.records import DatasetSummary, Machine, Record, TaskScores
 from ..store import Store
 from . import control, layout, liveness
 from .control import Controls
@@ -11,6 +14,7 @@ from .goodput import Advice, advice, goodput
 from .health import Activity, Finding, findings
 from .history import with_vitals
 from .ledger import Head
+from .scores import scores_of
 from .spending import seconds_left
 from .state import Origin, Phase, RunState, TimeSpent
 
@@ -57,11 +61,19 @@ class Status(Record):
     """This is in the currency of `hardware.price_per_hour`, for the time that had a price."""
     unpriced_seconds: float = 0.0
     cost_of_preemptions: float | None = None
+    tasks: TaskScores = Field(default_factory=dict)
+    """These are the latest scores on tasks, which are those of `tasks_step`."""
+    tasks_step: int | None = None
 
 
-def status_of(store: Store, head: Head, state: RunState, controls: Controls | None = None) -> Status:
+def status_of(store: Store, head: Head, state: RunState, folders: Container[str] = layout.FOLDERS) -> Status:
+    """A caller that knows which `folders` the run has saves requests for the others."""
     assert head.newest
-    controls = controls or control.read_controls(store, head)
+    controls = control.read_controls(store, head) if layout.CONTROL in folders else Controls()
+    scores = scores_of(store, state.checkpoints, look=layout.SCORES in folders)
+    for kept in state.checkpoints:
+        if kept.id in scores and kept.step >= (state.tasks_step or 0):
+            state = state.replace(tasks=scores[kept.id], tasks_step=kept.step)
     state, claim = with_vitals(store, head, state), state.claim
     held = bool(claim and liveness.is_alive(store, head, claim))
     if paused := controls.pause_asked and not held and not state.finished:
@@ -110,6 +122,8 @@ def released_status(url: str, state: RunState, activity: Activity = Activity()) 
         health=findings(url, state, activity),
         training_loss=state.vitals.losses.recent if state.vitals else None,
         seconds_left=seconds_left(state, state.step),
+        tasks=state.tasks,
+        tasks_step=state.tasks_step,
         cost=spending.cost,
         unpriced_seconds=round(max(0.0, state.time.total - spending.priced_seconds), 3),
         cost_of_preemptions=None if spending.cost is None else spending.preempted_cost,

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from ...core.config import Config
 from ..corpus.inventory import Corpus
 from ..dataset.manifest import read_manifest
 from ..pretrained import SourceFiles
@@ -21,11 +22,7 @@ class Usage(NamedTuple):
 
 
 def usage_of(opened: OpenedCheckpoint, source: SourceFiles, tokenizer: Tokenizer | None) -> Usage:
-    config = source.parsed("config.json")
-    config = config | config.get("text_config", {})
-    lengths = [config.get("max_position_embeddings") or config.get("n_positions") or 0, source.context]
-    context = max(*lengths, *opened.manifest.config.train.seq_lens)
-
+    config, context = _text_config(source), context_of(opened.manifest.config, source)
     end = tokenizer.end_of_text if tokenizer else None
     if not (generation := source.parsed("generation_config.json")):
         ours: dict[str, Any] = {
@@ -42,6 +39,17 @@ def usage_of(opened: OpenedCheckpoint, source: SourceFiles, tokenizer: Tokenizer
     if added := [token for token in dict.fromkeys(taught) if token not in stops]:
         generation["eos_token_id"] = stops + added if len(stops + added) > 1 else added[0]
     return Usage(context, generation)
+
+
+def context_of(config: Config, source: SourceFiles) -> int:
+    theirs = _text_config(source)
+    published = theirs.get("max_position_embeddings") or theirs.get("n_positions") or 0
+    return max(int(published), source.context, *config.train.seq_lens)
+
+
+def _text_config(source: SourceFiles) -> dict[str, Any]:
+    config = source.parsed("config.json")
+    return config | dict(config.get("text_config", {}))
 
 
 def handed_on(opened: OpenedCheckpoint) -> SourceFiles:

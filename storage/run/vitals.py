@@ -12,12 +12,14 @@ from ...core.records import Evaluation, Machine, Record, StepRow
 
 WINDOW_STEPS = 10
 SLOW_SHARE = 0.6
+DIVERGED_RISE = 1.5
 
 _NOISE_MEMORY = 20
 _MEDIAN_GAP_IN_SIGMAS = 0.954  # Half of all pairs of normal values are this close.
 _SKIPS = 10
 _SCALE_SETTLING_STEPS = 50
-_HARDWARE = {"device_name", "processes", "precision", "threads"}
+_HARDWARE = {"device_name", "processes", "precision", "threads", "compile", "parallel"}
+_HARDWARE |= {"activation_checkpointing", "micro_batch_rows", "deterministic"}
 
 
 class Losses(Record):
@@ -41,23 +43,30 @@ class Losses(Record):
     def recent(self) -> float | None:
         return median(self.tail) if self.tail else None
 
-    def after(self, step: int, loss: float) -> "Losses":
+    def afresh(self) -> "Losses":
+        """A run that has diverged does not get a new start to compare itself with."""
+        has_risen = self.first is not None and (self.recent or 0) > self.first + 1
+        return Losses(first=self.first if has_risen else None)
+
+    def after(self, step: int, loss: float, *, warming: bool) -> "Losses":
         tail = (*self.tail, round(loss, 4))[-WINDOW_STEPS:]
         losses = self.replace(count=self.count + 1, first=tail[0] if self.first is None else self.first, tail=tail)
         if losses.count % WINDOW_STEPS:
             return losses
-        return losses.replace(worst=max(self.worst, median(tail)))._after_window(step)
+        return losses.replace(worst=max(self.worst, median(tail)))._after_window(step, warming)
 
-    def _after_window(self, step: int) -> "Losses":
+    def _after_window(self, step: int, warming: bool) -> "Losses":
         level, windows = median(self.tail), self.count // WINDOW_STEPS
+        # A trained model's loss rises while its learning rate does.
+        best = None if warming and level < (self.first or 0) + DIVERGED_RISE else self.best
         # The lowest of very many windows is about two deviations below their usual level.
-        if self.best is not None and level > self.best + max(0.25, 0.1 * self.best, 3 * self.noise):
+        if best is not None and level > best + max(0.25, 0.1 * best, 3 * self.noise):
             since = self.above_since or step - WINDOW_STEPS + 1
             return self.replace(above_since=since, windows_above=self.windows_above + 1)
         spread = median(abs(later - earlier) for earlier, later in pairwise(self.tail)) / _MEDIAN_GAP_IN_SIGMAS
         noise = round(self.noise + (spread - self.noise) / min(windows, _NOISE_MEMORY), 4)
         losses = self.replace(noise=noise, above_since=None, windows_above=0)
-        return losses.replace(best=level, best_step=step) if self.best is None or level < self.best - 0.01 else losses
+        return losses.replace(best=level, best_step=step) if best is None or level < best - 0.01 else losses
 
 
 class Score(Record):
@@ -89,6 +98,7 @@ class Speed(Record):
 class Vitals(Record):
     since_step: int = 0
     seq_len: int = 0
+    lr: float = 0.0
     losses: Losses = Losses()
     skips: tuple[int, ...] = ()
     """These are the latest steps that were skipped."""
@@ -97,12 +107,17 @@ class Vitals(Record):
     speed: Speed = Speed()
 
 
+def afresh(vitals: Vitals | None, step: int) -> Vitals:
+    return Vitals(since_step=step, losses=vitals.losses.afresh() if vitals else Losses())
+
+
 def after_chunk(vitals: Vitals, rows: Sequence[StepRow], machine: Machine) -> Vitals:
     for row in rows:
         if row.seq_len != vitals.seq_len:  # Shorter rows have a higher loss.
-            vitals = vitals.replace(seq_len=row.seq_len, losses=Losses(), scores=Scores())
+            vitals = vitals.replace(seq_len=row.seq_len, losses=vitals.losses.afresh(), scores=Scores())
         if row.loss is not None and row.targets:
-            vitals = vitals.replace(losses=vitals.losses.after(row.step, row.loss))
+            losses = vitals.losses.after(row.step, row.loss, warming=row.lr > vitals.lr)
+            vitals = vitals.replace(losses=losses, lr=row.lr)
         if row.skipped and not (row.skipped == "fp16 overflow" and row.step <= _SCALE_SETTLING_STEPS):
             vitals = vitals.replace(skips=(*vitals.skips, row.step)[-_SKIPS:], skip_reason=row.skipped)
     timed = [row for row in rows if row.seq_len == vitals.seq_len]

@@ -11,7 +11,7 @@ from .ledger import Head, Read
 from .retention import retained
 from .state import Checkpoint, Entry, Kind, RunState
 
-_ADVANCES = ("plan", "amend", "commit", "evaluation", "rollback")
+_ADVANCES = ("amend", "commit", "evaluation", "rollback")
 
 
 class Writer:
@@ -47,8 +47,10 @@ class Writer:
         # An unmounted or deleted run looks like an empty folder, in which every slot is free.
         if newest and self.store.age(layout.entry_path(newest.entry.slot)) is None:
             raise StoreError(f"The ledger of {self.store.url} has vanished.", "Check that it is mounted.")
-        resumed = newest and state.phase == "stopped" and newest.entry.state.is_left_alone
-        if resumed or kind in _ADVANCES or (kind == "release" and not state.plan and state.phase != "failed"):
+        has_prepared = (
+            newest and not newest.entry.state.plan and kind in ("plan", "release") and state.phase != "failed"
+        )
+        if kind in _ADVANCES or has_prepared:
             state = state.replace(advanced_slot=self._next_slot)
         if kind in ("amend", "rollback"):
             state = state.replace(revised_slot=self._next_slot)

@@ -18,7 +18,7 @@ from ...storage.run.liveness import Beat
 from ...storage.run.spending import spent
 from ...storage.run.state import Claim, RunState
 from ...storage.run.status import Status, released_status
-from ...storage.run.vitals import Vitals
+from ...storage.run.vitals import afresh
 from ...storage.run.writer import Writer
 from ...storage.store import Store, seal
 from ..setup.checks import require_no_checkpoint
@@ -170,6 +170,6 @@ def commit_initial_checkpoint(
     require_free(store, head)
     with holding(store, head, state.config, state.replace(plan=None)) as hold:
         saved = upload(checkpoint_id := hold.writer.new_checkpoint_id())
-        state = state.replace(claim=hold.writer.state.claim, machine=machine, vitals=Vitals(since_step=step))
+        state = state.replace(claim=hold.writer.state.claim, machine=machine, vitals=afresh(state.vitals, step))
         hold.writer.commit(complete_upload(store, state, checkpoint_id, step, saved, machine, rows=()), state)
     return released_status(store.url, hold.writer.state)

@@ -123,7 +123,8 @@ def chunk_end(config: Config, plan: Plan, step: int, steps_left: float) -> int:
     """The last step of the chunk that follows `step`, unless its time runs out first."""
     most = plan.total_steps if config.chunk.steps == "auto" else config.chunk.steps
     ends = [plan.total_steps, step + int(min(most, steps_left))]
-    ends += [(step // every + 1) * every for every in (config.evaluate.every_steps, config.keep.every_steps) if every]
+    periods = config.evaluate.every_steps, config.evaluate.tasks and config.evaluate.tasks_every_steps
+    ends += [(step // every + 1) * every for every in (*periods, config.keep.every_steps) if every]
     end = min(ends + [milestone for milestone in config.keep.milestones if milestone > step])
     passed = milestones_passed(config.keep, plan.segments, step)
     return first_step_with(lambda later: milestones_passed(config.keep, plan.segments, later) > passed, step + 1, end)

@@ -32,7 +32,7 @@ def open_session(request: Request, subscribers: Sequence[Subscriber] = ()) -> It
     with (stop := Stop(request)).listening(), ExitStack() as stack:
         session, announce = None, subscribers
         while not session:
-            target = open_target(request.target, request.overrides, request.defaults)
+            target = open_target(request.target, request.overrides, request.defaults, request.written)
             for subscriber in announce:
                 subscriber(Started(target.config))
             state, announce = target.head.state or RunState(config=target.config), ()
@@ -46,8 +46,16 @@ def open_session(request: Request, subscribers: Sequence[Subscriber] = ()) -> It
                 require_free(target.store, target.head, stop.raise_if_stopped)
             with suppress(FencedError):  # A claim that is lost is decided again from the new head.
                 start_up = max(0.0, time.time() - request.asked_at)
-                hold = holding(target.store, target.head, setup.config, _claimed(state, request, setup), start_up)
+                hold = holding(
+                    target.store,
+                    target.head,
+                    setup.config,
+                    _claimed(state, request, setup, target.head.next_slot),
+                    start_up,
+                )
                 session = Session(request, stop, setup, stack.enter_context(hold))
+        if request.until_step is not None:
+            stop.most_steps = request.until_step - session.state.step
         session.subscribe(
             *subscribers, stack.enter_context(alerting(session.store, session.alerts, stop.spare_seconds))
         )
@@ -59,12 +67,13 @@ def open_session(request: Request, subscribers: Sequence[Subscriber] = ()) -> It
             yield session
 
 
-def _claimed(state: RunState, request: Request, setup: Setup) -> RunState:
+def _claimed(state: RunState, request: Request, setup: Setup, slot: int) -> RunState:
     if not state.checkpoints:
         state = state.replace(origins=setup.origins)
     if not state.plan:
         state = state.replace(config=setup.config)  # Preparation can then go on from the run's URL.
     if request.purpose != "prepare":
+        state = state.replace(advanced_slot=slot) if state.is_left_alone else state
         state = state.replace(phase="stopped", error=None, faults=state.faults if state.claim else 0)
         state = state.replace(starts=state.starts + 1)
     return state

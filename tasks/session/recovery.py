@@ -16,8 +16,12 @@ log = logging.getLogger(__name__)
 _MOST_MACHINE_FAULTS = 5
 
 
-def after_trainer_fault(state: RunState, error: TrainerError, machine: Machine | None) -> tuple[RunState, str]:
+def after_trainer_fault(
+    state: RunState, error: TrainerError, machine: Machine | None, scoring_tasks_at: int | None = None
+) -> tuple[RunState, str]:
     """Returns the state to go on with, and says how. Raises `error` once the retries are used up."""
+    if scoring_tasks_at is not None:  # Scoring must neither fail the run nor change how it trains.
+        return state.replace(tasks_given_up_at=scoring_tasks_at), f"without the tasks of step {scoring_tasks_at}"
     config = state.config
     if fallback := machine and fallback_for(error, machine, config.hardware):
         return state.replace(fallback=fallback.machine), fallback.how

@@ -51,7 +51,9 @@ def rolled_back(store: Store, state: RunState, target: Checkpoint | None, skip_b
     notes = _on_skips(restored.plan, plan, step)
     if lapsed(plan.segments, plan.skips) - lapsed(state.plan.segments, state.plan.skips):
         notes.append(SKIPS_LAPSE)
-    return RolledBack(earlier.replace(plan=plan), undone, notes)
+    if (earlier.tasks_step or 0) > step:
+        earlier = earlier.replace(tasks={}, tasks_step=None)
+    return RolledBack(earlier.replace(plan=plan.replace(tasks=state.plan.tasks), tasks_given_up_at=None), undone, notes)
 
 
 def fallen_back(store: Store, state: RunState) -> RolledBack:

@@ -32,6 +32,8 @@ from .timesheet import Timesheet
 
 log = logging.getLogger(__name__)
 
+_KILLS_BEFORE_LEAVING_TASKS = 5  # They may be what takes the machine's memory.
+
 
 class Session:
     """Owns the claim, the stop policy and the trainer's process. The stages reach them only through these methods."""
@@ -56,6 +58,8 @@ class Session:
         self._copy_seconds = self.state.snapshot_seconds
         self._trained: list[StepRow] = []
         self._signal_announced = False
+        self._scoring_tasks_at: int | None = None
+        self._parameters: int | None = None
 
     @property
     def state(self) -> RunState:
@@ -114,7 +118,7 @@ class Session:
         loaded = self._trainer.ask(Load(config, self.plan, checkpoint, previous, state.origins[:1]))
         if loaded.machine != self._machine:
             log_machine(loaded.machine, loaded.parameters, state.machine, resumes=bool(checkpoint))
-        self._machine = loaded.machine
+        self._machine, self._parameters = loaded
         return loaded.machine
 
     def train(self, bounds: Bounds) -> int:
@@ -166,11 +170,17 @@ class Session:
             self._end_overlap()
             self._timesheet.count(saving=time.monotonic() - started)
 
-    def evaluate(self) -> Evaluation | None:
+    def evaluate(self, step: int) -> Evaluation | None:
         """Evaluates what is loaded. Under a time limit, it returns None rather than crowd out training."""
         trained = self.state.trained
-        evaluation = self._trainer.ask(Evaluate(self.stop.budget().seconds_left * (1 if trained else 0.5)))
+        with_tasks = self.state.scores_tasks_at(step) and self.state.unclean_stops < _KILLS_BEFORE_LEAVING_TASKS
+        self._scoring_tasks_at = step if with_tasks else None
+        evaluation = self._trainer.ask(Evaluate(self.stop.budget().seconds_left * (1 if trained else 0.5), with_tasks))
+        self._scoring_tasks_at = None
         self._require_claim()
+        if evaluation is None and with_tasks and trained and not (self._progress.steps or self.stop.signal):
+            log.warning("The tasks take longer than the time limit, and are left out. Use `milepost evaluate --tasks`.")
+            self.record("plan", self.state.replace(tasks_given_up_at=step))
         if overlap := self._overlap:
             overlap.snapshot = overlap.snapshot._replace(awaits_evaluation=False)
             if overlap.failure:
@@ -187,6 +197,8 @@ class Session:
             scored = kept[checkpoint_id].replace(evaluation=evaluation, validation_text=self.plan.validation_text)
             kept[checkpoint_id] = scored
             state = self.state.replace(checkpoints=tuple(kept.values()), evaluation_seconds=seconds)
+            if evaluation.tasks and scored.step >= (state.tasks_step or 0):
+                state = state.replace(tasks=evaluation.tasks, tasks_step=scored.step)
             if state.vitals and scored.step == state.step:
                 state = state.replace(
                     vitals=after_evaluation(state.vitals, state.step, evaluation, scored.validation_text)
@@ -247,6 +259,7 @@ class Session:
             self._timesheet.count(saving=seconds)
         state = self._timesheet.added_to(state, steps=sum(row.seconds for row in rows)).replace(
             machine=machine,
+            parameters=self._parameters,
             upload_seconds=seconds,
             snapshot_seconds=self._copy_seconds if self.state.config.chunk.overlap else None,
             step_seconds=rows[-1].seconds if rows else 0.0,
@@ -275,7 +288,8 @@ class Session:
             raise failure
 
     def _after_fault(self, error: TrainerError) -> None:
-        state, how = recovery.after_trainer_fault(self.state, error, self._machine)
+        step, self._scoring_tasks_at = self._scoring_tasks_at, None
+        state, how = recovery.after_trainer_fault(self.state, error, self._machine, scoring_tasks_at=step)
         # If loading fails too, the next fallback goes on from this one.
         self._machine = self._machine if state.fallback is self.state.fallback else state.fallback
         # This entry also takes the slot of any upload that the trainer left unfinished.

@@ -32,10 +32,11 @@ class Stop:
             if (bound := getattr(request, name)) is not None and bound < 1:
                 raise BadInputError(f"{name} is {bound}.", "Give a positive number, or leave it out.")
         self.signal: Signals | None = None
+        self.most_steps = request.stop_after_steps or math.inf
         self.paused = False
         self.pause_asked = False
         self.cancelled = False
-        self._request, self._deadline = request, _deadline(request)
+        self._request, self.deadline = request, _deadline(request)
         self._outer: Stop | None = None
 
     @property
@@ -47,10 +48,10 @@ class Stop:
 
     def budget(self) -> Budget:
         return Budget(
-            steps=self._request.stop_after_steps or math.inf,
+            steps=self.most_steps,
             chunks=self._request.stop_after_chunks or math.inf,
-            seconds_left=self._deadline - time.time() - _EXIT_SECONDS,
-            whole_seconds=self._deadline - self._request.asked_at,
+            seconds_left=self.deadline - time.time() - _EXIT_SECONDS,
+            whole_seconds=self.deadline - self._request.asked_at,
             signalled=bool(self.signal),
         )
 

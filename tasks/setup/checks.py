@@ -28,6 +28,7 @@ from .effects import part_names
 from .init_from import init_change
 from .planning import require_future, upgraded
 from .request import Request
+from .scored_tasks import ChosenTasks, choose_tasks
 from .sources import find_sources
 from .target import Target, located
 from .trust import network_source, require_same_code
@@ -49,6 +50,7 @@ class Setup(NamedTuple):
     """This is None if the stored ones serve."""
     previews: tuple[SourcePreview, ...]
     """A run that simply goes on has none."""
+    tasks: ChosenTasks
 
 
 def check(target: Target, request: Request, raise_if_stopped: Callable[[], None]) -> Setup:
@@ -103,8 +105,18 @@ def check(target: Target, request: Request, raise_if_stopped: Callable[[], None]
     source = network_source(target, trust_code=request.trust_code, will_run=request.purpose != "prepare")
     if bound and config.hardware.strict_code:
         require_same_code(bound, source)
+    _require_scorable(config)
+    tasks = choose_tasks(target, trust_code=request.trust_code, will_run=request.purpose != "prepare")
     files = None if bound or not (tokenizer or target.start) else _source_files(target, request)
-    return Setup(config, corpus, tokenizer, changes, effects, origins, source, files, tuple(previews))
+    return Setup(config, corpus, tokenizer, changes, effects, origins, source, files, tuple(previews), tasks)
+
+
+def _require_scorable(config: Config) -> None:
+    if config.evaluate.tasks and not config.data.validation:
+        raise BadInputError(
+            "evaluate.tasks are scored with each validation loss, and data.validation is 0.",
+            "Hold a little text out, or score checkpoints with `milepost evaluate --tasks`.",
+        )
 
 
 def _source_files(target: Target, request: Request) -> SourceFiles:

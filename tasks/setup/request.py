@@ -15,6 +15,14 @@ from ...storage.run.status import Status
 Reason = Literal["complete", "prepared", "bound", "signal", "paused", "time_limit", "followed"]
 
 
+class Written(Record):
+    """The settings of a config file, with its paths made absolute."""
+
+    settings: dict[str, Any]
+    is_own: bool
+    """The file is on this machine, so code that it names may run."""
+
+
 class Request(Record):
     target: str
     overrides: dict[str, Any] = Field(default_factory=dict)
@@ -29,6 +37,10 @@ class Request(Record):
     """Never set by a flow, so that no deployment's parameter can."""
     defaults: dict[str, Any] = Field(default_factory=dict)
     """Settings that lie beneath the config file's, from a checkpoint that is being imported."""
+    written: Written | None = None
+    """A sweep gives these in place of a config file."""
+    until_step: int | None = None
+    """A sweep stops an arm at this step, wherever another machine has left it."""
     origin: Origin | None = None
     imported: SourceFiles = SourceFiles()
     """That checkpoint came with these files."""
@@ -53,3 +65,7 @@ class Outcome(Record):
     @property
     def cut_short(self) -> bool:
         return self.reason in ("signal", "paused", "time_limit")
+
+    @property
+    def should_run_again(self) -> bool:
+        return self.cut_short and not self.pause_asked

@@ -22,6 +22,7 @@ from ...storage.run.ledger import Head, open_run, read_head, require_unused
 from ...storage.run.references import Reference
 from ...storage.store import Store, open_store, urls
 from .init_from import Start, open_origin, open_start
+from .request import Written
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 _FIXED_CHUNK = {"steps": 500, "minutes": 10.0}
@@ -37,12 +38,17 @@ class Target(NamedTuple):
     """`init_from` supplies this, until the run has a checkpoint of its own."""
     names_own_code: bool = False
     """This says whether `model.factory` stands in a config file on this machine."""
+    names_own_tasks: bool = False
+    """This says the same of `evaluate.tasks`."""
 
 
-def open_target(target: str, overrides: Mapping[str, Any], defaults: Settings | None = None) -> Target:
+def open_target(
+    target: str, overrides: Mapping[str, Any], defaults: Settings | None = None, written: Written | None = None
+) -> Target:
+    """`written` stands in for a config file, as for an arm of a sweep."""
     url = urls.absolute(target)
     given = anchored(nest(overrides), None)
-    if (written := _read_config(url)) is None:
+    if (written := written or read_config(url)) is None:
         if "run" in given:
             raise BadInputError(
                 "`run` cannot be set on a run.", "To start a new run from this one, use `milepost branch`."
@@ -54,8 +60,11 @@ def open_target(target: str, overrides: Mapping[str, Any], defaults: Settings | 
         start = _start(config.init_from, head) if config.init_from and not state.checkpoints else None
         return Target(config, store, head, given, start)
 
-    own_code = urls.is_local(url) and _factory(written) is not None and _factory(given) is None
-    given = merge(anchored(written, urls.parent(url)), given)
+    own_code, own_tasks = (
+        written.is_own and _setting(written.settings, *key) is not None and _setting(given, *key) is None
+        for key in (("model", "factory"), ("evaluate", "tasks"))
+    )
+    given = merge(written.settings, given)
     if not isinstance(given.get("run"), str) or not given["run"]:
         validate(given, target)
     head = read_head(store := open_store(given["run"]))
@@ -76,7 +85,7 @@ def open_target(target: str, overrides: Mapping[str, Any], defaults: Settings | 
     config = validate(settings, target)
     if not head.state:
         require_unused(store)
-    return Target(config, store, head, given, start, own_code)
+    return Target(config, store, head, given, start, own_code, own_tasks)
 
 
 def _chunk_defaults(stored: Settings) -> Settings:
@@ -99,16 +108,16 @@ def located(init_from: str) -> str:
     return run_of(run).url + init_from.removeprefix(run) if is_path and not is_architecture(run) else init_from
 
 
-def _factory(settings: Settings) -> object:
-    return model.get("factory") if isinstance(model := settings.get("model"), dict) else None
+def _setting(settings: Settings, section: str, key: str) -> object:
+    return found.get(key) if isinstance(found := settings.get(section), dict) else None
 
 
 def run_of(target: str, overrides: Mapping[str, Any] | None = None) -> Store:
     """The store of the run that `target` names, with no checks on the rest of its config."""
     url = urls.absolute(target)
-    if (written := _read_config(url)) is None:
+    if (written := read_config(url)) is None:
         return open_store(url)
-    given = merge(anchored(written, urls.parent(url)), anchored(nest(overrides or {}), None))
+    given = merge(written.settings, anchored(nest(overrides or {}), None))
     return open_store(given["run"] if isinstance(given.get("run"), str) else validate(given, target).run)
 
 
@@ -116,8 +125,15 @@ def anchored(settings: Settings, base: str | None) -> Settings:
     return anchor_paths(settings, lambda path: urls.absolute(path, base), urls.exists_locally)
 
 
-def _read_config(url: str) -> Settings | None:
+def read_config(url: str) -> Written | None:
     """Returns None if `url` is not a config file."""
+    settings = read_settings(url)
+    return (
+        None if settings is None else Written(settings=anchored(settings, urls.parent(url)), is_own=urls.is_local(url))
+    )
+
+
+def read_settings(url: str) -> Settings | None:
     named_as_config = url.lower().endswith(_CONFIG_SUFFIXES)
     if not (urls.is_local_file(url) or (named_as_config and not urls.exists_locally(url))):
         return None

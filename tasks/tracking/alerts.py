@@ -6,6 +6,7 @@ The URLs are secrets. They are named by their place in the list, and never by th
 import os
 import re
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from ...storage.run.state import RunState
 from ...storage.run.status import Status
 from ...storage.store import Store
 from .background import Background
-from .events import Committed, Evaluated, Event, Subscriber
+from .events import Committed, Evaluated, Event
 from .names import label
 from .notifying import notify
 
@@ -41,7 +42,7 @@ def alerts_for(status: Status, state: RunState) -> list[Alert]:
     name, alerts = label(status.run), []
     for finding in status.health:
         if not (status.state == "failed" and state.diverged):  # The failure's own message says more.
-            key = f"{finding.kind}-{state.revised_slot}-{finding.episode}"
+            key = f"{finding.kind}-{state.revised_slot * (finding.kind != 'repetition')}-{finding.episode}"
             alerts.append(Alert(key, "warning", f"{name}: {finding.kind}", finding.message))
     if status.state == "complete" and state.latest:
         loss = "" if status.validation_loss is None else f", with validation loss {status.validation_loss:.4f}"
@@ -52,18 +53,26 @@ def alerts_for(status: Status, state: RunState) -> list[Alert]:
         alerts.append(Alert(f"complete-{layout.slot_of(state.latest.id)}", level, f"{name} is complete", body))
     # A machine that broke down is replaced, as one that was preempted is.
     if status.state == "failed" and not (state.machine_faults and state.error_may_pass):
-        key = f"{'failing' if state.error_may_pass else 'failed'}-{state.advanced_slot}"
+        key = f"{'failing' if state.error_may_pass else 'failed'}-{state.revised_slot}-{state.step}"
         alerts.append(Alert(key, "failure", f"{name} has failed at step {status.step:,}", status.error or ""))
     return [
         alert._replace(body=f"{printable(alert.body)[:_LONGEST_BODY]}\n{printable(status.run)}") for alert in alerts
     ]
 
 
+def alert_of_refusal(url: str, error: MilepostError) -> Alert:
+    """Tells of a start that was refused before its claim, of which the ledger knows nothing."""
+    body = f"{printable(str(error))[:_LONGEST_BODY]}\n{printable(url)}"
+    return Alert(f"refused-{zlib.crc32(body.encode())}", "failure", f"{label(url)} cannot go on", body)
+
+
 @contextmanager
-def alerting(store: Store, look: Callable[[], list[Alert]], spare_seconds: Callable[[], float]) -> Iterator[Subscriber]:
+def alerting(
+    store: Store, look: Callable[[], list[Alert]], spare_seconds: Callable[[], float]
+) -> Iterator[Callable[[Event | None], None]]:
     """Sends what `look` finds, on a thread for each URL: now, after each commit and at the end.
 
-    Only the last round is waited for.
+    It gives a subscriber, for which None also starts a round. Only the last round is waited for.
     """
     urls = filter(None, re.split(r"[\s,]+(?=[\w+.-]+://)", os.environ.get(VARIABLE, "").strip(" ,\r\n")))
     impatient = Store(store.url, store.backend, patience=0)
@@ -72,8 +81,8 @@ def alerting(store: Store, look: Callable[[], list[Alert]], spare_seconds: Calla
         for number, url in enumerate(urls, 1)
     ]
 
-    def wake(event: Event) -> None:
-        for sender in senders if isinstance(event, Committed | Evaluated) else ():
+    def wake(event: Event | None) -> None:
+        for sender in senders if isinstance(event, Committed | Evaluated | None) else ():
             sender.wake()
 
     try:

@@ -1,6 +1,5 @@
 """A flow run's artifacts: dataset, health, progress, checkpoints, evaluations, samples and the loss curve."""
 
-import base64
 import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -112,9 +111,10 @@ class Artifacts:
         curves.draw(axes, training.curve(), curves.COLOURS[0], label="training loss")
         if len((curve := validation.curve()).x):
             curves.draw(axes, curve, curves.COLOURS[1], label="validation loss", dots=True)
+        axes.set_xlim(left=0)
         axes.legend(frameon=False, loc="upper right")
         # In Markdown, since under an image artifact the UI prints its whole URL.
-        return f"![Loss by step](data:image/png;base64,{base64.b64encode(curves.picture(axes)).decode()})"
+        return f"![Loss by step]({curves.picture(axes)})"
 
 
 def _describe(dataset: DatasetSummary) -> str:

@@ -1,5 +1,6 @@
 """Reduces any number of steps to a curve that can be drawn, and draws it."""
 
+import base64
 import io
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -75,9 +76,9 @@ def draw(axes: "Axes", curve: Curve, colour: str, *, dots: bool = False, label: 
     axes.plot(curve.x, curve.mean, color=colour, linewidth=1.3, markersize=4, marker=marker, label=label)
 
 
-def picture(axes: "Axes") -> bytes:
-    axes.set_xlim(left=0)
+def picture(axes: "Axes", *, transparent: bool = False) -> str:
+    """Returns a data URL."""
     figure, file = axes.get_figure(root=True), io.BytesIO()
     assert figure
-    figure.savefig(file, format="png", dpi=110)
-    return file.getvalue()
+    figure.savefig(file, format="png", dpi=110, transparent=transparent)
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

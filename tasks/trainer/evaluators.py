@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...core.config import Config
 from ...core.errors import BadInputError, DivergedError
-from ...core.records import IGNORE, Evaluation, Sample, Sampling, perplexity
+from ...core.records import IGNORE, Evaluation, Sample, Sampling, TaskScores, perplexity
 from ...model.network.generation import generate
 from ...model.training.language_model import LanguageModel
 from ...storage.dataset.batches import Batch, validation_rows
@@ -16,6 +16,8 @@ from ...storage.dataset.manifest import Dataset
 from ...storage.dataset.tokens import Tokens
 from ...storage.store import Store, urls
 from ...storage.tokenizer.tokenizer import Tokenizer
+from ..scoring.batching import Batcher
+from ..scoring.evaluator import TaskSources, score_tasks
 
 
 class Subject(NamedTuple):
@@ -28,11 +30,15 @@ class Subject(NamedTuple):
     """The rows of each source of validation text."""
     may_go_on: Callable[[], bool] = lambda: True
     """Every rank must ask this equally often. Once it says no, the evaluator returns None."""
+    tasks: TaskSources | None = None
+    context: int = 0
+    """A task's request may have this many tokens."""
 
 
 class Findings(NamedTuple):
     metrics: Mapping[str, float] = {}
     samples: tuple[Sample, ...] = ()
+    tasks: Mapping[str, dict[str, float]] = {}
 
 
 Evaluator = Callable[[Subject], Findings | None]
@@ -40,7 +46,7 @@ Evaluator = Callable[[Subject], Findings | None]
 
 def validation_loss(subject: Subject) -> Findings | None:
     """Scores every target token of the validation text, each with the same weight."""
-    model, tokenizer, seq_len, sources, may_go_on = subject
+    model, tokenizer, seq_len, sources, may_go_on, *_ = subject
     nats, tokens, text_bytes = dict.fromkeys(sources, 0.0), dict.fromkeys(sources, 0), 0
     for name, source in sources.items():
         rows = iter(source)
@@ -79,18 +85,31 @@ def samples(subject: Subject) -> Findings | None:
     return Findings(samples=tuple(found))
 
 
-EVALUATORS: tuple[Evaluator, ...] = (validation_loss, samples)
+def tasks(subject: Subject) -> Findings | None:
+    """Scores the tasks of lm-evaluation-harness that are due."""
+    settings = subject.model.config.evaluate
+    if not subject.tokenizer or not subject.tasks:
+        return Findings()
+    batcher = Batcher(subject.model, subject.tokenizer, subject.context, subject.may_go_on)
+    examples = None if settings.task_examples == "all" else settings.task_examples
+    with subject.model.kept_whole():
+        scores = score_tasks(subject.tasks, batcher, examples, settings.task_shots)
+    return None if scores is None else Findings(tasks=scores)
+
+
+EVALUATORS: tuple[Evaluator, ...] = (validation_loss, samples, tasks)
 
 
 def run_evaluators(subject: Subject, evaluators: Sequence[Evaluator] = ()) -> Evaluation | None:
     """Runs these evaluators, or else all. An evaluation is whole, so one that is cut short gives None."""
-    metrics, texts = dict[str, float](), list[Sample]()
+    metrics, texts, scores = dict[str, float](), list[Sample](), TaskScores()
     for evaluator in evaluators or EVALUATORS:
         if (findings := evaluator(subject)) is None:
             return None
         metrics |= findings.metrics
         texts += findings.samples
-    return Evaluation.from_metrics(metrics, texts)
+        scores |= findings.tasks
+    return Evaluation.from_metrics(metrics, texts).replace(tasks=scores)
 
 
 def validation_sources(

@@ -66,6 +66,7 @@ class Evaluate(NamedTuple):
     """Answered with an Evaluation, or with None if it was cut short."""
 
     limit_seconds: float
+    with_tasks: bool = False
 
 
 class Fit(NamedTuple):

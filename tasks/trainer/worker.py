@@ -14,10 +14,13 @@ from ...storage.dataset.batches import Batches
 from ...storage.dataset.blocks import cache_for
 from ...storage.dataset.manifest import read_manifest
 from ...storage.dataset.order import segment_of
+from ...storage.pretrained import SourceFiles
 from ...storage.run import layout
 from ...storage.run.checkpoints import Saved
+from ...storage.run.usage import context_of
 from ...storage.store import Store, open_store
 from ...storage.tokenizer.tokenizer import Tokenizer
+from ..scoring.evaluator import stored_sources
 from .checkpointing import load_origin, restore, save
 from .evaluators import Subject, run_evaluators, validation_sources
 from .fitting import fit
@@ -126,9 +129,13 @@ class Worker:
         sources = validation_sources(held.data, read_manifest(held.data, plan.manifest), config, seq_len, limit)
         model, tokenizer = held.trainer.model, Tokenizer.fetch(held.data, plan.tokenizer)
         model.network.set_progress(progress_after(held.step, plan.total_steps, plan.timeline))
+        subject = Subject(model, tokenizer, seq_len, sources, may_go_on)
+        if command.with_tasks:
+            files = held.store.fetch_record(plan.source_files, SourceFiles) if plan.source_files else SourceFiles()
+            subject = subject._replace(tasks=stored_sources(held.store, plan.tasks), context=context_of(config, files))
         # Evaluation has shapes of its own, for which compiling would cost more than it saves.
         with runtime.uncompiled(model.machine):
-            return run_evaluators(Subject(model, tokenizer, seq_len, sources, may_go_on))
+            return run_evaluators(subject)
 
 
 def _require_visible(*stores: Store) -> None:

@@ -174,3 +174,10 @@ def test_a_partly_deleted_run_neither_trains_nor_hides_that(cli, run):
     api.delete(run, yes=True)
     (run / "ledger").mkdir(parents=True)  # A kill after the last file leaves this.
     assert (cli("delete", run, "--yes").code, run.exists()) == (0, False)
+
+
+def test_tokens_that_a_run_of_format_1_borrows_without_a_mark_stay(quick, run, tmp_path):
+    api.train(borrower := write_config(tmp_path, {"data.store": "run/data", "train.steps": 2}, run="borrower"))
+    shutil.rmtree(run / "data/leases")
+    api.delete(run, yes=True)
+    assert api.verify(borrower).damaged == []

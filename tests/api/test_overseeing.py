@@ -123,8 +123,10 @@ def test_the_time_left_counts_the_overheads_that_come_again(quick, tmp_path):
     usual = sorted(row.seconds for row in rows)[4:6]
     assert usual[0] <= api.status(config).seconds_left / 30 / (1 + overhead(state)) <= usual[1]
     assert any(isinstance(event, api.Paced) and event.overhead > 0 for event in events)
-    state = state.replace(starts=2, time=TimeSpent(steps=1000, start_up=60, preparation=9999, saving=50, redone=5000))
-    assert overhead(spent(state, preempted=True, redone=20)) == pytest.approx(0.1)
+    state = state.replace(starts=2, time=TimeSpent(steps=1000, start_up=60, preparation=9999, saving=150, redone=1000))
+    assert overhead(spent(state, preempted=True, redone=20)) == pytest.approx((30 + 150 + 20) / 2000)
+    unprepared = spent(state.replace(plan=None), preempted=True, start_up=3600)
+    assert (overhead(unprepared), unprepared.spending.preempted_seconds) == (overhead(state), 0)
     assert api.train(config).status.seconds_left == 0
 
 

@@ -212,3 +212,22 @@ def test_a_run_is_not_stalled_while_it_is_paused_or_just_after(scheduled):
 def test_a_weekend_is_no_stall():
     assert longest_gap(CronSchedule(cron="*/5 9-17 * * 1-5")) == (2 * 24 + 15) * 3600 + 300
     assert longest_gap(RRuleSchedule(rrule="FREQ=WEEKLY")) == 7 * 86_400
+
+
+def test_a_tick_that_is_refused_before_its_claim_says_so(scheduled, monkeypatch):
+    refusal = patch("milepost.tasks.session.opening.check", side_effect=api.BadInputError("Untrusted.", "Trust it."))
+    with Webhook(monkeypatch) as hook, refusal:
+        assert run_tick(scheduled).is_failed()
+    assert (hook.titles, is_on(scheduled)) == ([f"{Path(scheduled).name} cannot go on"], False)
+
+
+def test_a_schedule_finishes_a_sweep_and_then_ends(engine, tmp_path, run):
+    api.sweep(write_config(tmp_path, {"train.steps": 5}, run=run), vary={"seed": [0, 1]}, train=False)
+    api.schedule(run, cron="0 3 * * *")
+
+    def own():
+        return [it for it in ask("read_deployment_by_name", "sweep/run").schedules if it.parameters["run"] == run]
+
+    assert run_deployment(flows.sweep, run=run, time_limit="1s").name == "Stopped"
+    assert (own()[0].active, run_deployment(flows.sweep, **own()[0].parameters).name) == (True, "Completed")
+    assert (own()[0].active, result_of(f"{run}/arms/seed=0")) == (False, unbroken({"train.steps": 5, "seed": 0}))

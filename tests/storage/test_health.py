@@ -140,14 +140,17 @@ def template(tmp_path_factory):
     return open_run(open_store(str(folder / "run")))[1], next(api.metrics(config))
 
 
-def replayed(template, losses, rates=None, machines=None):
+def replayed(template, losses, rates=None, machines=None, warmup=1):
     """Gives the kinds that are found after each hundred steps."""
     (state, row), vitals, found = template, Vitals(), []
     rates = rates or [100.0] * len(losses)
     for start in range(0, len(losses), 100):
         steps = range(start, min(start + 100, len(losses)))
         rows = [
-            row.replace(step=i + 1, loss=losses[i], seconds=100 / rates[i], tokens_per_second=rates[i]) for i in steps
+            row.replace(
+                step=i + 1, lr=min(i + 1, warmup), loss=losses[i], seconds=100 / rates[i], tokens_per_second=rates[i]
+            )
+            for i in steps
         ]
         vitals = after_chunk(vitals, rows, state.machine.replace(device_name=machines[start] if machines else "A"))
         now = state.replace(vitals=vitals, checkpoints=(state.latest.replace(step=rows[-1].step),))
@@ -177,3 +180,15 @@ def test_speed_is_compared_only_on_the_same_hardware(template):
     assert replayed(template, losses, rates) == [[], [], ["slow"], ["slow"], []]
     assert not any(replayed(template, losses, rates, machines=["A"] * 200 + ["B"] * 300))
     assert not any(replayed(template, losses, [100.0 if step % 100 else 0.2 for step in range(500)]))
+
+
+def test_an_amendment_does_not_make_a_diverged_run_well(quick, tmp_path):
+    api.train(config := write_config(tmp_path, FAR_TOO_HIGH))
+    api.train(config, {"train.steps": 50}, amend=True)
+    assert kinds(config) == ["diverged"]
+
+
+def test_a_loss_that_rises_with_a_warm_up_is_no_spike(template):
+    losses = noisy([2 + step / 200 for step in range(100)] + [2.5] * 100)
+    assert replayed(template, losses, warmup=100) == [[], []]
+    assert replayed(template, losses)[-1] == ["spike"]

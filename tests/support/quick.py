@@ -2,7 +2,7 @@
 
 import inspect
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -62,6 +62,7 @@ def without_prefect():
         patch.object(Task, "__call__", _call),
         patch.object(Task, "submit", _submit),
         patch("milepost.flows.launch.launch", _launch),
+        patch("milepost.flows.launch.one_server", nullcontext),
     ):
         yield
 

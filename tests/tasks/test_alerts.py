@@ -47,9 +47,10 @@ def test_a_stop_and_a_broken_machine_are_worth_no_message_and_each_end_is(quick,
 
 
 def test_a_failure_is_sent_once_with_its_cause(quick, hook, tmp_path):
-    with poisoned(config := write_config(tmp_path), range(5, 30)), pytest.raises(DivergedError) as caught:
-        api.train(config)
-    api.prepare(config)
+    with poisoned(config := write_config(tmp_path), range(5, 30)):
+        for price in (1, 2):  # A supervisor starts it again, on another machine.
+            with pytest.raises(DivergedError) as caught:
+                api.train(config, {"hardware.price_per_hour": price})
     [failure] = [message for message in hook.messages if message["type"] == "failure"]
     assert caught.value.cause in failure["message"]
 

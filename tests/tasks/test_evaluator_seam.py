@@ -11,20 +11,25 @@ import torch
 from milepost import api
 from milepost.storage.dataset.tokens import Tokens
 from milepost.storage.tokenizer.loading import load_tokenizer
+from milepost.tasks.scoring.definitions import definition_of
+from milepost.tasks.setup.scored_tasks import fetch_task
 from milepost.tasks.tracking.artifacts import describe_evaluation
 from milepost.tasks.trainer import evaluators
 from milepost.tasks.trainer.evaluators import EVALUATORS, Findings, Subject
 from support.networks import trainer_for
 from support.runs import entries_of, write_config
+from support.scored_tasks import write_task
 
 each_evaluator = pytest.mark.parametrize("evaluator", EVALUATORS, ids=lambda evaluator: evaluator.__name__)
 
 
 @pytest.fixture
-def subject():
+def subject(tmp_path):
     model = trainer_for({"model.vocab_size": 320, "evaluate": {"prompts": ["A"], "sample_tokens": 4}}).model
     row = Tokens(np.arange(33), np.zeros(33, bool), np.ones(33, bool))
-    return Subject(model, load_tokenizer("bytes"), 32, {"text": [row]})
+    name = str(write_task(tmp_path, "choice"))
+    fetched = fetch_task(name, definition_of(name), None)
+    return Subject(model, load_tokenizer("bytes"), 32, {"text": [row]}, tasks={name: lambda: fetched}, context=32)
 
 
 @each_evaluator

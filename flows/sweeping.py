@@ -1,0 +1,54 @@
+"""The flow that goes on with a sweep."""
+
+from typing import Any, cast
+
+from prefect import State
+from prefect.states import Cancelled
+
+from ..core.errors import MilepostError
+from ..tasks.session.stop import Stop
+from ..tasks.setup.request import Outcome, Request
+from ..tasks.sweeping.defining import open_sweep
+from ..tasks.sweeping.driving import Driver
+from ..tasks.sweeping.ranking import SweepResult, rank
+from .harness import EarlyEnd, require_absolute, run_flow, run_request
+from .pipeline import prepare_data, train
+from .schedules import end_schedule
+
+
+@run_flow("sweep")
+def sweep(run: str, time_limit: str | None = None) -> SweepResult:
+    """Train the arms of a sweep that no other process holds. Schedule this to finish a sweep.
+
+    Args:
+        run: The sweep's folder, as an absolute path, or its URL. `milepost sweep` makes one.
+        time_limit: Commit and stop before this much time has passed, as in 25m.
+    """
+    stop = Stop(Request(target=run, time_limit=time_limit))
+    try:
+        require_absolute(run)
+        opened = open_sweep(run)
+    except MilepostError as error:
+        if not error.may_pass:
+            end_schedule(None, "another try would fail alike")
+        raise
+
+    def run_arm(request: Request) -> Outcome:
+        ended = cast(State[Any], run_request(request, prepare_data if request.purpose == "prepare" else train))
+        if ended.is_cancelled():
+            stop.cancel()
+        return cast(Outcome, ended.data or Outcome(reason="paused", status=None))
+
+    driver = Driver(opened, run_arm, stop, trust_code=False)
+    with stop.listening():
+        stopped = driver.drive(wait=False)
+    result = rank(driver.sweep, driver.errors)
+    if stop.cancelled:
+        return cast(SweepResult, Cancelled(message="The arm that was training has committed its steps."))
+    if result.complete:
+        end_schedule(opened.store, "the sweep is complete")
+    elif driver.errors and not stopped:
+        raise MilepostError(f"These arms could not be trained: {', '.join(driver.errors)}.", "The log says why.")
+    else:
+        raise EarlyEnd("RunBusy" if stopped == "bound" else "Stopped", f"{opened.store.url} has arms left to train.")
+    return result

@@ -1,0 +1,1 @@
+"""Scores a model on the tasks of lm-evaluation-harness."""

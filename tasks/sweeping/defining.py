@@ -1,0 +1,212 @@
+"""Turns a config and the values to vary into a sweep's arms, or adds values to a sweep that exists."""
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ...core.config import Config
+from ...core.config.contract import flatten
+from ...core.config.loading import Settings, merge, nest
+from ...core.errors import BadInputError
+from ...storage.run.layout import SWEEP
+from ...storage.run.ledger import read_head, require_unused
+from ...storage.store import Store, digest_of, urls
+from ...storage.store.folder import PARTIAL
+from ...storage.sweeps import ARMS, DATA, ArmDefinition, Definition, Values, latest_definition, publish_definition
+from ..setup.request import Written
+from ..setup.target import anchored, open_target, read_config, read_settings, run_of
+
+MOST_ARMS = 1000
+MACHINE_SECTIONS = ("hardware", "chunk", "log")
+"""These may differ from one machine of a sweep to the next."""
+
+_LONGEST_NAME = 80
+
+
+class Sweep(NamedTuple):
+    store: Store
+    definition: Definition
+    machine: Settings
+    """This caller's settings for `MACHINE_SECTIONS`."""
+    is_own: bool
+    """Its config is a file on this machine, so code that it names may run."""
+
+    def settings_of(self, arm: Values, run: str) -> Settings:
+        shared = {"data": {"store": f"{self.store.url}/{DATA}"}}
+        return merge(merge(merge(shared, self.definition.base), self.machine), nest(arm)) | {"run": run}
+
+    def overrides_of(self, arm: Values) -> Settings:
+        """An arm that exists has the rest in its own ledger."""
+        own = {key: value for key, value in nest(arm).items() if key in MACHINE_SECTIONS}
+        return merge(self.machine, own)
+
+
+def open_sweep(target: str, overrides: Mapping[str, Any] = {}) -> Sweep:
+    store = run_of(target, overrides)
+    if not (definition := latest_definition(store)):
+        raise BadInputError(f"There is no sweep at {store.url}.", "Start one: milepost sweep CONFIG --vary KEY=A,B")
+    return Sweep(store, definition, {}, is_own=False)
+
+
+def define(
+    target: str,
+    overrides: Mapping[str, Any],
+    vary: Mapping[str, Sequence[Any]],
+    named: Mapping[str, Values],
+    halve_at: Sequence[int],
+) -> Sweep:
+    """Every new arm's config is checked before anything is written."""
+    given, written = anchored(nest(overrides), None), read_config(urls.absolute(target))
+    if not written and "run" in given:
+        raise BadInputError("`run` cannot be set on a sweep or a run.", "Start a new sweep from a config file.")
+    store = run_of(target, overrides)
+    given = merge(written.settings, given) if written else given
+    machine = {key: value or {} for key, value in given.items() if key in MACHINE_SECTIONS}
+    rest = _as_stored({key: value for key, value in given.items() if key not in (*MACHINE_SECTIONS, "run")})
+    while True:
+        if stored := latest_definition(store):
+            _require_same_base(store, stored, rest, is_whole=bool(written))
+        elif not written and not read_head(store).state:
+            open_sweep(target)
+        else:
+            _require_room(store, bool(vary or named))
+        before = stored or Definition(base=rest | _as_stored(machine))
+        sweep = Sweep(store, _widened(before, vary, named, halve_at), machine, bool(written and written.is_own))
+        if sweep.definition == stored:
+            return sweep
+        definition = sweep.definition.replace(number=stored.number + 1 if stored else 0, arms=_arms(sweep))
+        if publish_definition(store, definition):
+            return sweep._replace(definition=definition)
+
+
+def read_arms(path: str) -> dict[str, Values]:
+    """Reads a file that gives each arm's name its settings. Paths in it start at its own folder."""
+    url = urls.absolute(path)
+    if (arms := read_settings(url)) is None:
+        raise BadInputError(f"There is no file at {url}.", "Give --arms a YAML file.")
+    for name, settings in arms.items():
+        if not isinstance(settings, dict | None) or not all(isinstance(key, str) for key in settings or {}):
+            raise BadInputError(
+                f"{path}: the arm {name!r} has no settings.", "Write it as `wide: {model.hidden: 256}`."
+            )
+    return {str(name): _dotted(settings or {}, urls.parent(url)) for name, settings in arms.items()}
+
+
+def _dotted(settings: Mapping[str, Any], base: str | None = None) -> Values:
+    return dict(flatten(_as_stored(anchored(nest(settings), base))))
+
+
+def _as_stored(settings: Any) -> Any:
+    return json.loads(json.dumps(settings, default=str))
+
+
+def _require_room(store: Store, has_arms: bool) -> None:
+    if read_head(store).state:
+        raise BadInputError(
+            f"{store.url} is a run already.", "Give the sweep's config a place of its own: --set run=PLACE"
+        )
+    if not has_arms:
+        raise BadInputError(
+            "A sweep needs something to vary.", "Add --vary train.batch_tokens=8192,16384, or --arms FILE."
+        )
+    try:
+        if set(store.names()) - {f"{SWEEP}/", f"{PARTIAL}/"}:  # A kill may have left these two.
+            require_unused(store)
+    except BadInputError:
+        if not latest_definition(store):  # Another machine may just have made it.
+            raise
+
+
+def _require_same_base(store: Store, stored: Definition, given: Settings, *, is_whole: bool) -> None:
+    old = dict(flatten({key: value for key, value in stored.base.items() if key not in MACHINE_SECTIONS}))
+    new = dict(flatten(given))
+    if changed := [key for key in (old | new if is_whole else new) if old.get(key) != new.get(key)]:
+        raise BadInputError(
+            f"The sweep at {store.url} was started with other settings: {', '.join(changed)}.",
+            f"Go on with `milepost sweep {store.url}`, add the change with --vary, or start anew with --set run=PLACE.",
+        )
+
+
+def _widened(
+    before: Definition, vary: Mapping[str, Sequence[Any]], named: Mapping[str, Values], halve_at: Sequence[int]
+) -> Definition:
+    grid = dict(before.grid)
+    for key, values in vary.items():
+        if isinstance(values, str) or not isinstance(values, Sequence) or not values:
+            raise BadInputError(f"{key} has no list of values.", f"Write it as --vary {key}=A,B.")
+        anchors = (_value_of(anchored(nest({key: value}), None), key) for value in values)
+        grid[key] = list(
+            {json.dumps(it, sort_keys=True): it for it in (*grid.get(key, ()), *_as_stored(list(anchors)))}.values()
+        )
+    named = {name: _dotted(settings) for name, settings in named.items()}
+    if redefined := [name for name, settings in named.items() if before.named.get(name, settings) != settings]:
+        raise BadInputError(f"The arm {redefined[0]!r} exists, with other settings.", "Give the new one another name.")
+    steps = tuple(sorted(set(halve_at)))
+    if steps and steps[0] < 1:
+        raise BadInputError(f"A sweep cannot be halved at step {steps[0]}.", "Give positive steps.")
+    if steps and before.arms and steps != before.halve_at:
+        raise BadInputError("The steps of a halving are fixed when a sweep starts.", "Leave --halve-at out.")
+    after = before.replace(grid=grid, named=before.named | named, halve_at=steps or before.halve_at)
+    if (count := math.prod(map(len, grid.values())) * max(1, len(after.named))) > MOST_ARMS:
+        raise BadInputError(f"That makes {count:,} arms, and a sweep has at most {MOST_ARMS:,}.", "Vary fewer values.")
+    return after
+
+
+def _value_of(settings: Any, key: str) -> Any:
+    for name in key.split("."):
+        settings = settings[name]
+    return settings
+
+
+def _combinations(definition: Definition) -> Iterator[tuple[str, Values]]:
+    leaves = [key.rpartition(".")[2] for key in definition.grid]
+    labels = [leaf if leaves.count(leaf) == 1 else key for key, leaf in zip(definition.grid, leaves, strict=True)]
+    for name, settings in (definition.named or {"": {}}).items():
+        if clash := next((key for key in definition.grid if key in settings), None):
+            raise BadInputError(f"The arm {name!r} sets {clash}, which is also varied.", "Give it in one place.")
+        for values in itertools.product(*definition.grid.values()):
+            shown = (f"{label}={urls.basename(str(value))}" for label, value in zip(labels, values, strict=True))
+            title = re.sub(r"[^\w.,=+-]+", "_", ",".join(filter(None, [name, *shown]))).strip("._")
+            yield title[:_LONGEST_NAME] or "arm", settings | dict(zip(definition.grid, values, strict=True))
+
+
+def _arms(sweep: Sweep) -> tuple[ArmDefinition, ...]:
+    """An arm that exists keeps its run, also where a new key gives it the value that it had by default."""
+    arms, base = {arm.digest: arm for arm in sweep.definition.arms}, sweep._replace(machine={})
+    for name, settings in _combinations(sweep.definition):
+        if "run" in nest(settings):
+            raise BadInputError("An arm cannot set `run`.", "Leave it out: each arm is kept inside the sweep.")
+        config = _config_of(base, settings, name)
+        _config_of(sweep, settings, name)
+        every = config.evaluate.every_steps
+        if not config.data.validation or (every and any(step % every for step in sweep.definition.halve_at)):
+            raise BadInputError(
+                f"The arm {name} would have no validation loss to be ranked by.",
+                "Give it validation text, and halve only at multiples of evaluate.every_steps.",
+            )
+        digest = digest_of(_identity(config))
+        if digest in arms:
+            arms[digest] = arms[digest].replace(settings=arms[digest].settings | settings)
+        else:
+            is_taken = any(arm.name.lower() == name.lower() for arm in arms.values())
+            arms[digest] = ArmDefinition(
+                name=f"{name}-{digest[:6]}" if is_taken else name, settings=settings, digest=digest
+            )
+    return tuple(arms.values())
+
+
+def _config_of(sweep: Sweep, settings: Values, name: str) -> Config:
+    unused = f"{sweep.store.url}/{ARMS}/.unused"
+    written = Written(settings=sweep.settings_of(settings, unused), is_own=False)
+    try:
+        return open_target(unused, {}, written=written).config
+    except BadInputError as error:
+        raise BadInputError(error.cause.replace(unused, f"The arm {name}"), error.remedy) from None
+
+
+def _identity(config: Config) -> dict[str, Any]:
+    """Defaults are left out, so that a setting which a later release adds changes no digest."""
+    return config.model_dump(mode="json", exclude_defaults=True, exclude={"run": True, "data": {"store"}})

@@ -1,0 +1,40 @@
+"""The arms of a sweep as points for a scaling law."""
+
+from typing import NamedTuple
+
+from ...core.errors import BadInputError
+from ...storage.run.ledger import open_run
+from ...storage.run.state import RunState
+from ...storage.store import open_store
+from .ranking import Arm, SweepResult
+from .scaling import Fit, Point, fit, fit_law
+
+
+class Ladder(NamedTuple):
+    fit: Fit
+    largest: RunState
+    """This is the arm with the most operations, which is the most like a large run."""
+    arm: Arm
+
+    @property
+    def backtest(self) -> float:
+        """A law that has not seen the largest arm misses it by this share."""
+        *rest, last = sorted(self.fit.points, key=lambda point: point.operations)
+        return float(fit_law(rest).loss(last.parameters, last.tokens) / last.loss - 1)
+
+
+def ladder_of(result: SweepResult) -> Ladder:
+    """Each pair of size and length counts once, with its best settings and the mean of their seeds."""
+    best: dict[tuple[int, int], Arm] = {}
+    for arm in result.arms:
+        if arm.mean is not None and arm.parameters:
+            best.setdefault((arm.parameters, arm.tokens), arm)
+    states = {pair: open_run(open_store(arm.run))[1] for pair, arm in best.items()}
+    if len({state.plan.validation_text for state in states.values() if state.plan}) > 1 or result.metric != "loss":
+        raise BadInputError(
+            "The sweep cannot support a scaling law: its arms have different tokenizers or validation text.",
+            "The default tokenizer follows the width, so set `tokenizer` in the config, and sweep again.",
+        )
+    found = fit([Point(*pair, arm.mean or 0) for pair, arm in best.items()])
+    largest = max(best, key=lambda pair: pair[0] * pair[1])
+    return Ladder(found, states[largest], best[largest])

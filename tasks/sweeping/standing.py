@@ -1,0 +1,93 @@
+"""Where each arm of a sweep stands, and which of them the halving lets go on."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from ...core.errors import DamagedError, MilepostError, UnreachableError
+from ...core.records import Evaluation
+from ...storage.run import control, history
+from ...storage.run.ledger import Head, read_head
+from ...storage.run.state import RunState
+from ...storage.store import Store
+from ...storage.store.transfers import overlapped
+from ...storage.sweeps import ArmDefinition, Cutoff, arm_store, cutoff_path
+from .defining import Sweep
+
+
+class Standing(NamedTuple):
+    arm: ArmDefinition
+    store: Store
+    head: Head
+    state: RunState | None
+    error: str | None = None
+    """The arm cannot be read, or this process could not start it."""
+    until_step: int | None = None
+    """The next halving is at this step, and the arm waits there for the others."""
+    dropped_at: int | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.state and self.state.phase == "failed" and self.state.is_left_alone)
+
+    def evaluation_at(self, step: int) -> Evaluation | None:
+        if not self.state or self.state.step < step:
+            return None
+        chunks = self.state.checkpoints
+        with suppress(DamagedError):
+            chunks = chunks if any(it.step == step for it in chunks) else tuple(history.lineage(self.store, self.head))
+        return next((chunk.evaluation for chunk in chunks if chunk.step == step), None)
+
+
+def read_standings(sweep: Sweep, *, decide: bool) -> list[Standing]:
+    """With `decide`, a halving whose arms have all arrived gets its cut-off, once and for good."""
+    standings = list(overlapped(lambda arm: _read(sweep, arm), sweep.definition.arms, at_once=8))
+    for step in sweep.definition.halve_at:
+        standings = _halved(sweep.store, standings, step, decide)
+    return standings
+
+
+def metric_for(standings: Sequence[Standing]) -> str:
+    """The loss of a token means nothing across tokenizers."""
+    tokenizers = {it.state.plan.tokenizer_sha256 for it in standings if it.state and it.state.plan}
+    return "bits_per_byte" if len(tokenizers) > 1 else "loss"
+
+
+def _read(sweep: Sweep, arm: ArmDefinition) -> Standing:
+    store = arm_store(sweep.store, arm)
+    try:
+        head = read_head(store)
+    except UnreachableError:
+        raise
+    except MilepostError as error:
+        return Standing(arm, store, Head(0, None), None, str(error))
+    return Standing(arm, store, head, head.state and control.with_pause(store, head, head.state))
+
+
+def _halved(store: Store, standings: list[Standing], step: int, decide: bool) -> list[Standing]:
+    """An arm that ends by `step` takes no part. One that is added later must meet the cut-off that the others met."""
+
+    def takes_part(standing: Standing) -> bool:
+        plan = standing.state and standing.state.plan
+        return not standing.dropped_at and not (plan and plan.total_steps <= step)
+
+    cutoff = store.read_record(cutoff_path(step), Cutoff)
+    metric, scores = cutoff.metric if cutoff else metric_for(standings), dict[str, float | None]()
+    for standing in filter(takes_part, standings):
+        evaluation = None if standing.until_step else standing.evaluation_at(step)
+        score = evaluation.metrics.get(metric, math.inf) if evaluation else None
+        scores[standing.arm.name] = math.inf if score is None and standing.has_failed else score
+    known = sorted(score for score in scores.values() if score is not None)
+    if decide and not cutoff and scores and len(known) == len(scores):
+        finite = [score for score in known[: -(-len(known) // 2)] if math.isfinite(score)]
+        cutoff = store.publish(cutoff_path(step), Cutoff(metric=metric, score=max(finite, default=0.0)))
+
+    def judged(standing: Standing) -> Standing:
+        if standing.arm.name not in scores or standing.has_failed or standing.until_step:
+            return standing
+        if (score := scores[standing.arm.name]) is None or not cutoff:
+            return standing._replace(until_step=step)
+        return standing._replace(dropped_at=step if score > cutoff.score else None)
+
+    return list(map(judged, standings))

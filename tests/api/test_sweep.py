@@ -1,0 +1,162 @@
+import json
+import shutil
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+from milepost import api
+from milepost.tasks.session.opening import open_session
+from milepost.tasks.session.session import Session
+from milepost.tasks.setup.request import Request
+from milepost.tasks.sweeping.ranking import notes_on, with_statistics
+from support.poison import poisoned
+from support.runs import entries_of, files_of, refused, result_of, unbroken, write_config
+
+SHORT = {"train.steps": 12, "train.optimizer.name": "adamw"}
+LR = "train.optimizer.lr"
+
+
+def trained_steps(arm):
+    commits = [entry for entry in entries_of(arm.run) if entry.kind == "commit"]
+    return arm.step - sum(entry.state.step for entry in commits if "are those of" in entry.note)
+
+
+def test_a_grid_gives_each_arm_the_bits_of_the_run_alone_and_ranks_them(cli, tmp_path, place):
+    config = write_config(tmp_path, SHORT, run=place)
+    arms = cli("sweep", config, "--vary", f"{LR}=1e-4,0.01", "--vary", "seed=0, 1", "--json").json
+    assert [arm["settings"][LR] for arm in arms] == [0.01, 0.01, 1e-4, 1e-4]
+    for arm in arms:
+        assert result_of(arm["run"]) == unbroken(SHORT | arm["settings"])
+        assert arm["validation_loss"] == api.status(arm["run"]).validation_loss
+    assert arms[0]["mean"] == pytest.approx((arms[0]["validation_loss"] + arms[1]["validation_loss"]) / 2)
+    assert {path.split("/")[0] for path in files_of(place) if "shards/" in path} == {"data"}
+    before, again = files_of(place), cli("sweep", place)
+    assert (again.code, files_of(place)) == (0, before)
+    assert f"The best {LR}, 0.01, is the highest that was tried" in again.out
+    assert "is a sweep" in refused(cli, place, "train", config)
+
+
+def test_values_and_keys_are_added_later_and_no_arm_is_trained_twice(cli, tmp_path):
+    first = api.sweep(config := write_config(tmp_path, SHORT), vary={LR: [1e-3, 1e-2]})
+    before = files_of(first.arms[0].run)
+    arms = cli("sweep", tmp_path / "run", "--vary", f"{LR}=0.010,3", "--vary", "seed=0", "--json").json
+    assert [(arm["settings"], arm["state"]) for arm in arms] == [
+        ({LR: 0.01, "seed": 0}, "complete"),
+        ({LR: 0.001, "seed": 0}, "complete"),
+        ({LR: 3, "seed": 0}, "diverged"),
+    ]
+    assert files_of(first.arms[0].run) == before
+    assert "other settings: train.steps" in refused(cli, tmp_path, "sweep", config, "--set", "train.steps=13")
+
+
+def test_an_arm_that_fails_is_recorded_and_the_rest_go_on(cli, tmp_path):
+    with poisoned(write_config(tmp_path, run="alone"), range(2, 14)):
+        result = cli("sweep", write_config(tmp_path), "--vary", "train.max_skipped_steps=5,20", "--json")
+    assert [(arm["state"], arm["step"]) for arm in result.json] == [("complete", 40), ("diverged", 0)]
+    assert "5 steps in a row" in result.json[1]["error"]
+
+
+def test_named_arms_with_other_tokenizers_are_ranked_in_bits_per_byte(cli, tmp_path):
+    (tmp_path / "arms.yaml").write_text("bytes:\n'<b>p/e':\n  tokenizer: {vocab_size: 900}\n")
+    result = api.sweep(write_config(tmp_path, {"train.steps": 20}), arms=tmp_path / "arms.yaml")
+    best, worst = result.arms
+    assert (result.metric, best.name, worst.name) == ("bits_per_byte", "b_p_e", "bytes")
+    assert (best.bits_per_byte < worst.bits_per_byte, best.validation_loss > worst.validation_loss) == (True, True)
+    page = Path(api.report(result.sweep, tmp_path / "report.html").path).read_text()
+    assert "Bits per byte by tokenizer.vocab_size" in page
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ([], "something to vary"),
+        (["--vary", "train.stepz=1,2"], "Did you mean train.steps"),
+        (["--vary", "train.steps=1,000,2,000"], "no commas inside"),
+        (["--vary", "train.steps=5,-1"], "The arm steps=-1"),
+        (["--vary", "seed"], "no clear list"),
+        (["--vary", "run=a,b"], "cannot set `run`"),
+        (["--vary", "data.validation=0,0.1"], "no validation loss"),
+        (["--vary", "seed=0,1", "--halve-at", "5", "--set", "evaluate.every_steps=2"], "multiples"),
+        (["--vary", "seed=0,1", "--set", "run=."], "holds other files"),
+    ],
+)
+def test_a_bad_sweep_is_refused_before_anything_is_written(cli, tmp_path, monkeypatch, options, cause):
+    monkeypatch.chdir(tmp_path)
+    assert cause in refused(cli, tmp_path, "sweep", write_config(tmp_path), *options)
+
+
+def test_lengths_share_their_common_steps_only_where_the_result_is_the_same(quick, tmp_path):
+    settings = {"train.schedule.decay_ratio": 0.25, "train.average": {"every_steps": 2}}
+    arms = api.sweep(write_config(tmp_path, settings), vary={"train.steps": [12, 20, 40]}).arms
+    assert {arm.step: trained_steps(arm) for arm in arms} == {12: 3, 20: 5, 40: 40}
+    for arm in arms:
+        assert (result_of(arm.run), api.verify(arm.run).damaged) == (unbroken(settings | arm.settings), [])
+    for name, change in {
+        "dropout": {"train.ffn_dropout": [0, 0.2]},
+        "cosine": {"train.schedule.name": "cosine"},
+    }.items():
+        arms = api.sweep(write_config(tmp_path, change, run=name), vary={"train.steps": [8, 12]}).arms
+        assert sorted(map(trained_steps, arms)) == [8, 12]
+
+
+def test_halving_drops_the_same_arms_however_it_is_interrupted(quick, tmp_path):
+    options, outcomes = {"vary": {LR: [1e-5, 1e-4, 1e-3, 1e-2]}, "halve_at": [4, 8]}, []
+
+    def one_chunk(session, *arguments, real=Session.commit_checkpoint):
+        session.stop._on_signal(15, None)
+        return real(session, *arguments)
+
+    outcomes.append(api.sweep(write_config(tmp_path, SHORT), **options))
+    config, starts = write_config(tmp_path, SHORT | {"chunk.steps": 3}, run="cut"), 1
+    with patch.object(Session, "commit_checkpoint", one_chunk):
+        while (result := api.sweep(config, **options)).stopped:
+            starts += 1
+    assert starts > 10
+    for each in (outcomes[0], result):
+        found = [(arm.settings[LR], arm.state, arm.step) for arm in each.arms]
+        assert found == [(1e-2, "complete", 12), (1e-3, "dropped", 8), (1e-4, "dropped", 4), (1e-5, "dropped", 4)]
+    assert result_of(result.arms[0].run) == unbroken(SHORT | {LR: 1e-2})
+    later = {arm.settings[LR]: arm.step for arm in api.sweep(result.sweep, vary={LR: [2e-5, 1.1e-2]}).arms}
+    assert (later[2e-5], later[1.1e-2], later[1e-3]) == (4, 12, 8)
+
+
+def test_a_later_machine_needs_no_corpus_and_leaves_held_and_paused_arms_alone(cli, tmp_path):
+    with (
+        patch("milepost.tasks.sweeping.driving.Driver._train", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        api.sweep(write_config(tmp_path, SHORT), vary={"seed": [0, 1, 2]})
+    (tmp_path / "corpus.jsonl").unlink()
+    sweep = tmp_path / "run"
+    api.pause(sweep / "arms/seed=2")
+    with open_session(Request(target=str(sweep / "arms/seed=0"))):
+        result = cli("sweep", sweep, "--no-wait", "--json")
+    assert (result.code, [arm["state"] for arm in json.loads(result.out)]) == (75, ["complete", "running", "paused"])
+    result = cli("sweep", sweep)
+    assert (result.code, result.out.count("complete"), "paused arm" in result.out) == (1, 2, True)
+
+
+def test_a_stored_sweep_runs_its_networks_code_only_on_trust(cli, tmp_path):
+    shutil.copy(Path(__file__).parents[2] / "examples/routed_ffn.py", tmp_path)
+    model = {"factory": "routed_ffn.py:build", "options": {"width": 16, "layers": 1, "heads": 2, "experts": 2}}
+    api.sweep(config := write_config(tmp_path, {"train.steps": 2}, model=model), vary={"seed": [0]}, train=False)
+    result = cli("sweep", tmp_path / "run")
+    assert (result.code, "--trust-code" in result.out) == (1, True)
+    assert api.sweep(config).complete
+
+
+def test_noise_is_pooled_over_seeds_and_an_inner_best_is_not_at_the_edge():
+    scores = {1: [3.30, 3.32], 2: [3.00, 3.02], 4: [3.03, 3.05]}
+    arms = [
+        api.Arm(
+            name=f"{rate}-{seed}", run="", state="complete", settings={LR: rate, "seed": seed}, validation_loss=loss
+        )
+        for rate, losses in scores.items()
+        for seed, loss in enumerate(losses)
+    ]
+    ranked = with_statistics(arms, "loss")
+    # The pooled deviation is 0.0141 and t is 3.18, so the margin is 0.045.
+    assert [(arm.name, arm.within_noise) for arm in ranked[::2]] == [("2-0", None), ("4-0", True), ("1-0", False)]
+    assert list(notes_on(ranked)) == ["Within the seeds' noise of the best, at 95%: 4-0."]
+    assert "No seed was varied" in next(notes_on(with_statistics(arms[::2], "loss")))
