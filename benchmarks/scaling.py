@@ -39,9 +39,8 @@ def main(corpus: Path, folder: Path) -> None:
     assert status
     assert status.validation_loss
     assert predicted.loss
-    print(
-        f"The run's loss is {status.validation_loss:.4f}. It was missed by {predicted.loss / status.validation_loss - 1:+.2%}."
-    )
+    error = predicted.loss / status.validation_loss - 1
+    print(f"The run's loss is {status.validation_loss:.4f}. The prediction is off by {error:+.2%}.")
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ def sweep(
     vary: Annotated[list[str] | None, Parameter(json_list=False)] = None,
     arms: str | None = None,
     halve_at: str | None = None,
+    remove: Annotated[list[str] | None, Parameter(json_list=False)] = None,
     settings: Set = None,
     time_limit: str | None = None,
     no_train: Switch = False,
@@ -39,6 +40,7 @@ def sweep(
         vary: A key and its values, as in train.batch_tokens=8192,16384. Repeat it for a grid.
         arms: A YAML file that gives each arm's name its settings.
         halve_at: At each of these steps the worse half stops, as in 200,400.
+        remove: Take the arm of this name out of the sweep. Its run stays.
         time_limit: Commit and stop before this much time has passed, as in 11h30m.
         no_train: Only define the sweep, and show how it stands.
         no_wait: Leave when other processes hold all the remaining arms.
@@ -49,6 +51,7 @@ def sweep(
         vary=_parse_vary(vary or ()),
         arms=arms,
         halve_at=_parse_steps(halve_at) if halve_at else (),
+        remove=remove or (),
         time_limit=time_limit,
         train=not no_train,
         wait=not no_wait,
@@ -89,6 +92,8 @@ def _describe(result: api.SweepResult) -> None:
     url = shlex.quote(result.sweep)
     if paused := [arm.run for arm in result.arms if arm.state == "paused"]:
         say(f"A sweep leaves a paused arm alone, until: milepost train {shlex.quote(paused[0])} --stop-after-steps 1")
+    if not result.complete and (paused or any(arm.error and arm.state != "diverged" for arm in result.arms)):
+        say("A halving waits for such an arm. To do without it, add --remove NAME.")
     say(f"For the plots: milepost report {url}" if result.complete else f"Continue with: milepost sweep {url}")
 
 

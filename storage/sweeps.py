@@ -5,7 +5,8 @@ from pydantic import Field, JsonValue
 from ..core.errors import DamagedError
 from ..core.records import Record
 from .run import layout
-from .store import Store, seal
+from .store import Store, seal, urls
+from .store.folder import PARTIAL
 
 ARMS, DATA = "arms", "data"
 
@@ -29,13 +30,14 @@ class Definition(Record):
     named: dict[str, Values] = Field(default_factory=dict)
     halve_at: tuple[int, ...] = ()
     arms: tuple[ArmDefinition, ...] = ()
+    removed: tuple[ArmDefinition, ...] = ()
 
 
 class Cutoff(Record):
     """An arm goes on past this step of the halving if its score is no higher."""
 
-    metric: str
-    score: float
+    scores: dict[str, float]
+    """The worst arm that went on had these. An arm that is added later may need another metric."""
 
 
 def latest_definition(store: Store) -> Definition | None:
@@ -57,6 +59,12 @@ def arm_store(store: Store, arm: ArmDefinition) -> Store:
     if "/" in arm.name or arm.name.startswith("."):
         raise DamagedError(f"{store.url} names an arm outside itself.", "Restore its definition from a copy.")
     return store.below(f"{ARMS}/{arm.name}")
+
+
+def folders_around(run: str) -> tuple[str, ...]:
+    """For an arm, gives the sweep's other folders. They are no part of a corpus that they lie in."""
+    root, _, folder = urls.parent(run).rpartition("/")
+    return tuple(f"{root}/{name}" for name in (ARMS, layout.SWEEP, PARTIAL) if folder == ARMS)
 
 
 def cutoff_path(step: int) -> str:

@@ -101,7 +101,7 @@ def evaluate_with_tasks(
     fetched = {name: fetch_task(name, definition_of(name), settings.task_shots) for name in settings.tasks}
     for name in (name for name, task in fetched.items() if task.definition.runs_answers):
         require_trust(f"the model, as the task {name} does", trust_code)
-    batcher, scores = Batcher(loaded.model, tokenizer, loaded.usage.context, lambda: True), TaskScores()
+    batcher, scores = Batcher(loaded.model, tokenizer, loaded.usage, lambda: True), TaskScores()
     for name, task in fetched.items():
         scores |= score_once(loaded.opened, name, task, batcher, settings)
     if other or (loaded.opened.run.plan and loaded.opened.run.plan.can_evaluate):

@@ -22,6 +22,7 @@ def sweep(
     vary: Mapping[str, Sequence[Any]] | None = None,
     arms: Path | Mapping[str, Mapping[str, Any]] | None = None,
     halve_at: Sequence[int] = (),
+    remove: Sequence[str] = (),
     time_limit: str | None = None,
     train: bool = True,
     wait: bool = True,
@@ -41,7 +42,7 @@ def sweep(
     stop = Stop(Request(target=os.fspath(target), time_limit=time_limit))
     named = read_arms(os.fspath(arms)) if isinstance(arms, str | os.PathLike) else arms or {}
     opened = define(
-        os.fspath(target), overrides or {}, vary or {}, {name: dict(it) for name, it in named.items()}, halve_at
+        os.fspath(target), overrides or {}, vary or {}, {name: dict(it) for name, it in named.items()}, halve_at, remove
     )
     if not train:
         return rank(opened)

@@ -1,4 +1,4 @@
-# A task for lm-evaluation-harness: bits per byte on held-out.jsonl, in the folder that you run it from.
+# A task for lm-evaluation-harness: bits per byte on held-out.jsonl, in the folder that you run it from or beside this file.
 task: local_text
 dataset_path: json
 dataset_kwargs:

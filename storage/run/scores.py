@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import Field, JsonValue
 
-from ...core.records import Record, TaskEvaluation, TaskScores
+from ...core.records import Record, TaskScores
 from ..store import Store
 from ..store.transfers import overlapped
 from . import layout
@@ -14,6 +14,7 @@ from .state import Checkpoint
 
 FUNCTION = "!function"
 
+_CODE_KEYS = (FUNCTION, "class", "hf_evaluate", "use_prompt", "unsafe_code")
 _NAME = re.compile(r"(\d{12}-[0-9a-f]{12})-[0-9a-f]{64}\.json")
 
 
@@ -28,7 +29,7 @@ class TaskDefinition(Record):
     @property
     def has_code(self) -> bool:
         """This is read from the content, since whoever can write to the store could clear a flag."""
-        return any(key in (FUNCTION, "class", "hf_evaluate", "use_prompt") for key, _ in items_in(self.spec))
+        return any(key in _CODE_KEYS for key, _ in items_in(self.spec))
 
 
 def items_in(value: Any) -> Iterator[tuple[str, Any]]:
@@ -38,21 +39,25 @@ def items_in(value: Any) -> Iterator[tuple[str, Any]]:
         yield from items_in(child)
 
 
+class Scored(Record):
+    tasks: TaskScores
+    time: float
+
+
 def scores_path(checkpoint_id: str, key: str) -> str:
     return f"{layout.SCORES}/{checkpoint_id}-{key}.json"
 
 
 def scores_of(store: Store, checkpoints: Sequence[Checkpoint], *, look: bool = True) -> dict[str, TaskScores]:
-    """Gives each scored checkpoint's scores, by its id. Of two for a task, the one on more examples counts."""
+    """Gives each scored checkpoint's scores, by its id. Of two for a task, more examples count, and then the later."""
     found = {each.id: dict(each.evaluation.tasks) if each.evaluation else {} for each in checkpoints}
     names = [match for name in store.names(layout.SCORES) if (match := _NAME.fullmatch(name))] if look else []
     names = [match for match in names if match[1] in found]
-    records = overlapped(
-        lambda match: store.read_record(f"{layout.SCORES}/{match[0]}", TaskEvaluation), names, at_once=8
-    )
-    for match, record in zip(names, records, strict=True):
+    records = overlapped(lambda match: store.read_record(f"{layout.SCORES}/{match[0]}", Scored), names, at_once=8)
+    stored = sorted(zip(names, records, strict=True), key=lambda pair: pair[1].time if pair[1] else 0)
+    for match, record in stored:
         for task, scores in record.tasks.items() if record else ():
-            found[match[1]][task] = max(found[match[1]].get(task, {}), scores, key=_examples)
+            found[match[1]][task] = max(scores, found[match[1]].get(task, {}), key=_examples)
     return {name: scores for name, scores in found.items() if scores}
 
 

@@ -180,8 +180,9 @@ class RunState(Record):
     tasks: TaskScores = Field(default_factory=dict)
     """These are the latest scores, which outlive their checkpoint."""
     tasks_step: int | None = None
+    tasks_too_slow_at: int | None = None
     tasks_given_up_at: int | None = None
-    """The tasks of this step have crashed the trainer or outlasted a whole job, and are not tried again."""
+    """The tasks of this step have crashed the trainer or outlasted two jobs, and are not tried again."""
     reduced: bool = False
     """It is pruned to what exporting needs."""
     deleted: bool = False

@@ -6,9 +6,11 @@ from ...core.config import Config
 from ..corpus.inventory import Corpus
 from ..dataset.manifest import read_manifest
 from ..pretrained import SourceFiles
+from ..store import Store
 from ..tokenizer.templates import closing_token
 from ..tokenizer.tokenizer import Tokenizer
 from .reader import OpenedCheckpoint
+from .state import Plan
 
 
 class Usage(NamedTuple):
@@ -22,7 +24,11 @@ class Usage(NamedTuple):
 
 
 def usage_of(opened: OpenedCheckpoint, source: SourceFiles, tokenizer: Tokenizer | None) -> Usage:
-    config, context = _text_config(source), context_of(opened.manifest.config, source)
+    return usage_in(opened.data, opened.manifest.plan, opened.manifest.config, source, tokenizer)
+
+
+def usage_in(data: Store, plan: Plan, config: Config, source: SourceFiles, tokenizer: Tokenizer | None) -> Usage:
+    theirs, context = _text_config(source), _context_of(config, source)
     end = tokenizer.end_of_text if tokenizer else None
     if not (generation := source.parsed("generation_config.json")):
         ours: dict[str, Any] = {
@@ -30,10 +36,10 @@ def usage_of(opened: OpenedCheckpoint, source: SourceFiles, tokenizer: Tokenizer
             "eos_token_id": end,
         }
         ours |= {"pad_token_id": end}
-        generation = {key: config[key] for key in ours if config.get(key) is not None} or ours
+        generation = {key: theirs[key] for key in ours if theirs.get(key) is not None} or ours
     stops = _listed(generation.get("eos_token_id"))
     taught = _listed(end) if not stops else []
-    if tokenizer and _has_conversations(opened):
+    if tokenizer and _has_conversations(data, plan):
         closing = closing_token(tokenizer)
         taught.insert(0, tokenizer.added_tokens[closing] if closing else tokenizer.end_of_text)
     if added := [token for token in dict.fromkeys(taught) if token not in stops]:
@@ -41,7 +47,7 @@ def usage_of(opened: OpenedCheckpoint, source: SourceFiles, tokenizer: Tokenizer
     return Usage(context, generation)
 
 
-def context_of(config: Config, source: SourceFiles) -> int:
+def _context_of(config: Config, source: SourceFiles) -> int:
     theirs = _text_config(source)
     published = theirs.get("max_position_embeddings") or theirs.get("n_positions") or 0
     return max(int(published), source.context, *config.train.seq_lens)
@@ -58,12 +64,11 @@ def handed_on(opened: OpenedCheckpoint) -> SourceFiles:
     return source.with_json("generation_config.json", usage.generation).replace(context=usage.context)
 
 
-def _has_conversations(opened: OpenedCheckpoint) -> bool:
-    plan = opened.manifest.plan
-    if (corpus := opened.data.fetch_record(plan.corpus, Corpus)).guarded:
+def _has_conversations(data: Store, plan: Plan) -> bool:
+    if (corpus := data.fetch_record(plan.corpus, Corpus)).guarded:
         return any(file.holds_conversations for part in (*corpus.train, *corpus.retired) for file in part)
     # Format 1 did not record it, but there only conversations and masks leave tokens out of the loss.
-    return any(stream.targets < stream.tokens - 1 for stream in read_manifest(opened.data, plan.manifest).train)
+    return any(stream.targets < stream.tokens - 1 for stream in read_manifest(data, plan.manifest).train)
 
 
 def _listed(ids: Any) -> list[int]:

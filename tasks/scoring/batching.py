@@ -8,6 +8,7 @@ import torch
 from ...core.records import Sampling
 from ...model.network.generation import choose
 from ...model.training.language_model import LanguageModel
+from ...storage.run.usage import Usage
 from ...storage.tokenizer.tokenizer import Tokenizer
 
 _MOST_LOGITS = 1 << 27
@@ -31,8 +32,9 @@ class Prompt(NamedTuple):
 
 
 class Batcher:
-    def __init__(self, model: LanguageModel, tokenizer: Tokenizer, context: int, may_go_on: Callable[[], bool]) -> None:
-        self.tokenizer, self.context, self.precision = tokenizer, context, model.machine.precision
+    def __init__(self, model: LanguageModel, tokenizer: Tokenizer, usage: Usage, may_go_on: Callable[[], bool]) -> None:
+        self.tokenizer, self.context, self.precision = tokenizer, usage.context, model.machine.precision
+        self._stops = {tokenizer.end_of_text, *usage.stops}
         self.rank, self.is_out_of_step = model.distributed.rank, False
         """That is so after an error amid the ranks' shared work, from which only a new trainer recovers."""
         self._model, self._distributed, self._may_go_on = model, model.distributed, may_go_on
@@ -121,7 +123,7 @@ class Batcher:
         return [[token + 1.0 for token in row[len(prompt.ids) :]] for row, prompt in zip(rows, batch, strict=True)]
 
     def _has_ended(self, new: list[int], prompt: Prompt) -> bool:
-        if len(new) == prompt.sampling.max_tokens or new[-1] == self.tokenizer.end_of_text:
+        if len(new) == prompt.sampling.max_tokens or new[-1] in self._stops:
             return True
         text = self.tokenizer.decode(new)
         return any(stop in text for stop in prompt.until if stop)

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,9 +11,9 @@ from typing import TYPE_CHECKING
 
 from ...core.config import Evaluate
 from ...core.errors import MilepostError
-from ...core.records import TaskEvaluation, TaskScores
+from ...core.records import TaskScores
 from ...storage.run.reader import OpenedCheckpoint
-from ...storage.run.scores import TaskDefinition, scores_path
+from ...storage.run.scores import Scored, TaskDefinition, scores_path
 from ...storage.run.state import StoredTask
 from ...storage.store import Store, digest_of
 from .batching import Batcher, CutShortError
@@ -68,7 +69,7 @@ def score_once(
     inputs = [task.definition.model_dump(), hashlib.sha256(task.data).hexdigest(), version("lm_eval")]
     key = digest_of([*inputs, settings.task_examples, settings.task_shots, batcher.precision])
     path = None if opened.reference.average else scores_path(opened.checkpoint.id, key)
-    if path and (stored := opened.store.read_record(path, TaskEvaluation)):
+    if path and (stored := opened.store.read_record(path, Scored)):
         return stored.tasks
     log.info("Scoring %s.", name)
     try:
@@ -82,5 +83,5 @@ def score_once(
     if path:
         opened.store.patience = 0
         with suppress(MilepostError):  # Someone else's run may be ours to read only.
-            opened.store.publish(path, TaskEvaluation(tasks=scores))
+            opened.store.publish(path, Scored(tasks=scores, time=time.time()))
     return scores

@@ -27,6 +27,8 @@ import numpy as np
 import pyarrow.parquet
 import tqdm
 from lm_eval.tasks import TaskManager
+from lm_eval.tasks._factory import TaskFactory
+from lm_eval.tasks._index import TaskIndex
 
 from ...core.errors import BadInputError, MilepostError
 from ...storage.run.scores import FUNCTION, TaskDefinition, items_in
@@ -133,7 +135,12 @@ def _build(definition: TaskDefinition, shots: int | None, load: Callable[..., An
         if key == "metric" and isinstance(metric, str) and not definition.has_code and not _is_built_in(metric):
             raise BadInputError(f"The harness has no metric {metric!r}.", "Correct it, or add `hf_evaluate: true`.")
     with patch.object(datasets, "load_dataset", load):
-        built = manager.load([_with_functions(spec, definition.modules, {})])
+        resolved = _with_functions(spec, definition.modules, {})
+        if isinstance(spec, dict) and "group" in spec and isinstance(spec.get("task"), list):
+            # Given as it is, the group's own keys would be laid over each of its tasks.
+            entry = TaskIndex.entry_from_config(resolved)
+            resolved = TaskFactory().build(entry, overrides=None, registry=dict(manager.task_index))
+        built = manager.load([resolved])
     for task in built["tasks"].values():
         own = task.get_config("num_fewshot")  # As in the harness, a task that insists on 0 keeps it.
         task.set_config(key="num_fewshot", value=(own or 0) if shots is None or own == 0 else shots)

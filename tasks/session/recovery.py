@@ -42,6 +42,14 @@ def after_machine_fault(state: RunState, error: MachineError) -> tuple[RunState,
     )
 
 
+def after_slow_tasks(state: RunState, step: int) -> RunState:
+    """A job that began with these tasks has run out of time in them. That job may have been unusually short."""
+    if state.tasks_too_slow_at != step:
+        return state.replace(tasks_too_slow_at=step)
+    log.warning("The tasks do not fit the time limit, so step %d goes without. Lower evaluate.task_examples.", step)
+    return state.replace(tasks_given_up_at=step)
+
+
 def pass_over(writer: Writer, damaged: Checkpoint | None, error: DamagedCheckpointError) -> None:
     """Lets go of a damaged checkpoint. If it is the latest, the run goes back to one that is intact."""
     state = writer.state

@@ -178,9 +178,8 @@ class Session:
         evaluation = self._trainer.ask(Evaluate(self.stop.budget().seconds_left * (1 if trained else 0.5), with_tasks))
         self._scoring_tasks_at = None
         self._require_claim()
-        if evaluation is None and with_tasks and trained and not (self._progress.steps or self.stop.signal):
-            log.warning("The tasks take longer than the time limit, and are left out. Use `milepost evaluate --tasks`.")
-            self.record("plan", self.state.replace(tasks_given_up_at=step))
+        if evaluation is None and with_tasks and not (self._progress.steps or self.stop.signal or self._overlap):
+            self.record("plan", recovery.after_slow_tasks(self.state, step))
         if overlap := self._overlap:
             overlap.snapshot = overlap.snapshot._replace(awaits_evaluation=False)
             if overlap.failure:
@@ -317,7 +316,8 @@ class Session:
         self._hold.fenced |= isinstance(error, FencedError)
         self._timesheet.count()
         state = self._timesheet.added_to(self.state, redone=self._hold.uncommitted_seconds)
-        self.ending = _ended(state, reason, error if failed else None)
+        stays_open = reason == "paused" and self.request.is_arm and not self.stop.pause_asked
+        self.ending = _ended(state, "signal" if stays_open else reason, error if failed else None)
         try:
             self._hold.release(self.ending, "failed" if failed else reason)
         except MilepostError:

@@ -41,6 +41,8 @@ class Request(Record):
     """A sweep gives these in place of a config file."""
     until_step: int | None = None
     """A sweep stops an arm at this step, wherever another machine has left it."""
+    is_arm: bool = False
+    """Ctrl-C and Cancel are then meant for the sweep, whose next start must not find this run paused."""
     origin: Origin | None = None
     imported: SourceFiles = SourceFiles()
     """That checkpoint came with these files."""

@@ -16,6 +16,7 @@ from ...storage.corpus.reading import require_documents
 from ...storage.dataset.lots import hold_same_documents, in_lots, with_stand_ins
 from ...storage.run import layout
 from ...storage.store import urls
+from ...storage.sweeps import folders_around
 from .target import Target
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ def find_sources(
         *(config.data.train if "train" in given or not stored else ()),
         *(config.data.validation_sources if "validation" in given or not stored else ()),
     ]
-    outside = tuple(filter(None, (config.run, config.data.store)))
+    outside = tuple(filter(None, (config.run, config.data.store, *folders_around(config.run))))
     listing = list_sources(config.data, outside, only=named)
     if not (stored and state and state.plan):
         return Sources(_surveyed(listing, None, {}, on_selection))

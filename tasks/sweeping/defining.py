@@ -32,7 +32,11 @@ class Sweep(NamedTuple):
     machine: Settings
     """This caller's settings for `MACHINE_SECTIONS`."""
     is_own: bool
-    """Its config is a file on this machine, so code that it names may run."""
+    """Its config is a file on this machine that names code, which may then run."""
+
+    def written_for(self, arm: Values, run: str) -> Written:
+        """An arm's own settings come from the store, so code that they name is nobody's own."""
+        return Written(settings=self.settings_of(arm, run), is_own=self.is_own and not _names_code(nest(arm)))
 
     def settings_of(self, arm: Values, run: str) -> Settings:
         shared = {"data": {"store": f"{self.store.url}/{DATA}"}}
@@ -57,12 +61,14 @@ def define(
     vary: Mapping[str, Sequence[Any]],
     named: Mapping[str, Values],
     halve_at: Sequence[int],
+    remove: Sequence[str] = (),
 ) -> Sweep:
     """Every new arm's config is checked before anything is written."""
     given, written = anchored(nest(overrides), None), read_config(urls.absolute(target))
     if not written and "run" in given:
         raise BadInputError("`run` cannot be set on a sweep or a run.", "Start a new sweep from a config file.")
     store = run_of(target, overrides)
+    is_own = bool(written and written.is_own and _names_code(written.settings) and not _names_code(given))
     given = merge(written.settings, given) if written else given
     machine = {key: value or {} for key, value in given.items() if key in MACHINE_SECTIONS}
     rest = _as_stored({key: value for key, value in given.items() if key not in (*MACHINE_SECTIONS, "run")})
@@ -73,8 +79,8 @@ def define(
             open_sweep(target)
         else:
             _require_room(store, bool(vary or named))
-        before = stored or Definition(base=rest | _as_stored(machine))
-        sweep = Sweep(store, _widened(before, vary, named, halve_at), machine, bool(written and written.is_own))
+        before = _without(stored or Definition(base=rest | _as_stored(machine)), remove)
+        sweep = Sweep(store, _widened(before, vary, named, halve_at), machine, is_own)
         if sweep.definition == stored:
             return sweep
         definition = sweep.definition.replace(number=stored.number + 1 if stored else 0, arms=_arms(sweep))
@@ -93,6 +99,10 @@ def read_arms(path: str) -> dict[str, Values]:
                 f"{path}: the arm {name!r} has no settings.", "Write it as `wide: {model.hidden: 256}`."
             )
     return {str(name): _dotted(settings or {}, urls.parent(url)) for name, settings in arms.items()}
+
+
+def _names_code(settings: Settings) -> bool:
+    return any(key in ("model.factory", "evaluate.tasks") for key, _ in flatten(settings))
 
 
 def _dotted(settings: Mapping[str, Any], base: str | None = None) -> Values:
@@ -128,6 +138,16 @@ def _require_same_base(store: Store, stored: Definition, given: Settings, *, is_
             f"The sweep at {store.url} was started with other settings: {', '.join(changed)}.",
             f"Go on with `milepost sweep {store.url}`, add the change with --vary, or start anew with --set run=PLACE.",
         )
+
+
+def _without(definition: Definition, names: Sequence[str]) -> Definition:
+    """The runs of those arms stay in the store."""
+    known = {arm.name: arm for arm in (*definition.arms, *definition.removed)}
+    if unknown := [name for name in names if name not in known]:
+        raise BadInputError(f"The sweep has no arm {unknown[0]!r}.", "Give a name from its table.")
+    removed = tuple(arm for arm in definition.arms if arm.name in names)
+    arms = tuple(arm for arm in definition.arms if arm not in removed)
+    return definition.replace(arms=arms, removed=definition.removed + removed)
 
 
 def _widened(
@@ -170,12 +190,14 @@ def _combinations(definition: Definition) -> Iterator[tuple[str, Values]]:
         for values in itertools.product(*definition.grid.values()):
             shown = (f"{label}={urls.basename(str(value))}" for label, value in zip(labels, values, strict=True))
             title = re.sub(r"[^\w.,=+-]+", "_", ",".join(filter(None, [name, *shown]))).strip("._")
-            yield title[:_LONGEST_NAME] or "arm", settings | dict(zip(definition.grid, values, strict=True))
+            title = re.sub(r"(?i)\.(json|ya?ml)$", r"_\1", title[:_LONGEST_NAME])  # That would be a config file's name.
+            yield title or "arm", settings | dict(zip(definition.grid, values, strict=True))
 
 
 def _arms(sweep: Sweep) -> tuple[ArmDefinition, ...]:
     """An arm that exists keeps its run, also where a new key gives it the value that it had by default."""
-    arms, base = {arm.digest: arm for arm in sweep.definition.arms}, sweep._replace(machine={})
+    removed, base = sweep.definition.removed, sweep._replace(machine={})
+    arms = {arm.digest: arm for arm in (*sweep.definition.arms, *removed)}
     for name, settings in _combinations(sweep.definition):
         if "run" in nest(settings):
             raise BadInputError("An arm cannot set `run`.", "Leave it out: each arm is kept inside the sweep.")
@@ -195,7 +217,7 @@ def _arms(sweep: Sweep) -> tuple[ArmDefinition, ...]:
             arms[digest] = ArmDefinition(
                 name=f"{name}-{digest[:6]}" if is_taken else name, settings=settings, digest=digest
             )
-    return tuple(arms.values())
+    return tuple(arm for arm in arms.values() if all(arm.digest != gone.digest for gone in removed))
 
 
 def _config_of(sweep: Sweep, settings: Values, name: str) -> Config:

@@ -3,15 +3,13 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 
 from ...core.errors import BusyError, MilepostError
-from ...storage.run.ledger import open_run
 from ...storage.sweeps import latest_definition
-from ..session.claim import holding, require_free
+from ..session.claim import require_free
 from ..session.stop import Stop, StoppedError
-from ..setup.request import Outcome, Reason, Request, Written
+from ..setup.request import Outcome, Reason, Request
 from .defining import Sweep
 from .sharing import Share, adopt, shares_in
 from .standing import Standing, read_standings
@@ -81,8 +79,7 @@ class Driver:
         return True
 
     def _prepare(self, standing: Standing) -> None:
-        settings = self.sweep.settings_of(standing.arm.settings, standing.store.url)
-        self._start(standing, "prepare", written=Written(settings=settings, is_own=self.sweep.is_own))
+        self._start(standing, "prepare", written=self.sweep.written_for(standing.arm.settings, standing.store.url))
 
     def _train(self, standing: Standing, shares: list[Share]) -> None:
         """A chunk ends at each step that a halving or a shorter arm needs, and its checkpoint is kept."""
@@ -90,31 +87,24 @@ class Driver:
         steps = {share.step for share in shares if share.source.arm.name == standing.arm.name}
         steps |= {*standing.state.config.keep.milestones, *self.sweep.definition.halve_at}
         overrides = self.sweep.overrides_of(standing.arm.settings) | {"keep": {"milestones": sorted(steps)}}
-        self._start(standing, "continue", overrides=overrides, until_step=standing.until_step)
+        # Code is the caller's own only where it is read from this machine again.
+        written = self.sweep.written_for(standing.arm.settings, standing.store.url)
+        written_if_own = written if written.is_own else None
+        self._start(standing, "continue", overrides=overrides, until_step=standing.until_step, written=written_if_own)
 
     def _start(self, standing: Standing, purpose: str, **options: object) -> None:
         require_free(standing.store, standing.head, self._stop.raise_if_stopped)  # Checking the arm takes far longer.
         deadline = self._stop.deadline
         request = Request.of(
             {"target": standing.store.url, "purpose": purpose, **options},
-            trust_code=self._trust_code or self.sweep.is_own,
+            trust_code=self._trust_code,
+            is_arm=True,
             time_limit=None if deadline == float("inf") else f"{max(0, deadline - time.time()):.1f}s",
         )
         log.info("%s %s.", "Preparing" if purpose == "prepare" else "Training", standing.arm.name)
-        outcome = self._run(request)
-        if outcome.reason == "paused" and not outcome.pause_asked:
-            _resume_with_the_sweep(standing)
-        if outcome.should_run_again:
+        if (outcome := self._run(request)).should_run_again:
             raise StoppedError(outcome.reason)
         self._stop.raise_if_stopped()
-
-
-def _resume_with_the_sweep(standing: Standing) -> None:
-    """Ctrl-C and Cancel are meant for the sweep, whose next start should not pass over this arm."""
-    head, state = open_run(standing.store)
-    if state.phase == "paused" and not state.claim:
-        with suppress(BusyError), holding(standing.store, head, state.config, state.replace(phase="stopped")):
-            pass
 
 
 def _has_steps_to_do(standing: Standing) -> bool:

@@ -1,5 +1,6 @@
 """The arms of a sweep as points for a scaling law."""
 
+import math
 from typing import NamedTuple
 
 from ...core.errors import BadInputError
@@ -27,8 +28,12 @@ def ladder_of(result: SweepResult) -> Ladder:
     """Each pair of size and length counts once, with its best settings and the mean of their seeds."""
     best: dict[tuple[int, int], Arm] = {}
     for arm in result.arms:
-        if arm.mean is not None and arm.parameters:
-            best.setdefault((arm.parameters, arm.tokens), arm)
+        # One length comes to slightly different tokens under each size of batch.
+        is_known = any(
+            size == arm.parameters and math.isclose(length, arm.tokens, rel_tol=0.05) for size, length in best
+        )
+        if arm.mean is not None and arm.parameters and not is_known:
+            best[arm.parameters, arm.tokens] = arm
     states = {pair: open_run(open_store(arm.run))[1] for pair, arm in best.items()}
     if len({state.plan.validation_text for state in states.values() if state.plan}) > 1 or result.metric != "loss":
         raise BadInputError(

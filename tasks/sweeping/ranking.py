@@ -7,6 +7,7 @@ from statistics import fmean, stdev
 
 from pydantic import Field
 
+from ...core.config.contract import flatten
 from ...core.config.recipe import LENGTH_KEYS
 from ...core.records import Record, TaskScores
 from ...core.units import parse_count
@@ -68,7 +69,7 @@ def rank(sweep: Sweep, errors: dict[str, str] | None = None) -> SweepResult:
     arms = list(overlapped(lambda it: _arm(it, (errors or {}).get(it.arm.name)), standings, at_once=8))
     arms = with_statistics(arms, metric)
     complete = all(it.dropped_at or it.has_failed or (it.state and it.state.finished) for it in standings)
-    notes = (*_on_comparing(standings, metric), *notes_on(arms))
+    notes = (*_on_comparing(standings, metric), *_on_sharing(sweep, standings), *notes_on(arms))
     return SweepResult(sweep=sweep.store.url, metric=metric, arms=tuple(arms), notes=notes, complete=complete)
 
 
@@ -165,9 +166,32 @@ def _on_comparing(standings: Sequence[Standing], metric: str) -> Iterator[str]:
     plans = [it.state.plan for it in standings if it.state and it.state.plan]
     if metric != "loss":
         yield "The tokenizers differ, so the arms are ranked in bits per byte."
+        limits = [(it.state.config.evaluate.tokens, it.state.plan) for it in standings if it.state and it.state.plan]
+        if any(most != "all" and most < plan.dataset.validation_tokens for most, plan in limits):
+            yield "They are scored on different stretches of the validation text. Set evaluate.tokens to all."
+    corpora: dict[str, set[str]] = {}
+    for state in (it.state for it in standings if it.state):
+        if state.plan:
+            key = state.config.model_dump_json(include={"data", "tokenizer"})
+            corpora.setdefault(key, set()).add(state.plan.dataset.fingerprint)
+    if any(len(fingerprints) > 1 for fingerprints in corpora.values()):
+        yield "The corpus changed while arms were being added, so they did not all train on the same text."
     texts = {(plan.tokenizer_sha256, plan.validation_text) for plan in plans}
     if len(texts) > len({tokenizer for tokenizer, _ in texts}):
         yield "The arms are scored on different validation text, so the ranking is unfair. Set data.validation."
+
+
+def _on_sharing(sweep: Sweep, standings: Sequence[Standing]) -> Iterator[str]:
+    trains = [it.state.config.train for it in standings if it.state and it.state.plan]
+    varied = set(sweep.definition.grid)
+    if varied & {f"train.{key}" for key in LENGTH_KEYS} and all(train.schedule.name == "wsd" for train in trains):
+        given = dict(flatten(sweep.definition.base)).keys() | varied
+        values: dict[str, set[object]] = {
+            "train.batch_tokens": {train.batch_tokens for train in trains},
+            "train.schedule.warmup_steps": {train.schedule.warmup_steps for train in trains},
+        }
+        if following := [key for key, each in values.items() if len(each) > 1 and key not in given]:
+            yield f"With {' and '.join(following)} set, the lengths could have shared their first steps."
 
 
 def table_of(result: SweepResult) -> list[tuple[str, ...]]:

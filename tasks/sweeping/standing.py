@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import NamedTuple
 
 from ...core.errors import DamagedError, MilepostError, UnreachableError
@@ -43,8 +44,8 @@ class Standing(NamedTuple):
 def read_standings(sweep: Sweep, *, decide: bool) -> list[Standing]:
     """With `decide`, a halving whose arms have all arrived gets its cut-off, once and for good."""
     standings = list(overlapped(lambda arm: _read(sweep, arm), sweep.definition.arms, at_once=8))
-    for step in sweep.definition.halve_at:
-        standings = _halved(sweep.store, standings, step, decide)
+    for since, step in pairwise((0, *sweep.definition.halve_at)):
+        standings = _halved(sweep.store, standings, since, step, decide)
     return standings
 
 
@@ -65,29 +66,31 @@ def _read(sweep: Sweep, arm: ArmDefinition) -> Standing:
     return Standing(arm, store, head, head.state and control.with_pause(store, head, head.state))
 
 
-def _halved(store: Store, standings: list[Standing], step: int, decide: bool) -> list[Standing]:
+def _halved(store: Store, standings: list[Standing], since: int, step: int, decide: bool) -> list[Standing]:
     """An arm that ends by `step` takes no part. One that is added later must meet the cut-off that the others met."""
 
     def takes_part(standing: Standing) -> bool:
         plan = standing.state and standing.state.plan
-        return not standing.dropped_at and not (plan and plan.total_steps <= step)
+        failed_before = standing.has_failed and since and not standing.evaluation_at(since)
+        return not (standing.dropped_at or failed_before or (plan and plan.total_steps <= step))
 
-    cutoff = store.read_record(cutoff_path(step), Cutoff)
-    metric, scores = cutoff.metric if cutoff else metric_for(standings), dict[str, float | None]()
-    for standing in filter(takes_part, standings):
-        evaluation = None if standing.until_step else standing.evaluation_at(step)
-        score = evaluation.metrics.get(metric, math.inf) if evaluation else None
-        scores[standing.arm.name] = math.inf if score is None and standing.has_failed else score
-    known = sorted(score for score in scores.values() if score is not None)
-    if decide and not cutoff and scores and len(known) == len(scores):
-        finite = [score for score in known[: -(-len(known) // 2)] if math.isfinite(score)]
-        cutoff = store.publish(cutoff_path(step), Cutoff(metric=metric, score=max(finite, default=0.0)))
+    cutoff, metric = store.read_record(cutoff_path(step), Cutoff), metric_for(standings)
+    arms = {it.arm.name: it for it in standings if takes_part(it)}
+    found = {
+        name: evaluation.metrics
+        for name, it in arms.items()
+        if not it.until_step and (evaluation := it.evaluation_at(step))
+    }
+    if decide and not cutoff and found and all(name in found or it.has_failed for name, it in arms.items()):
+        better_half = sorted(found.values(), key=lambda scores: scores.get(metric, math.inf))[: -(-len(arms) // 2)]
+        cutoff = store.publish(cutoff_path(step), Cutoff(scores=better_half[-1]))
 
     def judged(standing: Standing) -> Standing:
-        if standing.arm.name not in scores or standing.has_failed or standing.until_step:
+        if standing.arm.name not in arms or standing.has_failed or standing.until_step:
             return standing
-        if (score := scores[standing.arm.name]) is None or not cutoff:
+        if not (scores := found.get(standing.arm.name)) or not cutoff:
             return standing._replace(until_step=step)
-        return standing._replace(dropped_at=step if score > cutoff.score else None)
+        is_worse = scores.get(metric, math.inf) > cutoff.scores.get(metric, math.inf)
+        return standing._replace(dropped_at=step if is_worse else None)
 
     return list(map(judged, standings))

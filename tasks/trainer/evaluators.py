@@ -14,6 +14,7 @@ from ...storage.dataset.batches import Batch, validation_rows
 from ...storage.dataset.blocks import BlockReader, cache_for
 from ...storage.dataset.manifest import Dataset
 from ...storage.dataset.tokens import Tokens
+from ...storage.run.usage import Usage
 from ...storage.store import Store, urls
 from ...storage.tokenizer.tokenizer import Tokenizer
 from ..scoring.batching import Batcher
@@ -31,8 +32,8 @@ class Subject(NamedTuple):
     may_go_on: Callable[[], bool] = lambda: True
     """Every rank must ask this equally often. Once it says no, the evaluator returns None."""
     tasks: TaskSources | None = None
-    context: int = 0
-    """A task's request may have this many tokens."""
+    usage: Usage | None = None
+    """Tasks need the model's context and its stop tokens."""
 
 
 class Findings(NamedTuple):
@@ -88,9 +89,9 @@ def samples(subject: Subject) -> Findings | None:
 def tasks(subject: Subject) -> Findings | None:
     """Scores the tasks of lm-evaluation-harness that are due."""
     settings = subject.model.config.evaluate
-    if not subject.tokenizer or not subject.tasks:
+    if not subject.tokenizer or not subject.tasks or not subject.usage:
         return Findings()
-    batcher = Batcher(subject.model, subject.tokenizer, subject.context, subject.may_go_on)
+    batcher = Batcher(subject.model, subject.tokenizer, subject.usage, subject.may_go_on)
     examples = None if settings.task_examples == "all" else settings.task_examples
     with subject.model.kept_whole():
         scores = score_tasks(subject.tasks, batcher, examples, settings.task_shots)

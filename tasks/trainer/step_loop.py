@@ -37,6 +37,8 @@ class StepLoop:
     ) -> None:
         self._send, self._distributed, self._halted = send, distributed, halted
         self._step_seconds = 0.0
+        self.excused_bytes = 0
+        """Scoring tasks has raised the peak of memory to this, which is no step's fault."""
 
     def run(self, held: Held, command: Train) -> Trained:
         """On a GPU, each step is queued before the one ahead of it is read, so the device never waits for the host."""
@@ -78,7 +80,8 @@ class StepLoop:
 
     def _report(self, held: Held, queued: _Queued) -> None:
         self._send(row := self._row(held, queued))
-        _require_within_ceiling(held, row)
+        if row.peak_memory_bytes > self.excused_bytes:
+            _require_within_ceiling(held, row)
         skipped = held.trainer.step_state.skipped_in_a_row
         if row.skipped and skipped >= held.source.config.train.max_skipped_steps:
             raise held.diverged(row.step, f"{skipped} steps in a row were skipped ({row.skipped}).")

@@ -17,7 +17,7 @@ from ...storage.dataset.order import segment_of
 from ...storage.pretrained import SourceFiles
 from ...storage.run import layout
 from ...storage.run.checkpoints import Saved
-from ...storage.run.usage import context_of
+from ...storage.run.usage import usage_in
 from ...storage.store import Store, open_store
 from ...storage.tokenizer.tokenizer import Tokenizer
 from ..scoring.evaluator import stored_sources
@@ -132,10 +132,14 @@ class Worker:
         subject = Subject(model, tokenizer, seq_len, sources, may_go_on)
         if command.with_tasks:
             files = held.store.fetch_record(plan.source_files, SourceFiles) if plan.source_files else SourceFiles()
-            subject = subject._replace(tasks=stored_sources(held.store, plan.tasks), context=context_of(config, files))
+            usage = usage_in(held.data, plan, config, files, tokenizer)
+            subject = subject._replace(tasks=stored_sources(held.store, plan.tasks), usage=usage)
         # Evaluation has shapes of its own, for which compiling would cost more than it saves.
         with runtime.uncompiled(model.machine):
-            return run_evaluators(subject)
+            evaluation = run_evaluators(subject)
+        if command.with_tasks:
+            self._steps.excused_bytes = runtime.peak_memory_bytes(model.machine.device)
+        return evaluation
 
 
 def _require_visible(*stores: Store) -> None:

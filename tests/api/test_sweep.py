@@ -11,7 +11,7 @@ from milepost.tasks.session.session import Session
 from milepost.tasks.setup.request import Request
 from milepost.tasks.sweeping.ranking import notes_on, with_statistics
 from support.poison import poisoned
-from support.runs import entries_of, files_of, refused, result_of, unbroken, write_config
+from support.runs import DOCUMENTS, entries_of, files_of, refused, result_of, unbroken, write_config, write_jsonl
 
 SHORT = {"train.steps": 12, "train.optimizer.name": "adamw"}
 LR = "train.optimizer.lr"
@@ -160,3 +160,46 @@ def test_noise_is_pooled_over_seeds_and_an_inner_best_is_not_at_the_edge():
     assert [(arm.name, arm.within_noise) for arm in ranked[::2]] == [("2-0", None), ("4-0", True), ("1-0", False)]
     assert list(notes_on(ranked)) == ["Within the seeds' noise of the best, at 95%: 4-0."]
     assert "No seed was varied" in next(notes_on(with_statistics(arms[::2], "loss")))
+
+
+def test_an_arm_that_cannot_start_holds_a_halving_up_until_it_is_removed(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = ["--vary", "seed=0,1", "--vary", "data.train=corpus.jsonl,absent.json", "--halve-at", 4]
+    stuck = cli("sweep", write_config(tmp_path, SHORT), *options)
+    assert (stuck.code, "--remove NAME" in stuck.out) == (1, True)
+    removals = [word for seed in (0, 1) for word in ("--remove", f"seed={seed},train=absent_json")]
+    assert [arm["state"] for arm in cli("sweep", "run", *removals, "--json").json] == ["complete", "dropped"]
+    assert len(cli("sweep", "config.yaml", *options, "--json").json) == 2
+
+
+def test_arms_that_failed_early_do_not_spare_the_others_a_later_halving(quick, tmp_path):
+    with poisoned(write_config(tmp_path, run="alone"), [2]):
+        vary = {"train.max_skipped_steps": [1, 10], LR: [1e-3, 1e-2]}
+        arms = api.sweep(write_config(tmp_path, SHORT), vary=vary, halve_at=[4, 8]).arms
+    assert [(arm.state, arm.step) for arm in arms] == [("complete", 12), ("dropped", 8), *[("diverged", 0)] * 2]
+
+
+def test_ones_own_config_does_not_vouch_for_code_that_an_arm_names(cli, tmp_path):
+    shutil.copy(Path(__file__).parents[2] / "examples/routed_ffn.py", tmp_path)
+    model = {
+        "factory": f"{tmp_path}/routed_ffn.py:build",
+        "options": {"width": 16, "layers": 1, "heads": 2, "experts": 2},
+    }
+    api.sweep(config := write_config(tmp_path, {"train.steps": 2}), arms={"theirs": {"model": model}}, train=False)
+    assert "--trust-code" in api.sweep(config).arms[0].error
+    assert api.sweep(config, trust_code=True).complete
+
+
+def test_ctrl_c_stops_the_sweep_and_pauses_no_arm(quick, tmp_path):
+    config = write_config(tmp_path, SHORT)
+    with patch.object(Session, "train", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        api.sweep(config, vary={"seed": [0, 1]})
+    assert api.sweep(config).complete
+
+
+def test_a_sweep_inside_its_corpus_does_not_train_on_itself(quick, tmp_path):
+    write_jsonl(tmp_path / "texts/corpus.jsonl", DOCUMENTS)
+    arms = api.sweep(
+        write_config(tmp_path, SHORT | {"data.train": "texts"}, run="texts/sweep"), vary={"seed": [0, 1]}
+    ).arms
+    assert {(it.documents, it.skipped) for it in (api.status(arm.run).dataset for arm in arms)} == {(len(DOCUMENTS), 0)}

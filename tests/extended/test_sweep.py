@@ -1,6 +1,7 @@
 """Two processes share a sweep of six arms in a bucket, and are killed at random."""
 
 import random
+import re
 import signal
 import time
 
@@ -8,7 +9,7 @@ from milepost import api
 from support.processes import wait_until
 from support.runs import entries_of, result_of, unbroken, write_config
 
-SETTINGS = {"train.optimizer.name": "adamw", "chunk.steps": 25, "tokenizer": {"vocab_size": 400}}
+SETTINGS = {"train.optimizer.name": "adamw", "chunk.steps": 10, "tokenizer": {"vocab_size": 400}}
 GRID = ["--vary", "train.optimizer.lr=0.001,0.003,0.01", "--vary", "train.steps=100,200"]
 
 
@@ -19,7 +20,7 @@ def test_each_arm_ends_as_the_run_alone_and_the_corpus_is_tokenized_once(start, 
     logs = list(running)
     while running:
         victim = chance.choice(running)
-        commits = victim.log.count("is committed") + chance.randint(1, 3)
+        commits = victim.log.count("is committed") + chance.randint(1, 4)
         wait_until(lambda: victim.process.poll() is not None or victim.log.count("is committed") >= commits)  # noqa: B023
         time.sleep(chance.random() / 2)  # This chooses the moment of the kill.
         running.remove(victim)
@@ -36,5 +37,5 @@ def test_each_arm_ends_as_the_run_alone_and_the_corpus_is_tokenized_once(start, 
     assert (sorted(set(finished)), len(arms), unclean >= 3) == ([-signal.SIGKILL, 0], 6, True)
     for arm in arms:
         assert (result_of(arm.run), api.verify(arm.run).damaged) == (unbroken(SETTINGS | arm.settings), [])
-    lines = [line for command in logs for line in command.log.splitlines()]
-    assert [sum(text in line for line in lines) for text in ("Training a tokenizer", "tokenize: 100%")] == [1, 1]
+    turns = [turn for command in logs for turn in re.split("(?:Preparing|Training) lr=", command.log)]
+    assert [sum(text in turn for turn in turns) for text in ("Training a tokenizer", "tokenize: ")] == [1, 1]

@@ -23,7 +23,7 @@ from support.servers import free_port
 from support.trainer_faults import Fault
 
 ROOT = Path(__file__).parents[2]
-NAMES = ["pretrain/run", "continue/run", "prepare/run", "evaluate/run"]
+NAMES = ["pretrain/run", "continue/run", "prepare/run", "evaluate/run", "sweep/run"]
 SILENCE = 10  # the least that Prefect allows
 BRISK = {"PREFECT_WORKER_QUERY_SECONDS": "1", "PREFECT_WORKER_PREFETCH_SECONDS": "1"}
 

@@ -10,6 +10,7 @@ import torch
 
 from milepost import api
 from milepost.storage.dataset.tokens import Tokens
+from milepost.storage.run.usage import Usage
 from milepost.storage.tokenizer.loading import load_tokenizer
 from milepost.tasks.scoring.definitions import definition_of
 from milepost.tasks.setup.scored_tasks import fetch_task
@@ -29,7 +30,9 @@ def subject(tmp_path):
     row = Tokens(np.arange(33), np.zeros(33, bool), np.ones(33, bool))
     name = str(write_task(tmp_path, "choice"))
     fetched = fetch_task(name, definition_of(name), None)
-    return Subject(model, load_tokenizer("bytes"), 32, {"text": [row]}, tasks={name: lambda: fetched}, context=32)
+    return Subject(
+        model, load_tokenizer("bytes"), 32, {"text": [row]}, tasks={name: lambda: fetched}, usage=Usage(32, {})
+    )
 
 
 @each_evaluator

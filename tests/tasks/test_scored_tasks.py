@@ -4,12 +4,13 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+from ruamel.yaml import YAML
 
 from milepost import api
 from milepost.api.reporting.story import read_story
 from milepost.core.errors import TrainerError
 from milepost.storage.store import open_store
-from milepost.tasks.scoring.batching import Batcher
+from milepost.tasks.scoring.batching import Batcher, CutShortError
 from milepost.tasks.tracking.artifacts import describe_evaluation
 from milepost.tasks.trainer.worker import Worker
 from support.processes import Command
@@ -180,3 +181,26 @@ def test_ranks_share_the_tasks_and_find_what_one_process_finds(real_trainer, tmp
     alone = api.evaluate(status.run, tasks=tasks).tasks
     assert set(status.tasks) == set(KINDS)
     assert all(status.tasks[kind] == pytest.approx(alone[kind], rel=1e-4) for kind in KINDS)
+
+
+@pytest.mark.slow
+def test_a_group_file_is_scored_as_the_mean_of_its_tasks(quick, trained, tmp_path):
+    run, task = shutil.copytree(trained, tmp_path / "run"), write_task(tmp_path, "choice")
+    inline = YAML(typ="safe").load(task)
+    members = [inline | {"task": "a"}, inline | {"task": "b", "test_split": "train"}]
+    group = {"group": "both", "task": members, "aggregate_metric_list": [{"metric": "acc", "weight_by_size": True}]}
+    (tmp_path / "both.yaml").write_text(json.dumps(group))
+    other = write_task(tmp_path / "other", "choice", task="other", test_split="train")
+    found = api.evaluate(run, tasks=[tmp_path / "both.yaml", task, other]).tasks
+    assert (set(found), found["both"]["examples"], found["both"]["acc_chance"]) == (
+        {"both", "choice", "other"},
+        37,
+        0.25,
+    )
+    assert found["both"]["acc"] == pytest.approx((17 * found["choice"]["acc"] + 20 * found["other"]["acc"]) / 37)
+
+
+def test_tasks_that_twice_outlast_the_time_limit_are_left_out(quick, tmp_path):
+    config = write_config(tmp_path, {"evaluate.tasks": write_task(tmp_path, "choice").name})
+    with patch.object(Batcher, "_require_time", side_effect=CutShortError):
+        assert [api.train(config).reason for _ in range(4)] == ["time_limit"] * 3 + ["complete"]
