@@ -9,7 +9,7 @@ from ...core.config import Config
 from ...core.config.contract import resolve, with_batch
 from ...core.errors import BadInputError
 from ...core.records import Record
-from ...core.units import format_count, parse_duration
+from ...core.units import parse_duration
 from ...tasks.setup.request import Written
 from ...tasks.setup.target import open_target, run_of
 from ...tasks.sweeping.defining import Sweep, open_sweep
@@ -19,7 +19,7 @@ from ..training import Path
 if TYPE_CHECKING:
     from ...tasks.sweeping.ladder import Ladder
 
-_FAR, _MANY_EPOCHS = 100, 4
+_MANY_EPOCHS = 4
 
 
 class Prediction(Record):
@@ -146,7 +146,10 @@ def _tokens_of(config: Config, epoch_tokens: int, words_per_token: float | None)
 
 
 def _cautions(ladder: "Ladder", parameters: float, tokens: float) -> Iterator[str]:
-    if (reach := 6 * parameters * tokens / max(point.operations for point in ladder.fit.points)) > _FAR:
-        yield f"That is {format_count(reach)} times the largest arm's compute. The interval assumes that the law holds."
+    if (reach := 6 * parameters * tokens / max(point.operations for point in ladder.fit.points)) > 1:
+        yield (
+            f"That is {reach:,.1f} times the largest arm's compute. "
+            "The interval covers noise, but the curve may bend by several percent more."
+        )
     if (plan := ladder.largest.plan) and (epochs := tokens / plan.dataset.train_tokens) > _MANY_EPOCHS:
         yield f"That is {epochs:,.0f} epochs of the sweep's data. The law assumes fresh tokens, so expect worse."

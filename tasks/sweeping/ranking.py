@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from statistics import fmean, stdev
 
@@ -134,7 +135,13 @@ def notes_on(ranked: Sequence[Arm]) -> Iterator[str]:
     done = [arm for arm in ranked if arm.mean is not None]
     if not done:
         return
-    if close := list({recipe_of(arm): arm.name for arm in reversed(done) if arm.within_noise}.values()):
+    if close := list(
+        {
+            recipe_of(arm): re.sub(r",?\bseed=\d+", "", arm.name).strip(",")
+            for arm in reversed(done)
+            if arm.within_noise
+        }.values()
+    ):
         yield f"Within the seeds' noise of the best, at 95%: {', '.join(reversed(close))}."
     elif any(arm.within_noise is not None for arm in done):
         yield "The best is ahead of all the others by more than the seeds' noise, at 95%."

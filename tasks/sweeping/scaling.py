@@ -1,4 +1,8 @@
-"""Fits loss = E + A / parameters^alpha + B / tokens^beta, and says how far it can be trusted."""
+"""Fits loss = E + (A / parameters^alpha + B / tokens^beta)^gamma, and says how far it can be trusted.
+
+A few arms cannot fix all six numbers. So two forms of five compete: a sum, where gamma is 1, and a coupled one, where
+E is 0. In the second a larger model gains more from more tokens, as small models do.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -32,6 +36,7 @@ class Point(NamedTuple):
 
 class Law(NamedTuple):
     floor: float
+    gamma: float
     size_term: float
     alpha: float
     length_term: float
@@ -39,10 +44,14 @@ class Law(NamedTuple):
     size: float
     """The two terms are their values at this size and the next length, which keeps the fit well conditioned."""
     length: float
+    level: float = 1.0
+    """The coupled form is scaled by this, for the same reason."""
 
     def loss(self, parameters: Any, tokens: Any) -> Any:
         by_size = self.size_term * (self.size / parameters) ** self.alpha
-        return self.floor + by_size + self.length_term * (self.length / tokens) ** self.beta
+        return (
+            self.floor + self.level * (by_size + self.length_term * (self.length / tokens) ** self.beta) ** self.gamma
+        )
 
     def best_parameters(self, operations: float) -> float:
         """At the best size, each term falls as fast with more of the budget as the other rises."""
@@ -53,8 +62,10 @@ class Law(NamedTuple):
         )
 
     def __str__(self) -> str:
-        a, b = self.size_term * self.size**self.alpha, self.length_term * self.length**self.beta
-        return f"{self.floor:.3f} + {a:.4g} / parameters^{self.alpha:.3f} + {b:.4g} / tokens^{self.beta:.3f}"
+        scale = self.level ** (1 / self.gamma)
+        a, b = scale * self.size_term * self.size**self.alpha, scale * self.length_term * self.length**self.beta
+        terms = f"{a:.4g} / parameters^{self.alpha:.3f} + {b:.4g} / tokens^{self.beta:.3f}"
+        return f"{self.floor:.3f} + {terms}" if self.gamma == 1 else f"({terms})^{self.gamma:.3f}"
 
 
 class Fit(NamedTuple):
@@ -83,7 +94,8 @@ def fit(points: Sequence[Point], resamples: int = _RESAMPLES) -> Fit:
     """Raises BadInputError, with the reason, where the points cannot support a law."""
     _require_spread(points)
     sizes, lengths, losses = np.array(points, float).T
-    law, freedom = fit_law(points), len(points) - _UNKNOWNS
+    starts, freedom = _starts(sizes, lengths, losses), len(points) - _UNKNOWNS
+    law = _best_of(starts, sizes, lengths, losses)
     expected = law.loss(sizes, lengths)
     misfit = float(np.sqrt((np.log(losses / expected) ** 2).sum() / freedom))
     if misfit > _MOST_MISFIT:
@@ -99,34 +111,49 @@ def fit(points: Sequence[Point], resamples: int = _RESAMPLES) -> Fit:
                 f"the loss does not fall with the {what} by more than its noise",
                 "Widen the range of both, or train for longer.",
             )
-    # So few points leave the noise itself uncertain, so each resample draws its own.
+    # So few points leave the noise itself uncertain, so each resample draws its own. It chooses its form too.
     random, others, noises = np.random.default_rng(0), [], []
     for sigma in misfit * np.sqrt(freedom / random.chisquare(freedom, resamples)):
-        others.append(_refined(law, sizes, lengths, expected * np.exp(random.normal(0, sigma, len(points)))))
+        others.append(_best_of(starts, sizes, lengths, expected * np.exp(random.normal(0, sigma, len(points)))))
         noises.append(random.normal(0, sigma))
     return Fit(law, tuple(points), misfit, tuple(others), tuple(noises))
 
 
 def fit_law(points: Sequence[Point]) -> Law:
-    """The terms are linear once the exponents are chosen, so a search of those finds the right valley."""
     sizes, lengths, losses = np.array(points, float).T
-    size, length = (float(np.exp(np.log(each).mean())) for each in (sizes, lengths))
-    tries = []
+    return _best_of(_starts(sizes, lengths, losses), sizes, lengths, losses)
+
+
+def _starts(sizes: Array, lengths: Array, losses: Array) -> list[Law]:
+    """Gives a law of each form. The terms are linear once the exponents are chosen, so those are searched."""
+    size, length, level = (float(np.exp(np.log(each).mean())) for each in (sizes, lengths, losses))
+    sums, coupled, ones = [], [], np.ones(len(losses))
     for alpha, beta in itertools.product(np.geomspace(0.05, 1.5, 12), repeat=2):
-        terms = np.stack([np.ones(len(points)), (size / sizes) ** alpha, (length / lengths) ** beta], axis=1)
-        (floor, by_size, by_length), error = nnls(terms / losses[:, None], np.ones(len(points)))
-        tries.append((error, Law(floor, by_size, alpha, by_length, beta, size, length)))
-    return _refined(min(tries)[1], sizes, lengths, losses)
+        terms = np.stack([(size / sizes) ** alpha, (length / lengths) ** beta, ones], axis=1)
+        (by_size, by_length, floor), error = nnls(terms / losses[:, None], ones)
+        sums.append((error, Law(floor, 1.0, by_size, alpha, by_length, beta, size, length)))
+        for gamma in (0.08, 0.15, 0.3, 0.6):
+            (by_size, by_length), error = nnls(terms[:, :2] / (losses[:, None] / level) ** (1 / gamma), ones)
+            coupled.append((gamma * error, Law(0.0, gamma, by_size, alpha, by_length, beta, size, length, level)))
+    return [_refined(min(tries)[1], sizes, lengths, losses)[1] for tries in (sums, coupled)]
 
 
-def _refined(start: Law, sizes: Array, lengths: Array, losses: Array) -> Law:
+def _best_of(starts: Sequence[Law], sizes: Array, lengths: Array, losses: Array) -> Law:
+    return min(_refined(start, sizes, lengths, losses) for start in starts)[1]
+
+
+def _refined(start: Law, sizes: Array, lengths: Array, losses: Array) -> tuple[float, Law]:
+    """Returns the squared error, and the best law of the form that `start` has."""
+    exponent, positive = _EXPONENTS, (0, np.inf)
+    bounds = {"floor": positive} if start.gamma == 1 else {"gamma": (0.02, 0.99)}
+    bounds |= {"size_term": positive, "alpha": exponent, "length_term": positive, "beta": exponent}
+
     def law_of(values: Array) -> Law:
-        return Law._make([*values.tolist(), start.size, start.length])
+        return start._replace(**dict(zip(bounds, values.tolist(), strict=True)))
 
-    lowest, highest = _EXPONENTS
-    bounds = [0, 0, lowest, 0, lowest], [np.inf, np.inf, highest, np.inf, highest]
-    found = least_squares(lambda it: np.log(law_of(it).loss(sizes, lengths) / losses), start[:_UNKNOWNS], bounds=bounds)
-    return law_of(found.x)
+    first, limits = [getattr(start, name) for name in bounds], np.array(list(bounds.values())).T
+    found = least_squares(lambda it: np.log(law_of(it).loss(sizes, lengths) / losses), first, bounds=limits)
+    return found.cost, law_of(found.x)
 
 
 def _require_spread(points: Sequence[Point]) -> None:

@@ -26,6 +26,15 @@ def test_a_known_law_and_its_best_size_are_recovered():
     assert law.best_parameters(1e21) == pytest.approx(sizes[chinchilla(sizes, 1e21 / 6 / sizes).argmin()], rel=0.03)
 
 
+def test_a_coupled_law_is_recovered_too():
+    def kaplan(parameters, tokens):
+        """This is equation 1.5 of Kaplan et al. (2020)."""
+        return ((8.8e13 / parameters) ** (0.076 / 0.095) + 5.4e13 / tokens) ** 0.095
+
+    law = fit([Point(size, length, kaplan(size, length)) for size in SIZES for length in LENGTHS], resamples=1).law
+    assert (law.floor, law.gamma, law.loss(1e10, 1e11)) == pytest.approx((0, 0.095, kaplan(1e10, 1e11)), rel=1e-3)
+
+
 @pytest.mark.slow
 def test_the_intervals_hold_a_run_of_ten_times_the_compute_about_as_often_as_they_say():
     random, target, inside, widths = np.random.default_rng(1), (1e9, 1.5e10), 0, []
@@ -33,6 +42,7 @@ def test_the_intervals_hold_a_run_of_ten_times_the_compute_about_as_often_as_the
         low, high = fit(noisy(random, 0.005), resamples=80).interval(*target)
         inside += low <= noisy(random, 0.005, [target])[0].loss <= high
         widths.append((high - low) / chinchilla(*target))
+    print(inside, np.median(widths))
     assert inside >= 52  # An honest interval holds fewer less than once in a hundred.
     assert np.median(widths) < 0.08
 
