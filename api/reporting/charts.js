@@ -176,7 +176,9 @@ async function drawAll(keepZoom) {
   for (const view of views) view.remove();
   xRange = new Bokeh.Range1d(range);
   charts = [...document.querySelectorAll("figure:has(.plot)")].map((figure) => new Chart(figure, xRange));
-  for (const end of ["start", "end"]) xRange.properties[end].change.connect(() => charts.forEach((chart) => chart.fit()));
+  // A zoom sets its own chart's other axis too, just after this one, so fitting waits for that.
+  const fitAll = () => queueMicrotask(() => charts.forEach((chart) => chart.fit()));
+  for (const end of ["start", "end"]) xRange.properties[end].change.connect(fitAll);
   const page = new Bokeh.Document();
   for (const chart of charts) page.add_root(chart.plot);
   const made = await Bokeh.embed.add_document_standalone(page, document.body, charts.map((chart) => chart.element));
