@@ -35,7 +35,7 @@ def find_files(
     options = json.dumps(storage_options, sort_keys=True) if storage_options and not urls.is_local(path) else ""
     with source_errors(path, options):
         found = _find_local(path, outside) if urls.is_local(path) else _find_remote(path, options)
-        return sorted((file for file in found if not file.url.startswith(folders)), key=lambda file: file.url)
+        return sorted((file for file in found if not f"{file.url}/".startswith(folders)), key=lambda file: file.url)
 
 
 def is_unchanged(blob: Blob) -> bool:

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from ...core.records import Record
 from ...core.units import format_count, format_duration
-from ..dataset.order import segment_of
+from ..dataset.order import apportion, segment_of
 from .goodput import LONGEST_SECONDS
 from .state import Plan, RunState
 from .vitals import DIVERGED_RISE, WINDOW_STEPS, Vitals
@@ -136,7 +136,9 @@ def _skipping(state: RunState, vitals: Vitals) -> Finding | None:
 def _repetition(state: RunState, plan: Plan) -> Finding | None:
     """Epochs that the config asks for by name are meant."""
     config, segment = state.config, segment_of(plan.segments, state.step + 1)
-    epochs = [taken / rows for taken, rows in zip(segment.positions_after(state.step), segment.epoch_rows, strict=True)]
+    offsets = apportion(config.data.offset_tokens // segment.seq_len, segment.weights)  # This run never saw those.
+    parts = zip(segment.positions_after(state.step), offsets, segment.epoch_rows, strict=True)
+    epochs = [(taken - offset) / rows for taken, offset, rows in parts]
     asked = float(segment.epochs_after(plan.total_steps)) if config.train.epochs or config.train.words else 0.0
     if not state.step or max(epochs) <= max(_MANY_EPOCHS, 2 * asked):
         return None

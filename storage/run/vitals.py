@@ -108,7 +108,8 @@ class Vitals(Record):
 
 
 def afresh(vitals: Vitals | None, step: int) -> Vitals:
-    return Vitals(since_step=step, losses=vitals.losses.afresh() if vitals else Losses())
+    before = vitals or Vitals()
+    return Vitals(since_step=step, seq_len=before.seq_len, losses=before.losses.afresh())
 
 
 def after_chunk(vitals: Vitals, rows: Sequence[StepRow], machine: Machine) -> Vitals:
