@@ -44,4 +44,4 @@ def test_gpt2_has_its_published_scores(quick, tmp_path):
     print(f"\n{found}")
     assert abs(found["acc"] - ACCURACY) <= found["acc_stderr"]
     # The published figure is for all 5,153 examples, with line breaks that this copy has lost.
-    assert abs(found["perplexity"] - PERPLEXITY) <= 2 * found["perplexity_stderr"]
+    assert abs(found["perplexity"] - PERPLEXITY) <= found["perplexity_stderr"]
