@@ -8,6 +8,7 @@ from ..core.config.loading import nest
 from ..core.errors import BadInputError, DamagedError
 from ..core.records import Record
 from ..storage.run import control, layout
+from ..storage.run.checkpoints import check_intact
 from ..storage.run.contents import Sizes, is_lent, own_files, pruned, spare_files
 from ..storage.run.ledger import Head, no_run, raw_head
 from ..storage.run.state import RunState
@@ -79,15 +80,13 @@ def prune(
             spare = own_files(spare, state, lent=is_lent(store))  # A person may have taken long to agree.
             for folder in ("datasets", "pieces", "shards"):  # No manifest may outlive its shards.
                 _delete(store, (path for path in spare if path.startswith(f"{layout.DATA}/{folder}/")))
-            _delete(store, spare)
+            _delete(store, (path for path in spare if not path.startswith(f"{layout.DATA}/")))
             _delete_folders(store, spare)
     return removal.replace(done=True)
 
 
 def _require_intact(store: Store, state: RunState, removal: Removal) -> None:
     """The checkpoints that go may be all that a damaged one could fall back on."""
-    from ..storage.run.checkpoints import check_intact
-
     if state.latest and (removal.dropped_steps or state.reduced):
         check_intact(store, state.latest, with_optimizer=not state.reduced)
 

@@ -5,6 +5,7 @@ from pydantic import Field, JsonValue
 from ..core.errors import DamagedError
 from ..core.records import Record
 from .run import layout
+from .run.ledger import sweep_definitions
 from .store import Store, seal, urls
 from .store.folder import PARTIAL
 
@@ -41,7 +42,7 @@ class Cutoff(Record):
 
 
 def latest_definition(store: Store) -> Definition | None:
-    if not (names := list(filter(layout.ENTRY_NAME.fullmatch, store.names(layout.SWEEP)))):
+    if not (names := sweep_definitions(store)):
         return None
     if not (definition := store.read_record(f"{layout.SWEEP}/{names[-1]}", Definition)):
         raise DamagedError(

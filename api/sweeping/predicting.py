@@ -10,7 +10,6 @@ from ...core.config.contract import resolve, with_batch
 from ...core.errors import BadInputError
 from ...core.records import Record
 from ...core.units import parse_duration
-from ...tasks.setup.request import Written
 from ...tasks.setup.target import open_target, run_of
 from ...tasks.sweeping.defining import Sweep, open_sweep
 from ...tasks.sweeping.ranking import rank
@@ -115,12 +114,11 @@ def _size_of(
     from ...model.network.build import build_network
     from ...tasks.setup.trust import network_source
 
-    arm, plan, unused = ladder.largest.config, ladder.largest.plan, f"{sweep.store.url}/arms/.unused"
+    arm, plan = ladder.largest.config, ladder.largest.plan
     assert plan
     if not target or run_of(os.fspath(target), overrides).url == sweep.store.url:
         # The sweep's own config names the sweep as its run.
-        written = Written(settings=sweep.settings_of({}, unused), is_own=False)
-        opened = open_target(unused, overrides, written=written)
+        opened = sweep.draft({}, overrides)
     else:
         opened = open_target(os.fspath(target), overrides)
     config = opened.config

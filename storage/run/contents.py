@@ -66,7 +66,7 @@ def pruned(state: RunState, *, for_export: bool) -> RunState:
 
 
 def spare_files(store: Store, files: Sizes, state: RunState, next_slot: int) -> Sizes:
-    """Returns those of the run's `files` that `state` does not need. Manifests come before their shards."""
+    """Returns those of the run's `files` that `state` does not need."""
     kept, spare = {checkpoint.id for checkpoint in state.checkpoints}, list[str]()
     uploads = {path.split("/")[1] for path in files if path.startswith(f"{layout.CHECKPOINTS}/")}
     for upload in sorted(uploads - kept):

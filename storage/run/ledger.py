@@ -80,7 +80,7 @@ def newest_head(store: Store) -> Head:
 
 
 def raw_head(store: Store) -> Head:
-    """Takes the ledger as it is, with any gaps. That is only for deleting it."""
+    """Takes the ledger as it is, with any gaps, so no training may go on from this head."""
     return _head_of(store, _slots(store))
 
 
@@ -106,8 +106,13 @@ def open_run(store: Store) -> tuple[Head, RunState]:
     return head, head.state
 
 
+def sweep_definitions(store: Store) -> list[str]:
+    """Lists their names, oldest first. A place that has any is a sweep, and no run."""
+    return list(filter(layout.ENTRY_NAME.fullmatch, store.names(layout.SWEEP)))
+
+
 def no_run(store: Store) -> BadInputError:
-    if any(map(layout.ENTRY_NAME.fullmatch, store.names(layout.SWEEP))):
+    if sweep_definitions(store):
         return _is_a_sweep(store)
     return BadInputError(
         f"There is no run at {store.url}.", "Check the path, or start one with `milepost train CONFIG`."
@@ -125,7 +130,7 @@ def require_unused(store: Store) -> None:
     """A new run needs a place of its own. It may hold what a start that was killed early left behind."""
     if urls.is_local_file(store.url):
         raise BadInputError(f"{store.url} is a file.", "Set `run` to a new or empty folder. Nothing was changed.")
-    if any(map(layout.ENTRY_NAME.fullmatch, store.names(layout.SWEEP))):
+    if sweep_definitions(store):
         raise _is_a_sweep(store)
     ours = {f"{layout.LEDGER}/": layout.ENTRY_NAME, f"{layout.HEARTBEATS}/": layout.HEARTBEAT_NAME}
     foreign = [

@@ -36,7 +36,7 @@ def stored_sources(store: Store, tasks: Sequence[StoredTask]) -> TaskSources:
     return {task.name: partial(read, task) for task in tasks}
 
 
-def score_tasks(sources: TaskSources, batcher: Batcher, examples: int | None, shots: int | None) -> TaskScores | None:
+def score_tasks(sources: TaskSources, batcher: Batcher, settings: Evaluate) -> TaskScores | None:
     """Returns None if it was cut short. A task that fails is logged and left out, and the others go on."""
     scores: TaskScores = {}
     try:
@@ -45,9 +45,7 @@ def score_tasks(sources: TaskSources, batcher: Batcher, examples: int | None, sh
             return scores
         for name, source in sources.items():
             try:
-                from .running import score
-
-                scores |= score(source(), batcher, examples, shots)
+                scores |= _score(source(), batcher, settings)
             except CutShortError:
                 raise
             except Exception as error:
@@ -64,8 +62,6 @@ def score_once(
     opened: OpenedCheckpoint, name: str, task: "Fetched", batcher: Batcher, settings: Evaluate
 ) -> TaskScores:
     """Scores a stored checkpoint, and keeps the result beside it. The same task and data are not scored again."""
-    from .running import score
-
     inputs = [task.definition.model_dump(), hashlib.sha256(task.data).hexdigest(), version("lm_eval")]
     key = digest_of([*inputs, settings.task_examples, settings.task_shots, batcher.precision])
     path = None if opened.reference.average else scores_path(opened.checkpoint.id, key)
@@ -73,9 +69,7 @@ def score_once(
         return stored.tasks
     log.info("Scoring %s.", name)
     try:
-        scores = score(
-            task, batcher, None if settings.task_examples == "all" else settings.task_examples, settings.task_shots
-        )
+        scores = _score(task, batcher, settings)
     except Exception as error:
         raise MilepostError(
             f"The task {name} has failed: {describe(error)}", "Check the task, or leave it out."
@@ -85,3 +79,10 @@ def score_once(
         with suppress(MilepostError):  # Someone else's run may be ours to read only.
             opened.store.publish(path, Scored(tasks=scores, time=time.time()))
     return scores
+
+
+def _score(task: "Fetched", batcher: Batcher, settings: Evaluate) -> TaskScores:
+    from .running import score
+
+    examples = None if settings.task_examples == "all" else settings.task_examples
+    return score(task, batcher, examples, settings.task_shots)

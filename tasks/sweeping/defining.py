@@ -17,7 +17,7 @@ from ...storage.store import Store, digest_of, urls
 from ...storage.store.folder import PARTIAL
 from ...storage.sweeps import ARMS, DATA, ArmDefinition, Definition, Values, latest_definition, publish_definition
 from ..setup.request import Written
-from ..setup.target import anchored, open_target, read_config, read_settings, run_of
+from ..setup.target import Target, anchored, open_target, read_config, read_settings, run_of
 
 MOST_ARMS = 1000
 MACHINE_SECTIONS = ("hardware", "chunk", "log")
@@ -34,6 +34,10 @@ class Sweep(NamedTuple):
     is_own: bool
     """Its config is a file on this machine that names code, which may then run."""
 
+    @property
+    def draft_url(self) -> str:
+        return f"{self.store.url}/{ARMS}/.unused"
+
     def written_for(self, arm: Values, run: str) -> Written:
         """An arm's own settings come from the store, so code that they name is nobody's own."""
         return Written(settings=self.settings_of(arm, run), is_own=self.is_own and not _names_code(nest(arm)))
@@ -41,6 +45,11 @@ class Sweep(NamedTuple):
     def settings_of(self, arm: Values, run: str) -> Settings:
         shared = {"data": {"store": f"{self.store.url}/{DATA}"}}
         return merge(merge(merge(shared, self.definition.base), self.machine), nest(arm)) | {"run": run}
+
+    def draft(self, arm: Values, overrides: Mapping[str, Any]) -> Target:
+        """Checks an arm's config at a place where no run ever is."""
+        written = Written(settings=self.settings_of(arm, self.draft_url), is_own=False)
+        return open_target(self.draft_url, overrides, written=written)
 
     def overrides_of(self, arm: Values) -> Settings:
         """An arm that exists has the rest in its own ledger."""
@@ -221,12 +230,10 @@ def _arms(sweep: Sweep) -> tuple[ArmDefinition, ...]:
 
 
 def _config_of(sweep: Sweep, settings: Values, name: str) -> Config:
-    unused = f"{sweep.store.url}/{ARMS}/.unused"
-    written = Written(settings=sweep.settings_of(settings, unused), is_own=False)
     try:
-        return open_target(unused, {}, written=written).config
+        return sweep.draft(settings, {}).config
     except BadInputError as error:
-        raise BadInputError(error.cause.replace(unused, f"The arm {name}"), error.remedy) from None
+        raise BadInputError(error.cause.replace(sweep.draft_url, f"The arm {name}"), error.remedy) from None
 
 
 def _identity(config: Config) -> dict[str, Any]:

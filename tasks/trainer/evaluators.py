@@ -88,13 +88,11 @@ def samples(subject: Subject) -> Findings | None:
 
 def tasks(subject: Subject) -> Findings | None:
     """Scores the tasks of lm-evaluation-harness that are due."""
-    settings = subject.model.config.evaluate
     if not subject.tokenizer or not subject.tasks or not subject.usage:
         return Findings()
     batcher = Batcher(subject.model, subject.tokenizer, subject.usage, subject.may_go_on)
-    examples = None if settings.task_examples == "all" else settings.task_examples
     with subject.model.kept_whole():
-        scores = score_tasks(subject.tasks, batcher, examples, settings.task_shots)
+        scores = score_tasks(subject.tasks, batcher, subject.model.config.evaluate)
     return None if scores is None else Findings(tasks=scores)
 
 
