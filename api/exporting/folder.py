@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...core.config import Model
 from ...model.network.build import network_class
-from ...model.network.hf_config import changed_from
+from ...model.network.hf_config import OWN_FAMILY, OWN_MODULE, changed_from
 from ...storage.pretrained import SourceFiles
 from ...storage.run.reader import OpenedCheckpoint
 from ...storage.run.scores import scores_of
@@ -30,11 +30,7 @@ def write_folder(opened: OpenedCheckpoint, folder: pathlib.Path, dtype: str, *, 
     tensors: Iterable[tuple[str, Tensor]] = ((name, torch.from_numpy(array)) for name, array in opened.weights())
     evaluation = None if opened.reference.average else opened.checkpoint.evaluation
     scores = {} if opened.reference.average else scores_of(opened.store, [opened.checkpoint])
-    card = model_card(
-        folder.name, manifest, evaluation, scores.get(opened.checkpoint.id, {}), opened.run.origins, raw=raw
-    )
-    texts: dict[str, Any] = {"README.md": card}
-    texts |= tokenizer_files(tokenizer, source, usage.context, raw=raw) if tokenizer else {}
+    texts: dict[str, Any] = tokenizer_files(tokenizer, source, usage.context, raw=raw) if tokenizer else {}
     if (code := opened.network_source()) and model.transformers:
         texts |= {pathlib.Path(name).name: text for name, text in json.loads(code).items()}
     elif code:
@@ -48,6 +44,12 @@ def write_folder(opened: OpenedCheckpoint, folder: pathlib.Path, dtype: str, *, 
         )
         texts["config.json"] = _config(config, model, source, usage, dtype)
         texts["generation_config.json"] = usage.generation
+        if config.get("model_type") == OWN_FAMILY and not model.transformers:
+            texts[f"{OWN_MODULE}.py"] = pathlib.Path(__file__).with_name(f"{OWN_MODULE}.py").read_bytes()
+    tasks, has_code = scores.get(opened.checkpoint.id, {}), any(name.endswith(".py") for name in texts)
+    texts["README.md"] = model_card(
+        folder.name, manifest, evaluation, tasks, opened.run.origins, raw=raw, has_code=has_code
+    )
     typed = ((name, each.to(getattr(torch, dtype)) if each.is_floating_point() else each) for name, each in tensors)
     folder.mkdir()
     for name, content in (texts | _write_weights(folder, typed)).items():

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from ...core.config import Model
+from ...core.config.recipe import BEYOND_LLAMA
 from ...core.errors import BadInputError, missing_extra
 from ...model.network.attention import rope_frequencies
 from ...model.network.builtin import BuiltInNetwork
@@ -54,13 +55,11 @@ def _require_equivalent(model: Model) -> None:
             "Milepost writes GGUF only for its own network, and this is a model of transformers.",
             "Export it to a folder, and run llama.cpp's converter on that: convert_hf_to_gguf.py FOLDER",
         )
-    ours_alone = [
-        key for key in ("factory", "attention_softcap", "logit_softcap", "attention_gate") if getattr(model, key)
-    ]
+    ours_alone = [key for key in ("factory", *BEYOND_LLAMA) if getattr(model, key)]
     if ours_alone := ours_alone + ["rope_scaling with model.qk_norm"] * bool(model.rope_scaling and model.qk_norm):
         raise BadInputError(
             f"model.{ours_alone[0]} has no equivalent in llama.cpp's Llama or Qwen3.",
-            "Write the plain weights to a folder with --raw.",
+            "Export to a folder instead, with --raw if transformers has no equivalent either.",
         )
 
 

@@ -18,6 +18,7 @@ def model_card(
     origins: tuple[Origin, ...],
     *,
     raw: bool,
+    has_code: bool,
 ) -> str:
     config, dataset = manifest.config, manifest.plan.dataset
     facts = {
@@ -39,7 +40,11 @@ def model_card(
     if config.model.transformers:
         recipe["model"] = {"model_type": config.model.transformers.get("model_type")}  # The rest is in config.json.
     lines = [] if raw else ["---", "library_name: transformers", "pipeline_tag: text-generation", "---", ""]
-    lines += [f"# {_plain(name)}", "", "A language model trained with Milepost.", "", "| | |", "|---|---|"]
+    lines += [f"# {_plain(name)}", "", "A language model trained with Milepost."]
+    lines += ["Its network is the Python code in this folder, so load it with `trust_remote_code=True`."] * (
+        has_code and not raw
+    )
+    lines += ["", "| | |", "|---|---|"]
     lines += [f"| {label} | {value} |" for label, value in facts.items()]
     return "\n".join([*lines, "", "## Recipe", "", "```json", json.dumps(recipe, indent=2), "```", ""])
 

@@ -23,6 +23,8 @@ FIXED_MODEL_KEYS = (
     "qk_norm",
     "tie_embeddings",
     "attention_gate",
+    "short_conv",
+    "value_embeddings",
     "factory",
 )
 _FIXED = {"tokenizer", "init_from", "data.store", "data.bos", "data.offset_tokens", "train.optimizer.name"}

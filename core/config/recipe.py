@@ -12,7 +12,9 @@ WARMUP_KEYS = ("warmup_steps", "warmup_ratio")
 
 _COUNT: TypeAdapter[int] = TypeAdapter(Count)
 
-_OURS_ALONE = ("rope_theta", "rope_scaling", "norm_eps", "attention_softcap", "logit_softcap", "attention_gate")
+BEYOND_LLAMA = ("attention_softcap", "logit_softcap", "attention_gate", "short_conv", "value_embeddings")
+"""No stock class of transformers or llama.cpp has these settings of the model."""
+_OURS_ALONE = ("rope_theta", "rope_scaling", "norm_eps", *BEYOND_LLAMA)
 
 Role = Literal["matrices", "embedding", "head", "vectors"]
 
@@ -61,6 +63,10 @@ class Model(Section):
     """The logits are squashed to this size with tanh."""
     attention_gate: bool = False
     """A sigmoid gate scales the attention's output."""
+    short_conv: bool = False
+    """Attention and the FFN each read a learned mix of the last three positions. The export then has its own code."""
+    value_embeddings: bool = False
+    """Each block looks up a part of its values by token, and mixes in the embedding. The export has its own code."""
     norm_eps: Positive = 1e-5
     """RMSNorm adds this to the mean square before it takes the root."""
     init_std: Positive

@@ -59,6 +59,8 @@ class KVCache:
 
     def __init__(self, capacity: int) -> None:
         self.length = 0
+        self.conv_inputs: dict[nn.Module, Tensor] = {}
+        """These are the last inputs of each short convolution."""
         self._capacity = capacity
         self._stored: Tensor | None = None
 
@@ -103,10 +105,17 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(width, model.norm_eps) if model.qk_norm else nn.Identity()
 
     def forward(
-        self, x: Tensor, rotary: RotaryEmbedding, attention_mask: AttentionMask, cache: KVCache | None
+        self,
+        x: Tensor,
+        rotary: RotaryEmbedding,
+        attention_mask: AttentionMask,
+        cache: KVCache | None,
+        embedded_values: Tensor | None,
     ) -> Tensor:
         """`attention_mask` says which keys each query sees. None means all those up to itself."""
         q, k, v = self.qkv(x).unflatten(-1, (sum(self.head_counts), -1)).split(self.head_counts, dim=2)
+        if embedded_values is not None:
+            v = v + embedded_values.view(v.shape).to(v.dtype)
         q, k = rotary.apply(self.q_norm(q)), rotary.apply(self.k_norm(k))
         q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (q, k, v))  # [rows, heads, positions, width]
         if cache is not None:

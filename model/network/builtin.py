@@ -13,6 +13,7 @@ from .attention import KVCache
 from .hf_config import config_json
 from .interface import Cache, NamedTensors, Network
 from .loss import piece_tokens
+from .short_conv import KERNEL
 from .transformer import Transformer
 
 
@@ -62,7 +63,9 @@ class BuiltInNetwork(Network):
         """Attention counts in full, as is usual, though half of it is masked."""
         matrices = [self.head(), *(weight for weight in self.module.blocks.parameters() if weight.ndim == 2)]
         attention = sum(block.get_parameter("attention.out.weight").shape[1] for block in self.blocks)
-        return 6 * sum(weight.numel() for weight in matrices) + 12 * attention * seq_len
+        model = self.config.model
+        taps = 2 * KERNEL * model.hidden * model.layers * model.short_conv
+        return 6 * (sum(weight.numel() for weight in matrices) + taps) + 12 * attention * seq_len
 
     def activation_bytes_per_token(self, machine: Machine) -> int:
         model, on_gpu = self.config.model, machine.device == "cuda"
@@ -74,8 +77,11 @@ class BuiltInNetwork(Network):
             block = values * machine.activation_bytes
         if model.attention_softcap:
             block += 12 * model.heads * machine.seq_len
-        kept = 4 * model.hidden if machine.activation_checkpointing else block
-        return block + (model.layers - 1) * kept + on_gpu * 16 * model.hidden
+        if model.short_conv and not machine.compile:
+            block += 2 * 4 * model.hidden * (2 + (KERNEL - 1) * self.config.data.isolate_documents)
+        looked_up = 4 * model.kv_heads * model.head_width * model.value_embeddings
+        kept = 4 * model.hidden + looked_up if machine.activation_checkpointing else block
+        return block + (model.layers - 1) * kept + (on_gpu * 16 + model.value_embeddings * 8) * model.hidden
 
     def _block_bytes_on_a_gpu(self, machine: Machine) -> int:
         """Counts the tensors that autograd saves. Norms keep their input in fp32, and a compiled block keeps less."""

@@ -1,12 +1,17 @@
-"""Translates between our model settings and a `config.json` of the Llama or Qwen3 family. This needs no torch."""
+"""Translates between our model settings and a `config.json` of Llama, Qwen3 or our own family. This needs no torch."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from ...core.config import Model
+from ...core.config.recipe import BEYOND_LLAMA
 from ...core.errors import BadInputError
 
-_FAMILIES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+OWN_FAMILY, OWN_MODULE = "milepost", "modeling_milepost"
+
+_FAMILIES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM", OWN_FAMILY: "MilepostForCausalLM"}
+_OWN_OPTIONS = ("short_conv", "value_embeddings")
+_OWN_CLASSES = {"AutoConfig": "MilepostConfig", "AutoModelForCausalLM": _FAMILIES[OWN_FAMILY]}
 _SIZES = {
     "layers": "num_hidden_layers",
     "hidden": "hidden_size",
@@ -35,6 +40,8 @@ def model_settings(config: Mapping[str, Any], origin: str) -> dict[str, Any]:
         raise _unsupported(origin, [f"model_type={family!r}"])
     if missing := [key for key in _SIZES.values() if key not in config]:
         raise BadInputError(f"The config of {origin} lacks {', '.join(missing)}.", "Use a complete config.json.")
+    own = {key: bool(config.get(key)) for key in ("qk_norm", *_OWN_OPTIONS)} if family == OWN_FAMILY else {}
+    config = {key: value for key, value in config.items() if not (own and key in (*own, "auto_map"))}
     rope = {"rope_theta": config.get("rope_theta", 10_000.0)}
     rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
     old_name = rope.pop("type", "default")
@@ -46,7 +53,7 @@ def model_settings(config: Mapping[str, Any], origin: str) -> dict[str, Any]:
     if refused:
         raise _unsupported(origin, refused)
     settings = {ours: config[theirs] for ours, theirs in _SIZES.items()}
-    head_dim = config.get("head_dim") or (128 if family == "qwen3" else None)
+    head_dim = config.get("head_dim") or (None if family == "llama" else 128)
     return settings | {
         "kv_heads": config.get("num_key_value_heads") or settings["heads"],
         "head_dim": None if head_dim and head_dim * settings["heads"] == settings["hidden"] else head_dim,
@@ -55,6 +62,7 @@ def model_settings(config: Mapping[str, Any], origin: str) -> dict[str, Any]:
         "norm_eps": config.get("rms_norm_eps", 1e-6),
         "rope_theta": theta,
         "rope_scaling": scaling,
+        **own,
     }
 
 
@@ -83,9 +91,13 @@ def no_equivalent(keys: list[str]) -> BadInputError:
 
 
 def config_json(model: Model, *, context: int, end_of_text: int | None, dtype: str) -> dict[str, Any]:
-    if ours_alone := [key for key in ("attention_softcap", "logit_softcap", "attention_gate") if getattr(model, key)]:
+    if ours_alone := [key for key in BEYOND_LLAMA if getattr(model, key) and key not in _OWN_OPTIONS]:
         raise no_equivalent(ours_alone)
     family = "qwen3" if model.qk_norm else "llama"
+    own: dict[str, Any] = {}
+    if any(getattr(model, key) for key in _OWN_OPTIONS):
+        family, own = OWN_FAMILY, {key: getattr(model, key) for key in ("qk_norm", *_OWN_OPTIONS)}
+        own["auto_map"] = {auto: f"{OWN_MODULE}.{name}" for auto, name in _OWN_CLASSES.items()}
     scaling = model.rope_scaling and {"rope_type": "llama3", **model.rope_scaling.model_dump()}
     stretched = (
         int(model.rope_scaling.original_max_position_embeddings * model.rope_scaling.factor)
@@ -95,6 +107,7 @@ def config_json(model: Model, *, context: int, end_of_text: int | None, dtype: s
     return {theirs: getattr(model, ours) for ours, theirs in _SIZES.items()} | {
         "architectures": [_FAMILIES[family]],
         "model_type": family,
+        **own,
         "num_key_value_heads": model.kv_heads,
         "head_dim": model.head_width,
         "hidden_act": "silu",

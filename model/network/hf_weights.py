@@ -18,6 +18,8 @@ _IN_A_BLOCK = {
     "ffn.down": ("mlp.down_proj",),
     "attention_norm": ("input_layernorm",),
     "ffn_norm": ("post_attention_layernorm",),
+    "attention_conv": ("attention_conv",),
+    "ffn_conv": ("ffn_conv",),
 }
 
 
@@ -25,16 +27,19 @@ def counterparts(model: Model) -> dict[str, dict[str, torch.Size]]:
     """For each of our weights, the names and shapes of theirs in it. They come in their `parameters()` order."""
     names: dict[str, tuple[str, ...]] = {"embedding": ("model.embed_tokens",)}
     for layer in range(model.layers):
+        names[f"blocks.{layer}.embedding_mix"] = (f"model.layers.{layer}.embedding_mix",)
         for ours, theirs in _IN_A_BLOCK.items():
             names[f"blocks.{layer}.{ours}"] = tuple(f"model.layers.{layer}.{name}" for name in theirs)
+        names[f"value_embeddings.{layer}"] = (f"model.layers.{layer}.value_embedding",)
     names |= {"norm": ("model.norm",), "head": ("lm_head",)}
 
     network = Transformer.empty(model, "meta")
     weights, result = dict(network.named_parameters()), {}
     for ours, theirs in names.items():
-        if (weight := weights.get(name := f"{ours}.weight")) is not None:
+        suffix = "" if ours in weights else ".weight"
+        if (weight := weights.get(name := ours + suffix)) is not None:
             parts = weight.split(network.matrix_parts(name) or len(weight))
-            result[name] = {f"{each}.weight": part.shape for each, part in zip(theirs, parts, strict=True)}
+            result[name] = {each + suffix: part.shape for each, part in zip(theirs, parts, strict=True)}
     return result
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ...core.config import Model
 from .attention import Attention, AttentionMask, KVCache, RMSNorm, RotaryEmbedding, document_mask
 from .loss import capped, summed_loss
+from .short_conv import ShortConv, conv_mask
 
 
 class FeedForward(nn.Module):
@@ -29,6 +30,15 @@ class FeedForward(nn.Module):
         return output
 
 
+class BlockInputs(NamedTuple):
+    """Every block gets these. None has a gradient, since XLA's activation checkpointing does not look in a tuple."""
+
+    rotary: RotaryEmbedding
+    attention_mask: AttentionMask
+    conv_mask: Tensor | None
+    dropout: Tensor | None
+
+
 class Block(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -36,18 +46,36 @@ class Block(nn.Module):
         self.attention = Attention(model)
         self.ffn_norm = RMSNorm(model.hidden, model.norm_eps)
         self.ffn = FeedForward(model)
+        self.attention_conv = ShortConv(model.hidden) if model.short_conv else None
+        self.ffn_conv = ShortConv(model.hidden) if model.short_conv else None
+        if model.value_embeddings:
+            self.embedding_mix = nn.Parameter(torch.zeros(model.hidden))
 
     def forward(
         self,
         x: Tensor,
-        rotary: RotaryEmbedding,
-        attention_mask: AttentionMask,
+        embedded: Tensor | None,
+        embedded_values: Tensor | None,
+        inputs: BlockInputs,
         cache: KVCache | None,
-        dropout: Tensor | None,
     ) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), rotary, attention_mask, cache)
-        output: Tensor = x + self.ffn(self.ffn_norm(x), dropout)
+        if embedded is not None:
+            x = torch.addcmul(x, embedded, self.embedding_mix)
+        normed = self.attention_norm(x)
+        if self.attention_conv:
+            normed = self.attention_conv(normed, inputs.conv_mask, cache)
+        x = x + self.attention(normed, inputs.rotary, inputs.attention_mask, cache, embedded_values)
+        normed = self.ffn_norm(x)
+        if self.ffn_conv:
+            normed = self.ffn_conv(normed, inputs.conv_mask, cache)
+        output: Tensor = x + self.ffn(normed, inputs.dropout)
         return output
+
+
+def _table(rows: int, width: int) -> nn.Embedding:
+    """`from_pretrained` skips the default initialisation, which on the meta device imports the compiler."""
+    table: nn.Embedding = nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)
+    return table
 
 
 class _Tied(torch.autograd.Function):
@@ -71,8 +99,12 @@ class Transformer(nn.Module):
         self.model = model
         self.compiled = False
         self._dropout: Tensor | None = None
-        # from_pretrained skips the default initialisation, which on the meta device imports the compiler.
-        self.embedding = nn.Embedding.from_pretrained(torch.empty(model.vocab_size, model.hidden), freeze=False)
+        self.embedding = _table(model.vocab_size, model.hidden)
+        # These stay outside the blocks: compiled, a lookup's gradient is summed in no fixed order.
+        self.value_embeddings = nn.ModuleList(
+            _table(model.vocab_size, model.kv_heads * model.head_width)
+            for _ in range(model.layers * model.value_embeddings)
+        )
         self.blocks = nn.ModuleList(Block(model) for _ in range(model.layers))
         self.norm = RMSNorm(model.hidden, model.norm_eps)
         self.head = None if model.tie_embeddings else nn.Linear(model.hidden, model.vocab_size, bias=False)
@@ -97,18 +129,23 @@ class Transformer(nn.Module):
         caches: Sequence[KVCache] | None = None,
         gradient_scale: Tensor | None = None,
     ) -> Tensor:
-        """Returns the logits, or with `targets` the summed loss. With `documents`, attention stays inside each one.
+        """Returns the logits, or with `targets` the summed loss. With `documents`, nothing passes from one to the next.
 
         With `caches`, `ids` is a whole prompt or the one token after it, and only the last logits are made.
         """
         first = caches[0].length if caches else 0
-        rotary = RotaryEmbedding.at(self.model, torch.arange(first, first + ids.shape[1], device=ids.device))
-        attention_mask = None if documents is None else document_mask(documents, self._has_flex_attention(ids))
         x, head = (self.embedding(ids), self.head.weight) if self.head else _Tied.apply(self.embedding.weight, ids)
+        inputs = BlockInputs(
+            rotary=RotaryEmbedding.at(self.model, torch.arange(first, first + ids.shape[1], device=ids.device)),
+            attention_mask=None if documents is None else document_mask(documents, self._has_flex_attention(ids)),
+            conv_mask=conv_mask(documents) if documents is not None and self.model.short_conv else None,
+            dropout=self._dropout if self.training else None,
+        )
+        # A copy keeps the first block from seeing one tensor twice, which would compile it apart from the rest.
+        embedded = x.clone() if self.value_embeddings else None
         for index, block in enumerate(self.blocks):
-            x = block(
-                x, rotary, attention_mask, caches[index] if caches else None, self._dropout if self.training else None
-            )
+            embedded_values = self.value_embeddings[index](ids) if self.value_embeddings else None
+            x = block(x, embedded, embedded_values, inputs, caches[index] if caches else None)
         x = self.norm(x[:, -1:] if caches else x)
         if targets is None:
             return capped(F.linear(x, head), self.model.logit_softcap)
@@ -130,10 +167,11 @@ class Transformer(nn.Module):
         """Draws a weight on the CPU from the seed and its name, so every machine starts from the same one."""
         model = self.model
         if len(shape) == 1:
-            return torch.ones(shape)
+            return torch.ones(shape) if name.endswith("norm.weight") else torch.zeros(shape)
         if model.zero_init_outputs and name.endswith(("attention.out.weight", "ffn.down.weight")):
             return torch.zeros(shape)
-        scale = model.embedding_init_scale if name == "embedding.weight" and self.head else 1.0
+        is_untied_embedding = name.startswith("value_embeddings.") or (name == "embedding.weight" and self.head)
+        scale = model.embedding_init_scale if is_untied_embedding else 1.0
         generator = torch.Generator().manual_seed(seed_for(seed, name))
         return torch.randn(shape, generator=generator).mul_(model.init_std * scale)
 

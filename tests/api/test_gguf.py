@@ -95,6 +95,8 @@ def test_what_has_no_gguf_is_refused_with_the_way_that_works(cli, tmp_path, monk
     configs = {
         "convert_hf_to_gguf.py": continuing(tmp_path / "wrapped", tmp_path / "source"),
         "model.attention_gate": write_config(tmp_path / "gated", {"model.attention_gate": True}),
+        "model.short_conv": write_config(tmp_path / "conv", {"model.short_conv": True}),
+        "model.value_embeddings": write_config(tmp_path / "values", {"model.value_embeddings": True}),
         "split text": write_config(tmp_path, tokenizer="pieces"),
     }
     for message, config in configs.items():

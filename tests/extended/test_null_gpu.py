@@ -13,7 +13,7 @@ from milepost.core.config.loading import merge, nest
 from support import null_gpu
 from support.null_gpu import H100, RTX_4090, T4
 from support.processes import Command, wait_until
-from support.runs import DOCUMENTS, write_jsonl
+from support.runs import DOCUMENTS, FAST, write_jsonl
 
 PYTHON = os.environ.get("CUDA_PYTHON")
 pytestmark = pytest.mark.skipif(not PYTHON, reason="CUDA_PYTHON does not name a Python with a CUDA build of torch")
@@ -117,6 +117,11 @@ def show(text):
         ("xl", RTX_4090, 8, COMPILED),
         ("small", H100, 1, COMPILED),
         ("large", H100, 2, COMPILED),
+        ("base", T4, 1, FAST),
+        ("base", RTX_4090, 1, FAST | {"data.isolate_documents": True}),
+        ("base", T4, 1, FAST | COMPILED),
+        ("small", H100, 1, FAST | COMPILED),
+        ("xl", RTX_4090, 8, FAST | COMPILED),
     ],
     ids=lambda value: getattr(value, "name", None) or ",".join(value) if isinstance(value, dict | tuple) else None,
 )
@@ -197,6 +202,14 @@ def test_a_block_and_the_loss_are_compiled_once(gpu, checkpointing):
     steps = gpu.train("small", H100, 2, settings, steps=4).steps[:4]
     assert [step["graphs so far"] for step in steps] == [2] * 4
     assert steps[2]["drains"] == 0
+
+
+@pytest.mark.parametrize(("parallel", "isolated"), [("ddp", False), ("fsdp", True)])
+def test_the_fast_recipe_is_compiled_once_and_never_drains_the_device(gpu, parallel, isolated):
+    settings = TWO_BLOCKS | COMPILED | FAST | {"hardware.parallel": parallel, "data.isolate_documents": isolated}
+    steps = gpu.train("small", H100, 2, settings, steps=4).steps[:4]
+    assert [step["graphs so far"] for step in steps] == [2 + isolated] * 4  # FlexAttention's mask is the third.
+    assert (steps[2]["drains"], steps[2]["pageable uploads"]) == (0, 0)
 
 
 def test_a_resume_under_ddp_compiles_the_graphs_of_a_fresh_start(gpu):

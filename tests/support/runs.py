@@ -28,6 +28,7 @@ TINY = {
     "hardware": {"device": "cpu", "precision": "fp32", "compile": False},
     "log": {"every_seconds": 0},
 }
+FAST = {"model.short_conv": True, "model.value_embeddings": True}
 
 
 def write_jsonl(path, texts):

@@ -6,7 +6,7 @@ import torch
 from milepost import api
 from milepost.model.network import loss
 from milepost.model.training import hardware
-from support.runs import result_of, unbroken, write_config
+from support.runs import FAST, result_of, unbroken, write_config
 
 
 @pytest.fixture
@@ -28,10 +28,11 @@ def graphs(quick):
     torch.compiler.reset()
 
 
+@pytest.mark.parametrize("recipe", [{}, FAST | {"data.isolate_documents": True}], ids=["stock", "fast"])
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_one_graph_serves_every_block(graphs, tmp_path, checkpointing):
+def test_one_graph_serves_every_block(graphs, tmp_path, checkpointing, recipe):
     settings = {"hardware.compile": True, "hardware.activation_checkpointing": checkpointing, "train.steps": 3}
-    api.train(write_config(tmp_path, settings))
+    api.train(write_config(tmp_path, settings | recipe))
     assert len(graphs) == 1
 
 

@@ -12,7 +12,7 @@ from milepost.storage.run.reader import open_checkpoint
 from milepost.storage.run.tensors import fetch_tensors
 from support.processes import Command, is_gone
 from support.quick import in_one_process
-from support.runs import DOCUMENTS, checkpoint_file, entries_of, flip_a_byte, result_of, write_config
+from support.runs import DOCUMENTS, FAST, checkpoint_file, entries_of, flip_a_byte, result_of, write_config
 from support.servers import free_port
 from support.trainer_faults import Fault
 
@@ -57,6 +57,13 @@ def test_one_run_moves_between_process_counts_and_wrappers(real_trainer, tmp_pat
     assert_within_rounding(config, alone(tmp_path / "alone", recipe))
     averages = [api.evaluate(f"{folder}/run@average").loss for folder in (tmp_path, tmp_path / "alone")]
     assert averages[0] == pytest.approx(averages[1], rel=2e-4)
+
+
+def test_the_fast_recipe_trains_alike_under_both_wrappers(real_trainer, tmp_path):
+    config = masked_config(tmp_path, recipe := FAST | {"train.steps": 8, "hardware.activation_checkpointing": True})
+    for parallel in ("fsdp", "ddp"):
+        api.train(config, {"hardware": {"processes": 2, "parallel": parallel}}, stop_after_steps=4)
+    assert_within_rounding(config, alone(tmp_path / "alone", recipe))
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])

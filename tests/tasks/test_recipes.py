@@ -13,7 +13,7 @@ from milepost import api
 from milepost.core.config import Config, Model
 from milepost.core.config.loading import merge, nest, parse_settings
 from milepost.model.network.transformer import Transformer
-from support.runs import DOCUMENTS, TINY, result_of, unbroken, write_config, write_jsonl
+from support.runs import DOCUMENTS, FAST, TINY, result_of, unbroken, write_config, write_jsonl
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SHORT_CORPUS = DOCUMENTS[:12]
@@ -209,3 +209,14 @@ def test_a_run_continues_across_compile_on_and_off_and_resumes_bitwise_under_it(
         assert not api.train(config, {"hardware.compile": False}).status.machine.compile
     assert result_of(config) == result_of(tmp_path / "whole/run") != unbroken()
     assert [row[1] for row in result_of(config)[1]] == pytest.approx([row[1] for row in unbroken()[1]], abs=1e-3)
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["eager", "compiled"])
+def test_the_fast_recipe_resumes_bitwise(quick, tmp_path, compiled):
+    recipe = FAST | {"data.isolate_documents": True, "data.packing": "whole", "train.steps": 12, "train.seq_len": 128}
+    for name, cuts in (("whole", [12]), ("cut", [5, 7])):
+        config = write_config(tmp_path / name, recipe | {"hardware.compile": compiled})
+        for steps in cuts:
+            api.train(config, stop_after_steps=steps)
+    assert result_of(config) == result_of(tmp_path / "whole/run")
+    assert [row[1] for row in result_of(config)[1]] == pytest.approx([row[1] for row in unbroken(recipe)[1]], abs=1e-3)

@@ -1,0 +1,109 @@
+"""Milepost's network with short convolutions or value embeddings, for transformers 5. Each export carries a copy."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicLayer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.models.qwen3 import Qwen3Config, Qwen3ForCausalLM, Qwen3Model
+from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, apply_rotary_pos_emb
+
+KERNEL = 3
+
+
+class MilepostConfig(Qwen3Config):
+    """Beside Qwen3's settings it has `qk_norm`, `short_conv` and `value_embeddings`."""
+
+    model_type = "milepost"
+
+
+class ShortConv(nn.Module):
+    """Adds a causal, depthwise convolution to its input. The taps lie end to end in `weight`, oldest first."""
+
+    def __init__(self, width: int, cache_index: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(KERNEL * width))
+        self.cache_index = cache_index
+
+    def forward(self, x: Tensor, positions: Tensor, padding_mask: Tensor | None, cache: Any) -> Tensor:
+        length = x.shape[1]
+        history = x if padding_mask is None else x * padding_mask[:, -length:, None].to(x.dtype)
+        if cache is not None:
+            # As a layer of the cache, the inputs are reordered and cropped along with the keys.
+            cache.layers += [DynamicLayer() for _ in range(self.cache_index + 1 - len(cache.layers))]
+            history = cache.update(history[:, None], history[:, None, :, :1], self.cache_index)[0][:, 0]
+        history = F.pad(history[:, -(length + KERNEL - 1) :], (0, 0, KERNEL - 1, 0))
+        for distance, weight in enumerate(reversed(self.weight.chunk(KERNEL))):
+            stop = history.shape[1] - distance
+            # In a packed row, each document's positions start at 0.
+            x = x + weight * history[:, stop - length : stop] * (positions >= distance)[..., None]
+        return x
+
+
+class MilepostLayer(Qwen3DecoderLayer):
+    def __init__(self, config: MilepostConfig, index: int) -> None:
+        super().__init__(config, index)
+        self.config = config
+        if not config.qk_norm:
+            self.self_attn.q_norm = self.self_attn.k_norm = nn.Identity()  # type: ignore[assignment]
+        if config.short_conv:
+            self.attention_conv = ShortConv(config.hidden_size, config.num_hidden_layers + 2 * index)
+            self.ffn_conv = ShortConv(config.hidden_size, config.num_hidden_layers + 2 * index + 1)
+        if config.value_embeddings:
+            self.value_embedding = nn.Embedding(config.vocab_size, self.self_attn.v_proj.out_features)
+            self.embedding_mix = nn.Parameter(torch.zeros(config.hidden_size))
+
+    def forward(self, x: Tensor, *, token_ids: Tensor, embedded: Tensor, padding_mask: Any, **inputs: Any) -> Tensor:
+        cache = inputs.get("cache", inputs.get("past_key_values"))  # Its name changed within transformers 5.
+        if self.config.value_embeddings:
+            x = x + self.embedding_mix * embedded
+        normed = self.input_layernorm(x)
+        if self.config.short_conv:
+            normed = self.attention_conv(normed, inputs["position_ids"], padding_mask, cache)
+        x = x + self._attend(normed, token_ids, inputs["position_embeddings"], inputs["attention_mask"], cache)
+        normed = self.post_attention_layernorm(x)
+        if self.config.short_conv:
+            normed = self.ffn_conv(normed, inputs["position_ids"], padding_mask, cache)
+        output: Tensor = x + self.mlp(normed)
+        return output
+
+    def _attend(self, x: Tensor, token_ids: Tensor, rotary: Any, mask: Tensor | None, cache: Any) -> Any:
+        attention = self.self_attn
+        values = attention.v_proj(x) + (self.value_embedding(token_ids) if self.config.value_embeddings else 0)
+        q, k, v = (
+            part.unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
+            for part in (attention.q_proj(x), attention.k_proj(x), values)
+        )
+        q, k = apply_rotary_pos_emb(attention.q_norm(q), attention.k_norm(k), *rotary)
+        if cache is not None:
+            k, v = cache.update(k, v, attention.layer_idx)
+        return attention.o_proj(sdpa_attention_forward(attention, q, k, v, mask)[0].flatten(2))
+
+
+class MilepostModel(Qwen3Model):
+    config_class = MilepostConfig
+
+    def __init__(self, config: MilepostConfig) -> None:
+        super().__init__(config)
+        self.layers = nn.ModuleList(MilepostLayer(config, index) for index in range(config.num_hidden_layers))
+
+    def forward(self, input_ids: Any = None, attention_mask: Any = None, inputs_embeds: Any = None, **rest: Any) -> Any:
+        if input_ids is None and self.config.value_embeddings:
+            raise ValueError("Value embeddings are looked up by token. Give input_ids in place of inputs_embeds.")
+        embedded = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        padding_mask = attention_mask if isinstance(attention_mask, Tensor) and attention_mask.ndim == 2 else None
+        for_layers = {"token_ids": input_ids, "embedded": embedded, "padding_mask": padding_mask}
+        return super().forward(inputs_embeds=embedded, attention_mask=attention_mask, **for_layers, **rest)
+
+
+class MilepostForCausalLM(Qwen3ForCausalLM):
+    config_class = MilepostConfig
+    _no_split_modules = ["MilepostLayer"]  # noqa: RUF012
+    _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = _can_compile_fullgraph = False
+
+    def __init__(self, config: MilepostConfig) -> None:
+        super().__init__(config)
+        self.model = MilepostModel(config)
+        self.post_init()

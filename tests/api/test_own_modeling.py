@@ -1,0 +1,109 @@
+"""Exports that carry Milepost's own modelling file, as transformers loads them."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from milepost import api
+from milepost.tasks.inference import load_checkpoint
+from support.families import continuing
+from support.quick import in_one_process
+from support.runs import FAST, write_config
+
+IDS = torch.arange(48).view(2, 24) * 7 % 250 + 1
+CLOSE = {"atol": 2e-5, "rtol": 1e-5}
+
+
+def load(folder, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, **options)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def modules_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
+        yield
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fast")
+    with in_one_process():
+        api.train(write_config(folder, FAST | {"train.optimizer.head_lr": 0.03}))
+    api.export(folder / "run", folder / "out")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return load(folder / "out")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model.short_conv": True, "model.qk_norm": False, "model.rope_scaling": {"factor": 8}},
+        {"model.value_embeddings": True, "model.tie_embeddings": True, "model.head_dim": 8},
+        FAST | {"tokenizer": {"vocab_size": 400}},
+    ],
+    ids=["conv", "values", "both"],
+)
+def test_an_export_gives_our_logits_and_ids(quick, tmp_path, options):
+    api.train(write_config(tmp_path, options | {"train.steps": 10}))
+    out = api.export(tmp_path / "run", tmp_path / "out").folder
+    ours, (theirs, loading) = load_checkpoint(str(tmp_path / "run")), load(out, output_loading_info=True)
+    assert not any(loading.values())
+    torch.testing.assert_close(theirs(IDS).logits, ours.model.logits(IDS), **CLOSE)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out, trust_remote_code=True)
+    assert tokenizer("Naïve  text\n").input_ids == ours.tokenizer.encode(["Naïve  text\n"])[0].tolist()
+    assert "trust_remote_code=True" in (tmp_path / "out/README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    "search", [{}, {"num_beams": 3}, {"prompt_lookup_num_tokens": 3}], ids=["greedy", "beams", "lookup"]
+)
+def test_its_cache_changes_no_token(model, search):
+    prompt, options = IDS[:1, :4].repeat(1, 2), {"max_new_tokens": 12, "do_sample": False}
+    expected = model.generate(prompt, use_cache=False, num_beams=search.get("num_beams", 1), **options)
+    assert model.generate(prompt, **options, **search).equal(expected)
+
+
+@pytest.mark.parametrize("prompt", [1, 5])
+def test_its_cache_gives_the_logits_of_a_full_pass(model, prompt):
+    done = model.generate(IDS[:1, :prompt], max_new_tokens=6, output_logits=True, return_dict_in_generate=True)
+    expected = model(done.sequences[:, :-1]).logits[:, prompt - 1 :]
+    torch.testing.assert_close(torch.stack(done.logits, dim=1), expected, **CLOSE)
+
+
+def test_padding_and_packed_neighbours_change_no_logit(model):
+    alone, is_text = model(IDS[:, 5:]).logits, (torch.arange(24) >= 5).expand(2, -1)
+    torch.testing.assert_close(model(IDS, attention_mask=is_text.long()).logits[:, 5:], alone, **CLOSE)
+    positions = torch.cat([torch.arange(5), torch.arange(19)]).expand(2, -1)
+    torch.testing.assert_close(model(IDS, position_ids=positions, use_cache=False).logits[:, 5:], alone, **CLOSE)
+
+
+def test_it_can_be_trained_and_saved_in_transformers(folder, tmp_path):
+    model = load(folder / "out").train()
+    model(IDS, labels=IDS).loss.backward()
+    assert all(weight.grad.any() for weight in model.parameters())
+    model.save_pretrained(tmp_path / "saved")
+    assert load(tmp_path / "saved")(IDS).logits.equal(model.eval()(IDS).logits)
+
+
+def test_init_from_reads_it_back_without_running_its_code(quick, folder, model, tmp_path):
+    api.train(config := continuing(tmp_path, folder / "out", {"keep.milestones": 0}), stop_after_steps=1)
+    first = load_checkpoint(f"{tmp_path}/run@0").model
+    assert (first.config.model.transformers, first.config.model.short_conv) == (None, True)
+    torch.testing.assert_close(first.logits(IDS), model(IDS).logits, **CLOSE)
+    again = load(api.export(config, tmp_path / "again").folder)
+    torch.testing.assert_close(again(IDS).logits, load_checkpoint(str(config)).model.logits(IDS), **CLOSE)
+
+
+@pytest.mark.parametrize("option", FAST)
+def test_an_option_cannot_be_added_to_trained_weights(cli, tmp_path, option):
+    api.train(config := write_config(tmp_path), stop_after_steps=1)
+    later = write_config(tmp_path / "later", {option: True, "init_from": str(tmp_path / "run")})
+    for result in (cli("train", later), cli("train", config, "--set", f"{option}=true")):
+        assert (result.code, option in result.err) == (2, True)
