@@ -22,7 +22,7 @@ data:
 tokenizer: {tokenizer}  # a Hugging Face name, a tokenizer.json, bytes, or {{vocab_size: N}} to train one
 model:
   size: {size}  # nano, micro, small, base, large or xl
-train:
+{recipe}train:
   {unit}: {length}  # one of steps, tokens and epochs
   seq_len: {seq_len}
   batch_tokens: auto  # in each step, over all devices; auto suits the model and the length
@@ -30,6 +30,11 @@ chunk:
   minutes: auto  # the most work that a kill can cost; auto weighs that against the cost of saving
 evaluate:
   prompts: []  # each evaluation continues these, as in ["Once upon a time"]
+"""
+_FAST_RECIPE = """\
+  # These two reach a loss sooner. The export then needs trust_remote_code in transformers, and has no GGUF.
+  short_conv: true
+  value_embeddings: true  # adds a table to each block, so it takes more memory
 """
 
 
@@ -43,9 +48,13 @@ def init(
     steps: int | str | None = None,
     tokens: int | str | None = None,
     epochs: float | None = None,
+    fast: bool = False,
     force: bool = False,
 ) -> str:
-    """Returns where it is. Relative paths start at the working folder, and the default length is one epoch."""
+    """Returns where it is. Relative paths start at the working folder, and the default length is one epoch.
+
+    `fast` chooses the recipe that reaches a loss sooner, and that exports as no stock class.
+    """
     url = urls.absolute(os.fspath(path))
     home, name = urls.parent(url), urls.basename(url)
     if not name.lower().endswith((".yaml", ".yml")):
@@ -72,6 +81,7 @@ def init(
         if isinstance(choice := config.tokenizer, str)
         else f"{{vocab_size: {choice.vocab_size}}}",
         size=size,
+        recipe=_FAST_RECIPE if fast else "",
         unit=unit,
         length=length,
         seq_len=config.train.seq_len,

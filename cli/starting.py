@@ -25,6 +25,7 @@ def init(
     steps: str | None = None,
     tokens: str | None = None,
     epochs: float | None = None,
+    fast: Annotated[bool, Parameter(show_default=False)] = False,
     force: Annotated[bool, Parameter(show_default=False)] = False,
 ) -> None:
     """Write a short, commented config.
@@ -38,11 +39,24 @@ def init(
         steps: Train for this many steps.
         tokens: Train on this many tokens, as in 2B.
         epochs: Pass over the data this many times. The default is once.
+        fast: Reach a loss sooner, with short convolutions and value embeddings. That takes more memory, the export
+            needs trust_remote_code in transformers, and there is no GGUF.
         force: Replace the file if it exists.
     """
     api.init(
-        path, data=data, run=run, size=size, tokenizer=tokenizer, steps=steps, tokens=tokens, epochs=epochs, force=force
+        path,
+        data=data,
+        run=run,
+        size=size,
+        tokenizer=tokenizer,
+        steps=steps,
+        tokens=tokens,
+        epochs=epochs,
+        fast=fast,
+        force=force,
     )
+    if fast:
+        say("The fast recipe takes more memory. Its export needs trust_remote_code in transformers, and has no GGUF.")
     say(f"Wrote {path}. Next:\n  milepost plan {shlex.quote(path)}\n  milepost train {shlex.quote(path)}")
 
 

@@ -77,8 +77,9 @@ class BuiltInNetwork(Network):
             block = values * machine.activation_bytes
         if model.attention_softcap:
             block += 12 * model.heads * machine.seq_len
-        if model.short_conv and not machine.compile:
-            block += 2 * 4 * model.hidden * (2 + (KERNEL - 1) * self.config.data.isolate_documents)
+        if model.short_conv:  # Each of the two keeps its input in fp32, and uncompiled also what each tap reads.
+            copies = 1 if machine.compile else 2 + (KERNEL - 1) * self.config.data.isolate_documents
+            block += 2 * 4 * copies * model.hidden
         looked_up = 4 * model.kv_heads * model.head_width * model.value_embeddings
         kept = 4 * model.hidden + looked_up if machine.activation_checkpointing else block
         return block + (model.layers - 1) * kept + (on_gpu * 16 + model.value_embeddings * 8) * model.hidden
@@ -103,7 +104,11 @@ class BuiltInNetwork(Network):
         copied = [] if machine.parallel == "fsdp" else self.blocks[: 1 if machine.activation_checkpointing else None]
         logits = min(tokens, piece_tokens(len(head), on_cpu=False)) * len(head) * (4 if machine.compile else 8)
         weights = sum(weight.numel() for block in copied for weight in block.parameters())
-        return copy * weights + (4 + 2 * copy) * head.numel() + logits
+        # Under FSDP the tables' gradients are whole until the backward pass ends.
+        tables = sum(weight.nbytes for weight in self.module.value_embeddings.parameters()) * (
+            machine.parallel == "fsdp"
+        )
+        return copy * weights + (4 + 2 * copy) * head.numel() + logits + tables
 
     def counterparts(self) -> dict[str, dict[str, torch.Size]]:
         return hf_weights.counterparts(self.config.model)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ...core.records import IGNORE
 
-# A CPU wants the logits of a piece to stay near its caches; a GPU wants large matrix products.
-_CPU_PIECE_TOKENS, _CPU_PIECE_LOGITS = 512, 1 << 24
+# A CPU wants the logits of a piece near its caches, but its products slow down below 512 rows. A GPU wants large ones.
+_CPU_PIECE_TOKENS, _CPU_PIECE_LOGITS = 512, 1 << 25
 _GPU_PIECE_LOGITS = 1 << 27
 
 _Score = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]

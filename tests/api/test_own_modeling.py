@@ -1,7 +1,5 @@
 """Exports that carry Milepost's own modelling file, as transformers loads them."""
 
-import json
-
 import pytest
 import torch
 import transformers

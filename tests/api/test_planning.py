@@ -12,6 +12,7 @@ from milepost.api.planning import data_size as sizing
 from milepost.api.planning import measure
 from milepost.api.planning.store_check import StoreCheck, check_store
 from milepost.core.config.contract import resolve
+from milepost.core.config.loading import parse_yaml
 from milepost.core.errors import KilledError, OutOfMemoryError
 from milepost.model.training.optimizer import Optimizer
 from milepost.storage.store import open_store
@@ -189,3 +190,12 @@ def test_plan_recommends_overlap_where_it_pays_and_fits(cli, probe_here, tmp_pat
         shown, found = cli("plan", config).out, api.plan(config)
     assert (verdict in shown, "no room for chunk.overlap" in shown) == (True, verdict == "does not fit")
     assert found.overlap.upload_seconds == pytest.approx(found.overlap.host_bytes / speed)
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_init_offers_the_fast_recipe_and_says_what_it_gives_up(cli, tmp_path, fast):
+    data, config = write_jsonl(tmp_path / "a.jsonl", DOCUMENTS), tmp_path / "config.yaml"
+    result = cli("init", config, "--data", data, *["--fast"] * fast)
+    model = parse_yaml(config.read_text(), "The config")["model"]
+    assert model == {"size": "nano"} | ({"short_conv": True, "value_embeddings": True} if fast else {})
+    assert ["no GGUF" in text for text in (result.out, config.read_text())] == [fast, fast]

@@ -121,6 +121,7 @@ def show(text):
         ("base", RTX_4090, 1, FAST | {"data.isolate_documents": True}),
         ("base", T4, 1, FAST | COMPILED),
         ("small", H100, 1, FAST | COMPILED),
+        ("small", H100, 1, {"model.short_conv": True} | COMPILED),
         ("xl", RTX_4090, 8, FAST | COMPILED),
     ],
     ids=lambda value: getattr(value, "name", None) or ",".join(value) if isinstance(value, dict | tuple) else None,
@@ -208,7 +209,7 @@ def test_a_block_and_the_loss_are_compiled_once(gpu, checkpointing):
 def test_the_fast_recipe_is_compiled_once_and_never_drains_the_device(gpu, parallel, isolated):
     settings = TWO_BLOCKS | COMPILED | FAST | {"hardware.parallel": parallel, "data.isolate_documents": isolated}
     steps = gpu.train("small", H100, 2, settings, steps=4).steps[:4]
-    assert [step["graphs so far"] for step in steps] == [2 + isolated] * 4  # FlexAttention's mask is the third.
+    assert [step["graphs so far"] for step in steps] == [2 + 2 * isolated] * 4  # FlexAttention's mask takes two.
     assert (steps[2]["drains"], steps[2]["pageable uploads"]) == (0, 0)
 
 
