@@ -2,6 +2,7 @@
 
     python benchmarks/loss.py characters tinyshakespeare.txt
     python benchmarks/loss.py bpe CORPUS WORK_FOLDER
+    python benchmarks/loss.py recipes TEXT
 
 `bpe` takes most of an hour on two cores. The baseline's grid is kept in the folder, so it can be stopped and run again.
 """
@@ -37,6 +38,7 @@ FOR_CHARACTERS = {
     "model.expected_parameters": 792_832,
     "train.optimizer": {"name": "muon", "lr": 0.035, "embedding_lr": 0.1},
 }
+FAST = {"model.short_conv": True, "model.value_embeddings": True}
 
 app = App(help=__doc__)
 
@@ -79,8 +81,10 @@ def share_with_baseline(settings: dict[str, Any], work: Path) -> dict[str, Any]:
 
 
 @app.command
-def bpe(corpus: Path, work: Path, *, budgets: tuple[int, ...] = (2_000_000,)) -> None:
-    """Our defaults at each of the `budgets`, against transformers at the best of its grid, on the same tokens."""
+def bpe(
+    corpus: Path, work: Path, *, budgets: tuple[int, ...] = (1_750_000,), fast_budgets: tuple[int, ...] = (1_000_000,)
+) -> None:
+    """Each recipe at each of its budgets, against transformers at the best of its grid, on the same tokens."""
     (work := work.absolute()).mkdir(parents=True, exist_ok=True)
     settings = corpora.documents(corpus, work, tuning=False)
     shape = share_with_baseline(settings, work)
@@ -103,12 +107,27 @@ def bpe(corpus: Path, work: Path, *, budgets: tuple[int, ...] = (2_000_000,)) ->
         for seed in SEEDS if budgets else ():
             loss, seconds = baseline(*min(grid, key=grid.__getitem__), seed)
             print(f"| transformers | {BASELINE_TOKENS:,} | {seed} | {loss:.3f} | {seconds:.0f} |", flush=True)
-            for tokens in sorted(budgets):
-                ours = milepost(settings, tokens, seed)
-                print(f"| Milepost | {tokens:,} | {seed} | {ours.loss:.3f} | {ours.seconds:.0f} |", flush=True)
-                if ours.loss <= loss:
-                    print(f"{BASELINE_TOKENS / tokens:.1f}x fewer tokens, {seconds / ours.seconds:.1f}x fewer seconds")
-                    break
+            for name, recipe, lengths in (("stock", {}, budgets), ("fast", FAST, fast_budgets)):
+                for tokens in sorted(lengths):
+                    ours = milepost(settings | recipe, tokens, seed)
+                    print(f"| {name} | {tokens:,} | {seed} | {ours.loss:.3f} | {ours.seconds:.0f} |", flush=True)
+                    if ours.loss <= loss:
+                        print(f"{BASELINE_TOKENS / tokens:.1f}x fewer tokens, {seconds / ours.seconds:.2f}x sooner")
+                        break
+
+
+@app.command
+def recipes(text: Path, *, tokens: int = 300_000, share: float = 0.7) -> None:
+    """The defaults, against the fast recipe on a share of the tokens. A tenth of the text is held out."""
+    print("| Recipe | Tokens | Seed | Validation loss |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder, prefect_running():
+        settings = {"data": {"train": str(text.absolute()), "validation": 0.1, "store": folder}}
+        for name, recipe, length in (("stock", {}, tokens), ("fast", FAST, round(share * tokens))):
+            for seed in SEEDS:
+                print(
+                    f"| {name} | {length:,} | {seed} | {milepost(settings | recipe, length, seed).loss:.3f} |",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

@@ -81,8 +81,10 @@ def main(
     precision: Literal["fp32", "bf16"] = "fp32",
     litgpt: Path | None = None,
     compiled_peer: bool = True,
-    rounds: int = 3,
+    against: str = "",
+    rounds: int = 5,
 ) -> None:
+    """`against` keeps only the peers with that word in their name, such as `compiled` or `litgpt`."""
     shape = SHAPES[name]
     transformers = partial(peer, sys.executable, shape, precision)
     contenders: dict[str, Callable[[], Result]] = {
@@ -98,6 +100,7 @@ def main(
         contenders["litgpt, tuned and compiled"] = partial(
             peer, litgpt, shape, precision, "litgpt", "tuned", "compiled"
         )
+    contenders = {label: run for label, run in contenders.items() if label == "Milepost" or against in label}
     results = [{label: run() for label, run in contenders.items()} for _ in range(rounds)]
 
     print("| | Tokens/s | Milepost's speed to it | Peak GB | Milepost's memory to it |\n|---|---|---|---|---|")

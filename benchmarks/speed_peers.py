@@ -94,7 +94,15 @@ def products_alone(model: dict[str, Any], rows: int, seq_len: int, precision: st
     return [min(timed(lambda: matrix @ matrix, 3)) * operations / (2 * size**3) for _ in range(steps)]
 
 
-def run(model: dict[str, Any], rows: int, seq_len: int, steps: int, precision: str, options: list[str]) -> list[float]:
+def by_operator(step: Callable[[], object], count: int) -> dict[str, float]:
+    """The seconds that each operator takes on the CPU in a step, without those that it calls."""
+    timed(step, 2)
+    with torch.profiler.profile() as profile:
+        timed(step, count)
+    return {each.key: each.self_cpu_time_total / 1e6 / count for each in profile.key_averages()}
+
+
+def run(model: dict[str, Any], rows: int, seq_len: int, steps: int, precision: str, options: list[str]) -> Any:
     if "tuned" in options and DEVICE == "cpu":
         keep_freed_memory()
     if "products" in options:
@@ -111,7 +119,7 @@ def run(model: dict[str, Any], rows: int, seq_len: int, steps: int, precision: s
         optimizer.step()
         optimizer.zero_grad()
 
-    return timed(step, steps)
+    return (by_operator if "profiled" in options else timed)(step, steps)
 
 
 if __name__ == "__main__":
