@@ -93,9 +93,11 @@ def browse():
 
 
 def pixels_of(page, colour):
-    """Counts the pixels of that colour in the chart of the training loss, once it is painted."""
+    """Counts the pixels of that colour in the chart of the training loss.
+
+    Wait on the count. Bokeh's own `ready` never settles once it has dropped a paint that was overdue.
+    """
     page.mouse.move(0, 0)
-    page.evaluate("Promise.all(views.map(view => view.ready)).then(() => new Promise(requestAnimationFrame))")
     picture = imread(io.BytesIO(page.locator("#loss .plot").screenshot()))[..., :3]
     return int((np.abs(picture - to_rgb(colour)).max(axis=-1) < 0.1).sum())
 
@@ -158,7 +160,7 @@ def test_people_zoom_hover_smooth_and_hide_a_run(runs, browse, tmp_path):
     )
     assert page.evaluate("charts[0].plot.y_range.end") < losses[0]
 
-    assert min(pixels_of(page, colour) for colour in COLOURS[:2]) > 50
+    wait_until(lambda: min(pixels_of(page, colour) for colour in COLOURS[:2]) > 50, 60)
     page.get_by_label("other", exact=True).uncheck()
     wait_until(lambda: pixels_of(page, COLOURS[1]) == 0, 20)
     assert "other" not in values_at(13, "at step 13")
@@ -172,7 +174,7 @@ def test_people_zoom_hover_smooth_and_hide_a_run(runs, browse, tmp_path):
     page.evaluate("drawn")
     decades = np.diff([place_of(page, step)[0] for step in (1, 6, 36)])
     assert decades[0] == pytest.approx(decades[1], abs=1)
-    assert pixels_of(page, COLOURS[0]) > 50
+    wait_until(lambda: pixels_of(page, COLOURS[0]) > 50, 60)
 
 
 @pytest.mark.slow
@@ -180,7 +182,8 @@ def test_the_page_fits_a_phone_in_dark_mode(runs, browse, tmp_path):
     phone = {"viewport": {"width": 390, "height": 800}, "is_mobile": True, "has_touch": True, "color_scheme": "dark"}
     page = browse(api.report(runs, tmp_path / "report.html").path, **phone)
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
-    assert (pixels_of(page, "#ffffff"), pixels_of(page, COLOURS[0]) > 50) == (0, True)
+    wait_until(lambda: pixels_of(page, COLOURS[0]) > 50, 60)
+    assert pixels_of(page, "#ffffff") == 0
     page.touchscreen.tap(*place_of(page, 30))
     page.wait_for_function("() => charts[0].readout.textContent.includes('at step 30')")
 
