@@ -69,6 +69,12 @@ def characters(file: Path, *, tuned: bool = False) -> None:
             print(f"| {tokens:,} | {seed} | {ours.loss:.3f} | {ours.seconds:.0f} |", flush=True)
 
 
+def growing_rows(tokens: int) -> dict[str, Any]:
+    """Rows have a quarter of their length for the first half of the run. The export stays stock."""
+    schedule = [{"seq_len": 256, "after_steps": tokens // 2048 // 2}]
+    return {"train.batch_tokens": 2048, "train.seq_len": 64, "train.seq_len_schedule": schedule}
+
+
 def share_with_baseline(settings: dict[str, Any], work: Path) -> dict[str, Any]:
     """Writes our tokens for it, and returns our default shape."""
     api.prepare(write_config(work, settings | {"train.steps": 1}))
@@ -82,7 +88,7 @@ def share_with_baseline(settings: dict[str, Any], work: Path) -> dict[str, Any]:
 
 @app.command
 def bpe(
-    corpus: Path, work: Path, *, budgets: tuple[int, ...] = (1_750_000,), fast_budgets: tuple[int, ...] = (1_000_000,)
+    corpus: Path, work: Path, *, budgets: tuple[int, ...] = (1_600_000,), fast_budgets: tuple[int, ...] = (1_100_000,)
 ) -> None:
     """Each recipe at each of its budgets, against transformers at the best of its grid, on the same tokens."""
     (work := work.absolute()).mkdir(parents=True, exist_ok=True)
@@ -107,9 +113,9 @@ def bpe(
         for seed in SEEDS if budgets else ():
             loss, seconds = baseline(*min(grid, key=grid.__getitem__), seed)
             print(f"| transformers | {BASELINE_TOKENS:,} | {seed} | {loss:.3f} | {seconds:.0f} |", flush=True)
-            for name, recipe, lengths in (("stock", {}, budgets), ("fast", FAST, fast_budgets)):
+            for name, recipe, lengths in (("stock", growing_rows, budgets), ("fast", lambda _: FAST, fast_budgets)):
                 for tokens in sorted(lengths):
-                    ours = milepost(settings | recipe, tokens, seed)
+                    ours = milepost(settings | recipe(tokens), tokens, seed)
                     print(f"| {name} | {tokens:,} | {seed} | {ours.loss:.3f} | {ours.seconds:.0f} |", flush=True)
                     if ours.loss <= loss:
                         print(f"{BASELINE_TOKENS / tokens:.1f}x fewer tokens, {seconds / ours.seconds:.2f}x sooner")
