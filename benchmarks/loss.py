@@ -88,7 +88,12 @@ def share_with_baseline(settings: dict[str, Any], work: Path) -> dict[str, Any]:
 
 @app.command
 def bpe(
-    corpus: Path, work: Path, *, budgets: tuple[int, ...] = (1_600_000,), fast_budgets: tuple[int, ...] = (1_100_000,)
+    corpus: Path,
+    work: Path,
+    *,
+    budgets: tuple[int, ...] = (2_000_000,),
+    growing_budgets: tuple[int, ...] = (1_600_000,),
+    fast_budgets: tuple[int, ...] = (1_100_000,),
 ) -> None:
     """Each recipe at each of its budgets, against transformers at the best of its grid, on the same tokens."""
     (work := work.absolute()).mkdir(parents=True, exist_ok=True)
@@ -109,13 +114,18 @@ def bpe(
         grid = dict(zip(points := list(itertools.product(RATES, BATCHES)), pool.map(grid_loss, points), strict=True))
     print("The grid:", "; ".join(f"{loss:.3f} at {lr:g} and {batch:,}" for (lr, batch), loss in grid.items()))
     print("| | Tokens | Seed | Validation loss | Seconds |\n|---|---|---|---|---|", flush=True)
+    trials = {
+        "defaults": {tokens: {} for tokens in budgets},
+        "growing rows": {tokens: growing_rows(tokens) for tokens in growing_budgets},
+        "fast": dict.fromkeys(fast_budgets, FAST),
+    }
     with prefect_running():
-        for seed in SEEDS if budgets else ():
+        for seed in SEEDS if any(trials.values()) else ():
             loss, seconds = baseline(*min(grid, key=grid.__getitem__), seed)
             print(f"| transformers | {BASELINE_TOKENS:,} | {seed} | {loss:.3f} | {seconds:.0f} |", flush=True)
-            for name, recipe, lengths in (("stock", growing_rows, budgets), ("fast", lambda _: FAST, fast_budgets)):
+            for name, lengths in trials.items():
                 for tokens in sorted(lengths):
-                    ours = milepost(settings | recipe(tokens), tokens, seed)
+                    ours = milepost(settings | lengths[tokens], tokens, seed)
                     print(f"| {name} | {tokens:,} | {seed} | {ours.loss:.3f} | {ours.seconds:.0f} |", flush=True)
                     if ours.loss <= loss:
                         print(f"{BASELINE_TOKENS / tokens:.1f}x fewer tokens, {seconds / ours.seconds:.2f}x sooner")
@@ -130,10 +140,8 @@ def recipes(text: Path, *, tokens: int = 300_000, share: float = 0.7) -> None:
         settings = {"data": {"train": str(text.absolute()), "validation": 0.1, "store": folder}}
         for name, recipe, length in (("stock", {}, tokens), ("fast", FAST, round(share * tokens))):
             for seed in SEEDS:
-                print(
-                    f"| {name} | {length:,} | {seed} | {milepost(settings | recipe, length, seed).loss:.3f} |",
-                    flush=True,
-                )
+                ours = milepost(settings | recipe, length, seed)
+                print(f"| {name} | {length:,} | {seed} | {ours.loss:.3f} |", flush=True)
 
 
 if __name__ == "__main__":

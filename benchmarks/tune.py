@@ -23,8 +23,8 @@ from measuring import MILEPOST, prefect_running, write_config
 
 from milepost import api
 from milepost.core.config import Config
+from milepost.core.config.contract import resolve, with_batch
 from milepost.core.config.loading import merge, nest, parse_overrides, parse_yaml
-from milepost.core.presets import batch_for
 from milepost.model.training.hardware import detect
 from milepost.model.training.runtime import configure
 from milepost.model.training.trainer import Trainer
@@ -34,11 +34,8 @@ WARM_UP_ROUNDS, ROUNDS = 2, 15
 
 
 def resolved(settings: dict[str, Any]) -> Config:
-    """Fills in the vocabulary and the batch, as preparing the run would."""
-    config = Config.model_validate(settings)
-    vocab_size, batch = config.model.vocab_size or config.tokenizer.vocab_size, config.train.batch_tokens
-    batch = batch_for(config.model.hidden, config.train.tokens) if batch == "auto" else batch
-    return Config.model_validate(merge(settings, nest({"model.vocab_size": vocab_size, "train.batch_tokens": batch})))
+    config = with_batch(Config.model_validate(settings))
+    return resolve(config, vocabulary=config.model.vocab_size or config.tokenizer.vocab_size, total_steps=1)
 
 
 def seconds_a_token(trainer: Trainer, step: int) -> float:

@@ -41,9 +41,8 @@ def model_card(
         recipe["model"] = {"model_type": config.model.transformers.get("model_type")}  # The rest is in config.json.
     lines = [] if raw else ["---", "library_name: transformers", "pipeline_tag: text-generation", "---", ""]
     lines += [f"# {_plain(name)}", "", "A language model trained with Milepost."]
-    lines += ["Its network is the Python code in this folder, so load it with `trust_remote_code=True`."] * (
-        has_code and not raw
-    )
+    if has_code and not raw:
+        lines += ["Its network is the Python code in this folder, so load it with `trust_remote_code=True`."]
     lines += ["", "| | |", "|---|---|"]
     lines += [f"| {label} | {value} |" for label, value in facts.items()]
     return "\n".join([*lines, "", "## Recipe", "", "```json", json.dumps(recipe, indent=2), "```", ""])

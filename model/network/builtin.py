@@ -105,9 +105,8 @@ class BuiltInNetwork(Network):
         logits = min(tokens, piece_tokens(len(head), on_cpu=False)) * len(head) * (4 if machine.compile else 8)
         weights = sum(weight.numel() for block in copied for weight in block.parameters())
         # Under FSDP the tables' gradients are whole until the backward pass ends.
-        tables = sum(weight.nbytes for weight in self.module.value_embeddings.parameters()) * (
-            machine.parallel == "fsdp"
-        )
+        whole = self.module.value_embeddings.parameters() if machine.parallel == "fsdp" else ()
+        tables = sum(weight.nbytes for weight in whole)
         return copy * weights + (4 + 2 * copy) * head.numel() + logits + tables
 
     def counterparts(self) -> dict[str, dict[str, torch.Size]]:

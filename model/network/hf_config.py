@@ -11,6 +11,7 @@ OWN_FAMILY, OWN_MODULE = "milepost", "modeling_milepost"
 
 _FAMILIES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM", OWN_FAMILY: "MilepostForCausalLM"}
 _OWN_OPTIONS = ("short_conv", "value_embeddings")
+_OWN_KEYS = ("qk_norm", *_OWN_OPTIONS)
 _OWN_CLASSES = {"AutoConfig": "MilepostConfig", "AutoModelForCausalLM": _FAMILIES[OWN_FAMILY]}
 _SIZES = {
     "layers": "num_hidden_layers",
@@ -40,8 +41,10 @@ def model_settings(config: Mapping[str, Any], origin: str) -> dict[str, Any]:
         raise _unsupported(origin, [f"model_type={family!r}"])
     if missing := [key for key in _SIZES.values() if key not in config]:
         raise BadInputError(f"The config of {origin} lacks {', '.join(missing)}.", "Use a complete config.json.")
-    own = {key: bool(config.get(key)) for key in ("qk_norm", *_OWN_OPTIONS)} if family == OWN_FAMILY else {}
-    config = {key: value for key, value in config.items() if not (own and key in (*own, "auto_map"))}
+    own: dict[str, bool] = {}
+    if family == OWN_FAMILY:
+        own = {key: bool(config.get(key)) for key in _OWN_KEYS}
+        config = {key: value for key, value in config.items() if key not in (*_OWN_KEYS, "auto_map")}
     rope = {"rope_theta": config.get("rope_theta", 10_000.0)}
     rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
     old_name = rope.pop("type", "default")
@@ -96,7 +99,7 @@ def config_json(model: Model, *, context: int, end_of_text: int | None, dtype: s
     family = "qwen3" if model.qk_norm else "llama"
     own: dict[str, Any] = {}
     if any(getattr(model, key) for key in _OWN_OPTIONS):
-        family, own = OWN_FAMILY, {key: getattr(model, key) for key in ("qk_norm", *_OWN_OPTIONS)}
+        family, own = OWN_FAMILY, {key: getattr(model, key) for key in _OWN_KEYS}
         own["auto_map"] = {auto: f"{OWN_MODULE}.{name}" for auto, name in _OWN_CLASSES.items()}
     scaling = model.rope_scaling and {"rope_type": "llama3", **model.rope_scaling.model_dump()}
     stretched = (
