@@ -1,10 +1,10 @@
 """GGUF exports, read by the `gguf` library and run by llama.cpp."""
 
-import json
-import subprocess
 import sys
+from contextlib import contextmanager, suppress
 
 import gguf
+import httpx
 import pytest
 import torch
 
@@ -12,7 +12,9 @@ from milepost import api
 from milepost.tasks.inference import load_checkpoint
 from support.families import continuing, publish
 from support.formats import jsonl, write
+from support.processes import Command, wait_until
 from support.runs import DOCUMENTS, write_config
+from support.servers import free_port
 from support.stores import require
 from support.templates import TEMPLATES, write_tokenizer
 from support.vocabularies import sentencepiece_model
@@ -21,23 +23,36 @@ TEXT = "It's 12345 o'clock,  naïve 漢字 🙂\n\n\tdef f(x):  return  9"
 PROMPT = "The class is"
 
 
-def llama(program, model, *arguments):
-    require(program)
-    command = [program, "--model", model, "--no-escape", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, check=True, stdin=subprocess.DEVNULL).stdout.decode()
+@contextmanager
+def llama_server(model):
+    """llama.cpp's other programs print from a thread that they do not wait for, so under load they lose text."""
+    require("llama-server")
+    exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", "--threads", 1, "--ctx-size", 256]
+    options = ["--host", "127.0.0.1", "--port", port := free_port(), "--parallel", 1, "--offline", "--no-warmup"]
+    server = Command(["llama-server", "--model", model, *exact, *options], model.with_suffix(".log"))
+
+    def is_ready():
+        with suppress(httpx.TransportError):
+            return client.get("/health").is_success
+
+    try:
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as client:
+            wait_until(is_ready, explain=lambda: server.log)
+            yield lambda path, **request: client.post(path, json=request).raise_for_status().json()
+    finally:
+        server.kill()
 
 
 def assert_same_in_llama_cpp(run, file, prompt=PROMPT):
     tokenizer = load_checkpoint(str(run)).tokenizer
-    for text in (TEXT, DOCUMENTS[0]):
-        ids = json.loads(llama("llama-tokenize", file, "--ids", "--log-disable", "--prompt", text))
-        assert ids == [*tokenizer.begin, *tokenizer.encode([text])[0].tolist()]
-    exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", "--threads", 1, "--ctx-size", 256]
-    options = ["--temp", 0, "--n-predict", 16, "--no-conversation", "--no-display-prompt", "--no-warmup", *exact]
-    theirs = llama("llama-completion", file, *options, "--prompt", prompt)
+    with llama_server(file) as ask:
+        for text in (TEXT, DOCUMENTS[0]):
+            ids = ask("/tokenize", content=text, add_special=True)["tokens"]
+            assert ids == [*tokenizer.begin, *tokenizer.encode([text])[0].tolist()]
+        theirs = ask("/completion", prompt=prompt, temperature=0, n_predict=16)["content"]
     ours = api.sample(run, prompt, max_tokens=16, temperature=0)
     assert ours.strip()
-    assert theirs.partition(" [end of text]")[0].rstrip() == ours.rstrip()
+    assert theirs == ours
 
 
 @pytest.mark.slow
