@@ -57,7 +57,7 @@ def open_session(request: Request, subscribers: Sequence[Subscriber] = ()) -> It
         if request.until_step is not None:
             stop.most_steps = request.until_step - session.state.step
         session.subscribe(
-            *subscribers, stack.enter_context(alerting(session.store, session.alerts, stop.spare_seconds))
+            *subscribers, stack.enter_context(alerting(session.store, session.ending.alerts, stop.spare_seconds))
         )
         if session.state.time.steps:
             session.publish(Paced(overhead(session.state)))

@@ -7,26 +7,24 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from ...core.errors import DamagedCheckpointError, DivergedError, FencedError, MachineError, MilepostError, TrainerError
+from ...core.errors import DamagedCheckpointError, FencedError, MachineError, MilepostError, TrainerError
 from ...core.records import Evaluation, Machine, StepRow
 from ...storage.run import layout
-from ...storage.run.checkpoints import Saved, complete_upload
 from ...storage.run.spending import overhead, spent
-from ...storage.run.state import Checkpoint, Kind, Phase, Plan, RunState
-from ...storage.run.status import released_status
-from ...storage.run.vitals import Vitals, after_chunk, after_evaluation
+from ...storage.run.state import Checkpoint, Kind, Plan, RunState
 from ..setup.checks import Setup
-from ..setup.request import Outcome, Reason, Request
-from ..tracking.alerts import Alert, alerts_for
-from ..tracking.events import Committed, Evaluated, Event, Paced, Stepped, Subscriber
-from ..tracking.progress import ProgressLines, log_machine, machine_change
+from ..setup.request import Outcome, Request
+from ..tracking.events import Evaluated, Event, Paced, Stepped, Subscriber
+from ..tracking.progress import ProgressLines, log_machine
 from ..trainer.client import TrainerClient
 from ..trainer.launchers import has_launcher
 from ..trainer.protocol import AwaitUpload, Evaluate, Load, Save, SaveBehind, Train, Uploaded
 from . import recovery
 from .claim import Hold
+from .ending import Ending
 from .loop import Bounds, Progress, Snapshot, action_during, may_overlap, next_action
 from .overlap import Overlap
+from .recorder import Recorder, Upload
 from .stop import Stop, StoppedError
 from .timesheet import Timesheet
 
@@ -42,9 +40,7 @@ class Session:
         self.request, self.stop, self.setup = request, stop, setup
         self.store = hold.writer.store
         self.data = layout.data_store(self.store, setup.config)
-        self.outcome: Outcome | None = None
-        self.ending: RunState | None = None
-        """It ended in this state, also where the store could not record that."""
+        self.ending = Ending(request, stop, hold)
         self._hold, self._writer = hold, hold.writer
         hold.on_pause = stop.pause
         self._trainer = TrainerClient(setup.config, self._should_halt, self._on_report)
@@ -52,10 +48,10 @@ class Session:
         self._publishing = threading.RLock()
         self._progress = Progress(kills_before=self.state.unclean_stops)
         self._timesheet = Timesheet()
+        self._recorder = Recorder(hold, self._timesheet)
         self._machine: Machine | None = None
         self._loading: Checkpoint | None = None
         self._overlap: Overlap | None = None
-        self._copy_seconds = self.state.snapshot_seconds
         self._trained: list[StepRow] = []
         self._signal_announced = False
         self._scoring_tasks_at: int | None = None
@@ -69,6 +65,10 @@ class Session:
     def plan(self) -> Plan:
         assert self.state.plan
         return self.state.plan
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return self.ending.outcome
 
     def subscribe(self, *subscribers: Subscriber) -> None:
         self._subscribers += subscribers
@@ -91,15 +91,6 @@ class Session:
             with self.recovering():
                 self.await_commit()
         return next_action(self.state, self._progress, self.stop.budget())
-
-    def alerts(self) -> list[Alert]:
-        """Lists what people should hear of the run as it is now. One that has taken it over speaks for itself."""
-        state = self.state
-        if self.outcome and self.ending and state.claim:
-            state = self.ending
-        elif state.claim:
-            state = state.replace(phase="stopped")
-        return [] if self._hold.fenced else alerts_for(released_status(self.store.url, state), state)
 
     def start_trainer(self) -> None:
         """Returns at once, so that the trainer imports torch while other things are done."""
@@ -144,7 +135,7 @@ class Session:
         self._overlap = overlap = Overlap(snapshot, time.monotonic())
         has_room = self._trainer.ask(SaveBehind(checkpoint_id))
         self._timesheet.count(saving=(seconds := time.monotonic() - overlap.started))
-        self._overlap, self._copy_seconds = (overlap, seconds) if has_room else (None, None)
+        self._overlap, self._recorder.snapshot_seconds = (overlap, seconds) if has_room else (None, None)
         return has_room
 
     def in_order(self, work: Callable[[], object]) -> None:
@@ -153,14 +144,19 @@ class Session:
 
     def commit_checkpoint(self, step: int, machine: Machine) -> Checkpoint:
         """Uploads the trainer's state, or waits for its snapshot, and commits that with the chunk's metrics."""
-        overlap = self._overlap
-        started = overlap.started if overlap else time.monotonic()
-        # Only the next entry can commit this id.
-        checkpoint_id = overlap.snapshot.id if overlap else self._writer.new_checkpoint_id()
-        saved = overlap.wait_for_upload() if overlap else self._trainer.ask(Save(checkpoint_id))
-        checkpoint = self._commit(checkpoint_id, saved, step, machine, started)
+        if overlap := self._overlap:
+            upload = Upload(overlap.snapshot.id, overlap.wait_for_upload(), overlap.started, overlapped=True)
+        else:
+            # Only the next entry can commit this id.
+            started, checkpoint_id = time.monotonic(), self._writer.new_checkpoint_id()
+            upload = Upload(checkpoint_id, self._trainer.ask(Save(checkpoint_id)), started, overlapped=False)
+        committed = self._recorder.commit(upload, step, machine, self._parameters)
+        if not overlap:
+            self._progress = self._progress.after_commit(len(committed.rows))
+        self.publish(committed)
+        self.publish(Paced(overhead(self.state)))
         self._writer.sweep()
-        return checkpoint
+        return committed.checkpoint
 
     def await_commit(self) -> None:
         """Waits until an overlapping upload is committed, and raises what went wrong with it."""
@@ -192,18 +188,7 @@ class Session:
         """The entry follows the checkpoint's commit, which may still be ahead."""
 
         def record() -> None:
-            kept = {checkpoint.id: checkpoint for checkpoint in self.state.checkpoints}
-            scored = kept[checkpoint_id].replace(evaluation=evaluation, validation_text=self.plan.validation_text)
-            kept[checkpoint_id] = scored
-            state = self.state.replace(checkpoints=tuple(kept.values()), evaluation_seconds=seconds)
-            if evaluation.tasks and scored.step >= (state.tasks_step or 0):
-                state = state.replace(tasks=evaluation.tasks, tasks_step=scored.step)
-            if state.vitals and scored.step == state.step:
-                state = state.replace(
-                    vitals=after_evaluation(state.vitals, state.step, evaluation, scored.validation_text)
-                )
-            self._append("evaluation", state, checkpoint=scored)
-            self.publish(Evaluated(scored))
+            self.publish(Evaluated(self._recorder.add_evaluation(checkpoint_id, evaluation, seconds)))
 
         self._timesheet.count(evaluation=seconds)
         self.in_order(record)
@@ -211,7 +196,7 @@ class Session:
     def record(self, kind: Kind, state: RunState, note: str = "", **seconds: float) -> None:
         """Appends an entry, with `seconds` added to the time spent, and deletes the checkpoints that it lets go."""
         self._timesheet.count(**seconds)
-        self._append(kind, state, note)
+        self._recorder.append(kind, state, note)
 
     @contextmanager
     def recovering(self) -> Iterator[None]:
@@ -244,36 +229,6 @@ class Session:
                     raise
             else:
                 self._release(None)
-
-    def _append(self, kind: Kind, state: RunState, note: str = "", checkpoint: Checkpoint | None = None) -> None:
-        self._writer.append(kind, self._timesheet.added_to(state), note, checkpoint)
-        self._writer.sweep()
-
-    def _commit(self, checkpoint_id: str, saved: Saved, step: int, machine: Machine, started: float) -> Checkpoint:
-        rows = tuple(row for row in self._hold.rows[:] if row.step <= step)
-        state = self.state.replace(vitals=after_chunk(self.state.vitals or Vitals(), rows, machine))
-        checkpoint = complete_upload(self.store, state, checkpoint_id, step, saved, machine, rows)
-        seconds = time.monotonic() - started
-        if not self._overlap:
-            self._timesheet.count(saving=seconds)
-        state = self._timesheet.added_to(state, steps=sum(row.seconds for row in rows)).replace(
-            machine=machine,
-            parameters=self._parameters,
-            upload_seconds=seconds,
-            snapshot_seconds=self._copy_seconds if self.state.config.chunk.overlap else None,
-            step_seconds=rows[-1].seconds if rows else 0.0,
-        )
-        try:
-            self._writer.commit(checkpoint, state, machine_change(self.state.machine, machine))
-        except FencedError:
-            self._writer.abandon(checkpoint_id)
-            raise
-        del self._hold.rows[: len(rows)]
-        if not self._overlap:
-            self._progress = self._progress.after_commit(len(rows))
-        self.publish(Committed(checkpoint, rows, sum(file.size for file in saved.files), seconds))
-        self.publish(Paced(overhead(self.state)))
-        return checkpoint
 
     def _end_overlap(self) -> None:
         """Raises the failure of the upload, which is the earlier of any two."""
@@ -309,33 +264,7 @@ class Session:
             overlap.end()
             with suppress(MilepostError):
                 self._writer.abandon(overlap.snapshot.id)
-        failed = isinstance(error, Exception) and not isinstance(error, StoppedError)
-        if not failed:
-            self._hold.hear_pause()  # A request may have come since the last heartbeat.
-        reason = self._reason(error)
-        self._hold.fenced |= isinstance(error, FencedError)
-        self._timesheet.count()
-        state = self._timesheet.added_to(self.state, redone=self._hold.uncommitted_seconds)
-        stays_open = reason == "paused" and self.request.is_arm and not self.stop.pause_asked
-        self.ending = _ended(state, "signal" if stays_open else reason, error if failed else None)
-        try:
-            self._hold.release(self.ending, "failed" if failed else reason)
-        except MilepostError:
-            if not error:
-                raise
-        finally:
-            status, asked = released_status(self.store.url, self.state), self.stop.pause_asked and reason == "paused"
-            self.outcome = Outcome(reason=reason, status=status, pause_asked=asked)
-
-    def _reason(self, error: BaseException | None) -> Reason:
-        if isinstance(error, KeyboardInterrupt):
-            return "paused"
-        if self.request.purpose == "prepare":
-            return (error and self.stop.reason) or "prepared"
-        if self.state.finished and not error:
-            return "complete"
-        bound = self.stop.budget().bound_reached(self._progress) and not self.stop.signal
-        return "bound" if bound else self.stop.reason or "time_limit"
+        self.ending.release(error, self._progress, self._timesheet)
 
     def _require_claim(self) -> None:
         if self._hold.fenced:
@@ -356,14 +285,3 @@ class Session:
             self.publish(Stepped(report, self.plan.total_steps))
         elif self._overlap:
             self._overlap.deliver(report.result)
-
-
-def _ended(state: RunState, reason: Reason, failure: BaseException | None) -> RunState:
-    if failure:
-        text = str(failure) if isinstance(failure, MilepostError) else f"{type(failure).__name__}: {failure}"
-        may_pass = not isinstance(failure, MilepostError) or failure.may_pass
-        return state.replace(
-            phase="failed", error=text, error_may_pass=may_pass, diverged=isinstance(failure, DivergedError)
-        )
-    phase: Phase = "complete" if state.finished else "paused" if reason == "paused" else "stopped"
-    return state.replace(phase="paused" if reason == "prepared" and state.phase == "paused" else phase, error=None)

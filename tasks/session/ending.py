@@ -1,0 +1,73 @@
+"""Says why a session has ended, and releases the run in the state that follows from that."""
+
+from ...core.errors import DivergedError, FencedError, MilepostError
+from ...storage.run.state import Phase, RunState
+from ...storage.run.status import released_status
+from ..setup.request import Outcome, Reason, Request
+from ..tracking.alerts import Alert, alerts_for
+from .claim import Hold
+from .loop import Progress
+from .stop import Stop, StoppedError
+from .timesheet import Timesheet
+
+
+class Ending:
+    def __init__(self, request: Request, stop: Stop, hold: Hold) -> None:
+        self._request, self._stop, self._hold, self._writer = request, stop, hold, hold.writer
+        self.outcome: Outcome | None = None
+        self._state: RunState | None = None
+        """The run ended in this state, also where the store could not record that."""
+
+    def release(self, error: BaseException | None, progress: Progress, timesheet: Timesheet) -> None:
+        """Sets the outcome, whether or not the store takes the last entry."""
+        failure = error if isinstance(error, Exception) and not isinstance(error, StoppedError) else None
+        if not failure:
+            self._hold.hear_pause()  # A request may have come since the last heartbeat.
+        reason = self._reason(error, progress)
+        self._hold.fenced |= isinstance(error, FencedError)
+        timesheet.count()
+        state = timesheet.added_to(self._writer.state, redone=self._hold.uncommitted_seconds)
+        stays_open = reason == "paused" and self._request.is_arm and not self._stop.pause_asked
+        self._state = _failed(state, failure) if failure else _stopped(state, "signal" if stays_open else reason)
+        try:
+            self._hold.release(self._state, "failed" if failure else reason)
+        except MilepostError:
+            if not error:
+                raise
+        finally:
+            status = released_status(self._writer.store.url, self._writer.state)
+            self.outcome = Outcome(
+                reason=reason, status=status, pause_asked=self._stop.pause_asked and reason == "paused"
+            )
+
+    def alerts(self) -> list[Alert]:
+        """Lists what people should hear of the run as it is now. One that has taken it over speaks for itself."""
+        state = self._writer.state
+        if state.claim:
+            state = self._state if self.outcome and self._state else state.replace(phase="stopped")
+        return [] if self._hold.fenced else alerts_for(released_status(self._writer.store.url, state), state)
+
+    def _reason(self, error: BaseException | None, progress: Progress) -> Reason:
+        stop = self._stop
+        if isinstance(error, KeyboardInterrupt):
+            return "paused"
+        if self._request.purpose == "prepare":
+            return (error and stop.reason) or "prepared"
+        if self._writer.state.finished and not error:
+            return "complete"
+        return "bound" if stop.budget().bound_reached(progress) and not stop.signal else stop.reason or "time_limit"
+
+
+def _failed(state: RunState, failure: Exception) -> RunState:
+    is_ours = isinstance(failure, MilepostError)
+    return state.replace(
+        phase="failed",
+        error=str(failure) if is_ours else f"{type(failure).__name__}: {failure}",
+        error_may_pass=not isinstance(failure, MilepostError) or failure.may_pass,
+        diverged=isinstance(failure, DivergedError),
+    )
+
+
+def _stopped(state: RunState, reason: Reason) -> RunState:
+    phase: Phase = "complete" if state.finished else "paused" if reason == "paused" else "stopped"
+    return state.replace(phase="paused" if reason == "prepared" and state.phase == "paused" else phase, error=None)
