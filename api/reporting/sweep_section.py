@@ -42,7 +42,7 @@ def describe_sweep(store: Store) -> SweepSection:
     }
     if len({arm.parameters for arm in done}) > 1 and len({arm.tokens for arm in done}) > 1:
         try:
-            fit = ladder_of(result).fit
+            fit = ladder_of(result, resamples=0).fit  # The report shows no interval.
             notes.append(f"The arms follow loss = {fit.law}, to within {fit.misfit:.2%}.")
             pictures |= {
                 "The scaling law, for each size": _law(fit),

@@ -8,7 +8,7 @@ from ...storage.run.ledger import open_run
 from ...storage.run.state import RunState
 from ...storage.store import open_store
 from .ranking import Arm, SweepResult
-from .scaling import Fit, Point, fit, fit_law
+from .scaling import RESAMPLES, Fit, Point, fit, fit_law
 
 
 class Ladder(NamedTuple):
@@ -24,7 +24,7 @@ class Ladder(NamedTuple):
         return float(fit_law(rest).loss(last.parameters, last.tokens) / last.loss - 1)
 
 
-def ladder_of(result: SweepResult) -> Ladder:
+def ladder_of(result: SweepResult, resamples: int = RESAMPLES) -> Ladder:
     """Each pair of size and length counts once, with its best settings and the mean of their seeds."""
     best: dict[tuple[int, int], Arm] = {}
     for arm in result.arms:
@@ -40,6 +40,6 @@ def ladder_of(result: SweepResult) -> Ladder:
             "The sweep cannot support a scaling law: its arms have different tokenizers or validation text.",
             "The default tokenizer follows the width, so set `tokenizer` in the config, and sweep again.",
         )
-    found = fit([Point(*pair, arm.mean or 0) for pair, arm in best.items()])
+    found = fit([Point(*pair, arm.mean or 0) for pair, arm in best.items()], resamples)
     largest = max(best, key=lambda pair: pair[0] * pair[1])
     return Ladder(found, states[largest], best[largest])

@@ -21,7 +21,7 @@ _UNKNOWNS = 5
 _LEAST_POINTS, _LEAST_VALUES, _LEAST_SPAN = 7, 3, 2.0
 _EXPONENTS = 0.02, 2.0
 _MOST_MISFIT, _MOST_CORRELATION = 0.03, 0.98
-_RESAMPLES = 300
+RESAMPLES = 300
 
 
 class Point(NamedTuple):
@@ -90,7 +90,7 @@ def central(values: Sequence[float]) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def fit(points: Sequence[Point], resamples: int = _RESAMPLES) -> Fit:
+def fit(points: Sequence[Point], resamples: int = RESAMPLES) -> Fit:
     """Raises BadInputError, with the reason, where the points cannot support a law."""
     _require_spread(points)
     sizes, lengths, losses = np.array(points, float).T
