@@ -1,11 +1,16 @@
 import io
+import itertools
 import shutil
+import sys
+from contextlib import suppress
+from functools import partial
 from unittest.mock import patch
 
 import pytest
 
 from milepost import api
 from milepost.storage.store import open_store
+from milepost.storage.store.s3 import S3Bucket
 from milepost.tasks.session.opening import open_session
 from milepost.tasks.setup.request import Request
 from support.crashes import noting_contents
@@ -164,6 +169,30 @@ def test_a_kill_at_any_store_operation_is_finished_by_running_again(quick, tmp_p
                 free(root / "run")
         assert {path for path in files_of(root) if "/ledger/" not in path} == expected
         assert is_deleted != any(path.startswith("ledger/") for path in files_of(root / "run"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("free", [api.delete, partial(api.prune, for_export=True)], ids=["delete", "for export"])
+def test_on_a_bucket_many_broken_off_tries_free_what_one_whole_try_does(finished, bucket, free):
+    for name in ("run", "run-2", "whole"):
+        copy_files(finished, f"{bucket}/{name}")
+    free(f"{bucket}/whole", yes=True)
+
+    def finishes_within(deletions, real=S3Bucket.delete):
+        count = itertools.count()
+
+        def delete(self, path):
+            real(self, path) if next(count) < deletions else sys.exit()
+
+        with patch.object(S3Bucket, "delete", delete), suppress(SystemExit):
+            return free(f"{bucket}/run", yes=True)
+        return not files_of(f"{bucket}/run")
+
+    with patch("milepost.storage.run.liveness.process_exists", return_value=False):
+        assert next(deletions for deletions in range(100) if finishes_within(deletions)) > 3
+    left, expected = ({path.partition("ledger/")[0] for path in files_of(f"{bucket}/{it}")} for it in ("run", "whole"))
+    assert left == expected
+    assert files_of(f"{bucket}/run-2") == files_of(finished)
 
 
 def test_a_partly_deleted_run_neither_trains_nor_hides_that(cli, run):

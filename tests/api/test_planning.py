@@ -15,6 +15,7 @@ from milepost.core.config.contract import resolve
 from milepost.core.config.loading import parse_yaml
 from milepost.core.errors import KilledError, OutOfMemoryError
 from milepost.model.training.optimizer import Optimizer
+from milepost.storage.run.ledger import open_run
 from milepost.storage.store import open_store
 from milepost.tasks.setup.checks import check
 from milepost.tasks.setup.request import Request
@@ -66,6 +67,19 @@ def test_plan_of_a_run_is_exact_takes_optimizer_steps_and_changes_nothing(cli, p
     assert ["--amend" in plan.warnings[0], "passes over its data" in plan.warnings[1]] == [True, True]
     assert "of which 10 are done" in cli("plan", place).out
     assert files_of(place) == before
+
+
+def test_plan_prices_the_steps_that_are_left_with_their_overheads(cli, probe_here, tmp_path):
+    assert api.plan(write_config(tmp_path)).cost is None
+    config = write_config(tmp_path, {"hardware.price_per_hour": 3600, "train.steps": 1000})
+    new = api.plan(config)
+    assert new.cost > new.seconds + new.overlap.upload_seconds
+    api.train(config, stop_after_steps=20)
+    spent = open_run(open_store(str(tmp_path / "run")))[1].time
+    begun = api.plan(config)
+    assert begun.seconds == pytest.approx(980 * 128 / begun.tokens_per_second)
+    assert begun.cost == pytest.approx(begun.seconds * (1 + (spent.saving + spent.evaluation) / spent.steps))
+    assert "cost" in cli("plan", config).out
 
 
 def test_plan_counts_words_and_measures_the_longest_rows(quick, probe_here, tmp_path):

@@ -55,6 +55,14 @@ def test_a_flow_run_has_its_tasks_in_a_chain_with_their_logs_and_artifacts(engin
     assert block.content.startswith(HOSTILE.replace("\x1b", "\\x1b"))
 
 
+def test_a_run_that_diverges_gets_a_health_artifact(engine, tmp_path, run):
+    flows.pretrain(str(write_config(tmp_path, {"train.optimizer": {"name": "adamw", "lr": 3}}, run=run)))
+    health = artifacts_of(flow_runs_of(run)[0])["health"]
+    assert health.description == "Needs a look: diverged."
+    [block] = MarkdownIt().parse(health.data)
+    assert block.content.split() == api.status(run).health[0].message.split()
+
+
 def test_stages_that_are_found_in_the_store_are_marked(engine, tmp_path, run):
     flows.prepare(str(write_config(tmp_path, run=run)))
     assert flows.pretrain(run, stop_after_steps=2).reason == "bound"

@@ -9,8 +9,21 @@ from milepost import api
 from milepost.tasks.tracking import loggers
 from milepost.tasks.tracking.events import Stepped
 from support.runs import files_of, write_config
+from support.scored_tasks import write_task
 
 SETTINGS = {"chunk.steps": 10, "keep.last": 9}
+
+
+@pytest.fixture
+def offline_wandb(tmp_path, monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    yield wandb
+    wandb.teardown()
 
 
 def train_with_mishaps(config):
@@ -73,22 +86,23 @@ def test_tensorboard_has_each_step_once_through_kills_and_a_rollback(engine, tmp
     assert validation[-1][1] == pytest.approx(api.status(run).validation_loss)
 
 
-def test_wandb_has_each_step_once_and_a_new_run_after_a_rollback(engine, tmp_path, run, monkeypatch):
-    wandb = pytest.importorskip("wandb")
-    for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
-        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    try:
-        train_with_mishaps(write_config(tmp_path, SETTINGS | {"log.wandb_project": "tests"}, run=run))
-        before = losses(run)
-        api.rollback(f"{run}@20", skip_batches=3)
-        api.train(run)
-    finally:
-        wandb.teardown()
+def test_wandb_has_each_step_once_and_a_new_run_after_a_rollback(engine, offline_wandb, tmp_path, run):
+    train_with_mishaps(write_config(tmp_path, SETTINGS | {"log.wandb_project": "tests"}, run=run))
+    before = losses(run)
+    api.rollback(f"{run}@20", skip_batches=3)
+    api.train(run)
+    offline_wandb.teardown()
     assert wandb_points(tmp_path, "train/loss") == [before, losses(run)]
     assert [[step for step, _ in each] for each in wandb_points(tmp_path, "validation/loss")] == [[10, 20, 30, 40]] * 2
+
+
+def test_task_scores_reach_both_loggers(engine, offline_wandb, tmp_path, run):
+    tasks = {"evaluate.tasks": [write_task(tmp_path / "tasks", "word")], "train.steps": 5}
+    config = write_config(tmp_path, tasks | {"log.tensorboard": True, "log.wandb_project": "tests"}, run=run)
+    perplexity = api.train(config).status.tasks["word"]["perplexity"]
+    offline_wandb.teardown()
+    assert tensorboard_points(run, "validation/word/perplexity") == [(5, pytest.approx(perplexity))]
+    assert wandb_points(tmp_path, "validation/word/perplexity") == [[(5, perplexity)]]
 
 
 def test_a_mirror_that_fails_warns_once_and_training_goes_on(engine, tmp_path, run, caplog):
