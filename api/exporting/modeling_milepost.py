@@ -28,17 +28,18 @@ class ShortConv(nn.Module):
         self.cache_index = cache_index
 
     def forward(self, x: Tensor, positions: Tensor, padding_mask: Tensor | None, cache: Any) -> Tensor:
-        length = x.shape[1]
-        history = x if padding_mask is None else x * padding_mask[:, -length:, None].to(x.dtype)
+        history = x
         if cache is not None:
             # As a layer of the cache, the inputs are reordered and cropped along with the keys.
             cache.layers += [DynamicLayer() for _ in range(self.cache_index + 1 - len(cache.layers))]
-            history = cache.update(history[:, None], history[:, None, :, :1], self.cache_index)[0][:, 0]
-        history = F.pad(history[:, -(length + KERNEL - 1) :], (0, 0, KERNEL - 1, 0))
+            history = cache.update(x[:, None], x[:, None, :, :1], self.cache_index)[0][:, 0]
+        is_text = x.new_ones(history.shape[:2], dtype=torch.bool) if padding_mask is None else padding_mask.bool()
+        # Padding may lie anywhere in a row, so distances are counted in tokens of text.
+        places, numbers = (~is_text).argsort(stable=True), is_text.cumsum(-1)[:, -x.shape[1] :] - 1
         for distance, weight in enumerate(reversed(self.weight.chunk(KERNEL))):
-            stop = history.shape[1] - distance
+            earlier = history.take_along_dim(places.gather(1, (numbers - distance).clamp(min=0))[..., None], dim=1)
             # In a packed row, each document's positions start at 0.
-            x = x + weight * history[:, stop - length : stop] * (positions >= distance)[..., None]
+            x = x + weight * earlier * ((numbers >= distance) & (positions >= distance))[..., None]
         return x
 
 
@@ -92,9 +93,13 @@ class MilepostModel(Qwen3Model):
     def forward(self, input_ids: Any = None, attention_mask: Any = None, inputs_embeds: Any = None, **rest: Any) -> Any:
         if input_ids is None and self.config.value_embeddings:
             raise ValueError("Value embeddings are looked up by token. Give input_ids in place of inputs_embeds.")
+        if self.config.short_conv:
+            if getattr(rest.get("cache", rest.get("past_key_values")), "is_compileable", False):
+                raise ValueError("Short convolutions cannot use a static cache. Leave out cache_implementation.")
+            if attention_mask is not None and getattr(attention_mask, "ndim", None) != 2:
+                raise ValueError("Short convolutions need a 2D attention_mask. For packed rows, give position_ids.")
         embedded = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        padding_mask = attention_mask if isinstance(attention_mask, Tensor) and attention_mask.ndim == 2 else None
-        for_layers = {"token_ids": input_ids, "embedded": embedded, "padding_mask": padding_mask}
+        for_layers = {"token_ids": input_ids, "embedded": embedded, "padding_mask": attention_mask}
         return super().forward(inputs_embeds=embedded, attention_mask=attention_mask, **for_layers, **rest)
 
 
@@ -107,3 +112,12 @@ class MilepostForCausalLM(Qwen3ForCausalLM):
         super().__init__(config)
         self.model = MilepostModel(config)
         self.post_init()
+
+    def resize_token_embeddings(self, *arguments: Any, **options: Any) -> nn.Embedding:
+        """A new token's value embeddings start at zero."""
+        embedding = super().resize_token_embeddings(*arguments, **options)
+        for layer in self.model.layers if self.config.value_embeddings else ():
+            old = layer.get_parameter("value_embedding.weight")
+            resized = F.pad(old.detach(), (0, 0, 0, len(embedding.weight) - len(old)))
+            layer.value_embedding = nn.Embedding(*resized.shape, _weight=resized).requires_grad_(old.requires_grad)
+        return embedding

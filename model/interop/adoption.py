@@ -1,5 +1,6 @@
 """Puts another trainer's weights and AdamW state into our trainer."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from ..training.state import load_state
 from ..training.trainer import Trainer
 from .foreign import Foreign
 from .moments import Moments, named_moments
+
+log = logging.getLogger(__name__)
 
 
 def adopt(trainer: Trainer, foreign: Foreign) -> dict[str, Any]:
@@ -28,7 +31,20 @@ def adopt(trainer: Trainer, foreign: Foreign) -> dict[str, Any]:
     trainer.optimizer.load_state(_state(by_our_name))
     if foreign.loss_scale:
         trainer.step_state = trainer.step_state.replace(loss_scale=foreign.loss_scale)
-    return _settings({roles[name]: parts[0].group for name, parts in by_our_name.items()})
+    return _settings(_by_role({name: parts[0].group for name, parts in by_our_name.items()}, roles))
+
+
+def _by_role(groups: Mapping[str, Mapping[str, Any]], roles: Mapping[str, str]) -> dict[str, Mapping[str, Any]]:
+    """Our weight decay is set for a whole role. Where theirs differs within one, the role takes the least."""
+    by_role = {roles[name]: groups[name] for name in sorted(groups, key=lambda name: -groups[name]["weight_decay"])}
+    if changed := [name for name, it in groups.items() if it["weight_decay"] != by_role[roles[name]]["weight_decay"]]:
+        log.warning(
+            "%s and %d other weights had more weight decay than the rest of their role, and now go with the rest. "
+            "train.optimizer.decay names the roles that decay.",
+            changed[0],
+            len(changed) - 1,
+        )
+    return by_role
 
 
 def _state(moments: Mapping[str, list[Moments]]) -> Iterator[tuple[str, Tensor]]:

@@ -50,16 +50,17 @@ def _moments(state: Mapping[str, Any] | None, shape: torch.Size, group: Mapping[
 
 def _groupings(names: list[str], roles: Mapping[str, str], groups: int) -> Iterator[tuple[list[str], ...]]:
     sortings: list[Callable[[str], object]] = [
-        lambda role: None,
-        lambda role: role == "vectors",
-        lambda role: role in ("vectors", "embedding"),
-        lambda role: role == "matrices",
-        lambda role: role if role in ("vectors", "matrices") else None,
-        lambda role: role,
+        lambda name: None,
+        lambda name: roles[name] == "vectors",
+        lambda name: roles[name] in ("vectors", "embedding"),
+        lambda name: roles[name] == "matrices",
+        lambda name: roles[name] if roles[name] in ("vectors", "matrices") else None,
+        lambda name: roles[name],
+        lambda name: "norm" in name or "bias" in name,  # The Trainer of transformers goes by the name.
     ]
     for sorting in sortings:
         by_kind: dict[object, list[str]] = {}
         for name in names:
-            by_kind.setdefault(sorting(roles[name]), []).append(name)
+            by_kind.setdefault(sorting(name), []).append(name)
         if len(by_kind) == groups:
             yield from itertools.permutations(by_kind.values())

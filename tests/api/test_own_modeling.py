@@ -1,8 +1,11 @@
 """Exports that carry Milepost's own modelling file, as transformers loads them."""
 
+import json
+
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from milepost import api
 from milepost.tasks.inference import load_checkpoint
@@ -80,6 +83,57 @@ def test_padding_and_packed_neighbours_change_no_logit(model):
     torch.testing.assert_close(model(IDS, attention_mask=is_text.long()).logits[:, 5:], alone, **CLOSE)
     positions = torch.cat([torch.arange(5), torch.arange(19)]).expand(2, -1)
     torch.testing.assert_close(model(IDS, position_ids=positions, use_cache=False).logits[:, 5:], alone, **CLOSE)
+
+
+@pytest.mark.parametrize("cached", [0, 9])
+def test_padding_between_two_turns_changes_no_logit(model, cached):
+    mask = torch.ones_like(IDS)
+    mask[0, 9:12] = mask[1, 7:8] = 0
+    positions, cache = mask.cumsum(-1) - 1, transformers.DynamicCache(config=model.config)
+    logits = [
+        model(IDS[:, start:end], mask[:, :end], positions[:, start:end], cache).logits
+        for start, end in ((0, cached), (cached, 24))
+        if end
+    ]
+    for ids, is_text, found in zip(IDS, mask.bool(), torch.cat(logits, dim=1), strict=True):
+        torch.testing.assert_close(found[is_text], model(ids[None, is_text]).logits[0], **CLOSE)
+
+
+def test_what_the_convolution_would_get_wrong_is_refused(model):
+    with pytest.raises(ValueError, match="static cache"):
+        model.generate(IDS, max_new_tokens=3, cache_implementation="static", disable_compile=True)
+    with pytest.raises(ValueError, match="2D attention_mask"):
+        model(IDS, attention_mask=torch.ones(2, 1, 24, 24, dtype=torch.bool).tril())
+
+
+def test_value_embeddings_alone_work_with_a_static_cache(quick, tmp_path):
+    api.train(write_config(tmp_path, {"model.value_embeddings": True}))
+    model = load(api.export(tmp_path / "run", tmp_path / "out").folder)
+    options = {"max_new_tokens": 6, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    found = model.generate(IDS, cache_implementation="static", disable_compile=True, **options)
+    torch.testing.assert_close(found.logits, model.generate(IDS, **options).logits, **CLOSE)
+
+
+def test_its_vocabulary_can_grow(folder, model, tmp_path):
+    (grown := load(folder / "out")).resize_token_embeddings(size := model.config.vocab_size + 3)
+    grown.save_pretrained(tmp_path)
+    logits = load(tmp_path)(torch.cat([IDS, torch.full((2, 1), size - 1)], dim=1)).logits
+    torch.testing.assert_close(logits[:, :-1, :-3], model(IDS).logits, **CLOSE)
+
+
+def test_a_checkpoint_of_transformers_trainer_is_imported_with_its_moments(cli, folder, tmp_path):
+    pytest.importorskip("accelerate")
+    options = {"max_steps": 2, "weight_decay": 0.1, "use_cpu": True, "report_to": [], "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(tmp_path / "theirs", **options)
+    rows = [{"input_ids": ids, "labels": ids} for ids in IDS]
+    (trainer := transformers.Trainer(load(folder / "out"), arguments, train_dataset=rows)).train()
+    (config := write_config(tmp_path)).write_text(json.dumps(json.loads(config.read_text()) | {"model": {}}))
+    result = cli("import", tmp_path / "theirs/checkpoint-2", config)
+    assert "and 5 other weights had more weight decay" in result.err
+    assert load_checkpoint(str(config)).opened.run.config.train.optimizer.decay == ("embedding", "head", "matrices")
+    expected = trainer.optimizer.state[trainer.model.model.layers[1].ffn_conv.weight]["exp_avg"]
+    stored = {name: it for file in (tmp_path / "run").rglob("*.safetensors") for name, it in load_file(file).items()}
+    assert stored["blocks.1.ffn_conv.weight.exp_avg"].equal(expected)
 
 
 def test_it_can_be_trained_and_saved_in_transformers(folder, tmp_path):
