@@ -22,6 +22,7 @@ from cyclopts import App
 from measuring import MILEPOST, prefect_running, run_measured, write_config
 
 from milepost import api
+from milepost.core.presets import SIZES, batch_for
 from milepost.storage.dataset.blocks import BlockReader
 from milepost.storage.dataset.manifest import read_manifest
 from milepost.storage.run import layout
@@ -69,10 +70,10 @@ def characters(file: Path, *, tuned: bool = False) -> None:
             print(f"| {tokens:,} | {seed} | {ours.loss:.3f} | {ours.seconds:.0f} |", flush=True)
 
 
-def growing_rows(tokens: int) -> dict[str, Any]:
+def growing_rows(tokens: int, batch: int = 2048) -> dict[str, Any]:
     """Rows have a quarter of their length for the first half of the run. The export stays stock."""
-    schedule = [{"seq_len": 256, "after_steps": tokens // 2048 // 2}]
-    return {"train.batch_tokens": 2048, "train.seq_len": 64, "train.seq_len_schedule": schedule}
+    schedule = [{"seq_len": 256, "after_steps": tokens // batch // 2}]
+    return {"train.batch_tokens": batch, "train.seq_len": 64, "train.seq_len_schedule": schedule}
 
 
 def share_with_baseline(settings: dict[str, Any], work: Path) -> dict[str, Any]:
@@ -135,10 +136,13 @@ def bpe(
 @app.command
 def recipes(text: Path, *, tokens: int = 300_000, share: float = 0.7) -> None:
     """The defaults, against the fast recipe on a share of the tokens. A tenth of the text is held out."""
+    fewer = round(share * tokens)
+    growing = growing_rows(fewer, batch_for(SIZES["nano"].hidden, fewer))
+    trials = ("stock", {}, tokens), ("fast", FAST, fewer), ("fast, with growing rows", FAST | growing, fewer)
     print("| Recipe | Tokens | Seed | Validation loss |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder, prefect_running():
         settings = {"data": {"train": str(text.absolute()), "validation": 0.1, "store": folder}}
-        for name, recipe, length in (("stock", {}, tokens), ("fast", FAST, round(share * tokens))):
+        for name, recipe, length in trials:
             for seed in SEEDS:
                 ours = milepost(settings | recipe, length, seed)
                 print(f"| {name} | {length:,} | {seed} | {ours.loss:.3f} |", flush=True)

@@ -119,5 +119,5 @@ class MilepostForCausalLM(Qwen3ForCausalLM):
         for layer in self.model.layers if self.config.value_embeddings else ():
             old = layer.get_parameter("value_embedding.weight")
             resized = F.pad(old.detach(), (0, 0, 0, len(embedding.weight) - len(old)))
-            layer.value_embedding = nn.Embedding(*resized.shape, _weight=resized).requires_grad_(old.requires_grad)
+            layer.value_embedding = nn.Embedding.from_pretrained(resized, freeze=not old.requires_grad)
         return embedding
