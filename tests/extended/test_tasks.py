@@ -9,10 +9,12 @@ import zipfile
 from pathlib import Path
 
 import lm_eval
+import pytest
 
 from milepost import api
 from support.runs import write_config
 
+GPT2 = "openai-community/gpt2"
 ACCURACY, PERPLEXITY = 0.3256, 40.055
 EXAMPLES = int(os.environ.get("CHECK_EXAMPLES", "1000"))
 
@@ -34,13 +36,28 @@ def lambada(folder):
     return folder / "lambada.yaml"
 
 
-def test_gpt2_has_its_published_scores(quick, tmp_path):
+def our_scores(folder, task, examples):
     settings = {"train": {"steps": 1, "seq_len": 64, "batch_tokens": 64}, "keep": {"milestones": [0]}}
-    settings |= {"run": "run", "init_from": "openai-community/gpt2", "data": {"train": "corpus.jsonl", "validation": 0}}
-    write_config(tmp_path).write_text(json.dumps(settings))
-    api.train(tmp_path / "config.yaml")
-    options = {"tasks": [lambada(tmp_path)], "task_examples": EXAMPLES, "hardware": {"micro_batch_rows": 16}}
-    found = api.evaluate(f"{tmp_path}/run@0", **options).tasks["lambada_openai"]
+    settings |= {"run": "run", "init_from": GPT2, "data": {"train": "corpus.jsonl", "validation": 0}}
+    write_config(folder).write_text(json.dumps(settings))
+    api.train(folder / "config.yaml")
+    options = {"tasks": [task], "task_examples": examples, "hardware": {"micro_batch_rows": 16}}
+    return api.evaluate(f"{folder}/run@0", **options).tasks["lambada_openai"]
+
+
+def test_gpt2_has_the_scores_that_the_harness_gives_it_on_this_copy(quick, tmp_path):
+    found = our_scores(tmp_path, task := lambada(tmp_path), 100)
+    command = [sys.executable, "-m", "lm_eval", "--model", "hf", "--model_args", f"pretrained={GPT2},dtype=float32"]
+    options = ["--tasks", task, "--limit", "100", "--device", "cpu", "--output_path", "theirs.json"]
+    subprocess.run([*command, *options], cwd=tmp_path, check=True)
+    [theirs] = json.loads(next(tmp_path.glob("theirs*.json")).read_text())["results"].values()
+    print(f"\n{found}")
+    assert found["acc"] == theirs["acc,none"]
+    assert found["perplexity"] == pytest.approx(theirs["perplexity,none"], rel=1e-4)
+
+
+def test_gpt2_has_its_published_scores(quick, tmp_path):
+    found = our_scores(tmp_path, lambada(tmp_path), EXAMPLES)
     print(f"\n{found}")
     assert abs(found["acc"] - ACCURACY) <= found["acc_stderr"]
     # The published figure is for all 5,153 examples, with line breaks that this copy has lost.
