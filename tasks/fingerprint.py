@@ -16,6 +16,7 @@ from .pack import Packed
 from .session.session import Session
 from .setup.amending import amended
 from .setup.checks import Setup
+from .setup.effects import costly_length_changes
 from .setup.planning import planned, upgraded
 from .setup.scored_tasks import store_tasks
 from .stage import stage
@@ -55,6 +56,8 @@ def fingerprint(session: Session, setup: Setup, packed: Packed) -> Fingerprinted
     else:
         config, plan = planned(config, found, 0, tokenized.manifest, dataset)
         state = state.replace(config=config)
+        for warning in costly_length_changes(config, plan.segments, plan.total_steps):
+            log.warning("%s", warning)
     note = "; ".join(map(str, setup.changes))
     if note:
         log.warning("Amending from step %d: %s%s", state.step + 1, note, "".join(f"\n  {it}" for it in effects))

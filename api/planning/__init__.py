@@ -63,6 +63,7 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
     """Takes a few real optimizer steps. It creates no run, and changes none."""
     from ...storage.dataset.order import segment_of
     from ...tasks.setup.checks import check
+    from ...tasks.setup.effects import costly_length_changes
     from ...tasks.setup.planning import resolve_plan, upgraded
     from ...tasks.trainer.client import dismiss_followers
     from .data_size import data_size
@@ -114,7 +115,8 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
         cost=_cost(state.replace(config=config, step_seconds=measured.step_seconds), overlap, seconds),
         warnings=(" ".join(["This needs --amend.", f"{changes}.", *setup.effects]),) if changes else (),
     )
-    return found.replace(warnings=(*found.warnings, *_warnings(found, config, len(state.checkpoints))))
+    repeats = () if trained else costly_length_changes(config, segments, steps)
+    return found.replace(warnings=(*found.warnings, *_warnings(found, config, len(state.checkpoints)), *repeats))
 
 
 def _cost(state: RunState, overlap: OverlapPlan | None, seconds: float) -> float | None:

@@ -1,6 +1,7 @@
 """Says what a change does to the data and the schedules, before it is applied."""
 
 import itertools
+import math
 import shlex
 from collections.abc import Iterator
 
@@ -10,7 +11,7 @@ from ...storage.corpus.files import some_names
 from ...storage.dataset import shards
 from ...storage.dataset.continuation import Place, begins_with, places
 from ...storage.dataset.manifest import WHOLE
-from ...storage.dataset.order import Ancestry, Segment, first_step_with, segment_of, spans
+from ...storage.dataset.order import Ancestry, Segment, Segments, first_step_with, segment_of, spans, tokens_after
 from ...storage.dataset.shuffle import Shuffle
 from ...storage.dataset.skips import lapsed
 from ...storage.run.state import RunState
@@ -18,6 +19,7 @@ from ...storage.store import urls
 from .retiming import Terms
 
 SKIPS_LAPSE = "Batches that were skipped may come again, since their source now takes another order."
+_REPEATS_THAT_MATTER = 0.02  # This is a share of the run's tokens.
 
 
 def effects_of(before: Terms, state: RunState, step: int) -> list[str]:
@@ -31,6 +33,22 @@ def effects_of(before: Terms, state: RunState, step: int) -> list[str]:
         *_on_the_decay(before, state, step),
         *_on_dropout_and_the_average(before, after, step),
     ]
+
+
+def costly_length_changes(config: Config, segments: Segments, total_steps: int) -> Iterator[str]:
+    """Warns a new run of each stage of `seq_len_schedule` that repeats a share of its text that matters."""
+    total, names = tokens_after(segments, total_steps), part_names(config)
+    for earlier, later in itertools.pairwise(segments):
+        if earlier.seq_len == later.seq_len:
+            continue
+        for part, position in enumerate(earlier.positions_after(later.after_step)):
+            to_come = (total - later.tokens_before) * later.weights[part] / sum(later.weights)
+            repeated = _repeated_tokens(Place(earlier, part, position), later, to_come=to_come)
+            if repeated > _REPEATS_THAT_MATTER * total:
+                yield (
+                    f"After step {later.after_step:,}, {names[part]} is cut into rows of {later.seq_len:,} tokens. "
+                    f"About {repeated:,} tokens will repeat in place of unseen ones. One length throughout avoids that."
+                )
 
 
 def part_names(config: Config) -> list[str]:
@@ -102,6 +120,13 @@ def _on_a_part(name: str, now: Segment, part: int, place: Place | None, left_beh
 
 
 def _recut(name: str, place: Place, now: Segment, *, grew: bool = False) -> str:
+    text = f"{name} is cut into rows of {now.seq_len:,} tokens."
+    if not (repeated := _repeated_tokens(place, now, grew=grew)):
+        return f"{text} None repeats."
+    return f"{text} About {repeated:,} tokens of this epoch will repeat, and as many are passed over."
+
+
+def _repeated_tokens(place: Place, now: Segment, *, grew: bool = False, to_come: float = math.inf) -> int:
     """Where both lengths divide a block, the blocks keep their order, and only the present window is mixed anew."""
     before, order = place.segment, place.segment.order_of(place.part).seen_from(place.position)
     trained, stretch = place.position % order.rows, order.rows
@@ -110,11 +135,7 @@ def _recut(name: str, place: Place, now: Segment, *, grew: bool = False) -> str:
     if aligned and not is_whole and not grew and not order.earlier and before.seed == now.seed:
         window = Shuffle(order.key, order.rows, shards.BLOCK_TOKENS // before.seq_len).window_rows
         trained, stretch = trained % window, min(window, order.rows - trained // window * window)
-    repeated = round(trained * (1 - trained / stretch)) * before.seq_len
-    text = f"{name} is cut into rows of {now.seq_len:,} tokens."
-    if not repeated:
-        return f"{text} None repeats."
-    return f"{text} About {repeated:,} tokens of this epoch will repeat, and as many are passed over."
+    return round(trained * min(stretch - trained, to_come / before.seq_len) / stretch) * before.seq_len
 
 
 def _on_validation(before: Terms, after: Terms, step: int) -> Iterator[str]:

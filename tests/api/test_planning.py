@@ -1,6 +1,7 @@
 import gzip
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 from unittest.mock import patch
@@ -80,6 +81,20 @@ def test_plan_prices_the_steps_that_are_left_with_their_overheads(cli, probe_her
     assert begun.seconds == pytest.approx(980 * 128 / begun.tokens_per_second)
     assert begun.cost == pytest.approx(begun.seconds * (1 + (spent.saving + spent.evaluation) / spent.steps))
     assert "cost" in cli("plan", config).out
+
+
+@pytest.mark.parametrize(("epochs", "is_costly"), [(1, True), (0.6, True), (0.03, False)])
+def test_a_new_run_is_told_how_much_its_growing_rows_repeat(quick, probe_here, tmp_path, caplog, epochs, is_costly):
+    stages = [{"seq_len": 64, "after_epochs": epochs / 2}]
+    config = write_config(tmp_path, {"train.steps": None, "train.epochs": epochs, "train.seq_len_schedule": stages})
+    assert any("will repeat" in warning for warning in api.plan(config).warnings) == is_costly
+    steps = api.prepare(config).status.total_steps
+    rows = [row for step in range(1, steps + 1) for row in api.batch(config, step).rows]
+    pieces = [tuple(row[first : first + 32]) for row in rows for first in range(0, len(row) - 1, 32)]
+    repeated = 32 * (len(pieces) - len(set(pieces)))
+    told = [int(count.replace(",", "")) for count in re.findall(r"About ([\d,]+) tokens", caplog.text)]
+    assert told == [pytest.approx(repeated, rel=0.2)] * is_costly
+    assert (repeated > 0.02 * 32 * len(pieces)) == is_costly
 
 
 def test_plan_counts_words_and_measures_the_longest_rows(quick, probe_here, tmp_path):
