@@ -19,6 +19,15 @@ class MilepostConfig(Qwen3Config):
     model_type = "milepost"
 
 
+def earlier_tokens(is_text: Tensor, length: int) -> list[tuple[Tensor, Tensor]]:
+    """For each distance, says where the token that far before each of the last `length` lies, and if there is one.
+
+    Padding may lie anywhere in a row, so distances are counted in tokens of text.
+    """
+    places, numbers = (~is_text).argsort(stable=True), is_text.cumsum(-1)[:, -length:] - 1
+    return [(places.gather(1, (numbers - distance).clamp(min=0)), numbers >= distance) for distance in range(KERNEL)]
+
+
 class ShortConv(nn.Module):
     """Adds a causal, depthwise convolution to its input. The taps lie end to end in `weight`, oldest first."""
 
@@ -27,19 +36,17 @@ class ShortConv(nn.Module):
         self.weight = nn.Parameter(torch.zeros(KERNEL * width))
         self.cache_index = cache_index
 
-    def forward(self, x: Tensor, positions: Tensor, padding_mask: Tensor | None, cache: Any) -> Tensor:
+    def forward(self, x: Tensor, positions: Tensor, earlier: list[tuple[Tensor, Tensor]], cache: Any) -> Tensor:
         history = x
         if cache is not None:
             # As a layer of the cache, the inputs are reordered and cropped along with the keys.
             cache.layers += [DynamicLayer() for _ in range(self.cache_index + 1 - len(cache.layers))]
             history = cache.update(x[:, None], x[:, None, :, :1], self.cache_index)[0][:, 0]
-        is_text = x.new_ones(history.shape[:2], dtype=torch.bool) if padding_mask is None else padding_mask.bool()
-        # Padding may lie anywhere in a row, so distances are counted in tokens of text.
-        places, numbers = (~is_text).argsort(stable=True), is_text.cumsum(-1)[:, -x.shape[1] :] - 1
         for distance, weight in enumerate(reversed(self.weight.chunk(KERNEL))):
-            earlier = history.take_along_dim(places.gather(1, (numbers - distance).clamp(min=0))[..., None], dim=1)
+            places, exists = earlier[distance]
             # In a packed row, each document's positions start at 0.
-            x = x + weight * earlier * ((numbers >= distance) & (positions >= distance))[..., None]
+            is_seen = exists & (positions >= distance)
+            x = x + weight * history.take_along_dim(places[..., None], dim=1) * is_seen[..., None]
         return x
 
 
@@ -56,17 +63,17 @@ class MilepostLayer(Qwen3DecoderLayer):
             self.value_embedding = nn.Embedding(config.vocab_size, self.self_attn.v_proj.out_features)
             self.embedding_mix = nn.Parameter(torch.zeros(config.hidden_size))
 
-    def forward(self, x: Tensor, *, token_ids: Tensor, embedded: Tensor, padding_mask: Any, **inputs: Any) -> Tensor:
+    def forward(self, x: Tensor, *, token_ids: Tensor, embedded: Tensor, earlier: Any, **inputs: Any) -> Tensor:
         cache = inputs.get("cache", inputs.get("past_key_values"))  # Its name changed within transformers 5.
         if self.config.value_embeddings:
             x = x + self.embedding_mix * embedded
         normed = self.input_layernorm(x)
         if self.config.short_conv:
-            normed = self.attention_conv(normed, inputs["position_ids"], padding_mask, cache)
+            normed = self.attention_conv(normed, inputs["position_ids"], earlier, cache)
         x = x + self._attend(normed, token_ids, inputs["position_embeddings"], inputs["attention_mask"], cache)
         normed = self.post_attention_layernorm(x)
         if self.config.short_conv:
-            normed = self.ffn_conv(normed, inputs["position_ids"], padding_mask, cache)
+            normed = self.ffn_conv(normed, inputs["position_ids"], earlier, cache)
         output: Tensor = x + self.mlp(normed)
         return output
 
@@ -93,14 +100,22 @@ class MilepostModel(Qwen3Model):
     def forward(self, input_ids: Any = None, attention_mask: Any = None, inputs_embeds: Any = None, **rest: Any) -> Any:
         if input_ids is None and self.config.value_embeddings:
             raise ValueError("Value embeddings are looked up by token. Give input_ids in place of inputs_embeds.")
-        if self.config.short_conv:
-            if getattr(rest.get("cache", rest.get("past_key_values")), "is_compileable", False):
-                raise ValueError("Short convolutions cannot use a static cache. Leave out cache_implementation.")
-            if attention_mask is not None and getattr(attention_mask, "ndim", None) != 2:
-                raise ValueError("Short convolutions need a 2D attention_mask. For packed rows, give position_ids.")
         embedded = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        for_layers = {"token_ids": input_ids, "embedded": embedded, "padding_mask": attention_mask}
+        cache = rest.get("cache", rest.get("past_key_values"))
+        earlier = self._earlier(embedded, attention_mask, cache) if self.config.short_conv else None
+        for_layers = {"token_ids": input_ids, "embedded": embedded, "earlier": earlier}
         return super().forward(inputs_embeds=embedded, attention_mask=attention_mask, **for_layers, **rest)
+
+    @staticmethod
+    def _earlier(embedded: Tensor, mask: Any, cache: Any) -> list[tuple[Tensor, Tensor]]:
+        if getattr(cache, "is_compileable", False):
+            raise ValueError("Short convolutions cannot use a static cache. Leave out cache_implementation.")
+        rows, length, _ = embedded.shape
+        if mask is None:
+            mask = embedded.new_ones(rows, length + (0 if cache is None else cache.get_seq_length()))
+        if getattr(mask, "ndim", None) != 2:
+            raise ValueError("Short convolutions need a 2D attention_mask. For packed rows, give position_ids.")
+        return earlier_tokens(mask.bool(), length)
 
 
 class MilepostForCausalLM(Qwen3ForCausalLM):

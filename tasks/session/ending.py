@@ -59,13 +59,12 @@ class Ending:
 
 
 def _failed(state: RunState, failure: Exception) -> RunState:
-    is_ours = isinstance(failure, MilepostError)
-    return state.replace(
-        phase="failed",
-        error=str(failure) if is_ours else f"{type(failure).__name__}: {failure}",
-        error_may_pass=not isinstance(failure, MilepostError) or failure.may_pass,
-        diverged=isinstance(failure, DivergedError),
-    )
+    if isinstance(failure, MilepostError):
+        text, may_pass = str(failure), failure.may_pass
+    else:
+        text, may_pass = f"{type(failure).__name__}: {failure}", True
+    diverged = isinstance(failure, DivergedError)
+    return state.replace(phase="failed", error=text, error_may_pass=may_pass, diverged=diverged)
 
 
 def _stopped(state: RunState, reason: Reason) -> RunState:
