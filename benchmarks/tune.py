@@ -33,6 +33,14 @@ FIXED = {"hardware.threads": 1, "hardware.compile": False, "chunk": {"steps": 10
 WARM_UP_ROUNDS, ROUNDS = 2, 15
 
 
+def prepared(corpus: Path, folder: Path, settings: Sequence[str], *, characters: bool = False) -> tuple[Path, Any]:
+    """Returns a config that validates on the tuning slice, and the source of the reported split."""
+    (reported := folder / "reported").mkdir(parents=True, exist_ok=True)
+    split = corpora.characters if characters else corpora.documents
+    held_out = split(corpus, reported, tuning=False)["data"]["validation"]
+    return write_config(folder, split(corpus, folder, tuning=True) | FIXED | parse_overrides(settings)), held_out
+
+
 def resolved(settings: dict[str, Any]) -> Config:
     config = with_batch(Config.model_validate(settings))
     return resolve(config, vocabulary=config.model.vocab_size or config.tokenizer.vocab_size, total_steps=1)
@@ -74,10 +82,7 @@ def main(
     jobs: int = os.cpu_count() or 1,
 ) -> None:
     os.environ.setdefault("PREFECT_LOGGING_LEVEL", "ERROR")
-    (reported := (folder := folder.absolute()) / "reported").mkdir(parents=True, exist_ok=True)
-    split = corpora.characters if characters else corpora.documents
-    held_out = split(corpus, reported, tuning=False)["data"]["validation"]
-    config = write_config(folder, split(corpus, folder, tuning=True) | FIXED | parse_overrides(settings or ()))
+    config, held_out = prepared(corpus, folder := folder.absolute(), settings or (), characters=characters)
     changes = {text: parse_yaml(text, "A trial") for text in trials}
     configs = [resolved(merge(json.loads(config.read_text()), nest(each))) for each in changes.values()]
     costs = json.loads(kept.read_text()) if (kept := folder / "costs.json").exists() else {}

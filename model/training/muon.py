@@ -9,24 +9,10 @@ from torch import Tensor
 from ...core.config import Optimizer as Settings
 from ...core.records import Machine
 from ..network.interface import Network
+from .newton_schulz import orthogonalise
 from .shards import local, matrices_to_rows, rows_to_matrices, shard_count
 
-# Keller Jordan's quintic, which pushes every singular value close to 1 in five rounds.
-_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
-_ROUNDS = 5
 _BATCH_ELEMENTS = 1 << 25
-
-
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """[count, rows, columns], by Newton-Schulz iteration on the smaller side."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    a, b, c = _COEFFICIENTS
-    for _ in range(_ROUNDS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if tall else x
 
 
 class Muon:

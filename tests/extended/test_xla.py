@@ -7,8 +7,9 @@ import pytest
 
 from milepost import api
 from support.processes import Command
-from support.runs import result_of, unbroken, write_config
+from support.runs import FAST, result_of, unbroken, write_config
 
+MUON_WITH_CHECKPOINTING = {"train.optimizer": {"name": "muon"}, "hardware.activation_checkpointing": True}
 PYTHON = os.environ.get("XLA_PYTHON")
 pytestmark = pytest.mark.skipif(not PYTHON, reason="XLA_PYTHON does not name a Python with Milepost's xla extra")
 
@@ -29,10 +30,17 @@ def on_xla(prefect, tmp_path):
     return call
 
 
-@pytest.mark.parametrize("optimizer", [{"name": "adamw", "lr": 0.003}, {"name": "muon"}], ids=["adamw", "muon"])
-def test_a_run_goes_from_the_cpu_to_xla_and_back(quick, on_xla, tmp_path, optimizer):
-    recipe = {"train.optimizer": optimizer, "train.steps": 15}
-    recipe["hardware.activation_checkpointing"] = optimizer["name"] == "muon"
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"train.optimizer": {"name": "adamw", "lr": 0.003}},
+        MUON_WITH_CHECKPOINTING,
+        MUON_WITH_CHECKPOINTING | FAST | {"data.isolate_documents": True},
+    ],
+    ids=["adamw", "muon", "the fast recipe"],
+)
+def test_a_run_goes_from_the_cpu_to_xla_and_back(quick, on_xla, tmp_path, settings):
+    recipe = settings | {"train.steps": 15}
     config = write_config(tmp_path, recipe | {"chunk.steps": 3, "evaluate.prompts": "a", "evaluate.sample_tokens": 2})
     api.train(config, stop_after_steps=5)
     status = on_xla("train", config, "--set", "hardware.device=xla", "--stop-after-steps", 5)

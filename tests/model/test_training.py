@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from milepost.core.config import Optimizer, Schedule
 from milepost.core.records import RunningMoments, StepState
 from milepost.model.training.guard import check_step, will_skip
-from milepost.model.training.muon import Muon, orthogonalise
+from milepost.model.training.muon import Muon
 from milepost.model.training.optimizer import UPDATE_RULES
 from milepost.model.training.schedule import lr_multiplier
 from milepost.model.training.state import gathered, load_state, state_arrays
@@ -54,15 +54,6 @@ def test_adamw_steps_equal_those_of_torch_on_transformers():
         assert norm > 1
     ours = in_transformers_names(trainer.model.weights, trainer.config.model)
     torch.testing.assert_close(ours, dict(twin.named_parameters()), atol=1e-6, rtol=0)
-
-
-@pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
-def test_orthogonalising_keeps_directions_and_levels_singular_values(shape):
-    torch.manual_seed(0)
-    matrices = torch.randn(3, *shape)
-    left, _, right = torch.linalg.svd(matrices, full_matrices=False)
-    in_their_basis = left.mT @ orthogonalise(matrices) @ right.mT
-    torch.testing.assert_close(in_their_basis, torch.eye(16).expand(3, -1, -1), atol=0.35, rtol=0)
 
 
 def test_muon_on_a_fused_matrix_follows_that_of_torch_on_its_parts():
