@@ -147,6 +147,11 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, attention_mask: AttentionMask, soft
     ) @ v
 
 
+def kept_probabilities(seq_len: int) -> int:
+    """On a CPU, each head keeps about this many attention probabilities for each token."""
+    return min(seq_len, (seq_len + _STRIPE) // 2) if seq_len <= _LONGEST_IN_STRIPES else 0
+
+
 def _attend_in_stripes(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Each stripe of queries meets only the keys up to its end. At these lengths torch's CPU kernel takes them all."""
     group, scale = q.shape[1] // k.shape[1], q.shape[3] ** -0.5

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...core.config import Config, Model
 from ...core.records import Machine
 from . import hf_weights
-from .attention import KVCache
+from .attention import KVCache, kept_probabilities
 from .hf_config import config_json
 from .interface import Cache, NamedTensors, Network
 from .loss import piece_tokens
@@ -71,10 +71,11 @@ class BuiltInNetwork(Network):
         model, on_gpu = self.config.model, machine.device == "cuda"
         if on_gpu:
             block = self._block_bytes_on_a_gpu(machine)
+        elif machine.compile and machine.device == "cpu":
+            probabilities = model.heads * kept_probabilities(machine.seq_len)
+            block = (9 * model.hidden + 3 * model.ffn + probabilities) * machine.activation_bytes
         else:
-            recomputes = machine.compile and machine.device == "cpu"
-            values = 6 * model.hidden + 2 * model.ffn if recomputes else 18 * model.hidden + 5 * model.ffn
-            block = values * machine.activation_bytes
+            block = (18 * model.hidden + 5 * model.ffn) * machine.activation_bytes
         if model.attention_softcap:
             block += 12 * model.heads * machine.seq_len
         if model.short_conv:  # Each of the two keeps its input in fp32, and uncompiled also what each tap reads.

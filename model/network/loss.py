@@ -1,10 +1,11 @@
 """The head and cross-entropy, a few tokens at a time, so that the logits never exist all at once."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.records import IGNORE
@@ -12,8 +13,9 @@ from ...core.records import IGNORE
 # A CPU wants the logits of a piece near its caches, but its products slow down below 512 rows. A GPU wants large ones.
 _CPU_PIECE_TOKENS, _CPU_PIECE_LOGITS = 512, 1 << 25
 _GPU_PIECE_LOGITS = 1 << 27
+_CACHE_LINE_BYTES = 64
 
-_Score = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+_Score = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def capped(logits: Tensor, softcap: float | None) -> Tensor:
@@ -37,7 +39,12 @@ def summed_loss(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     train = torch.is_grad_enabled()
     cross_entropy = _compiled_cross_entropy() if compiled else _cross_entropy
-    score = partial(cross_entropy, softcap=softcap, train=train, scale=gradient_scale)
+    # Uncompiled, the softmax would copy spaced logits.
+    logits = _spaced_logits if compiled and hidden.is_cpu else F.linear
+
+    def score(piece: Tensor, weight: Tensor, piece_targets: Tensor) -> tuple[Tensor, Tensor]:
+        return cross_entropy(logits(piece, weight), piece_targets, softcap, train, gradient_scale)
+
     with torch.autocast(device, enabled=False):
         loss: Tensor = _HeadLoss.apply(hidden, head, targets, score, dtype, train, gradient_scale)
     return loss
@@ -69,7 +76,7 @@ class _HeadLoss(torch.autograd.Function):
         hidden_gradients = []
         head_gradient = torch.zeros_like(head) if train else head
         for piece, piece_targets in zip(hidden.to(dtype).split(size), targets.split(size), strict=True):
-            loss, logit_gradient = score(piece @ weight.T, piece_targets)
+            loss, logit_gradient = score(piece, weight, piece_targets)
             total += loss
             if train:
                 hidden_gradients.append(logit_gradient @ weight)
@@ -89,6 +96,12 @@ class _HeadLoss(torch.autograd.Function):
         del ctx.gradients
         factor = upstream[0] if ctx.scale is None else upstream[0] / ctx.scale
         return hidden_gradient.mul_(factor), head_gradient.mul_(factor), None, None, None, None, None
+
+
+def _spaced_logits(piece: Tensor, weight: Tensor) -> Tensor:
+    """Leaves a gap after each row. Rows a power of two apart would evict each other from a CPU's caches."""
+    rows = piece.new_empty(len(piece), len(weight) + _CACHE_LINE_BYTES // piece.itemsize)
+    return torch.mm(piece, weight.T, out=rows[:, : len(weight)])
 
 
 def _cross_entropy(

@@ -10,7 +10,7 @@ from ...core.units import counted, format_bytes
 from ..network.interface import Network
 from .optimizer import optimizer_bytes
 
-_CPU_ACTIVATION_BYTES = 1 << 30
+_CPU_ACTIVATION_BYTES = 2 << 30
 _CPU_MICRO_BATCH_TOKENS = 4096
 # The allocator rounds and fragments, and the CUDA context and NCCL keep memory that torch does not count.
 _USABLE_SHARE, _CONTEXT_BYTES, _NCCL_BYTES = 0.93, 8 * 10**8, 5 * 10**8

@@ -45,9 +45,6 @@ def configure(machine: Machine, seq_lens: int = 1) -> None:
         dynamo.accumulated_recompile_limit = max(dynamo.accumulated_recompile_limit, 8 * dynamo.recompile_limit)
         # DDP would cut each block's graph at its buckets, but not in a rehearsal, so a resume would differ.
         dynamo.optimize_ddp = machine.device != "cuda"
-    if machine.device == "cpu" and machine.compile:
-        # Keeps only the results of the large products for the backward pass. On a CPU the rest is cheap to make again.
-        importlib.import_module("torch._functorch.config").aggressive_recomputation = True  # type: ignore[attr-defined]
     if machine.device == "cpu":
         keep_freed_memory()
 

@@ -51,6 +51,18 @@ def test_the_loss_in_half_precision_stays_near_fp32(dtype):
     torch.testing.assert_close(torch.autograd.grad(loss, (hidden, head)), expected, atol=0.1, rtol=0.05)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_compiled_loss_gives_the_gradients_of_the_plain_one(dtype):
+    torch.manual_seed(0)
+    hidden, head = torch.randn(40, 16, requires_grad=True), torch.randn(64, 16, requires_grad=True)
+    targets = torch.randint(64, (40,)).index_fill(0, torch.tensor([3, 17]), -100)
+    with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
+        losses = [summed_loss(hidden, head, targets, compiled=compiled) for compiled in (True, False)]
+    compiled, plain = ((loss, *torch.autograd.grad(loss, (hidden, head))) for loss in losses)
+    torch.testing.assert_close(compiled, plain, atol=1e-5, rtol=16 * torch.finfo(dtype).eps)
+
+
 def test_isolated_documents_give_the_logits_that_each_has_alone():
     network, ids = trainer_for().model.network.module, torch.from_numpy(random_batch(rows=1, seq_len=15)[0])
     together = network(ids, documents=(torch.arange(16) >= 6)[None].long())
