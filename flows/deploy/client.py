@@ -1,7 +1,7 @@
 """Talks to Prefect without ever waiting long for it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import httpx
 from prefect import get_client
@@ -12,20 +12,25 @@ from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, t
 from ...core.errors import MilepostError
 
 API_ERRORS = (httpx.HTTPError, PrefectException)
+_RETRIES = 2
 
 
 class PrefectUnavailableError(MilepostError):
     """The server did not answer, or refused."""
 
 
+def few_retries(retries: int = _RETRIES) -> AbstractContextManager[object]:
+    """Changing a setting validates them all, which takes a tenth of a second. So a loop enters this once, outside."""
+    if get_current_settings().client.max_retries == retries:
+        return nullcontext()
+    return temporary_settings({PREFECT_CLIENT_MAX_RETRIES: retries})
+
+
 @contextmanager
-def brief_client(seconds: float = 10, retries: int = 2) -> Iterator[SyncPrefectClient]:
+def brief_client(seconds: float = 10, retries: int = _RETRIES) -> Iterator[SyncPrefectClient]:
     """Prefect's own client retries for minutes. A few retries get past a server whose SQLite is locked."""
     try:
-        with (
-            temporary_settings({PREFECT_CLIENT_MAX_RETRIES: retries}),
-            get_client({"timeout": seconds}, sync_client=True) as client,
-        ):
+        with few_retries(retries), get_client({"timeout": seconds}, sync_client=True) as client:
             yield client
     except API_ERRORS as error:
         raise unavailable(error) from None
