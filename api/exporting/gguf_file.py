@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from ...core.config import Model
-from ...core.config.recipe import BEYOND_LLAMA
+from ...core.config.model import BEYOND_LLAMA
 from ...core.errors import BadInputError, missing_extra
 from ...model.network.attention import rope_frequencies
 from ...model.network.builtin import BuiltInNetwork

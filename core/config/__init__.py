@@ -2,7 +2,8 @@
 
 from .data import Data, Reading, Source, TrainedTokenizer
 from .log import Log
-from .recipe import Model, Optimizer, Schedule, Train
+from .model import Model
+from .recipe import Optimizer, Schedule, Train
 from .schema import Chunk, Config, Evaluate, Hardware, Keep, PreemptionNotice
 
 __all__ = [

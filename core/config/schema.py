@@ -21,7 +21,8 @@ from .fields import (
     as_list,
 )
 from .log import Log
-from .recipe import Model, Train, with_rates
+from .model import Model
+from .recipe import Train, with_rates
 
 
 class Chunk(Section):

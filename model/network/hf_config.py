@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...core.config import Model
-from ...core.config.recipe import BEYOND_LLAMA
+from ...core.config.model import BEYOND_LLAMA
 from ...core.errors import BadInputError
 
 OWN_FAMILY, OWN_MODULE = "milepost", "modeling_milepost"
