@@ -30,8 +30,8 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 def _factor_of(rounds: int, gram: Tensor) -> Tensor:
     """Returns the square matrix that does the work of several rounds. It is found from G alone, which is small."""
-    identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
-    factor = _symmetric_product(gram, gram).mul_(_C).add_(gram, alpha=_B).add_(identity, alpha=_A)
+    factor = _symmetric_product(gram, gram).mul_(_C).add_(gram, alpha=_B)
+    factor.diagonal(dim1=1, dim2=2).add_(_A)
     if rounds == 1:
         return factor
     next_gram = _symmetric_product(factor, _symmetric_product(gram, factor))
