@@ -21,7 +21,7 @@ from ..tasks.tracking.background import Background
 from ..tasks.tracking.checkpoint_history import CheckpointHistory
 from ..tasks.tracking.events import Committed, Evaluated, Event, Prepared
 from ..tasks.tracking.loggers import TensorBoard, WeightsAndBiases
-from .deploy.client import PrefectUnavailableError, brief_client, few_retries
+from .deploy.client import PrefectUnavailableError, brief_client
 
 log = logging.getLogger(__name__)
 
@@ -77,8 +77,7 @@ def recording(session: Session, after_release: ExitStack) -> Iterator[None]:
         for reporter in reporters:
             reporter.join(deadline - time.monotonic())
 
-    with few_retries():  # The thread keeps these settings.
-        reporters = [Background("Prefect", update_prefect, _PREFECT_SECONDS)]
+    reporters = [Background("Prefect", update_prefect, _PREFECT_SECONDS)]
     if config.log.tensorboard:
         reporters.append(Background("TensorBoard", TensorBoard(checkpoint_history).catch_up, _LOGGER_RETRY_SECONDS))
     if config.log.wandb_project:

@@ -4,7 +4,6 @@
 """
 
 import asyncio
-import contextvars
 import logging
 import os
 import signal
@@ -17,7 +16,7 @@ import psutil
 from prefect.settings import get_current_settings
 from prefect.workers.process import ProcessWorker
 
-from .deploy.client import API_ERRORS, PrefectUnavailableError, brief_client, few_retries
+from .deploy.client import API_ERRORS, PrefectUnavailableError, brief_client
 from .deployments import POOL, continuation
 from .schedules import drop_missed_ticks
 
@@ -50,14 +49,12 @@ async def work(stopping: threading.Event, hurrying: threading.Event, on_ready: C
 
 async def _poll(worker: ProcessWorker, heartbeat_seconds: float) -> None:
     synced, failing = time.monotonic(), False
-    with few_retries():  # The worker's own client, and so its flows, keep Prefect's retries.
-        impatient = contextvars.copy_context()
     while True:
         try:
             if time.monotonic() - synced > heartbeat_seconds:
                 await worker.sync_with_backend()
                 synced = time.monotonic()
-            await asyncio.to_thread(impatient.run, _drop_missed_ticks)
+            await asyncio.to_thread(_drop_missed_ticks)
             await worker.get_and_submit_flow_runs()
             failing = False
         except (*API_ERRORS, PrefectUnavailableError):

@@ -1,36 +1,36 @@
 """Talks to Prefect without ever waiting long for it."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 
 import httpx
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.context import SettingsContext, get_settings_context
 from prefect.exceptions import PrefectException
-from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
+from prefect.settings import get_current_settings
 
 from ...core.errors import MilepostError
 
 API_ERRORS = (httpx.HTTPError, PrefectException)
-_RETRIES = 2
 
 
 class PrefectUnavailableError(MilepostError):
     """The server did not answer, or refused."""
 
 
-def few_retries(retries: int = _RETRIES) -> AbstractContextManager[object]:
-    """Changing a setting validates them all, which takes a tenth of a second. So a loop enters this once, outside."""
-    if get_current_settings().client.max_retries == retries:
-        return nullcontext()
-    return temporary_settings({PREFECT_CLIENT_MAX_RETRIES: retries})
+def _retrying(retries: int) -> SettingsContext:
+    """`temporary_settings` validates every setting, which takes a tenth of a second in each round of polling."""
+    context = get_settings_context()
+    client = context.settings.client.model_copy(update={"max_retries": retries})
+    return SettingsContext(profile=context.profile, settings=context.settings.model_copy(update={"client": client}))
 
 
 @contextmanager
-def brief_client(seconds: float = 10, retries: int = _RETRIES) -> Iterator[SyncPrefectClient]:
+def brief_client(seconds: float = 10, retries: int = 2) -> Iterator[SyncPrefectClient]:
     """Prefect's own client retries for minutes. A few retries get past a server whose SQLite is locked."""
     try:
-        with few_retries(retries), get_client({"timeout": seconds}, sync_client=True) as client:
+        with _retrying(retries), get_client({"timeout": seconds}, sync_client=True) as client:
             yield client
     except API_ERRORS as error:
         raise unavailable(error) from None

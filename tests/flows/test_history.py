@@ -1,16 +1,13 @@
 import base64
 import re
 import signal
-import threading
 from itertools import pairwise
-from unittest.mock import patch
 
 import pytest
 from markdown_it import MarkdownIt
 from prefect.states import Cancelling
 
 from milepost import api, flows
-from milepost.flows.deploy import client
 from milepost.tasks.tracking import names
 from milepost.tasks.tracking.events import Stepped
 from milepost.tasks.tracking.progress import Pace
@@ -56,19 +53,6 @@ def test_a_flow_run_has_its_tasks_in_a_chain_with_their_logs_and_artifacts(engin
     [block] = MarkdownIt().parse(artifacts["samples"].data)
     assert block.type == "fence"
     assert block.content.startswith(HOSTILE.replace("\x1b", "\\x1b"))
-
-
-def test_the_rounds_of_updates_do_not_validate_the_settings_again(engine, tmp_path, run):
-    threads, validate = [], client.temporary_settings
-
-    def noting(settings):
-        threads.append(threading.current_thread())
-        return validate(settings)
-
-    with patch.object(client, "temporary_settings", noting):
-        flows.pretrain(str(write_config(tmp_path, run=run)))
-    assert artifacts_of(flow_runs_of(run)[0])["progress"].data == 100
-    assert set(threads) == {threading.current_thread()}
 
 
 def test_a_run_that_diverges_gets_a_health_artifact(engine, tmp_path, run):
