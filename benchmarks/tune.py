@@ -29,7 +29,7 @@ from milepost.model.training.hardware import detect
 from milepost.model.training.runtime import configure
 from milepost.model.training.trainer import Trainer
 
-FIXED = {"hardware.threads": 1, "hardware.compile": False, "chunk": {"steps": 10**9, "minutes": 10**6}}
+FIXED = {"hardware.threads": 1, "hardware.compile": False, "chunk": {"steps": 10**9, "minutes": 15}}
 WARM_UP_ROUNDS, ROUNDS = 2, 15
 
 
