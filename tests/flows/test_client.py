@@ -1,11 +1,11 @@
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from unittest.mock import patch
 
 import pytest
 from prefect.settings import PREFECT_API_URL, Settings, get_current_settings, temporary_settings
 
 from milepost.flows.deploy.client import PrefectUnavailableError, brief_client
+from support.loopback import http_server
 
 
 @pytest.fixture
@@ -19,11 +19,11 @@ def requests_to_a_busy_server():
             self.send_header("Retry-After", "0")
             self.end_headers()
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        with temporary_settings({PREFECT_API_URL: f"http://127.0.0.1:{server.server_port}/api"}):
-            yield paths
-        server.shutdown()
+    with (
+        http_server(Handler) as server,
+        temporary_settings({PREFECT_API_URL: f"http://127.0.0.1:{server.server_port}/api"}),
+    ):
+        yield paths
 
 
 @pytest.mark.parametrize(("options", "attempts"), [({}, 3), ({"retries": 0}, 1)])

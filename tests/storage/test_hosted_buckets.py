@@ -1,14 +1,14 @@
 """What hosted stores do and a local MinIO does not, from a stand-in that speaks just enough S3, over TLS."""
 
 import ssl
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from unittest.mock import patch
 
 import pytest
 
 from milepost.core.errors import BadInputError, StoreError
 from milepost.storage.store import open_store
+from support.loopback import http_server
 from support.stores import self_signed
 
 
@@ -38,13 +38,11 @@ def hosted(tmp_path, monkeypatch):
 
     certificate, key = self_signed(tmp_path)
     (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.socket, server.stored, server.refuse = context.wrap_socket(server.socket, True), {}, lambda _: None
+    with http_server(Handler, tls=context) as server:
+        server.stored, server.refuse = {}, lambda _: None
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"https://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("AWS_CA_BUNDLE", str(certificate))
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield server
-        server.shutdown()
 
 
 def test_an_upload_over_tls_has_no_checksum_trailer(hosted):

@@ -4,10 +4,11 @@ import hashlib
 import http.server
 import json
 import re
-import threading
 from contextlib import contextmanager
 from pathlib import PurePosixPath
 from urllib.parse import parse_qs, unquote, urlsplit
+
+from .loopback import http_server
 
 NAME = "someone/stories"
 
@@ -58,10 +59,6 @@ class Handler(http.server.BaseHTTPRequestHandler):
 @contextmanager
 def hub_serving(files, token=None):
     """Yields its address. `files` may be changed meanwhile."""
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with http_server(Handler) as server:
         server.files, server.token = files, token
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
+        yield f"http://127.0.0.1:{server.server_port}"

@@ -3,7 +3,6 @@
 import functools
 import http.server
 import os
-import threading
 import tracemalloc
 import zipfile
 from pathlib import Path
@@ -16,6 +15,7 @@ from milepost.storage.corpus.inventory import Corpus, list_sources, survey, with
 from milepost.storage.store import open_store, seal, unseal
 from support.datasets import read_source
 from support.formats import COMPRESSORS, TEXTS, jsonl, parquet, records_of, write
+from support.loopback import http_server
 from support.servers import free_port
 
 RECORDS = records_of(TEXTS)
@@ -107,10 +107,8 @@ def test_files_are_read_from_inside_a_zip_archive(tmp_path):
 @pytest.fixture
 def website(tmp_path):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    with http_server(handler) as server:
         yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
 
 
 def test_a_web_address_is_read(tmp_path, website):
