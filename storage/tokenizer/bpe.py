@@ -9,7 +9,8 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from ..corpus.documents import Conversation, Passage
 from ..corpus.files import CorpusFile
 from ..corpus.reading import read_file, skip_counter_for
-from .tokenizer import BYTE_LETTERS, END_OF_TEXT, Tokenizer, TokenizerRecord
+from .engines import BYTE_LETTERS
+from .tokenizer import END_OF_TEXT, Tokenizer, TokenizerRecord
 
 SAMPLE_CHARACTERS = 32_000_000
 _SAMPLE_FILES = 4000

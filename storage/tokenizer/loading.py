@@ -15,7 +15,8 @@ from ..corpus.listing import find_files
 from ..pretrained import TOKENIZER_FILES, TOOL_TEMPLATE_FILE, hub_file
 from ..store import urls
 from .bpe import bytes_tokenizer
-from .tokenizer import END_OF_TEXT, Tokenizer, TokenizerRecord, open_sentencepiece, tokenizer_of
+from .engines import open_sentencepiece
+from .tokenizer import END_OF_TEXT, Tokenizer, TokenizerRecord, tokenizer_of
 
 log = logging.getLogger(__name__)
 
