@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, overload
 
 from ..core.config.loading import validate_part
-from ..core.errors import BadInputError
 from ..core.records import Evaluation, Sampling, TaskEvaluation
 from .training import Path
 
@@ -49,13 +48,9 @@ def evaluate(
     from ..tasks import inference
 
     source = os.fspath(data) if isinstance(data, os.PathLike) else data
-    if not tasks:
-        if (task_examples, task_shots) != ("all", None):
-            raise BadInputError("Options for tasks were given without any task.", "Add one, as in --tasks piqa.")
-        return inference.evaluate(os.fspath(checkpoint), source, tokens, hardware, trust_code)
-    names = tasks if isinstance(tasks, str) else [os.fspath(task) for task in tasks]
+    names = tasks if isinstance(tasks, str) else [os.fspath(task) for task in tasks or ()]
     settings = {"tasks": names, "task_examples": task_examples, "task_shots": task_shots}
-    return inference.evaluate_with_tasks(os.fspath(checkpoint), settings, source, tokens, hardware, trust_code)
+    return inference.evaluate(os.fspath(checkpoint), settings, source, tokens, hardware, trust_code)
 
 
 def sample(

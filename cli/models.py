@@ -10,7 +10,6 @@ from cyclopts import Parameter
 
 from .. import api
 from ..core.config.loading import parse_yaml
-from ..core.records import shown_tasks
 from ..core.text import printable
 from .options import Checkpoint, Device, Json, TrustCode
 from .output import say, show_error, show_fields, show_json
@@ -52,7 +51,7 @@ def evaluate(
     if as_json:
         return show_json(found.model_dump(mode="json", exclude={"samples"}))
     if isinstance(found, api.TaskEvaluation):
-        return show_fields(shown_tasks(found.tasks))
+        return show_fields(found.shown)
     by_source = {f"loss on {name}": f"{loss:.4f}" for name, loss in found.loss_by_source.items()}
     show_fields(found.shown | by_source | {"tokens": f"{found.tokens:,}"})
 

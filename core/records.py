@@ -89,6 +89,10 @@ class TaskEvaluation(Record):
 
     tasks: TaskScores
 
+    @property
+    def shown(self) -> dict[str, str]:
+        return shown_tasks(self.tasks)
+
 
 class Evaluation(Record):
     loss: float

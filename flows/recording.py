@@ -11,7 +11,7 @@ from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
 from prefect.runtime import flow_run as this_flow_run
 
-from ..core.records import Evaluation
+from ..core.records import Evaluation, TaskEvaluation
 from ..storage.run.references import Reference
 from ..storage.store import Store, urls
 from ..tasks.session.session import Session
@@ -94,7 +94,7 @@ def recording(session: Session, after_release: ExitStack) -> Iterator[None]:
                 hear_cancel(client)
 
 
-def record_evaluation(checkpoint: str, evaluation: Evaluation) -> None:
+def record_evaluation(checkpoint: str, evaluation: Evaluation | TaskEvaluation) -> None:
     run = urls.absolute(Reference.parse(checkpoint).run)
     artifact = ArtifactCreate(
         key=f"score-{names.key(run)}",

@@ -2,8 +2,9 @@
 
 import logging
 import time
+from typing import Any
 
-from ..core.records import Evaluation
+from ..core.records import Evaluation, TaskEvaluation, shown_tasks
 from ..storage.run.state import Checkpoint
 from .session.loop import Snapshot
 from .session.session import Session
@@ -25,10 +26,15 @@ def evaluate(session: Session, checkpoint: Checkpoint | Snapshot) -> Evaluation 
 
 
 @stage("evaluate", "evaluate {checkpoint}")
-def evaluate_stored(checkpoint: str, data: str | None, tokens: int | str | None) -> Evaluation:
+def evaluate_stored(
+    checkpoint: str, data: str | None, tokens: int | str | None, tasks: dict[str, Any]
+) -> Evaluation | TaskEvaluation:
     """Scores a checkpoint of a run that this flow does not hold."""
     from . import inference  # imports torch
 
-    evaluation = inference.evaluate(checkpoint, data, tokens)
-    log.info("%s has loss %.4f on %s tokens.", checkpoint, evaluation.loss, f"{evaluation.tokens:,}")
+    evaluation = inference.evaluate(checkpoint, tasks, data, tokens)
+    if isinstance(evaluation, Evaluation):
+        log.info("%s has loss %.4f on %s tokens.", checkpoint, evaluation.loss, f"{evaluation.tokens:,}")
+    for metric, score in shown_tasks(evaluation.tasks).items():
+        log.info("%s has %s %s.", checkpoint, metric, score)
     return evaluation

@@ -75,28 +75,23 @@ def load_checkpoint(name: str, hardware: Mapping[str, Any] | None = None, trust_
 
 def evaluate(
     reference: str,
-    data: object = None,
-    tokens: int | str | None = None,
-    hardware: Mapping[str, Any] | None = None,
-    trust_code: bool = False,
-) -> Evaluation:
-    """Scores the sources `data` in full, or the validation text that the run itself now scores."""
-    other, most = _checked(data, tokens)
-    return _evaluate(load_checkpoint(reference, hardware, trust_code), other, most)
-
-
-def evaluate_with_tasks(
-    reference: str,
     tasks: Mapping[str, Any],
     data: object = None,
     tokens: int | str | None = None,
     hardware: Mapping[str, Any] | None = None,
     trust_code: bool = False,
 ) -> Evaluation | TaskEvaluation:
-    """`tasks` has the keys of `evaluate`. The task files that a caller names here are the caller's own code."""
+    """Scores the tasks, and the sources `data` in full or else the validation text that the run itself now scores.
+
+    `tasks` has the keys of `evaluate`. The task files that a caller names here are the caller's own code.
+    """
     settings = validate_part(Evaluate, anchored({"evaluate": dict(tasks)}, None)["evaluate"], "The tasks' options")
+    if not settings.tasks and (settings.task_examples, settings.task_shots) != ("all", None):
+        raise BadInputError("Options for tasks were given without any task.", "Add one, as in --tasks piqa.")
     other, most = _checked(data, tokens)
     loaded = load_checkpoint(reference, hardware, trust_code)
+    if not settings.tasks:
+        return _evaluate(loaded, other, most)
     tokenizer = _tokenizer_for(loaded, "")
     fetched = {name: fetch_task(name, definition_of(name), settings.task_shots) for name in settings.tasks}
     for name in (name for name, task in fetched.items() if task.definition.runs_answers):

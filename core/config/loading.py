@@ -2,7 +2,7 @@
 
 import copy
 import difflib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -144,7 +144,7 @@ def anchor_paths(settings: Settings, anchor: Callable[[str], str], exists: Calla
     if isinstance(evaluate := settings.get("evaluate"), dict) and isinstance(
         tasks := evaluate.get("tasks"), str | list | tuple
     ):
-        names = filter(None, map(str.strip, tasks.split(","))) if isinstance(tasks, str) else tasks
+        names = task_names(tasks)
         evaluate["tasks"] = [anchored(name) if isinstance(name, str) and is_task_file(name) else name for name in names]
     # `name/model` may be a Hub name, so it is a path only if it looks like one or is there.
     for key in ("tokenizer", "init_from"):
@@ -153,6 +153,10 @@ def anchor_paths(settings: Settings, anchor: Callable[[str], str], exists: Calla
             if looks_like_path or "@" in name or exists(anchor(name)):
                 settings[key] = anchor(name)
     return settings
+
+
+def task_names(tasks: str | Sequence[str]) -> Sequence[str]:
+    return list(filter(None, map(str.strip, tasks.split(",")))) if isinstance(tasks, str) else tasks
 
 
 def is_task_file(name: str) -> bool:

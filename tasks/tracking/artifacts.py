@@ -11,7 +11,7 @@ import numpy as np
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 
-from ...core.records import DatasetSummary, Evaluation
+from ...core.records import DatasetSummary, Evaluation, TaskEvaluation
 from ...core.text import printable
 from ...core.units import counted, format_count
 from ...storage.run.health import Activity, findings
@@ -144,9 +144,9 @@ def _evaluations(evaluated: Sequence[tuple[int, Evaluation]]) -> str:
     return _metrics_table([{"step": f"{step:,}"} | each.shown for step, each in evaluated[:_TABLE_ROWS]])
 
 
-def describe_evaluation(checkpoint: str, evaluation: Evaluation) -> str:
-    table = _metrics_table([evaluation.shown | {"tokens": f"{evaluation.tokens:,}"}])
-    return f"{verbatim(checkpoint)}\n\n{table}"
+def describe_evaluation(checkpoint: str, evaluation: Evaluation | TaskEvaluation) -> str:
+    tokens = {"tokens": f"{evaluation.tokens:,}"} if isinstance(evaluation, Evaluation) else {}
+    return f"{verbatim(checkpoint)}\n\n{_metrics_table([evaluation.shown | tokens])}"
 
 
 def _metrics_table(rows: Sequence[dict[str, str]]) -> str:

@@ -15,6 +15,7 @@ from support.flow_runs import artifacts_of, ask, flow_runs_of, logs_of, task_run
 from support.processes import wait_until
 from support.relay import Relay
 from support.runs import result_of, unbroken, write_config
+from support.scored_tasks import write_task
 from support.servers import free_port
 from support.trainer_faults import Fault
 
@@ -74,6 +75,18 @@ def test_stages_that_are_found_in_the_store_are_marked(engine, tmp_path, run):
 
     score = flows.evaluate(f"{run}@2", tokens=256)
     assert f"{score.loss:.4f}" in artifacts_of(flow_runs_of(run)[-1])["score"].data
+
+
+@pytest.mark.parametrize("validation", [{}, {"data.validation": 0}])
+def test_the_evaluate_flow_scores_tasks_with_or_without_validation_text(engine, tmp_path, run, validation):
+    api.train(write_config(tmp_path, {"train.steps": 2} | validation, run=run))
+    options = {"tasks": str(write_task(tmp_path / "tasks", "word")), "task_examples": 5, "task_shots": 1}
+    score = flows.evaluate(run, **options)
+    assert type(score) is (api.TaskEvaluation if validation else api.Evaluation)
+    assert score == api.evaluate(run, **options)
+    shown = artifacts_of(flow_runs_of(run)[-1])["score"].data
+    assert f"| {score.tasks['word']['perplexity']:.4g} " in shown
+    assert "5 examples, 1-shot" in shown
 
 
 def test_an_expected_error_is_logged_without_a_traceback(engine, run):

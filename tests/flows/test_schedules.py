@@ -231,3 +231,10 @@ def test_a_schedule_finishes_a_sweep_and_then_ends(engine, tmp_path, run):
     assert run_deployment(flows.sweep, run=run, time_limit="1s").name == "Stopped"
     assert (own()[0].active, run_deployment(flows.sweep, **own()[0].parameters).name) == (True, "Completed")
     assert (own()[0].active, result_of(f"{run}/arms/seed=0")) == (False, unbroken({"train.steps": 5, "seed": 0}))
+
+
+@pytest.mark.parametrize("tasks", ["piqa, mine.yaml", ["piqa", "mine.yaml"]], ids=str)
+def test_the_evaluate_deployment_refuses_a_relative_task_file_but_not_a_name(scheduled, tmp_path, run, tasks):
+    state = run_deployment(flows.evaluate, checkpoint=run, tasks=tasks)
+    assert state.is_failed()
+    assert "mine.yaml is a relative path" in state.message
