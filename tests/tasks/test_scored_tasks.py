@@ -204,3 +204,9 @@ def test_tasks_that_twice_outlast_the_time_limit_are_left_out(quick, tmp_path):
     config = write_config(tmp_path, {"evaluate.tasks": write_task(tmp_path, "choice").name})
     with patch.object(Batcher, "_require_time", side_effect=CutShortError):
         assert [api.train(config).reason for _ in range(4)] == ["time_limit"] * 3 + ["complete"]
+
+
+@pytest.mark.parametrize("option", [{"task_examples": 5}, {"task_shots": 0}], ids=str)
+def test_an_option_for_tasks_is_refused_without_a_task(tmp_path, option):
+    with pytest.raises(api.BadInputError, match="without any task"):
+        api.evaluate(tmp_path, **option)
