@@ -11,10 +11,16 @@ from support.runs import entries_of
 from support.stored_runs import batch_hash
 
 RELEASED = sorted(path.parent for path in Path(__file__).parent.glob("fixtures/release-*/*/expected.json"))
-each_released_run = pytest.mark.parametrize("fixture", RELEASED, ids=lambda path: f"{path.parent.name}-{path.name}")
 
 # Processors round differently. Another batch typically changes a loss by about 1%.
 LOSS_TOLERANCE = 2e-4
+
+
+def name_of(fixture):
+    return f"{fixture.parent.name}-{fixture.name}"
+
+
+each_released_run = pytest.mark.parametrize("fixture", RELEASED, ids=name_of)
 
 
 @pytest.mark.parametrize("fixture", sorted(Path(__file__).parent.glob("fixtures/format-*")), ids=lambda path: path.name)
@@ -50,14 +56,14 @@ def test_a_released_run_opens_as_it_was_left(quick, tmp_path, fixture):
     assert status.dataset.fingerprint == expected["fingerprint"]
     # Skipped batches shorten a run that is counted in epochs, which a release may notice only when it next trains.
     steps = expected["steps"]
-    assert status.total_steps in (expected["total_steps"], len(steps))
+    assert status.total_steps in (expected["total_steps"], steps[-1]["step"])
 
     verification = api.verify(run)
     assert verification.damaged == []
     assert verification.intact_steps == list(status.checkpoints) == expected["checkpoints"]
     losses = [api.evaluate(f"{run}@{step}").loss for step in status.checkpoints]
     assert losses == pytest.approx(expected["checkpoint_losses"], rel=LOSS_TOLERANCE)
-    assert [row.loss for row in api.metrics(run)] == column(steps[: status.step], "loss")
+    assert [row.loss for row in api.metrics(run)] == [step["loss"] for step in steps if step["step"] <= status.step]
     assert [batch_hash(run, step) for step in column(steps, "step")] == column(steps, "batch")
 
 
@@ -91,8 +97,10 @@ def test_a_released_run_goes_on_as_its_release_would_have(quick, tmp_path, fixtu
     assert api.report([run], tmp_path / "report.html").size > 0
 
 
-def test_a_released_run_that_is_rolled_back_to_its_start_keeps_its_batches(quick, tmp_path):
-    fixture = next(path for path in RELEASED if path.name == "mixture")
+@pytest.mark.parametrize(
+    "fixture", [path for path in RELEASED if path.name in ("mixture", "conversations")], ids=name_of
+)
+def test_a_released_run_that_is_rolled_back_to_its_start_keeps_its_batches(quick, tmp_path, fixture):
     folder = shutil.copytree(fixture, tmp_path / "copy")
     api.rollback(f"{folder}/run@0")
     api.train(folder / "config.yaml", stop_after_steps=1)

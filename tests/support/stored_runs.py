@@ -39,6 +39,14 @@ def write_config(folder, settings):
     return config
 
 
+def write_chats(path, count):
+    chats = [
+        {"messages": [{"role": "user", "content": question[:24]}, {"role": "assistant", "content": answer}]}
+        for question, answer in zip(texts("farms", count), texts("farms", count, seed=1), strict=True)
+    ]
+    path.write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+
+
 def defaults(folder):
     """Only the network's size and the hardware are given, besides what every config needs."""
     write_jsonl(folder / "roads.jsonl", texts("roads", 300))
@@ -50,11 +58,7 @@ def mixture(folder):
     """Weighted text and chat. The average has begun, and the longest rows are still ahead."""
     write_jsonl(folder / "roads.jsonl", texts("roads", 20))
     (folder / "seas.txt").write_text("\n===\n".join(texts("seas", 12)))
-    chats = [
-        {"messages": [{"role": "user", "content": question[:24]}, {"role": "assistant", "content": answer}]}
-        for question, answer in zip(texts("farms", 12), texts("farms", 12, seed=1), strict=True)
-    ]
-    (folder / "chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+    write_chats(folder / "chats.jsonl", 12)
     sources = [
         {"path": "roads.jsonl", "weight": 3},
         {"path": "seas.txt", "separator": "===", "weight": 1},
@@ -69,7 +73,8 @@ def mixture(folder):
         "ffn_dropout": [0.0, 0.3],
         "average": {"every_steps": 3, "last_ratio": 0.75},
     }
-    settings = SMALL | {"seed": 5, "data": {"train": sources, "validation": 0.1}, "train": train, "chunk": {"steps": 8}}
+    data = {"train": sources, "validation": 0.1, "packing": "stream"}
+    settings = SMALL | {"seed": 5, "data": data, "train": train, "chunk": {"steps": 8}}
     api.train(write_config(folder, settings), stop_after_steps=16)
 
 
@@ -114,7 +119,29 @@ def extended(folder):
     api.rollback(f"{config}@{finished + 1}", skip_batches=2)
 
 
-RUNS = {make.__name__: make for make in (defaults, mixture, amended, extended)}
+def branched(folder):
+    """An annealing branch on other text, whose parent is gone."""
+    write_jsonl(folder / "roads.jsonl", texts("roads", 20))
+    write_jsonl(folder / "seas.jsonl", texts("seas", 20))
+    train = {"steps": 30, "seq_len": 16, "batch_tokens": 64}
+    settings = SMALL | {"data": {"train": "roads.jsonl", "validation": 0.1}, "train": train, "chunk": {"steps": 4}}
+    api.train(write_config(folder, settings | {"run": "parent"}), stop_after_steps=8)
+    api.branch(folder / "parent", folder / "run", {"data.train": str(folder / "seas.jsonl")}, anneal=10)
+    api.train(folder / "run", stop_after_steps=3)
+    shutil.rmtree(folder / "parent")
+    write_config(folder, settings | {"data": {"train": "seas.jsonl"}, "train": {"steps": 18}})
+
+
+def conversations(folder):
+    """Rows hold whole conversations, and some are too long for one. The rows get longer later."""
+    write_chats(folder / "chats.jsonl", 60)
+    longer = [{"seq_len": 256, "after_steps": 10}]
+    train = {"steps": 16, "seq_len": 128, "batch_tokens": 512, "seq_len_schedule": longer}
+    settings = SMALL | {"data": {"train": "chats.jsonl", "validation": 0.2}, "train": train}
+    api.train(write_config(folder, settings), stop_after_steps=4)
+
+
+RUNS = {make.__name__: make for make in (defaults, mixture, amended, extended, branched, conversations)}
 
 
 def batch_hash(run, step):
