@@ -117,7 +117,7 @@ def _count_or_switch(value: Any) -> Any:
 class Keep(Section):
     last: Annotated[Count, Field(ge=2)] = 3
     """This many of the newest checkpoints are kept. It is at least 2, so that a damaged one has a fall-back."""
-    best: Annotated[CountOrZero, BeforeValidator(_count_or_switch)] = 0
+    best: Annotated[CountOrZero, BeforeValidator(_count_or_switch)] = 1
     """This many checkpoints with the lowest validation loss are kept."""
     every_steps: Count | None = None
     """Every step that is a multiple of this is kept."""

@@ -37,7 +37,7 @@ class Saved(Record):
 class Manifest(Record):
     """`checkpoint.json`. The ledger has its hash, and it has the hash of every other file."""
 
-    format_version = 2
+    format_version = 3
 
     id: str
     parent: str | None

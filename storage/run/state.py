@@ -1,8 +1,8 @@
 """What a ledger entry holds. Each has the whole state of the run, so the newest is enough to resume."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ...core.config.schema import StoredConfig
 from ...core.errors import BadInputError
@@ -235,7 +235,7 @@ class RunState(Record):
 
 
 class Entry(Record):
-    format_version = 2
+    format_version = 3
 
     slot: int
     kind: Kind
@@ -248,3 +248,12 @@ class Entry(Record):
     checkpoint: Checkpoint | None = None
     """The one that was committed or evaluated, which `state` may no longer keep."""
     state: RunState
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_the_best(cls, stored: Any) -> Any:
+        """Formats 1 and 2 stored `keep.best: 0` by default, so there it was nobody's choice."""
+        if stored.get("format_version", cls.format_version) < 3:
+            keep = stored["state"]["config"]["keep"]
+            keep["best"] = keep["best"] or 1
+        return stored

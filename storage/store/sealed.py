@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from ...core.errors import BadInputError, DamagedError
 from ...core.records import Record
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """The newest that this release reads."""
 
 R = TypeVar("R", bound=Record)
