@@ -1,4 +1,4 @@
-"""Records the public surface and some small runs of the Milepost that is imported, for later code to be held to."""
+"""Records the public surface and some small runs and a sweep of the imported Milepost, to hold later code to."""
 
 import argparse
 import runpy

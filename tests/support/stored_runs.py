@@ -1,13 +1,15 @@
-"""Makes the small runs that are kept for each release, and notes how that release goes on with them."""
+"""Makes the small runs and the sweep that are kept for each release, and notes how that release goes on with them."""
 
 import hashlib
 import json
 import random
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
 from milepost import api
+from milepost.api.training import run_request
 
 from .quick import in_one_process
 from .runs import write_jsonl
@@ -141,7 +143,29 @@ def conversations(folder):
     api.train(write_config(folder, settings), stop_after_steps=4)
 
 
-RUNS = {make.__name__: make for make in (defaults, mixture, amended, extended, branched, conversations)}
+def sweep(folder):
+    """A halving that is decided, and two arms that were added later: one is midway, and one has not begun.
+
+    Release 0.2.0 starts the shorter arms from step 4 of the longest.
+    """
+    write_jsonl(folder / "roads.jsonl", texts("roads", 20))
+    train = {"steps": 24, "seq_len": 16, "batch_tokens": 64, "schedule": {"warmup_steps": 3}}
+    train["optimizer"] = {"name": "adamw"}
+    settings = SMALL | {"run": "sweep", "data": {"train": "roads.jsonl", "validation": 0.1}, "train": train}
+    config = write_config(folder, settings | {"keep": {"last": 2}})
+    api.sweep(config, vary={"train.optimizer.lr": [0.03, 0.0001], "train.steps": [24, 12]}, halve_at=[8])
+
+    def stop_after_the_halving(request, subscribers):
+        if request.purpose == "prepare" or request.until_step:
+            return run_request(request, subscribers)
+        run_request(request.replace(stop_after_steps=2), subscribers)
+        raise InterruptedError
+
+    with patch("milepost.api.sweeping.run_request", stop_after_the_halving), suppress(InterruptedError):
+        api.sweep(config, vary={"train.steps": [16]})
+
+
+RUNS = {make.__name__: make for make in (defaults, mixture, amended, extended, branched, conversations, sweep)}
 
 
 def batch_hash(run, step):
@@ -161,8 +185,10 @@ def record(name, target):
             (folder := PLACE / name).mkdir()
             RUNS[name](folder)
             stopped = shutil.copytree(folder, PLACE / "stopped")
-            expected = _continue_to_the_end(folder / "run")
-        (stopped / "expected.json").write_text(expected)
+            if name == "sweep":
+                (stopped / "expected-arms.json").write_text(_finish_the_sweep(folder / "sweep"))
+            else:
+                (stopped / "expected.json").write_text(_continue_to_the_end(folder / "run"))
         shutil.copytree(stopped, target)
     finally:
         shutil.rmtree(PLACE)
@@ -181,3 +207,16 @@ def _continue_to_the_end(run):
     lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in expected.items()]
     lines.append('"steps": [\n' + ",\n".join(map(json.dumps, steps)) + "\n]")
     return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def _finish_the_sweep(url):
+    """Describes each arm, best first."""
+    stopped_at = {arm.name: arm.step for arm in api.sweep(url, train=False).arms}
+    lines = []
+    for arm in api.sweep(url).arms:
+        expected = arm.model_dump(include={"name", "settings", "state", "step", "validation_loss"})
+        expected["stopped_at"] = stopped_at[arm.name]
+        expected["weights_sha256"] = api.status(arm.run).weights_sha256
+        expected["losses"] = [row.loss for row in api.metrics(arm.run)]
+        lines.append(json.dumps(expected))
+    return "[\n" + ",\n".join(lines) + "\n]\n"
