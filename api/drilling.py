@@ -17,8 +17,9 @@ from typing import Any
 from ..core.config.contract import with_batch
 from ..core.errors import BadInputError, MilepostError
 from ..core.records import Machine, Record
+from ..storage.dataset.leases import SCRATCH_VARIABLE
 from ..storage.run import layout
-from ..storage.store import Store, open_store
+from ..storage.store import Store, open_store, urls
 from ..tasks.setup.target import open_target
 from ..tasks.setup.trust import network_source, require_trust
 from ..tasks.trainer.ranks import gpu_count
@@ -101,7 +102,7 @@ def drill(
 def _train(config: str, api_url: str, kill_after_step: int | None, delay: float) -> int:
     """Returns the last step that it reported."""
     command = [sys.executable, "-P", "-m", "milepost.cli.main", "train", config, "--trust-code"]
-    environment = os.environ | {"PREFECT_API_URL": api_url}
+    environment = os.environ | {"PREFECT_API_URL": api_url, SCRATCH_VARIABLE: urls.parent(config)}
     reached, killed, lines = 0, False, []
     with subprocess.Popen(
         command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, start_new_session=True

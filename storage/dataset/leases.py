@@ -3,24 +3,33 @@
 A lease only saves effort. Where two runs do the same assignment after all, they publish the same pieces.
 """
 
+import os
 import time
 
-from ..store import Store, digest_of
+from ..store import Store, digest_of, open_store
 
 LEASE_SECONDS = 60.0
+SCRATCH_VARIABLE = "MILEPOST_SCRATCH_LEASES"
+"""A run that is thrown away, as a drill's are, keeps its leases at this URL. So it marks nobody's tokens as shared."""
 
 _RELEASED = b"released"
 
 
 def mark_as_shared(data: Store) -> None:
     """The store may be another run's own. Once it has leases, deleting or pruning that run leaves it alone."""
-    if data.age("leases/shared") is None:
-        data.write("leases/shared", _RELEASED)
+    store = _store_of_leases(data)
+    if store.age("leases/shared") is None:
+        store.write("leases/shared", _RELEASED)
+
+
+def _store_of_leases(data: Store) -> Store:
+    scratch = os.environ.get(SCRATCH_VARIABLE)
+    return open_store(scratch, data.patience) if scratch else data
 
 
 class Leases:
     def __init__(self, data: Store, run: str) -> None:
-        self._data = data
+        self._data = _store_of_leases(data)
         self._ours = digest_of(run).encode()  # so that a run takes back at once what it held when it was killed
         self._renewed: dict[str, float] = {}
         self._seen_released: set[str] = set()

@@ -5,8 +5,8 @@ from unittest.mock import patch
 import pytest
 
 from milepost import api
-from milepost.api.drilling import _compare
-from support.runs import write_config
+from milepost.api.drilling import _compare, _train
+from support.runs import files_of, write_config
 
 
 def test_a_drill_kills_a_scratch_copy_and_finds_it_identical(prefect, tmp_path):
@@ -16,6 +16,22 @@ def test_a_drill_kills_a_scratch_copy_and_finds_it_identical(prefect, tmp_path):
     assert len(found.steps_lost) == 1
     assert found.steps_lost[0] <= 4
     assert list(scratch.iterdir()) == []
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_drill_never_marks_the_tokens_of_a_prepared_run_as_shared(prefect, tmp_path):
+    api.prepare(config := write_config(tmp_path))
+    before, left_by_a_kill = files_of(tmp_path / "run"), []
+
+    def train_once_then_die(*arguments, **options):
+        _train(*arguments, **options)
+        left_by_a_kill.append(files_of(tmp_path / "run"))
+        raise InterruptedError
+
+    with patch("milepost.api.drilling._train", train_once_then_die), pytest.raises(InterruptedError):
+        api.drill(config, kills=1, chunk_steps=1, scratch=tmp_path / "scratch")
+    assert left_by_a_kill == [before]
+    api.delete(config, yes=True)
     assert not (tmp_path / "run").exists()
 
 
