@@ -13,12 +13,17 @@ from ..api.freeing import Confirm
 from ..core.config.loading import parse_overrides
 from ..core.errors import BadInputError
 from ..core.units import counted, format_bytes, format_duration
-from ..storage.store import urls
-from .options import Json, Run, Set
+from ..storage.run.ledger import sweep_definitions
+from ..storage.store import open_store, urls
+from .options import Json, Set
 from .output import say, show_fields, show_json, show_table
 
 Yes = Annotated[bool, Parameter(name=["--yes", "-y"], help="Do it without asking.", show_default=False)]
 DryRun = Annotated[bool, Parameter(help="Only show what would go.", show_default=False)]
+SharedTokens = Annotated[
+    bool, Parameter(help="No other run uses its tokens, though they are marked as shared.", show_default=False)
+]
+RunOrSweep = Annotated[str, Parameter(help="A run or a sweep: its folder, its bucket URL or its config file.")]
 
 
 def list_(prefix: str = ".", /, *, as_json: Json = False) -> None:
@@ -57,8 +62,10 @@ def _cells(run: api.Status) -> tuple[str, ...]:
     )
 
 
-def pause(run: Run, /, *, wait: Annotated[bool, Parameter(show_default=False)] = False, as_json: Json = False) -> None:
-    """Have a run commit and pause, wherever it trains. Schedules then leave it alone.
+def pause(
+    run: RunOrSweep, /, *, wait: Annotated[bool, Parameter(show_default=False)] = False, as_json: Json = False
+) -> None:
+    """Have a run or a sweep commit and pause, wherever it trains. Schedules then leave it alone.
 
     Args:
         wait: Return only once it has paused.
@@ -66,26 +73,28 @@ def pause(run: Run, /, *, wait: Annotated[bool, Parameter(show_default=False)] =
     found = api.pause(run, wait=wait)
     if as_json:
         return show_json(found)
+    is_sweep = bool(sweep_definitions(open_store(found.run)))
     if found.pause_asked:
         say(f"Asked {found.holder} to pause. It hears that within seconds, and commits the step that it is in.")
     elif found.state == "paused":
-        say(f"Paused at step {found.step:,}.")
+        say("The sweep is paused." if is_sweep else f"Paused at step {found.step:,}.")
     else:
         return say(f"There is nothing to pause: {found.run} is {found.state}.")
-    say(f"Continue with: milepost train {shlex.quote(found.run)}")
+    say(f"Continue with: milepost {'sweep' if is_sweep else 'train'} {shlex.quote(found.run)}")
 
 
 def prune(
-    run: Run,
+    run: RunOrSweep,
     /,
     *,
     settings: Set = None,
     for_export: Annotated[bool, Parameter(show_default=False)] = False,
+    shared_tokens: SharedTokens = False,
     yes: Yes = False,
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
-    """Free storage, by applying a tighter `keep` to a run's checkpoints, as in --set keep.last=2.
+    """Free storage, by applying a tighter `keep` to a run or to each arm of a sweep, as in --set keep.last=2.
 
     Args:
         for_export: Leave a complete run only what exporting needs. It cannot be trained on afterwards.
@@ -93,19 +102,48 @@ def prune(
     confirm = _confirmation(
         yes, dry_run, as_json, "Training cannot go on afterwards. " * for_export, bool(settings or for_export)
     )
-    removal = api.prune(run, parse_overrides(settings or ()), for_export=for_export, yes=confirm)
+    removal = api.prune(
+        run, parse_overrides(settings or ()), for_export=for_export, shared_tokens=shared_tokens, yes=confirm
+    )
     _conclude(removal, dry_run, as_json)
+    if for_export and not as_json:
+        _explain_shared_tokens(removal, "prune --for-export")
     if not (removal.files or as_json or for_export):
         say("To free more, tighten `keep` with --set, or reduce a complete run with --for-export.")
 
 
-def delete(run: Run, /, *, yes: Yes = False, dry_run: DryRun = False, as_json: Json = False) -> None:
-    """Delete a run, and nothing else."""
-    _conclude(api.delete(run, yes=_confirmation(yes, dry_run, as_json, "The whole run goes. ")), dry_run, as_json)
+def delete(
+    run: RunOrSweep,
+    /,
+    *,
+    shared_tokens: SharedTokens = False,
+    yes: Yes = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+) -> None:
+    """Delete a run, or a sweep with all its arms, and nothing else."""
+    confirm = _confirmation(yes, dry_run, as_json, "All of it goes. ")
+    removal = api.delete(run, shared_tokens=shared_tokens, yes=confirm)
+    if removal.found or removal.files or as_json:
+        _conclude(removal, dry_run, as_json)
+    else:
+        say(f"There is no run or sweep at {removal.run}, so nothing was deleted. If you expected one, check the path.")
+    if not as_json:
+        _explain_shared_tokens(removal, "delete")
+
+
+def _explain_shared_tokens(removal: api.Removal, command: str) -> None:
+    if removal.shared_bytes:
+        say(
+            f"{format_bytes(removal.shared_bytes)} of tokens stay, since another run may use them. "
+            f"If none does: milepost {command} {shlex.quote(removal.run)} --shared-tokens"
+        )
 
 
 def _confirmation(yes: bool, dry_run: bool, as_json: bool, warning: str, changes: bool = True) -> Confirm:
     def confirm(removal: api.Removal) -> bool:
+        if not removal.found and not removal.files:
+            return yes and not dry_run  # There are at most empty folders, which are not worth a question.
         if not as_json:
             _describe(removal)
         if dry_run or yes:
@@ -123,6 +161,7 @@ def _describe(removal: api.Removal) -> None:
     show_fields(
         {
             "run": removal.run,
+            "arms": ", ".join(removal.arms),
             "to delete": f"{format_bytes(removal.bytes)} in {counted(removal.files, 'file')}"
             + f": {kinds}" * bool(kinds),
             "checkpoints that go": ", ".join(map(str, removal.dropped_steps)),

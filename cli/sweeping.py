@@ -9,7 +9,7 @@ from cyclopts import Parameter
 
 from .. import api
 from ..core.config.loading import parse_overrides, parse_yaml
-from ..core.errors import RUN_AGAIN, BadInputError
+from ..core.errors import RUN_AGAIN, BadInputError, MilepostError
 from ..core.units import format_count, parse_count
 from ..tasks.sweeping.ranking import table_of
 from .options import Json, Set, TrustCode
@@ -58,7 +58,11 @@ def sweep(
         trust_code=trust_code,
     )
     show_json(result.arms) if as_json else _describe(result)
-    return RUN_AGAIN if result.stopped else int(not (result.complete or no_train))
+    if result.stopped:
+        return RUN_AGAIN
+    if result.complete or result.paused or no_train:
+        return 0
+    return result.error_code or MilepostError.exit_code
 
 
 def _parse_vary(assignments: Sequence[str]) -> dict[str, list[Any]]:
@@ -90,10 +94,12 @@ def _describe(result: api.SweepResult) -> None:
     for note in (*result.notes, *(f"{arm.name}: {arm.error}" for arm in result.arms if arm.error)):
         say(note)
     url = shlex.quote(result.sweep)
+    if result.paused:
+        return say(f"The sweep is paused. Continue with: milepost sweep {url}")
     if paused := [arm.run for arm in result.arms if arm.state == "paused"]:
         say(f"A sweep leaves a paused arm alone, until: milepost train {shlex.quote(paused[0])} --stop-after-steps 1")
     if not result.complete and (paused or any(arm.error and arm.state != "diverged" for arm in result.arms)):
-        say("A halving waits for such an arm. To do without it, add --remove NAME.")
+        say("The sweep, and any halving, waits for such an arm. To do without it, add --remove NAME.")
     say(f"For the plots: milepost report {url}" if result.complete else f"Continue with: milepost sweep {url}")
 
 

@@ -1,15 +1,20 @@
-"""A sweep in the store: its definition, and the cut-offs of its halving. Its arms are ordinary runs beside them."""
+"""A sweep in the store: its definition, its pause and the cut-offs of its halving. Its arms are ordinary runs."""
+
+import re
 
 from pydantic import Field, JsonValue
 
-from ..core.errors import DamagedError
+from ..core.errors import BadInputError, DamagedError
 from ..core.records import Record
 from .run import layout
+from .run.layout import ARMS
 from .run.ledger import sweep_definitions
-from .store import Store, seal, urls
+from .store import Store, seal
 from .store.folder import PARTIAL
 
-ARMS, DATA = "arms", "data"
+_PAUSE_PATH = f"{layout.SWEEP}/paused.json"
+OWN_FILE = re.compile(rf"{layout.SWEEP}/(\d{{12}}|cutoff-\d+|paused)\.json|{re.escape(PARTIAL)}/[0-9a-f]{{32}}")
+"""Matches what a sweep writes besides its arms and their tokens."""
 
 Values = dict[str, JsonValue]
 """Settings by their dotted keys."""
@@ -18,12 +23,12 @@ Values = dict[str, JsonValue]
 class ArmDefinition(Record):
     name: str
     settings: Values
-    digest: str
-    """Two arms with one digest would be the same run."""
 
 
 class Definition(Record):
     """Each version is created once, under the next number, so two people who add values both keep theirs."""
+
+    format_version = 3
 
     number: int = 0
     base: dict[str, JsonValue]
@@ -32,6 +37,15 @@ class Definition(Record):
     halve_at: tuple[int, ...] = ()
     arms: tuple[ArmDefinition, ...] = ()
     removed: tuple[ArmDefinition, ...] = ()
+    deleted: bool = False
+    """Its files are being deleted."""
+
+
+class Pause(Record):
+    """No arm is started while this is stored."""
+
+    paused_before: tuple[str, ...]
+    """These arms had been paused by name, so they stay paused when the sweep goes on."""
 
 
 class Cutoff(Record):
@@ -48,12 +62,18 @@ def latest_definition(store: Store) -> Definition | None:
         raise DamagedError(
             f"{store.url}/{layout.SWEEP}/{names[-1]} is damaged.", "Delete it, and give its values again."
         )
+    if definition.deleted:
+        raise BadInputError(f"{store.url} is partly deleted.", f"Finish that with: milepost delete {store.url}")
     return definition
+
+
+def definition_path(number: int) -> str:
+    return f"{layout.SWEEP}/{number:012}.json"
 
 
 def publish_definition(store: Store, definition: Definition) -> bool:
     """Returns False if another has taken its number."""
-    return store.create(f"{layout.SWEEP}/{definition.number:012}.json", data := seal(definition)) == data
+    return store.create(definition_path(definition.number), data := seal(definition)) == data
 
 
 def arm_store(store: Store, arm: ArmDefinition) -> Store:
@@ -64,9 +84,22 @@ def arm_store(store: Store, arm: ArmDefinition) -> Store:
 
 def folders_around(run: str) -> tuple[str, ...]:
     """For an arm, gives the sweep's other folders. They are no part of a corpus that they lie in."""
-    root, _, folder = urls.parent(run).rpartition("/")
-    return tuple(f"{root}/{name}" for name in (ARMS, layout.SWEEP, PARTIAL) if folder == ARMS)
+    if not (root := layout.sweep_around(run)):
+        return ()
+    return tuple(f"{root}/{name}" for name in (ARMS, layout.SWEEP, PARTIAL))
 
 
 def cutoff_path(step: int) -> str:
     return f"{layout.SWEEP}/cutoff-{step}.json"
+
+
+def read_pause(store: Store) -> Pause | None:
+    return store.read_record(_PAUSE_PATH, Pause)
+
+
+def publish_pause(store: Store, pause: Pause) -> None:
+    store.publish(_PAUSE_PATH, pause)
+
+
+def withdraw_pause(store: Store) -> None:
+    store.delete(_PAUSE_PATH)

@@ -32,10 +32,12 @@ def sweep(
 
     `vary` gives dotted keys their values, for a grid. `arms` gives names their settings, or is a file that does.
     Without `train` it only defines and ranks. Without `wait` it leaves when others hold all the remaining arms.
+    Training lifts the pause of the whole sweep, and tries again each arm that has failed without diverging.
     """
-    from ...tasks.session.stop import Stop
+    from ...tasks.session.stop import Stop, StoppedError
     from ...tasks.sweeping.defining import define, read_arms
     from ...tasks.sweeping.driving import Driver
+    from ...tasks.sweeping.pausing import resume
 
     if has_launcher():
         raise BadInputError("A sweep trains each arm on one machine.", "Start it on each machine, without a launcher.")
@@ -59,5 +61,10 @@ def sweep(
             return run_request(request, ())
 
         stack.enter_context(stop.listening())
-        stopped = (driver := Driver(opened, run_arm, stop, trust_code=trust_code)).drive(wait=wait)
+        driver = Driver(opened, run_arm, stop, trust_code=trust_code)
+        try:
+            resume(opened, stop.raise_if_stopped)
+        except StoppedError as error:
+            return rank(opened).replace(stopped=error.reason)
+        stopped = driver.drive(wait=wait)
     return rank(driver.sweep, driver.errors).replace(stopped=stopped)

@@ -1,7 +1,8 @@
 """Which of the files in a run's folder are the run's own, and which of those it can do without."""
 
+import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 
 from ...core.errors import MilepostError
@@ -20,6 +21,7 @@ _TOKENS = re.compile(
     rf"{layout.DATA}/(shards/{_SHA256}\.bin|(corpora|datasets)/{_SHA256}\.json|tokenizers/(trained-)?{_SHA256}\.json"
     rf"|pieces/{_SHA256}/((parts|routes)/)?{_SHA256}\.(bin|json))"
 )
+_MARKS = re.compile(rf"{layout.DATA}/(leases/(shared|{_SHA256})|\.partial/[0-9a-f]{{32}})")
 _OTHERS = re.compile(
     rf"{layout.LEDGER}/{layout.ENTRY_NAME.pattern}|{layout.HEARTBEATS}/{layout.HEARTBEAT_NAME.pattern}"
     rf"|{layout.CHECKPOINTS}/{_UPLOAD}/({layout.CHECKPOINT_FILE_NAME.pattern})|{layout.METRICS}/{_UPLOAD}\.json"
@@ -32,28 +34,50 @@ _OTHERS = re.compile(
 
 def own_files(sizes: Sizes, state: RunState, *, lent: bool = False) -> Sizes:
     """Leaves out what Milepost did not write, and tokens that other runs may use. Leases mark those."""
-    shares = lent or state.config.data.store or any(path.startswith(f"{layout.DATA}/leases/") for path in sizes)
-    return {
-        path: size
-        for path, size in sizes.items()
-        if _OTHERS.fullmatch(path) or (not shares and _TOKENS.fullmatch(path))
-    }
+    if lent or state.config.data.store or any(path.startswith(f"{layout.DATA}/leases/") for path in sizes):
+        return run_files(sizes)
+    return run_files(sizes) | token_files(sizes)
 
 
-def is_lent(store: Store) -> bool:
-    """Says whether another run uses this one's tokens. Format 1 left no mark, so the runs beside it are asked."""
-    data = store.below(layout.DATA)
+def run_files(sizes: Sizes) -> Sizes:
+    """Picks what a run writes besides its tokens."""
+    return {path: size for path, size in sizes.items() if _OTHERS.fullmatch(path)}
+
+
+def token_files(sizes: Sizes) -> Sizes:
+    return {path: size for path, size in sizes.items() if _TOKENS.fullmatch(path)}
+
+
+def sharing_marks(sizes: Sizes) -> Sizes:
+    """Picks what runs leave among tokens that they name as their `data.store`."""
+    return {path: size for path, size in sizes.items() if _MARKS.fullmatch(path)}
+
+
+def borrowers(store: Store, own_arms: Container[str] = ()) -> list[str]:
+    """Lists the runs nearby that use the tokens of this run or sweep. A mark names nobody, and format 1 left none.
+
+    Nearby means in the same parent folder, or in the `arms` folder of anything there.
+    """
+    tokens = store.below(layout.DATA).url
 
     def borrows(other: Store) -> bool:
         with suppress(MilepostError):
-            return bool((state := raw_head(other).state) and state.config.data.store == data.url)
+            state = raw_head(other).state
+            return bool(state and state.config.data.store and layout.data_store(other, state.config).url == tokens)
         return False
 
-    beside: list[Store] = []
+    beside = [store]
     with suppress(MilepostError):  # The run may be a whole bucket, or all that we may list.
-        parent = open_store(urls.parent(store.url))
-        beside = [parent.below(name[:-1]) for name in parent.names() if name.endswith("/")]
-    return bool(data.names("leases")) or any(overlapped(borrows, beside, at_once=8))
+        beside = _folders_in(open_store(urls.parent(store.url))) or beside
+    arms = overlapped(lambda folder: _folders_in(folder.below(layout.ARMS)), beside, at_once=8)
+    nearby = [it for it in itertools.chain(beside, *arms) if it.url != store.url and it.url not in own_arms]
+    return [it.url for it, does in zip(nearby, overlapped(borrows, nearby, at_once=8), strict=True) if does]
+
+
+def _folders_in(store: Store) -> list[Store]:
+    with suppress(MilepostError):
+        return [store.below(name[:-1]) for name in store.names() if name.endswith("/")]
+    return []
 
 
 def pruned(state: RunState, *, for_export: bool) -> RunState:

@@ -12,7 +12,7 @@ from . import layout
 from .state import Entry, RunState
 
 # What operating systems and notebooks drop into any folder.
-_CLUTTER = {".DS_Store", ".ipynb_checkpoints/", "desktop.ini", "lost+found/", "Thumbs.db", f"{PARTIAL}/"}
+CLUTTER = {".DS_Store", ".ipynb_checkpoints/", "desktop.ini", "lost+found/", "Thumbs.db", f"{PARTIAL}/"}
 
 
 class Read(NamedTuple):
@@ -136,7 +136,7 @@ def require_unused(store: Store) -> None:
     foreign = [
         name
         for name in store.names()
-        if name not in _CLUTTER and not (name in ours and all(map(ours[name].fullmatch, store.names(name))))
+        if name not in CLUTTER and not (name in ours and all(map(ours[name].fullmatch, store.names(name))))
     ]
     # Another starter may have got in first, and then these are its files.
     if foreign and store.read(layout.entry_path(0)) is None:

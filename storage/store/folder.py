@@ -20,6 +20,10 @@ _TRANSIENT = {errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EA
 _UNSUPPORTED = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EINVAL}
 
 
+class DiskFullError(StoreError):
+    """The disk has no room for a file, or the quota is used up."""
+
+
 class Folder:
     def __init__(self, root: str) -> None:
         self._root = Path(root)
@@ -43,6 +47,7 @@ class Folder:
                     raise
                 # Without hard links, O_EXCL still picks one winner. A kill can leave its file torn,
                 # which readers notice from the hash that every such file carries.
+                staged.unlink()  # Its room is needed, or a full disk would tear the file too.
                 _write_new(target, data)
 
     def copy(self, url: str, path: str) -> bool:
@@ -123,9 +128,10 @@ class Folder:
             if error.errno in _TRANSIENT:
                 raise TransientError(str(error)) from error
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise StoreError(
+                raise DiskFullError(
                     f"The disk that holds {self._root} is full.",
-                    "Free some space, or lower keep.last, and run again. Every commit so far is intact.",
+                    "Free some space, as with `milepost prune RUN --set keep.last=2` or `milepost delete`, "
+                    "and run again. Every commit so far is intact.",
                 ) from error
             raise StoreError(
                 f"Cannot use {error.filename or self._root}: {error.strerror}.",

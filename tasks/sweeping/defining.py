@@ -5,17 +5,18 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ...core.config import Config
 from ...core.config.contract import flatten
 from ...core.config.loading import Settings, merge, nest
 from ...core.errors import BadInputError
-from ...storage.run.layout import SWEEP
-from ...storage.run.ledger import read_head, require_unused
+from ...storage.run.layout import ARMS, DATA, SWEEP
+from ...storage.run.ledger import raw_head, read_head, require_unused
 from ...storage.store import Store, digest_of, urls
 from ...storage.store.folder import PARTIAL
-from ...storage.sweeps import ARMS, DATA, ArmDefinition, Definition, Values, latest_definition, publish_definition
+from ...storage.sweeps import ArmDefinition, Definition, Values, arm_store, latest_definition, publish_definition
 from ..setup.request import Written
 from ..setup.target import Target, anchored, open_target, read_config, read_settings, run_of
 
@@ -24,6 +25,7 @@ MACHINE_SECTIONS = ("hardware", "chunk", "log")
 """These may differ from one machine of a sweep to the next."""
 
 _LONGEST_NAME = 80
+_OPEN_VALUES = (None, "auto")  # A run stores what such a value came to.
 
 
 class Sweep(NamedTuple):
@@ -38,9 +40,12 @@ class Sweep(NamedTuple):
     def draft_url(self) -> str:
         return f"{self.store.url}/{ARMS}/.unused"
 
-    def written_for(self, arm: Values, run: str) -> Written:
+    def written_for(self, arm: Values, run: str, stored: Config | None) -> Written:
         """An arm's own settings come from the store, so code that they name is nobody's own."""
-        return Written(settings=self.settings_of(arm, run), is_own=self.is_own and not _names_code(nest(arm)))
+        settings = self.settings_of(arm, run)
+        if stored:  # The sweep may have been copied since, and an arm's `data.store` never changes.
+            settings = merge(settings, {"data": {"store": stored.data.store}})
+        return Written(settings=settings, is_own=self.is_own and not _names_code(nest(arm)))
 
     def settings_of(self, arm: Values, run: str) -> Settings:
         shared = {"data": {"store": f"{self.store.url}/{DATA}"}}
@@ -92,7 +97,7 @@ def define(
         sweep = Sweep(store, _widened(before, vary, named, halve_at), machine, is_own)
         if sweep.definition == stored:
             return sweep
-        definition = sweep.definition.replace(number=stored.number + 1 if stored else 0, arms=_arms(sweep))
+        definition = sweep.definition.replace(number=stored.number + 1 if stored else 0, arms=_arms(sweep, before))
         if publish_definition(store, definition):
             return sweep._replace(definition=definition)
 
@@ -203,30 +208,76 @@ def _combinations(definition: Definition) -> Iterator[tuple[str, Values]]:
             yield title or "arm", settings | dict(zip(definition.grid, values, strict=True))
 
 
-def _arms(sweep: Sweep) -> tuple[ArmDefinition, ...]:
-    """An arm that exists keeps its run, also where a new key gives it the value that it had by default."""
-    removed, base = sweep.definition.removed, sweep._replace(machine={})
-    arms = {arm.digest: arm for arm in (*sweep.definition.arms, *removed)}
+def _arms(sweep: Sweep, before: Definition) -> tuple[ArmDefinition, ...]:
+    """Adds an arm for each combination that `before` lacks, unless an arm with that very config exists.
+
+    The earlier combinations are not compared again, since the defaults may have changed since they got their arms.
+    """
+    arms = {arm.name: arm for arm in (*before.arms, *before.removed)}
+    earlier = [settings for _, settings in _combinations(before)] if arms else []
+    twins = _Twins(sweep._replace(machine={}))
     for name, settings in _combinations(sweep.definition):
-        if "run" in nest(settings):
-            raise BadInputError("An arm cannot set `run`.", "Leave it out: each arm is kept inside the sweep.")
-        config = _config_of(base, settings, name)
-        _config_of(sweep, settings, name)
-        every = config.evaluate.every_steps
-        if not config.data.validation or (every and any(step % every for step in sweep.definition.halve_at)):
-            raise BadInputError(
-                f"The arm {name} would have no validation loss to be ranked by.",
-                "Give it validation text, and halve only at multiples of evaluate.every_steps.",
-            )
-        digest = digest_of(_identity(config))
-        if digest in arms:
-            arms[digest] = arms[digest].replace(settings=arms[digest].settings | settings)
-        else:
-            is_taken = any(arm.name.lower() == name.lower() for arm in arms.values())
-            arms[digest] = ArmDefinition(
-                name=f"{name}-{digest[:6]}" if is_taken else name, settings=settings, digest=digest
-            )
-    return tuple(arm for arm in arms.values() if all(arm.digest != gone.digest for gone in removed))
+        if settings in earlier:
+            continue
+        _require_rankable(sweep, settings, name)
+        if twin := twins.find(settings, name, list(arms.values())):
+            arms[twin.name] = twin.replace(settings=twin.settings | settings)
+            continue
+        is_taken = any(other.lower() == name.lower() for other in arms)
+        own_name = f"{name}-{twins.digest(settings, name)[:6]}" if is_taken else name
+        arms[own_name] = ArmDefinition(name=own_name, settings=settings)
+    removed = {arm.name for arm in before.removed}
+    return tuple(arm for arm in arms.values() if arm.name not in removed)
+
+
+def _require_rankable(sweep: Sweep, settings: Values, name: str) -> None:
+    if "run" in nest(settings):
+        raise BadInputError("An arm cannot set `run`.", "Leave it out: each arm is kept inside the sweep.")
+    config = _config_of(sweep, settings, name)
+    every = config.evaluate.every_steps
+    if not config.data.validation or (every and any(step % every for step in sweep.definition.halve_at)):
+        raise BadInputError(
+            f"The arm {name} would have no validation loss to be ranked by.",
+            "Give it validation text, and halve only at multiples of evaluate.every_steps.",
+        )
+
+
+class _Twins:
+    """Finds the arm that a combination would repeat, as when a new key gives an arm the value that it had by default.
+
+    That default is read from the arm's ledger, since it may not be today's. Each config is worked out only once.
+    """
+
+    def __init__(self, sweep: Sweep) -> None:
+        self._sweep = sweep
+        self._digests: dict[str, str] = {}
+        self._defaults: dict[str, tuple[Values, Values]] = {}
+
+    def digest(self, settings: Values, name: str) -> str:
+        if (key := repr(settings)) not in self._digests:
+            self._digests[key] = digest_of(_flat(_config_of(self._sweep, settings, name)))
+        return self._digests[key]
+
+    def find(self, settings: Values, name: str, arms: Sequence[ArmDefinition]) -> ArmDefinition | None:
+        wanted = self.digest(settings, name)
+        for arm in arms:
+            with suppress(BadInputError):  # An arm whose config is no longer valid is nobody's twin.
+                for defaults in self._defaults_of(arm):
+                    named = {key: value for key, value in defaults.items() if key in settings}
+                    if self.digest(named | arm.settings, arm.name) == wanted:
+                        return arm
+        return None
+
+    def _defaults_of(self, arm: ArmDefinition) -> tuple[Values, Values]:
+        """Gives the stored values that differ from today's: all of them, and those that today's do not leave open."""
+        if arm.name not in self._defaults:
+            state = raw_head(arm_store(self._sweep.store, arm)).state
+            stored = _flat(state.config) if state else {}
+            today = _flat(_config_of(self._sweep, arm.settings, arm.name)) if state else {}
+            differing = {key: value for key, value in stored.items() if value != today.get(key)}
+            settled = {key: value for key, value in differing.items() if today.get(key) not in _OPEN_VALUES}
+            self._defaults[arm.name] = (differing, settled)
+        return self._defaults[arm.name]
 
 
 def _config_of(sweep: Sweep, settings: Values, name: str) -> Config:
@@ -236,6 +287,6 @@ def _config_of(sweep: Sweep, settings: Values, name: str) -> Config:
         raise BadInputError(error.cause.replace(sweep.draft_url, f"The arm {name}"), error.remedy) from None
 
 
-def _identity(config: Config) -> dict[str, Any]:
-    """Defaults are left out, so that a setting which a later release adds changes no digest."""
-    return config.model_dump(mode="json", exclude_defaults=True, exclude={"run": True, "data": {"store"}})
+def _flat(config: Config) -> Values:
+    """Gives every setting but those that say where the run is."""
+    return dict(flatten(config.model_dump(mode="json", exclude={"run": True, "data": {"store"}})))

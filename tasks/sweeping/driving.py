@@ -1,17 +1,20 @@
 """Trains a sweep's arms, one at a time. Other processes may do the same, and the arms' claims divide the work."""
 
 import logging
+import shlex
 import time
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
-from ...core.errors import BusyError, MilepostError
-from ...storage.sweeps import latest_definition
-from ..session.claim import require_free
+from ...core.errors import BadInputError, BusyError, MilepostError
+from ...storage.run import layout, liveness
+from ...storage.run.ledger import read_entry, uploads
+from ...storage.store import open_store
+from ...storage.sweeps import read_pause
+from ..session.claim import holding, require_free
 from ..session.stop import Stop, StoppedError
-from ..setup.request import Outcome, Reason, Request
-from .defining import Sweep
-from .sharing import Share, adopt, shares_in
+from ..setup.request import Outcome, Reason, Request, Written
+from .defining import Sweep, open_sweep
 from .standing import Standing, read_standings
 
 log = logging.getLogger(__name__)
@@ -24,16 +27,16 @@ class Driver:
 
     def __init__(self, sweep: Sweep, run: Callable[[Request], Outcome], stop: Stop, *, trust_code: bool) -> None:
         self.sweep, self._run, self._stop, self._trust_code = sweep, run, stop, trust_code
-        self.errors: dict[str, str] = {}
-        """These arms could not be started here, for a reason that their ledgers do not have."""
+        self.errors: dict[str, MilepostError] = {}
+        """These arms could not be trained here, and this driver does not try them again."""
 
     def drive(self, *, wait: bool) -> Reason | None:
         """Returns why it stopped early, with `bound` for work that others hold, or None when it has no work left."""
         announced = False
         try:
-            while work := list(self._work()):
+            while work := self._work():
                 self._stop.raise_if_stopped()
-                if any(self._attempt(*item) for item in work):
+                if any(map(self._attempt, work)) or read_pause(self.sweep.store):
                     continue
                 if not wait:
                     return "bound"
@@ -43,52 +46,54 @@ class Driver:
                 time.sleep(_POLL_SECONDS)
         except StoppedError as stopped:
             return stopped.reason
+        for standing in read_standings(self.sweep, decide=False):
+            _tidy(standing)
         return None
 
-    def _work(self) -> Iterator[tuple[Standing, Callable[[], object]]]:
-        """Lists what could be done now, the most urgent first."""
-        self.sweep = self.sweep._replace(definition=latest_definition(self.sweep.store) or self.sweep.definition)
-        standings = [
-            it._replace(error=it.error or self.errors.get(it.arm.name))
-            for it in read_standings(self.sweep, decide=True)
-        ]
-        open_arms = [it for it in standings if not (it.error or it.dropped_at or (it.state and it.state.is_left_alone))]
+    def _work(self) -> list[Standing]:
+        """Lists the arms that could be started now."""
+        self.sweep = self.sweep._replace(definition=open_sweep(self.sweep.store.url).definition)
+        if read_pause(self.sweep.store):
+            return []
+        open_arms = list(filter(self._is_open, read_standings(self.sweep, decide=True)))
         # Arms are prepared first and in order. So the corpus is tokenized once, and later machines need only the store.
-        if unprepared := next((it for it in open_arms if not (it.state and it.state.plan)), None):
-            yield unprepared, partial(self._prepare, unprepared)
-            return
-        shares = shares_in(standings, self.sweep.definition.halve_at)
-        for standing in filter(_has_steps_to_do, open_arms):
-            share = shares.get(standing.arm.name)
-            if share and (checkpoint := share.checkpoint):
-                yield standing, partial(adopt, standing, share, checkpoint)
-            elif not (share and share.is_to_come):
-                yield standing, partial(self._train, standing, list(shares.values()))
+        if unprepared := next((it for it in open_arms if not _is_prepared(it)), None):
+            return [unprepared]
+        _require_validation_text(self.sweep, open_arms)
+        return list(filter(_has_steps_to_do, open_arms))
 
-    def _attempt(self, standing: Standing, work: Callable[[], object]) -> bool:
+    def _is_open(self, standing: Standing) -> bool:
+        if standing.error or standing.dropped_at or standing.arm.name in self.errors:
+            return False
+        return not (standing.state and standing.state.is_left_alone)
+
+    def _attempt(self, standing: Standing) -> bool:
         """Returns False if another process has the arm."""
         try:
-            work()
+            if _is_prepared(standing):
+                self._train(standing)
+            else:
+                self._start(standing, "prepare", written=self._written(standing))
         except BusyError:
             return False
         except MilepostError as error:
             if error.may_pass:
                 raise
             log.warning("%s has failed, and the other arms go on. %s", standing.arm.name, error)
-            self.errors[standing.arm.name] = str(error)
+            self.errors[standing.arm.name] = error
         return True
 
-    def _prepare(self, standing: Standing) -> None:
-        self._start(standing, "prepare", written=self.sweep.written_for(standing.arm.settings, standing.store.url))
+    def _written(self, standing: Standing) -> Written:
+        stored = standing.state.config if standing.state else None
+        return self.sweep.written_for(standing.arm.settings, standing.store.url, stored)
 
-    def _train(self, standing: Standing, shares: list[Share]) -> None:
-        """A chunk ends at each step that a halving or a shorter arm needs, and its checkpoint is kept."""
+    def _train(self, standing: Standing) -> None:
+        """A chunk ends at each step of the halving, and its checkpoint is kept."""
         assert standing.state
-        steps = {share.step for share in shares if share.source.arm.name == standing.arm.name}
-        steps |= {*standing.state.config.keep.milestones, *self.sweep.definition.halve_at}
+        steps = {*standing.state.config.keep.milestones, *self.sweep.definition.halve_at}
         overrides = self.sweep.overrides_of(standing.arm.settings) | {"keep": {"milestones": sorted(steps)}}
         # Code is the caller's own only where it is read from this machine again.
-        written = self.sweep.written_for(standing.arm.settings, standing.store.url)
+        written = self._written(standing)
         written_if_own = written if written.is_own else None
         self._start(standing, "continue", overrides=overrides, until_step=standing.until_step, written=written_if_own)
 
@@ -105,6 +110,41 @@ class Driver:
         if (outcome := self._run(request)).should_run_again:
             raise StoppedError(outcome.reason)
         self._stop.raise_if_stopped()
+
+
+def _is_prepared(standing: Standing) -> bool:
+    return bool(standing.state and standing.state.plan)
+
+
+def _require_validation_text(sweep: Sweep, standings: Sequence[Standing]) -> None:
+    """Only preparing the data shows that the held-out draw is empty. A halving would wait for such an arm for ever."""
+    plans = {it.arm.name: it.state.plan for it in standings if it.until_step and it.state and it.state.plan}
+    if not (names := [name for name, plan in plans.items() if not plan.can_evaluate]):
+        return
+    url = shlex.quote(sweep.store.url)
+    remedy = f"Give data.validation a file of its own, and start anew after: milepost delete {url}"
+    if len(names) < len(standings):
+        removals = " ".join(f"--remove {shlex.quote(name)}" for name in names)
+        remedy = f"Go on without those arms: milepost sweep {url} {removals}"
+    raise BadInputError(
+        f"No validation text was held out for {', '.join(names)}, so there is no loss to halve by.", remedy
+    )
+
+
+def _tidy(standing: Standing) -> None:
+    """A kill as an arm's last turn ended leaves its claim, or a checkpoint that it had let go. No later turn comes."""
+    head, state = standing.head, standing.head.state
+    if not state or not standing.is_done or head.unreadable:
+        return
+    if state.claim:
+        is_untidy = not liveness.is_alive(standing.store, head, state.claim)
+    else:
+        unlisted = set(uploads(standing.store)) - {checkpoint.id for checkpoint in state.checkpoints}
+        # Uploads stay on purpose after a rollback, and behind a damaged entry.
+        is_untidy = not state.revised_slot and any(read_entry(standing.store, layout.slot_of(it)) for it in unlisted)
+    if is_untidy:
+        with suppress(BusyError), holding(open_store(standing.store.url), head, state.config, state):
+            pass
 
 
 def _has_steps_to_do(standing: Standing) -> bool:

@@ -3,19 +3,19 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, stdev
 
 from pydantic import Field
 
-from ...core.config.contract import flatten
 from ...core.config.recipe import LENGTH_KEYS
+from ...core.errors import MilepostError
 from ...core.records import Record, TaskScores
 from ...core.units import parse_count
 from ...storage.run.health import Finding
 from ...storage.run.status import status_of
 from ...storage.store.transfers import overlapped
-from ...storage.sweeps import Values
+from ...storage.sweeps import Values, read_pause
 from .defining import Sweep
 from .standing import Standing, metric_for, read_standings
 
@@ -62,26 +62,41 @@ class SweepResult(Record):
     """No arm has any step left to train."""
     stopped: str | None = None
     """The call ended early for this reason, as in `Outcome.reason`. `bound` means that others hold the rest."""
+    paused: bool = False
+    """`milepost pause` has stopped the whole sweep, so a supervisor should not start it again."""
+    error_code: int | None = None
+    """This is the exit code of the error that kept an arm from training in this call."""
 
 
-def rank(sweep: Sweep, errors: dict[str, str] | None = None) -> SweepResult:
+def rank(sweep: Sweep, errors: Mapping[str, MilepostError] | None = None) -> SweepResult:
+    errors = errors or {}
     standings = read_standings(sweep, decide=False)
     metric = metric_for(standings)
-    arms = list(overlapped(lambda it: _arm(it, (errors or {}).get(it.arm.name)), standings, at_once=8))
+    arms = list(overlapped(lambda it: _arm(it, errors.get(it.arm.name) or it.error), standings, at_once=8))
     arms = with_statistics(arms, metric)
-    complete = all(it.dropped_at or it.has_failed or (it.state and it.state.finished) for it in standings)
-    notes = (*_on_comparing(standings, metric), *_on_sharing(sweep, standings), *notes_on(arms))
-    return SweepResult(sweep=sweep.store.url, metric=metric, arms=tuple(arms), notes=notes, complete=complete)
+    unfinished = [it.arm.name for it in standings if not it.is_done]
+    return SweepResult(
+        sweep=sweep.store.url,
+        metric=metric,
+        arms=tuple(arms),
+        notes=(*_on_comparing(standings, metric), *notes_on(arms)),
+        complete=not unfinished,
+        paused=read_pause(sweep.store) is not None,
+        # The lowest code is the most hopeful, so a supervisor goes on while a retry may help any arm.
+        error_code=min((errors[name].exit_code for name in unfinished if name in errors), default=None),
+    )
 
 
-def _arm(standing: Standing, error: str | None) -> Arm:
-    state, error = standing.state, error or standing.error
+def _arm(standing: Standing, failure: MilepostError | None) -> Arm:
+    state = standing.state
+    error = str(failure) if failure else None
     arm = Arm(name=standing.arm.name, run=standing.store.url, settings=standing.arm.settings, state="new", error=error)
     if not state:
         return arm.replace(state="damaged" if standing.error else "new")
     status = status_of(standing.store, standing.head, state)
     evaluation = next((kept.evaluation for kept in reversed(state.checkpoints) if kept.evaluation), None)
-    has_diverged = status.state in ("complete", "failed") and any(it.kind == "diverged" for it in status.health)
+    ended_diverged = status.state == "complete" and any(it.kind == "diverged" for it in status.health)
+    has_diverged = ended_diverged or (standing.has_diverged and status.state == "failed")
     return arm.replace(
         state="diverged" if has_diverged else "dropped" if standing.dropped_at else status.state,
         step=status.step,
@@ -171,6 +186,8 @@ def as_number(value: object) -> float | None:
 
 def _on_comparing(standings: Sequence[Standing], metric: str) -> Iterator[str]:
     plans = [it.state.plan for it in standings if it.state and it.state.plan]
+    if not all(plan.can_evaluate for plan in plans):
+        yield "Arms for which no text was held out have no loss to be ranked by. Give data.validation a file."
     if metric != "loss":
         yield "The tokenizers differ, so the arms are ranked in bits per byte."
         limits = [(it.state.config.evaluate.tokens, it.state.plan) for it in standings if it.state and it.state.plan]
@@ -186,19 +203,6 @@ def _on_comparing(standings: Sequence[Standing], metric: str) -> Iterator[str]:
     texts = {(plan.tokenizer_sha256, plan.validation_text) for plan in plans}
     if len(texts) > len({tokenizer for tokenizer, _ in texts}):
         yield "The arms are scored on different validation text, so the ranking is unfair. Set data.validation."
-
-
-def _on_sharing(sweep: Sweep, standings: Sequence[Standing]) -> Iterator[str]:
-    trains = [it.state.config.train for it in standings if it.state and it.state.plan]
-    varied = set(sweep.definition.grid)
-    if varied & {f"train.{key}" for key in LENGTH_KEYS} and all(train.schedule.name == "wsd" for train in trains):
-        given = dict(flatten(sweep.definition.base)).keys() | varied
-        values: dict[str, set[object]] = {
-            "train.batch_tokens": {train.batch_tokens for train in trains},
-            "train.schedule.warmup_steps": {train.schedule.warmup_steps for train in trains},
-        }
-        if following := [key for key, each in values.items() if len(each) > 1 and key not in given]:
-            yield f"With {' and '.join(following)} set, the lengths could have shared their first steps."
 
 
 def table_of(result: SweepResult) -> list[tuple[str, ...]]:

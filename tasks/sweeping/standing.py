@@ -22,15 +22,20 @@ class Standing(NamedTuple):
     store: Store
     head: Head
     state: RunState | None
-    error: str | None = None
-    """The arm cannot be read, or this process could not start it."""
+    error: MilepostError | None = None
+    """The arm cannot be read, or this process could not train it."""
     until_step: int | None = None
     """The next halving is at this step, and the arm waits there for the others."""
     dropped_at: int | None = None
 
     @property
-    def has_failed(self) -> bool:
-        return bool(self.state and self.state.phase == "failed" and self.state.is_left_alone)
+    def has_diverged(self) -> bool:
+        """This is the one failure that is a result. After any other, the arm still owes the sweep its steps."""
+        return bool(self.state and self.state.phase == "failed" and self.state.diverged)
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self.dropped_at or self.has_diverged or (self.state and self.state.finished))
 
     def evaluation_at(self, step: int) -> Evaluation | None:
         if not self.state or self.state.step < step:
@@ -62,7 +67,7 @@ def _read(sweep: Sweep, arm: ArmDefinition) -> Standing:
     except UnreachableError:
         raise
     except MilepostError as error:
-        return Standing(arm, store, Head(0, None), None, str(error))
+        return Standing(arm, store, Head(0, None), None, error)
     return Standing(arm, store, head, head.state and control.with_pause(store, head, head.state))
 
 
@@ -71,8 +76,8 @@ def _halved(store: Store, standings: list[Standing], since: int, step: int, deci
 
     def takes_part(standing: Standing) -> bool:
         plan = standing.state and standing.state.plan
-        failed_before = standing.has_failed and since and not standing.evaluation_at(since)
-        return not (standing.dropped_at or failed_before or (plan and plan.total_steps <= step))
+        diverged_before = standing.has_diverged and since and not standing.evaluation_at(since)
+        return not (standing.dropped_at or diverged_before or (plan and plan.total_steps <= step))
 
     cutoff, metric = store.read_record(cutoff_path(step), Cutoff), metric_for(standings)
     arms = {it.arm.name: it for it in standings if takes_part(it)}
@@ -81,12 +86,12 @@ def _halved(store: Store, standings: list[Standing], since: int, step: int, deci
         for name, it in arms.items()
         if not it.until_step and (evaluation := it.evaluation_at(step))
     }
-    if decide and not cutoff and found and all(name in found or it.has_failed for name, it in arms.items()):
+    if decide and not cutoff and found and all(name in found or it.has_diverged for name, it in arms.items()):
         better_half = sorted(found.values(), key=lambda scores: scores.get(metric, math.inf))[: -(-len(arms) // 2)]
         cutoff = store.publish(cutoff_path(step), Cutoff(scores=better_half[-1]))
 
     def judged(standing: Standing) -> Standing:
-        if standing.arm.name not in arms or standing.has_failed or standing.until_step:
+        if standing.arm.name not in arms or standing.has_diverged or standing.until_step:
             return standing
         if not (scores := found.get(standing.arm.name)) or not cutoff:
             return standing._replace(until_step=step)

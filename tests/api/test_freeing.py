@@ -14,6 +14,7 @@ from milepost.storage.store.s3 import S3Bucket
 from milepost.tasks.session.opening import open_session
 from milepost.tasks.setup.request import Request
 from support.crashes import noting_contents
+from support.full_disk import disk_with_room
 from support.quick import in_one_process
 from support.runs import (
     DOCUMENTS,
@@ -210,3 +211,76 @@ def test_tokens_that_a_run_of_format_1_borrows_without_a_mark_stay(quick, run, t
     shutil.rmtree(run / "data/leases")
     api.delete(run, yes=True)
     assert api.verify(borrower).damaged == []
+
+
+def test_a_run_that_is_gone_has_nothing_to_delete_and_the_message_says_so(cli, finished, place):
+    copy_files(finished, place)
+    assert cli("delete", place, "--yes", "--json").json["found"]
+    for options in ([], ["--yes"]):
+        again = cli("delete", place, *options)
+        assert (again.code, "There is no run or sweep at" in again.out, files_of(place)) == (0, True, {})
+    assert not api.delete(place, yes=True).found
+    open_store(place).write("data/corpus.txt", b"mine")
+    assert "There is no run" in refused(cli, place, "delete", place, "--yes", "--shared-tokens")
+
+
+@pytest.mark.parametrize("when", ["with the run", "afterwards", "for export"])
+def test_tokens_with_a_mark_that_names_nobody_go_only_on_the_users_word(cli, run, when):
+    """A drill of release 0.2.0 left this mark. So does a run that is far away and needs the tokens."""
+    open_store(str(run)).write("data/leases/shared", b"released")
+    command = ["prune", run, "--for-export"] if when == "for export" else ["delete", run]
+    tokens = files_of(run / "data")
+    for _ in range(0 if when == "with the run" else 2):
+        result = cli(*command, "--yes")
+        assert (result.code, "--shared-tokens" in result.out, files_of(run / "data")) == (0, True, tokens)
+    assert cli(*command, "--yes", "--shared-tokens").code == 0
+    if when == "for export":
+        assert size_of(run / "data") < sum(map(len, tokens.values())) / 2
+        assert api.verify(run).damaged == []
+        api.delete(run, yes=True)
+    assert not run.exists()
+
+
+def test_the_users_word_does_not_free_tokens_that_a_run_nearby_uses(cli, run, tmp_path):
+    api.prepare(write_config(tmp_path, {"data.store": "run/data"}, run="borrower"))
+    assert "borrower uses the tokens" in refused(cli, run, "delete", run, "--shared-tokens", "--yes")
+
+
+def test_a_run_that_filled_its_disk_is_pruned_there_and_goes_on_exactly(cli, tmp_path):
+    settings = {"chunk.steps": 5, "keep.last": 10}
+    api.train(config := write_config(tmp_path, settings), stop_after_steps=25)
+    with disk_with_room(tmp_path, 100_000):
+        assert "milepost prune" in cli("train", config).err
+        with disk_with_room(tmp_path):
+            assert cli("prune", tmp_path / "run", "--set", "keep.last=2", "--yes").code == 0
+        assert api.verify(config).damaged == []
+        assert cli("train", tmp_path / "run").code == 0
+    assert result_of(config) == unbroken()
+
+
+@pytest.mark.parametrize(
+    "free",
+    [api.delete, partial(api.prune, overrides={"keep.last": 3}), partial(api.prune, for_export=True)],
+    ids=["delete", "prune", "for export"],
+)
+def test_on_a_full_disk_a_kill_while_making_room_is_finished_by_running_again(run, tmp_path, free):
+    with disk_with_room(tmp_path), noting_contents(tmp_path) as contents:
+        kept = free(run, yes=True).kept_steps
+    expected = {path for path in files_of(run) if not path.startswith("ledger/")}
+    entries = {path for path in next(iter(contents.values())) if "/ledger/" in path}
+    before_any_entry = [files for files in contents.values() if {it for it in files if "/ledger/" in it} == entries]
+    assert len(before_any_entry) > 1
+    for files in before_any_entry:
+        shutil.rmtree(run, ignore_errors=True)
+        for path, data in files.items():
+            open_store(str(tmp_path)).write(path, data)
+        with disk_with_room(tmp_path), patch("milepost.storage.run.liveness.process_exists", return_value=False):
+            free(run, yes=True)
+        assert {path for path in files_of(run) if not path.startswith("ledger/")} == expected
+        assert not kept or api.verify(run).intact_steps == list(kept)
+
+
+def test_delete_works_on_a_disk_that_never_has_room_again(run, tmp_path):
+    with disk_with_room(tmp_path, -(10**9)):
+        api.delete(run, yes=True)
+    assert not run.exists()

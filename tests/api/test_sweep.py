@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 from pathlib import Path
 from unittest.mock import patch
@@ -6,20 +7,18 @@ from unittest.mock import patch
 import pytest
 
 from milepost import api
+from milepost.core.config import Config
+from milepost.core.errors import DoesNotFitError
 from milepost.tasks.session.opening import open_session
 from milepost.tasks.session.session import Session
 from milepost.tasks.setup.request import Request
 from milepost.tasks.sweeping.ranking import notes_on, with_statistics
 from support.poison import poisoned
-from support.runs import DOCUMENTS, entries_of, files_of, refused, result_of, unbroken, write_config, write_jsonl
+from support.runs import DOCUMENTS, copy_files, files_of, refused, result_of, unbroken, write_config, write_jsonl
+from support.stored_runs import write_chats
 
 SHORT = {"train.steps": 12, "train.optimizer.name": "adamw"}
 LR = "train.optimizer.lr"
-
-
-def trained_steps(arm):
-    commits = [entry for entry in entries_of(arm.run) if entry.kind == "commit"]
-    return arm.step - sum(entry.state.step for entry in commits if "are those of" in entry.note)
 
 
 def test_a_grid_gives_each_arm_the_bits_of_the_run_alone_and_ranks_them(cli, tmp_path, place):
@@ -86,18 +85,91 @@ def test_a_bad_sweep_is_refused_before_anything_is_written(cli, tmp_path, monkey
     assert cause in refused(cli, tmp_path, "sweep", write_config(tmp_path), *options)
 
 
-def test_lengths_share_their_common_steps_only_where_the_result_is_the_same(quick, tmp_path):
-    settings = {"train.schedule.decay_ratio": 0.25, "train.average": {"every_steps": 2}}
-    arms = api.sweep(write_config(tmp_path, settings), vary={"train.steps": [12, 20, 40]}).arms
-    assert {arm.step: trained_steps(arm) for arm in arms} == {12: 3, 20: 5, 40: 40}
-    for arm in arms:
-        assert (result_of(arm.run), api.verify(arm.run).damaged) == (unbroken(settings | arm.settings), [])
-    for name, change in {
-        "dropout": {"train.ffn_dropout": [0, 0.2]},
-        "cosine": {"train.schedule.name": "cosine"},
-    }.items():
-        arms = api.sweep(write_config(tmp_path, change, run=name), vary={"train.steps": [8, 12]}).arms
-        assert sorted(map(trained_steps, arms)) == [8, 12]
+def test_a_copied_sweep_goes_on_from_its_own_tokens(quick, tmp_path, place):
+    config, options = write_config(tmp_path, SHORT | {"chunk.steps": 4}), {"vary": {"seed": [0, 1]}}
+    no_training = patch("milepost.tasks.sweeping.driving.Driver._train", side_effect=InterruptedError)
+    with no_training, pytest.raises(InterruptedError):
+        api.sweep(config, **options)
+    api.train(tmp_path / "run/arms/seed=0", stop_after_steps=4)
+    (tmp_path / "corpus.jsonl").unlink()
+    (tmp_path / "run").rename(tmp_path / "moved")
+    api.train(tmp_path / "moved/arms/seed=0", stop_after_steps=4)
+    copy_files(tmp_path / "moved", place)
+    shutil.rmtree(tmp_path / "moved")
+    api.rollback(f"{place}/arms/seed=0@4")
+    api.train(f"{place}/arms/seed=0", stop_after_steps=1)
+    for arm in api.sweep(place).arms:
+        assert (result_of(arm.run), api.verify(arm.run).damaged) == (unbroken(SHORT | arm.settings), [])
+        assert api.evaluate(arm.run).loss == pytest.approx(arm.validation_loss)
+    assert [path.name for path in tmp_path.iterdir() if path.name != "place"] == ["config.yaml"]
+
+
+def test_a_copied_sweep_keeps_a_data_store_that_its_config_names(quick, tmp_path):
+    api.sweep(write_config(tmp_path, SHORT | {"data.store": "data"}), vary={"seed": [0]})
+    (tmp_path / "run").rename(tmp_path / "moved")
+    assert api.verify(tmp_path / "moved/arms/seed=0").damaged == []
+
+
+def test_a_default_that_changes_neither_adds_an_arm_nor_mislabels_one(quick, tmp_path):
+    sweep = api.sweep(write_config(tmp_path, SHORT), vary={LR: [1e-3]}).sweep
+
+    def with_seed_7_by_default(settings, *arguments, real=Config.model_validate, **options):
+        return real({"seed": 7} | settings, *arguments, **options)
+
+    with patch.object(Config, "model_validate", with_seed_7_by_default):
+        assert [arm.state for arm in api.sweep(sweep, vary={"keep.last": [3]}, train=False).arms] == ["complete"]
+        arms = api.sweep(sweep, vary={"seed": [7, 0]}, train=False).arms
+    assert [(arm.settings["seed"], arm.state) for arm in arms] == [(0, "complete"), (7, "new")]
+
+
+@pytest.mark.parametrize("as_number", [True, False])
+def test_neither_auto_nor_what_it_came_to_adds_an_arm(quick, tmp_path, as_number):
+    config = write_config(tmp_path, SHORT | {"train.steps": 1, "train.batch_tokens": "auto"})
+    (arm,) = api.sweep(config, vary={"seed": [0]}).arms
+    vary = {"train.batch_tokens": [arm.tokens if as_number else "auto"]}
+    assert len(api.sweep(config, vary=vary, train=False).arms) == 1
+
+
+def test_a_bad_record_exits_2_and_the_sweep_goes_on_once_it_is_mended(cli, tmp_path):
+    command = ["sweep", write_config(tmp_path, SHORT), "--vary", "seed=0,1", "--halve-at", 4]
+    good = (corpus := tmp_path / "corpus.jsonl").read_text()
+    corpus.write_text(good * 20 + "{broken\n" + good)  # It is too far in for the first look to see it.
+    for _ in range(2):
+        result = cli(*command)
+        assert (result.code, result.out.count("corpus.jsonl"), result.out.count(" failed ")) == (2, 2, 2)
+    corpus.write_text(good)
+    best, worst = cli(*command, "--json").json
+    assert (best["state"], worst["state"]) == ("complete", "dropped")
+    assert result_of(best["run"]) == unbroken(SHORT | best["settings"])
+
+
+def test_a_failure_other_than_a_divergence_is_no_result_and_is_tried_again(cli, tmp_path):
+    command = ["sweep", write_config(tmp_path, SHORT), "--vary", f"{LR}=1e-2,1e-4", "--halve-at", 4]
+
+    def fail_the_better_arm(session, bounds, real=Session.train):
+        if session.state.config.train.optimizer.lr == 1e-2:
+            raise DoesNotFitError("It does not fit.", "Take another machine.")
+        return real(session, bounds)
+
+    with patch.object(Session, "train", fail_the_better_arm):
+        assert cli(*command).code == DoesNotFitError.exit_code
+    assert [(arm["settings"][LR], arm["step"]) for arm in cli(*command, "--json").json] == [(1e-2, 12), (1e-4, 4)]
+
+
+def test_a_halving_without_held_out_text_is_refused_with_a_remedy_that_works(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_chats(tmp_path / "chat.jsonl", 1)  # One conversation cannot be split.
+    config = write_config(
+        tmp_path, SHORT | {"data.train": "chat.jsonl", "train.seq_len": 256, "train.batch_tokens": 256}
+    )
+    first = cli("sweep", config, "--vary", "seed=0,1", "--halve-at", 4)
+    assert (first.code, "No validation text was held out for seed=0, seed=1" in first.err) == (2, True)
+    assert "milepost delete" in refused(cli, tmp_path, "sweep", config)
+    assert [status.step for status in api.list_runs(tmp_path)] == [0, 0]
+    api.delete(config, yes=True)
+    some = cli("sweep", config, "--vary", "data.train=chat.jsonl,corpus.jsonl", "--halve-at", 4)
+    remedy = shlex.split(some.err.rpartition("milepost ")[2])
+    assert (some.code, [arm["state"] for arm in cli(*remedy, "--json").json]) == (2, ["complete"])
 
 
 def test_halving_drops_the_same_arms_however_it_is_interrupted(quick, tmp_path):
@@ -142,7 +214,7 @@ def test_a_stored_sweep_runs_its_networks_code_only_on_trust(cli, tmp_path):
     model = {"factory": "routed_ffn.py:build", "options": {"width": 16, "layers": 1, "heads": 2, "experts": 2}}
     api.sweep(config := write_config(tmp_path, {"train.steps": 2}, model=model), vary={"seed": [0]}, train=False)
     result = cli("sweep", tmp_path / "run")
-    assert (result.code, "--trust-code" in result.out) == (1, True)
+    assert (result.code, "--trust-code" in result.out) == (2, True)
     assert api.sweep(config).complete
 
 
@@ -166,7 +238,7 @@ def test_an_arm_that_cannot_start_holds_a_halving_up_until_it_is_removed(cli, tm
     monkeypatch.chdir(tmp_path)
     options = ["--vary", "seed=0,1", "--vary", "data.train=corpus.jsonl,absent.json", "--halve-at", 4]
     stuck = cli("sweep", write_config(tmp_path, SHORT), *options)
-    assert (stuck.code, "--remove NAME" in stuck.out) == (1, True)
+    assert (stuck.code, "--remove NAME" in stuck.out) == (2, True)
     removals = [word for seed in (0, 1) for word in ("--remove", f"seed={seed},train=absent_json")]
     assert [arm["state"] for arm in cli("sweep", "run", *removals, "--json").json] == ["complete", "dropped"]
     assert len(cli("sweep", "config.yaml", *options, "--json").json) == 2
