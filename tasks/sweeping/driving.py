@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from ...core.errors import BadInputError, BusyError, MilepostError
+from ...core.errors import BadInputError, BusyError, MilepostError, TrainerError
 from ...storage.run import layout, liveness
 from ...storage.run.ledger import read_entry, uploads
 from ...storage.store import open_store
@@ -77,7 +77,8 @@ class Driver:
         except BusyError:
             return False
         except MilepostError as error:
-            if error.may_pass:
+            # An outage would stop every arm alike, but a trainer's crash may come from this arm's settings.
+            if error.may_pass and not isinstance(error, TrainerError):
                 raise
             log.warning("%s has failed, and the other arms go on. %s", standing.arm.name, error)
             self.errors[standing.arm.name] = error

@@ -8,7 +8,7 @@ import pytest
 
 from milepost import api
 from milepost.core.config import Config
-from milepost.core.errors import DoesNotFitError
+from milepost.core.errors import DoesNotFitError, TrainerError
 from milepost.tasks.session.opening import open_session
 from milepost.tasks.session.session import Session
 from milepost.tasks.setup.request import Request
@@ -143,16 +143,19 @@ def test_a_bad_record_exits_2_and_the_sweep_goes_on_once_it_is_mended(cli, tmp_p
     assert result_of(best["run"]) == unbroken(SHORT | best["settings"])
 
 
-def test_a_failure_other_than_a_divergence_is_no_result_and_is_tried_again(cli, tmp_path):
-    command = ["sweep", write_config(tmp_path, SHORT), "--vary", f"{LR}=1e-2,1e-4", "--halve-at", 4]
+@pytest.mark.parametrize("kind", [DoesNotFitError, TrainerError])
+def test_a_failure_other_than_a_divergence_is_no_result_and_is_tried_again(cli, tmp_path, kind):
+    config = write_config(tmp_path, SHORT | {"chunk.retries": 0})
+    command = ["sweep", config, "--vary", f"{LR}=1e-2,1e-4", "--halve-at", 4]
 
     def fail_the_better_arm(session, bounds, real=Session.train):
         if session.state.config.train.optimizer.lr == 1e-2:
-            raise DoesNotFitError("It does not fit.", "Take another machine.")
+            raise kind("It does not work here.", "Take another machine.")
         return real(session, bounds)
 
     with patch.object(Session, "train", fail_the_better_arm):
-        assert cli(*command).code == DoesNotFitError.exit_code
+        assert cli(*command).code == kind.exit_code
+    assert [(arm.state, arm.step) for arm in api.sweep(config, train=False).arms] == [("stopped", 4), ("failed", 0)]
     assert [(arm["settings"][LR], arm["step"]) for arm in cli(*command, "--json").json] == [(1e-2, 12), (1e-4, 4)]
 
 
