@@ -1,19 +1,30 @@
 """Expected failures. Each names its cause and a remedy, and carries the command line's exit code."""
 
+from .redaction import redact_text
+
+MAY_PASS = 1  # Python exits with this too, after an error that nobody expected.
+BAD_INPUT = 2
+WILL_NOT_PASS = 3
 RUN_AGAIN = 75  # EX_TEMPFAIL, which batch systems and supervisors read as "retry"
 
 
 class MilepostError(Exception):
-    exit_code = 1
-    may_pass = False
-    """Such a failure may be gone at a later try, or on another machine, so a schedule tries again."""
+    """Another try will not cure this failure, unless its kind says otherwise."""
+
+    exit_code = WILL_NOT_PASS
     on_every_rank = False
     """Every rank meets such an error at the same point, so the ranks stay in step."""
 
     def __init__(self, cause: str, remedy: str) -> None:
-        super().__init__(cause, remedy)
-        self.cause = cause
-        self.remedy = remedy
+        # An error goes to the log, the ledger and Prefect, and a library's text in it may quote a signed URL.
+        self.cause = redact_text(cause)
+        self.remedy = redact_text(remedy)
+        super().__init__(self.cause, self.remedy)
+
+    @property
+    def may_pass(self) -> bool:
+        """Says whether a schedule tries again. It follows from the exit code, so that supervisors do the same."""
+        return self.exit_code in (MAY_PASS, RUN_AGAIN)
 
     def __str__(self) -> str:
         return f"{self.cause}\n{self.remedy}"
@@ -22,7 +33,7 @@ class MilepostError(Exception):
 class BadInputError(MilepostError):
     """The request cannot be met as written, or would change a run's contract."""
 
-    exit_code = 2
+    exit_code = BAD_INPUT
 
 
 class BusyError(MilepostError):
@@ -38,7 +49,7 @@ class FencedError(BusyError):
 class StoreError(MilepostError):
     """The store refused a request, or is full."""
 
-    may_pass = True
+    exit_code = MAY_PASS
 
 
 class UnreachableError(StoreError):
@@ -64,14 +75,13 @@ class DivergedError(MilepostError):
 class DeviceError(MilepostError):
     """The machine has an accelerator that does not start."""
 
-    may_pass = True
+    exit_code = MAY_PASS
 
 
 class MachineError(MilepostError):
     """The hardware, its driver or its links have failed, so another machine should take the run."""
 
     exit_code = RUN_AGAIN
-    may_pass = True
 
 
 class DoesNotFitError(MilepostError):
@@ -82,6 +92,8 @@ class DoesNotFitError(MilepostError):
 
 class TrainerError(MilepostError):
     """The trainer process crashed or hung. Another try may succeed."""
+
+    exit_code = MAY_PASS
 
 
 class KilledError(TrainerError):

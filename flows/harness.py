@@ -25,6 +25,7 @@ from ..tasks.tracking.names import label
 from .deploy.temporary import prefect_server
 from .deploy.turns import turn
 from .logs import logging_to_prefect
+from .parameters import erase_secret_parameters, redact_parameters, refuse_secret_parameters
 from .recording import recording
 
 Parameters = ParamSpec("Parameters")
@@ -47,7 +48,7 @@ class EarlyEnd(Exception):
 
 class _RunFlow(Flow[Parameters, Result]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        urls.refuse_secrets(repr((args, kwargs)))  # Prefect would record them as parameters
+        refuse_secret_parameters([*args, kwargs])
         with prefect_server(), tags(TAG), temporary_settings({PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT_SECONDS}):
             return super().__call__(*args, **kwargs)
 
@@ -59,6 +60,7 @@ def run_flow(name: str) -> Callable[[Callable[Parameters, Result]], Flow[Paramet
             try:
                 # A task with tags asks the server for a slot before it starts, which an outage would hold up.
                 with logging_to_prefect(), TagsContext(current_tags=set()):
+                    erase_secret_parameters()
                     return function(*args, **kwargs)
             except EarlyEnd as end:
                 return end.state
@@ -81,7 +83,7 @@ def run_flow(name: str) -> Callable[[Callable[Parameters, Result]], Flow[Paramet
 
 def _flow_run_name() -> str:
     """Until the run is known: the target may be a config file."""
-    given = flow_run.parameters
+    given = redact_parameters(flow_run.parameters)
     return f"{flow_run.flow_name} {label(str(given.get('target') or given.get('run') or given.get('checkpoint')))}"
 
 

@@ -19,7 +19,6 @@ from prefect.settings import (
 )
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random
 
-from ..core.errors import MilepostError
 from ..tasks.session.session import Session
 from .deploy.client import API_ERRORS, PrefectUnavailableError, brief_client, unavailable
 from .deploy.temporary import prefect_server
@@ -36,12 +35,17 @@ def launch(session: Session) -> None:
     """A command claims its run before Prefect is up, so its flow has the deployed one's name, and that session."""
     deployed, stages = (prepare, prepare_data) if session.request.purpose == "prepare" else (pretrain, train)
     parameters = session.request.model_dump(include=set(inspect.signature(deployed.fn).parameters))
+    failures: list[Exception] = []
 
     @run_flow(deployed.name)
     @functools.wraps(deployed.fn)
     def flow(*_: object, **__: object) -> object:
         begun.set()
-        return run_stages(session, stages)
+        try:
+            return run_stages(session, stages)
+        except Exception as error:
+            failures.append(error)
+            raise
 
     # A server on SQLite refuses one of two flow runs that are created at the same moment.
     begun, refused = threading.Event(), retry_if_exception(lambda error: _is_busy(error) and not begun.is_set())
@@ -65,9 +69,9 @@ def launch(session: Session) -> None:
         except API_ERRORS as error:
             if not session.outcome or not session.outcome.status:
                 raise unavailable(error) from None
-            if failure := session.outcome.status.error:
-                raise MilepostError(failure, unavailable(error).cause) from None
             log.warning("%s It has not recorded the end of this flow run.", unavailable(error).cause)
+            if failures:  # The run's own failure decides the exit code.
+                raise failures[0] from None
 
 
 @contextmanager

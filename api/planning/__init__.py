@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 from ...core.config import Config
-from ...core.errors import CompileError, KilledError, MilepostError, OutOfMemoryError
+from ...core.errors import CompileError, KilledError, MilepostError, OutOfMemoryError, TrainerError
 from ...core.fallbacks import fallback_for
 from ...core.records import Machine, Record, SourcePreview
 from ...core.units import counted, format_bytes
@@ -141,7 +141,7 @@ def measure(config: Config, previous: Machine | None, total_steps: int, source: 
             try:
                 return trainer.ask(protocol.Probe(config, machine, source))
             except (OutOfMemoryError, KilledError):
-                failure: MilepostError = OutOfMemoryError(
+                failure: TrainerError = OutOfMemoryError(
                     "A step does not fit in this machine's memory, "
                     f"with micro-batches of {counted(machine.micro_batch_rows, 'row')}.",
                     "Lower hardware.micro_batch_rows or train.seq_len, or choose a smaller model.",
@@ -149,7 +149,7 @@ def measure(config: Config, previous: Machine | None, total_steps: int, source: 
             except CompileError as error:
                 log.warning("%s", (failure := error).cause)
             if has_launcher() or not (fallback := fallback_for(failure, machine, config.hardware)):
-                raise failure
+                raise MilepostError(failure.cause, failure.remedy)  # The same plan would fail alike.
             previous = fallback.machine
 
 

@@ -9,10 +9,14 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, JsonValue
 
 from ..errors import BadInputError
+from ..redaction import HIDDEN, redact_text
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}|\A\$(\w+)\Z")
-_SECRET_NAME = re.compile("secret|token|passw|credential|key|connection_string|auth|cookie", re.IGNORECASE)
-_SECRET_URL = re.compile(r"://[^/\s]*[^$/\s]@|://\S*\?(?!\$\Z)")
+_SECRET_NAME = re.compile(
+    r"secret|token|passw|credential|key|connection_string|auth|cookie|\bsig\b|signature\Z", re.IGNORECASE
+)
+# These parts of a URL are read from the environment: a login, with or without its name, and a whole query.
+_PARTS_FROM_VARIABLES = re.compile(r"(?<=://)([^/:@]*:)?\$@|\?\$\Z")
 # This is a variable, or one of gcsfs's ways to find a token.
 _NO_SECRET = re.compile(r"([A-Za-z]+ )?\$|anon|browser|cache|cloud|google_default|[\w~/.-]+\.json|")
 
@@ -34,10 +38,26 @@ def _map_texts(value: Any, change: Callable[[str, str], str], key: str = "") -> 
     return change(key, value) if isinstance(value, str) else value
 
 
-def _refuse_secret(key: str, text: str) -> str:
+def _is_secret(key: str, text: str) -> bool:
     # What is left once the variables are taken out must be harmless too.
     rest = _VARIABLE.sub("$", text)
-    if _SECRET_URL.search(rest) or (_SECRET_NAME.search(key) and not _NO_SECRET.fullmatch(rest)):
+    if _SECRET_NAME.search(key) and not _NO_SECRET.fullmatch(rest):
+        return True
+    written_out = _PARTS_FROM_VARIABLES.sub("", rest)
+    return redact_text(written_out) != written_out
+
+
+def redact_options(options: Any) -> Any:
+    """Hides each secret that is written out."""
+
+    def redact(key: str, text: str) -> str:
+        return HIDDEN if _is_secret(key, text) else text
+
+    return _map_texts(options, redact)
+
+
+def _refuse_secret(key: str, text: str) -> str:
+    if _is_secret(key, text):
         raise ValueError(
             f"`{key}` looks like a secret, which would be copied into the store. "
             "Put it in an environment variable, and write $ITS_NAME here"

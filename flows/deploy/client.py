@@ -10,13 +10,21 @@ from prefect.context import SettingsContext, get_settings_context
 from prefect.exceptions import PrefectException
 from prefect.settings import get_current_settings
 
-from ...core.errors import MilepostError
+from ...core.errors import BAD_INPUT, MAY_PASS, MilepostError
 
 API_ERRORS = (httpx.HTTPError, PrefectException)
 
 
 class PrefectUnavailableError(MilepostError):
-    """The server did not answer, or refused."""
+    """The server did not start, did not answer, or refused."""
+
+    exit_code = MAY_PASS
+
+
+class PrefectLoginError(PrefectUnavailableError):
+    """The server does not accept our credentials."""
+
+    exit_code = BAD_INPUT
 
 
 def _retrying(retries: int) -> SettingsContext:
@@ -38,13 +46,14 @@ def brief_client(seconds: float = 10, retries: int = 2) -> Iterator[SyncPrefectC
 
 def unavailable(error: Exception) -> PrefectUnavailableError:
     """The error's own text is left out, since it can quote an address with a password in it."""
-    problem = f"does not answer ({type(error).__name__})"
-    if isinstance(error, httpx.HTTPStatusError):
-        problem = f"answered {error.response.status_code} {error.response.reason_phrase}"
-    return PrefectUnavailableError(
-        f"The Prefect server at {shown(get_current_settings().api.url or '')} {problem}.",
-        "Check PREFECT_API_URL and its credentials, or start a server with `milepost serve`.",
-    )
+    server = f"The Prefect server at {shown(get_current_settings().api.url or '')}"
+    remedy = "Check PREFECT_API_URL, or start a server with `milepost serve`."
+    if not isinstance(error, httpx.HTTPStatusError):
+        return PrefectUnavailableError(f"{server} does not answer ({type(error).__name__}).", remedy)
+    cause = f"{server} answered {error.response.status_code} {error.response.reason_phrase}."
+    if error.response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+        return PrefectLoginError(cause, "Set PREFECT_API_AUTH_STRING to its password, or PREFECT_API_KEY to your key.")
+    return PrefectUnavailableError(cause, remedy)
 
 
 def shown(url: str) -> str:

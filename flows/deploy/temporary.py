@@ -22,8 +22,9 @@ from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
 from ...core.children import spawn
-from ...core.errors import BadInputError, MilepostError
+from ...core.errors import BadInputError
 from ...tasks.stage import recent_task_runs
+from .client import PrefectUnavailableError
 
 NO_ANALYTICS = {"DO_NOT_TRACK": "1", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
 
@@ -51,7 +52,7 @@ def prefect_server(raise_if_stopped: Callable[[], None] = lambda: None, *, port:
         try:
             if not await_api(url, server, raise_if_stopped):
                 output.seek(0)
-                raise MilepostError(
+                raise PrefectUnavailableError(
                     f"Prefect's server did not start:\n{output.read().decode(errors='replace')[-1500:]}",
                     "Set PREFECT_HOME to a new folder on a local disk, or PREFECT_API_URL to a running server.",
                 )

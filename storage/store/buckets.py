@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from ...core.errors import BadInputError, MilepostError, StoreError
+from ...core.redaction import redact_text
 from .backend import TransientError
 
 CONNECT_SECONDS, READ_SECONDS, CONNECTIONS = 5, 60, 32
@@ -92,7 +93,7 @@ class Bucket(ABC):
         return StoreError(f"{self._url} refused a request for {path!r} ({status} {code}).", self.on_credentials)
 
     def _no_answer(self, cause: str) -> TransientError:
-        error = TransientError(cause)
+        error = TransientError(redact_text(cause))  # Each retry logs it.
         error.what_to_check = f"the network and {self.endpoint}"
         return error
 

@@ -2,12 +2,9 @@
 
 import os
 import posixpath
-import re
 
 from ...core.errors import BadInputError
-
-# A password before the host, or a signature or token in the query.
-_SECRET = re.compile(r"://[^/\s]*:[^\s]*@|://\S*[?&][\w-]*(signature|sig|token|key|credential)=", re.IGNORECASE)
+from ...core.redaction import redact_text, redact_url
 
 
 def is_local(url: str) -> bool:
@@ -15,16 +12,25 @@ def is_local(url: str) -> bool:
 
 
 def refuse_secrets(text: str) -> None:
-    if _SECRET.search(text):
-        raise BadInputError(
-            "A URL holds a password, token or signature, which would be copied into the store and the logs.",
-            "Remove it, and give credentials through the environment, such as AWS_ACCESS_KEY_ID.",
-        )
+    """Checks each URL that stands in `text`."""
+    if redact_text(text) != text:
+        raise secret_in("A URL")
+
+
+def secret_in(what: str) -> BadInputError:
+    return BadInputError(
+        f"{what} holds a password, a token or a query, which would be copied into the store and the logs.",
+        "Remove that part. A bucket takes credentials from the environment, such as AWS_ACCESS_KEY_ID. "
+        "A source of text takes them in `storage_options`, with $NAME for each secret in the environment: "
+        "{headers: {Authorization: 'Bearer ${TOKEN}'}} for a login, "
+        "or {params: {format: csv, sig: $SIG}} for a query. Download any other file first.",
+    )
 
 
 def absolute(path: str, base: str | None = None) -> str:
     """`path` as an absolute path or a URL. A relative one starts at `base`, else the working folder."""
-    refuse_secrets(path)
+    if (shown := redact_url(path)) != path:
+        raise secret_in(shown)
     if "\0" in path:
         raise BadInputError(f"{path!r} is not a path.", "Remove the NUL character from it.")
     path = os.path.expanduser(path.removeprefix("file://"))

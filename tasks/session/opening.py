@@ -74,7 +74,9 @@ def _claimed(state: RunState, request: Request, setup: Setup, slot: int) -> RunS
         state = state.replace(config=setup.config)  # Preparation can then go on from the run's URL.
     if request.purpose != "prepare":
         state = state.replace(advanced_slot=slot) if state.is_left_alone else state
-        state = state.replace(phase="stopped", error=None, faults=state.faults if state.claim else 0)
+        # Under a launcher each retry is a new start, so a failure that may pass keeps the count going.
+        is_retry = state.claim or (state.phase == "failed" and state.error_may_pass)
+        state = state.replace(phase="stopped", error=None, faults=state.faults if is_retry else 0)
         state = state.replace(starts=state.starts + 1)
     return state
 

@@ -8,7 +8,6 @@ from ...core.records import Machine
 from ...storage.run.goodput import with_lost_work
 from ...storage.run.state import Checkpoint, RunState
 from ...storage.run.writer import Writer
-from ..trainer.launchers import has_launcher
 from .rollback import fallen_back
 
 log = logging.getLogger(__name__)
@@ -19,14 +18,18 @@ _MOST_MACHINE_FAULTS = 5
 def after_trainer_fault(
     state: RunState, error: TrainerError, machine: Machine | None, scoring_tasks_at: int | None = None
 ) -> tuple[RunState, str]:
-    """Returns the state to go on with, and says how. Raises `error` once the retries are used up."""
+    """Returns the state to go on with, and says how. Fails the run once the retries are used up."""
     if scoring_tasks_at is not None:  # Scoring must neither fail the run nor change how it trains.
         return state.replace(tasks_given_up_at=scoring_tasks_at), f"without the tasks of step {scoring_tasks_at}"
     config = state.config
     if fallback := machine and fallback_for(error, machine, config.hardware):
         return state.replace(fallback=fallback.machine), fallback.how
-    if (faults := state.faults + 1) > config.chunk.retries or has_launcher():
-        raise error
+    faults = state.faults + 1
+    if faults > config.chunk.retries:
+        raise MilepostError(
+            f"{error.cause}\nThe chunk has used up its retries (chunk.retries is {config.chunk.retries}).",
+            f"{error.remedy} Schedules leave the run alone until it is started explicitly.",
+        )
     return with_lost_work(state).replace(faults=faults), f"(retry {faults} of {config.chunk.retries})"
 
 

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from multiprocessing.connection import Connection
 
 from ...core.children import STOP_SIGNALS, die_with_parent
-from ...core.errors import RUN_AGAIN, MilepostError
+from ...core.errors import RUN_AGAIN, MilepostError, TrainerError
 from ...core.notices import watching_for
 from .faults import trainer_error
 from .launchers import is_follower, launcher_variables
@@ -57,7 +57,7 @@ def follow() -> None:
     def send(message: object) -> None:
         if isinstance(message, Reply) and isinstance(error := message.value, MilepostError):
             if error.exit_code == RUN_AGAIN:  # srun exits with the largest code, and only the first rank may ask again.
-                error = MilepostError(error.cause, error.remedy)
+                error = TrainerError(error.cause, error.remedy)
             if threading.current_thread() is threading.main_thread():
                 raise error
             log.error("Error: %s", error)

@@ -146,8 +146,9 @@ def test_the_store_check_tells_a_store_that_ignores_create_if_absent_and_leaves_
 @pytest.mark.slow
 def test_a_step_that_cannot_fit_is_reported(tmp_path):
     config = open_target(str(write_config(tmp_path, {"hardware.micro_batch_rows": 2})), {}).config
-    with pytest.raises(OutOfMemoryError, match="2 row"):
+    with pytest.raises(api.MilepostError, match=r"does not fit .* 2 row") as caught:
         measure(resolve(config, vocabulary=2**44, total_steps=40), None, 40, None)  # beyond any address space
+    assert caught.value.exit_code == 3
 
 
 def test_an_automatic_micro_batch_is_halved_until_it_fits(probe_here, tmp_path):

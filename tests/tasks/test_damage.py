@@ -138,7 +138,7 @@ def test_a_rollback_drops_what_came_later_and_restores_the_contract(cli, run):
 def test_a_rollback_to_a_damaged_checkpoint_changes_nothing(cli, run):
     flip_a_byte(run, checkpoint_file(run, 14, OPTIMIZER))
     before = files_of(run)
-    assert cli("rollback", f"{run}@14").code == 1
+    assert cli("rollback", f"{run}@14").code == 3
     assert files_of(run) == before
 
 

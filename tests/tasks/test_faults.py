@@ -56,11 +56,12 @@ def test_a_hung_trainer_is_killed_and_retried(real_trainer, tmp_path, monkeypatc
 
 def test_retries_are_bounded(real_trainer, tmp_path, monkeypatch):
     fault = Fault(tmp_path, "crash", step=10).install(monkeypatch)
-    with pytest.raises(api.MilepostError, match="crashed"):
+    with pytest.raises(api.MilepostError, match="crashed") as caught:
         api.train(config := write_config(tmp_path, {"chunk.steps": 7, "chunk.retries": 1}))
     status = api.status(config)
     assert (fault.strikes, status.state, status.step) == (2, "failed", 7)
     assert "crashed with exit code 3" in status.error
+    assert caught.value.exit_code == 3
 
 
 def test_running_out_of_memory_halves_an_automatic_micro_batch(real_trainer, tmp_path, monkeypatch):
@@ -73,7 +74,7 @@ def test_fallbacks_come_to_an_end_when_loading_runs_out_of_memory_too(quick, tmp
     config, full = write_config(tmp_path, {"chunk.retries": 1}), OutOfMemoryError("It is full.", "")
     with (
         patch.object(Worker, "handle", side_effect=[Loaded(trainer_for().machine, 1), *[full] * 20]),
-        pytest.raises(OutOfMemoryError),
+        pytest.raises(api.MilepostError, match=r"It is full.\n.*used up its retries"),
     ):
         api.train(config)
     tried = [entry.state.fallback for entry in entries_of(tmp_path / "run") if entry.kind == "fault"]
@@ -137,7 +138,7 @@ def test_lasting_divergence_fails_with_the_command_that_gets_past_it(cli, tmp_pa
     with poisoned(config, range(first_bad, first_bad + 3)):
         next_good = api.batch(config, first_bad + 3).rows
         failure, committed = cli("train", config), first_bad // 7 * 7
-        assert (failure.code, api.status(config).state, api.status(config).step) == (1, "failed", committed)
+        assert (failure.code, api.status(config).state, api.status(config).step) == (3, "failed", committed)
         assert cli(*shlex.split(re.search("milepost (rollback .*)", failure.err)[1])).code == 0
         assert api.status(config).state == "paused"
         assert cli("train", config).code == 0

@@ -40,7 +40,7 @@ def test_a_broken_machine_leaves_the_run_to_another_a_few_times(cli, tmp_path):
 
     assert attempt() == (75, 1, True)
     cli("train", config, "--stop-after-steps", 3)  # A commit starts the count again.
-    assert [attempt() for _ in range(6)] == [(75, 1, True)] * 5 + [(1, 1, False)]
+    assert [attempt() for _ in range(6)] == [(75, 1, True)] * 5 + [(3, 1, False)]
     assert "ECC" in api.status(config).error
     assert cli("train", config).code == 0
     assert result_of(config) == unbroken()
@@ -58,3 +58,12 @@ def test_a_trainer_that_outlives_sigkill_frees_the_run(real_trainer, tmp_path):
     ):
         api.train(config := write_config(tmp_path))
     assert api.status(config).holder is None
+
+
+def test_under_a_launcher_a_crash_is_worth_another_start_until_the_retries_are_used_up(cli, tmp_path):
+    config = write_config(tmp_path, {"chunk.retries": 2})
+    with (
+        patch("milepost.tasks.session.session.has_launcher", return_value=True),
+        patch.object(StepLoop, "run", side_effect=TrainerError("It crashed.", "Run again.")),
+    ):
+        assert [cli("train", config).code for _ in range(4)] == [1, 1, 3, 1]  # The fourth is an explicit start.
