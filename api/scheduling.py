@@ -13,6 +13,7 @@ from ..core.units import parse_duration
 from ..storage.run import control
 from ..storage.run.ledger import open_run
 from ..storage.store import open_store
+from ..storage.store.mounts import note_mounted
 from ..storage.sweeps import latest_definition
 from ..tasks.session.stop import Stop
 from ..tasks.setup.request import Request
@@ -62,6 +63,7 @@ def schedule(
     if is_sweep and (stop_after_chunks or overrides):
         raise BadInputError("A sweep's schedule takes neither --stop-after-chunks nor --set.", "Use --time-limit.")
     bounds = {"time_limit": time_limit} if is_sweep else bounds
+    note_mounted(run)
 
     from ..flows import deployments, schedules
     from ..flows.deploy.client import brief_client

@@ -13,6 +13,8 @@ class Serving(Record):
     api_url: str
     ui_url: str
     own_server: bool
+    password_file: str | None = None
+    """This holds the password of an own server, unless PREFECT_SERVER_API_AUTH_STRING has set one."""
 
 
 def serve(port: int = 4200, *, on_ready: Callable[[Serving], None] = lambda _: None) -> None:
@@ -23,6 +25,7 @@ def serve(port: int = 4200, *, on_ready: Callable[[Serving], None] = lambda _: N
         from prefect.settings import get_current_settings
 
         from ..flows.deploy.client import brief_client, shown
+        from ..flows.deploy.password import chosen_password, password_file
         from ..flows.deploy.temporary import prefect_server
         from ..flows.deployments import deploy
         from ..flows.worker import work
@@ -37,6 +40,8 @@ def serve(port: int = 4200, *, on_ready: Callable[[Serving], None] = lambda _: N
                 deploy(client)
             ui_url = (settings.api.url and settings.ui_url) or url.removesuffix("/api")
             serving = Serving(api_url=shown(url), ui_url=shown(ui_url), own_server=not settings.api.url)
+            if serving.own_server and not chosen_password():
+                serving = serving.replace(password_file=str(password_file()))
             raise_if_stopped()
             asyncio.run(work(stopping, hurrying, lambda: on_ready(serving)))
 

@@ -15,7 +15,7 @@ from .output import say, show_json
 
 
 def serve(*, port: int = 4200) -> None:
-    """Run a Prefect server, Milepost's deployments and a worker, until Ctrl-C.
+    """Run a Prefect server with a password, Milepost's deployments and a worker, until Ctrl-C.
 
     Args:
         port: On 127.0.0.1. With PREFECT_API_URL set, that server is used instead.
@@ -25,8 +25,16 @@ def serve(*, port: int = 4200) -> None:
 
 
 def _announce(serving: api.Serving) -> None:
-    say(f"Milepost is serving. The Prefect UI is at {serving.ui_url}\n\nIn another terminal:")
-    say(f"  export PREFECT_API_URL={shlex.quote(serving.api_url)}")
+    say(f"Milepost is serving. The Prefect UI is at {serving.ui_url}")
+    export = f"export PREFECT_API_URL={shlex.quote(serving.api_url)}"
+    if serving.password_file:  # The password itself is never printed, since this output may be a service's log.
+        show_password = f"cat {shlex.quote(serving.password_file)}"
+        say(f"Log in with the whole line that this prints: {show_password}")
+        export += f' PREFECT_API_AUTH_STRING="$({show_password})"'
+    elif serving.own_server:
+        say("Log in with the value of PREFECT_SERVER_API_AUTH_STRING.")
+        export += ' PREFECT_API_AUTH_STRING="$PREFECT_SERVER_API_AUTH_STRING"'
+    say(f"\nIn another terminal:\n  {export}")
     say('  prefect deployment run pretrain/run -p target="$PWD/config.yaml"')
     say("or, to train a slice every half hour until the run is complete:")
     say("  milepost schedule config.yaml --every 30m\n\nCtrl-C lets running chunks commit, then stops.")

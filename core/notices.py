@@ -2,9 +2,11 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from email.utils import parsedate_to_datetime
+from typing import TYPE_CHECKING, Any
 
 from .config import PreemptionNotice
 
@@ -17,6 +19,8 @@ POLL_SECONDS = 2.0  # Google and Azure give 30 s of notice.
 _TIMEOUT_SECONDS = 5.0
 _FAILURES_BEFORE_WARNING = 3
 _AZURE_ENDINGS = ("Preempt", "Terminate", "Reboot", "Redeploy")  # A Freeze only pauses the machine for seconds.
+# An event is announced up to seven days ahead. Training goes on until this long before it, which leaves time to upload.
+_AZURE_LEAD_SECONDS = 300
 
 
 def _aws(client: "Client") -> bool:
@@ -30,13 +34,22 @@ def _gcp(client: "Client") -> bool:
     return preempted.raise_for_status().text.strip() == "TRUE"
 
 
+def _ends_soon(event: dict[str, Any]) -> bool:
+    if event["EventType"] not in _AZURE_ENDINGS:
+        return False
+    try:
+        not_before = parsedate_to_datetime(event.get("NotBefore", ""))
+    except ValueError:  # It is empty once the event has started.
+        return True
+    return not_before.timestamp() - time.time() <= _AZURE_LEAD_SECONDS
+
+
 def _azure(client: "Client") -> bool:
     """Every machine of a scale set is told of the events of all, so each looks for its own name."""
     headers, version = {"Metadata": "true"}, {"api-version": "2020-07-01"}
     events = client.get("/metadata/scheduledevents", params=version, headers=headers).raise_for_status().json()
-    if not (
-        ending := [name for it in events["Events"] if it["EventType"] in _AZURE_ENDINGS for name in it["Resources"]]
-    ):
+    ending = [name for event in events["Events"] if _ends_soon(event) for name in event["Resources"]]
+    if not ending:
         return False
     as_text = {"api-version": "2021-02-01", "format": "text"}
     return (

@@ -12,11 +12,13 @@ from prefect.runtime import flow_run
 from prefect.settings import PREFECT_FLOWS_HEARTBEAT_FREQUENCY, temporary_settings
 from prefect.states import Cancelled, Completed
 from prefect.task_runners import ThreadPoolTaskRunner
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from ..core.config.loading import nest
-from ..core.errors import BadInputError
+from ..core.errors import BadInputError, BusyError
 from ..storage.store import urls
 from ..tasks.session.opening import open_session
+from ..tasks.session.refusals import alerting_if_refused
 from ..tasks.session.session import Session
 from ..tasks.session.stop import Stop, StoppedError
 from ..tasks.setup.request import Outcome, Request
@@ -27,6 +29,7 @@ from .deploy.turns import turn
 from .logs import logging_to_prefect
 from .parameters import erase_secret_parameters, redact_parameters, refuse_secret_parameters
 from .recording import recording
+from .suspension import Suspension, announce_suspended_end, is_resumed
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -34,6 +37,9 @@ Stages = Callable[[Session], object]
 
 TAG = "milepost"
 HEARTBEAT_SECONDS = 30
+
+_HANDOVER_SECONDS = 900  # This is enough for a step and a large upload.
+_HANDOVER_POLL_SECONDS = 2
 
 _STATE_NAMES = {"bound": "Stopped", "signal": "Stopped", "time_limit": "Stopped", "paused": "RunPaused"}
 
@@ -67,6 +73,8 @@ def run_flow(name: str) -> Callable[[Callable[Parameters, Result]], Flow[Paramet
             except StoppedError as stopped:  # before the claim
                 outcome = Outcome(reason=stopped.reason, status=None)
                 return Completed(name="Stopped", message="Stopped before anything was changed.", data=outcome)
+            finally:
+                announce_suspended_end()
 
         return _RunFlow(
             run,
@@ -108,20 +116,37 @@ def require_absolute(*paths: str | None, overrides: dict[str, Any] | None = None
 
 def run_request(request: Request, stages: Stages) -> Outcome:
     """Opens a session inside a flow. On a worker, that first waits for the machine's devices."""
-    require_absolute(request.target, overrides=request.overrides)
+    # After a quick Resume, the process that was paused may still be uploading. A sweep waits for its arms by itself.
+    busy_seconds = _HANDOVER_SECONDS if not request.is_arm and is_resumed() else 0
+    once_free = Retrying(
+        retry=retry_if_exception_type(BusyError),
+        stop=stop_after_delay(busy_seconds),
+        wait=wait_fixed(_HANDOVER_POLL_SECONDS),
+        reraise=True,
+    )
     with ExitStack() as stack:
-        if on_a_worker() and request.purpose != "prepare":
-            run = run_of(request.target, request.overrides).url
-            # The time limit is for work, so it starts when the wait is over.
-            with (waiting := Stop(request.replace(time_limit=None))).listening():
-                stack.enter_context(turn(run, waiting.raise_if_stopped, take_over=request.take_over))
-            request = request.replace(asked_at=time.time())
-        return run_stages(stack.enter_context(open_session(request)), stages)
+        with alerting_if_refused(request):
+            require_absolute(request.target, overrides=request.overrides)
+            if on_a_worker() and request.purpose != "prepare":
+                run = run_of(request.target, request.overrides).url
+                # The time limit is for work, so it starts when the wait is over.
+                with (waiting := Stop(request.replace(time_limit=None))).listening():
+                    own_turn = functools.partial(turn, run, waiting.raise_if_stopped, take_over=request.take_over)
+                    once_free(lambda: stack.enter_context(own_turn()))
+                request = request.replace(asked_at=time.time())
+        session = once_free(lambda: stack.enter_context(open_session(request)))
+        return run_stages(session, stages)
 
 
 def run_stages(session: Session, stages: Stages) -> Outcome:
     """Returns a state, which Prefect takes as the flow run's own. It hands that state's data to the caller."""
-    with ExitStack() as after_release, session.running(), recording(session, after_release):
+    suspension = Suspension(session.stop)
+    with (
+        suspension.hidden_from_tasks(),
+        ExitStack() as after_release,
+        session.running(),
+        recording(session, suspension, after_release),
+    ):
         stages(session)
     outcome = session.outcome
     assert outcome
@@ -129,4 +154,5 @@ def run_stages(session: Session, stages: Stages) -> Outcome:
     message = f"{outcome.status.run} is {outcome.status.state} at step {outcome.status.step}."
     if session.stop.cancelled:
         return cast(Outcome, Cancelled(message=message))
+    suspension.end_flow_if_asked()
     return cast(Outcome, Completed(name=_STATE_NAMES.get(outcome.reason, "Completed"), message=message, data=outcome))

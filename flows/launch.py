@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import httpx
-from prefect.exceptions import CancelledRun, TerminationSignal
+from prefect.exceptions import CancelledRun, Pause, TerminationSignal
 from prefect.settings import (
     PREFECT_API_REQUEST_TIMEOUT,
     PREFECT_API_URL,
@@ -21,6 +21,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_rand
 
 from ..tasks.session.session import Session
 from .deploy.client import API_ERRORS, PrefectUnavailableError, brief_client, unavailable
+from .deploy.password import logged_in
 from .deploy.temporary import prefect_server
 from .harness import run_flow, run_stages
 from .pipeline import prepare, prepare_data, pretrain, train
@@ -60,8 +61,8 @@ def launch(session: Session) -> None:
         stack.enter_context(prefect_server(session.raise_if_stopped))
         try:
             start(flow, **parameters)
-        except CancelledRun:
-            pass  # the session's outcome says that it is paused
+        except (CancelledRun, Pause):
+            pass  # The session's outcome says how it has ended.
         except TerminationSignal:
             # Prefect's handler is in place just before and after the flow's body. It passes the signal on to ours.
             session.raise_if_stopped()
@@ -89,7 +90,7 @@ def _configured_server_answers() -> bool:
     """A machine that restarts during an outage must still train."""
     try:
         if get_current_settings().api.url:
-            with brief_client(retries=0) as client:
+            with logged_in(), brief_client(retries=0) as client:
                 client.hello().raise_for_status()
     except PrefectUnavailableError as error:
         log.warning("%s Training goes on, with its history in this machine's own Prefect database.", error.cause)

@@ -14,6 +14,7 @@ from ..tasks.tokenize import tokenize
 from ..tasks.train_chunk import train_chunk
 from .harness import run_flow, run_request
 from .schedules import tick
+from .suspension import is_resumed
 
 
 def prepare_data(session: Session) -> object:
@@ -71,7 +72,9 @@ def continue_run(run: str, stop_after_chunks: int | None = None, time_limit: str
         stop_after_chunks: Stop after this many more chunks.
         time_limit: Commit and stop before this much time has passed, as in 25m.
     """
-    with tick(request := Request.of(locals(), target=run, purpose="continue")):
+    # Resume in Prefect's UI is an explicit start, which lifts the pause.
+    request = Request.of(locals(), target=run, purpose="train" if is_resumed() else "continue")
+    with tick(request):
         return run_request(request, train)
 
 

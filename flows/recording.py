@@ -1,4 +1,7 @@
-"""Keeps Prefect and the other reporters up to date with a session, and hears Cancel. Training waits for none of it."""
+"""Keeps Prefect and the other reporters up to date with a session, and hears Cancel and Pause.
+
+Training waits for none of it.
+"""
 
 import logging
 import time
@@ -22,6 +25,7 @@ from ..tasks.tracking.checkpoint_history import CheckpointHistory
 from ..tasks.tracking.events import Committed, Evaluated, Event, Prepared
 from ..tasks.tracking.loggers import TensorBoard, WeightsAndBiases
 from .deploy.client import PrefectUnavailableError, brief_client
+from .suspension import Suspension
 
 log = logging.getLogger(__name__)
 
@@ -45,21 +49,22 @@ def name_after(client: SyncPrefectClient, run: str) -> None:
 
 
 @contextmanager
-def recording(session: Session, after_release: ExitStack) -> Iterator[None]:
+def recording(session: Session, suspension: Suspension, after_release: ExitStack) -> Iterator[None]:
     """The reporters' last round comes after the release, which a machine that is going down needs first."""
     config, flow_run_id = session.setup.config, current_flow_run().id
     checkpoint_history = CheckpointHistory(Store(session.store.url, session.store.backend, patience=0))
     artifacts, named = Artifacts(checkpoint_history, flow_run_id), False
 
-    def hear_cancel(client: SyncPrefectClient) -> None:
+    def hear_people(client: SyncPrefectClient) -> None:
         state = client.read_flow_run(flow_run_id).state
         if state and (state.is_cancelling() or state.is_cancelled()):
             session.stop.cancel()
+        suspension.hear(state)
 
     def update_prefect() -> None:
         nonlocal named
         with brief_client() as client:
-            hear_cancel(client)  # without a worker, nobody sends a signal
+            hear_people(client)  # without a worker, nobody sends a signal
             if not named:
                 name_after(client, session.store.url)
                 named = True
@@ -91,7 +96,7 @@ def recording(session: Session, after_release: ExitStack) -> Iterator[None]:
         # A worker passes Cancel on as a SIGTERM, like that of a machine going down. Only the server knows which.
         if session.stop.signal and not session.stop.paused:
             with suppress(PrefectUnavailableError), brief_client(_HURRIED_SECONDS, retries=0) as client:
-                hear_cancel(client)
+                hear_people(client)
 
 
 def record_evaluation(checkpoint: str, evaluation: Evaluation | TaskEvaluation) -> None:

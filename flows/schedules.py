@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 from itertools import islice, pairwise, takewhile
 from uuid import UUID
@@ -20,18 +20,22 @@ from prefect.states import Completed
 from ..core.errors import BusyError, MilepostError
 from ..storage.run import control
 from ..storage.run.ledger import Head, open_run, raw_head, read_entry
+from ..storage.run.state import RunState
 from ..storage.run.status import released_status, status_of
 from ..storage.store import Store
+from ..storage.store.mounts import note_mounted, require_mounted
 from ..tasks.session.claim import require_free
 from ..tasks.session.opening import NotResumableError
+from ..tasks.session.refusals import alerting_if_refused
 from ..tasks.session.stop import Stop
 from ..tasks.setup.request import Outcome, Request
 from ..tasks.setup.target import run_of
 from ..tasks.tracking import names
-from ..tasks.tracking.alerts import Alert, alert_of_refusal, alerting, alerts_for
+from ..tasks.tracking.alerts import Alert, alerting, alerts_for
 from .deploy.client import PrefectUnavailableError, brief_client
 from .harness import EarlyEnd, require_absolute
 from .recording import current_flow_run, name_after
+from .suspension import RESUMING
 
 MISSED = "Missed"
 
@@ -84,7 +88,7 @@ def schedule_of(flow_run: FlowRun) -> UUID | None:
 
 
 def _due_ticks(client: SyncPrefectClient, deployment_id: UUID) -> list[FlowRun]:
-    """Lists the ticks that are due and that no worker has taken, newest first."""
+    """Lists the ticks that are due and that no worker has taken, newest first. One that a person resumed is no tick."""
     due = filters.FlowRunFilter(
         deployment_id=filters.FlowRunFilterDeploymentId(any_=[deployment_id]),
         state=filters.FlowRunFilterState(type=filters.FlowRunFilterStateType(any_=[StateType.SCHEDULED])),
@@ -95,7 +99,7 @@ def _due_ticks(client: SyncPrefectClient, deployment_id: UUID) -> list[FlowRun]:
         flow_run_filter=due, sort=FlowRunSort.EXPECTED_START_TIME_DESC, limit=_PAGE, offset=len(found)
     ):
         found += page
-    return [flow_run for flow_run in found if schedule_of(flow_run)]
+    return [flow_run for flow_run in found if schedule_of(flow_run) and flow_run.state_name != RESUMING]
 
 
 def _run_of(schedule: DeploymentSchedule) -> str:
@@ -111,24 +115,24 @@ def tick(request: Request) -> Iterator[None]:
     store, due = None, list[Alert]()
     with ExitStack() as stack:
         try:
-            require_absolute(request.target)
-            store = run_of(request.target)
-            wake = stack.enter_context(alerting(store, due.copy, lambda: math.inf))
-            with suppress(PrefectUnavailableError), brief_client() as client:
-                name_after(client, store.url)
-                if deployment_id := current_flow_run().deployment_id:
-                    drop_missed_ticks(client, deployment_id)
-                    _note_own_schedule(client, deployment_id, store)
-            head, state = open_run(store)
-            alerts = alerts_for(status_of(store, head, state), state)
-            # A holder sends the rest, unless it was killed just before it could.
-            due += [
-                it
-                for it in alerts
-                if it.key.startswith("stalled") or (not state.claim and (state.finished or state.is_left_alone))
-            ]
-            wake(None)
-            _leave_if_not_needed(store, request)
+            with alerting_if_refused(request):
+                require_absolute(request.target)
+                store = run_of(request.target)
+                with suppress(PrefectUnavailableError), brief_client() as client:
+                    name_after(client, store.url)
+                    if deployment_id := current_flow_run().deployment_id:
+                        drop_missed_ticks(client, deployment_id)
+                require_mounted(store.url, is_scheduled=bool(current_flow_run().deployment_id))
+                is_deleted = _is_deleted(store)
+            # Nobody misses a run that is deleted.
+            with nullcontext() if is_deleted else alerting_if_refused(request):
+                head, state = open_run(store)
+                note_mounted(store.url)
+                _note_own_schedule(store)
+                due += _overdue_alerts(store, head, state)
+                stack.enter_context(alerting(store, due.copy, lambda: math.inf))
+                if request.purpose == "continue":
+                    _leave_if_not_needed(store, request)
             yield
             if open_run(store)[1].finished:
                 end_schedule(store, "the run is complete")
@@ -138,16 +142,21 @@ def tick(request: Request) -> Iterator[None]:
             raise EarlyEnd("RunBusy", error.cause) from None
         except MilepostError as error:
             if not error.may_pass:
-                due += [alert_of_refusal(store.url, error)] if store and _is_unrecorded(store, error) else []
                 end_schedule(store, "another try would fail alike")
             raise
 
 
-def _is_unrecorded(store: Store, error: MilepostError) -> bool:
-    """A failure that is in the ledger has had its alert from the session. Nobody misses a run that is deleted."""
-    with suppress(MilepostError):
-        return bool((state := raw_head(store).state) and state.error != str(error) and not state.deleted)
-    return True
+def _is_deleted(store: Store) -> bool:
+    head = raw_head(store)
+    return bool(head.state.deleted) if head.state else not head.next_slot
+
+
+def _overdue_alerts(store: Store, head: Head, state: RunState) -> list[Alert]:
+    """A holder sends every alert but `stalled`, unless it was killed just before it could."""
+    alerts = alerts_for(status_of(store, head, state), state)
+    if not state.claim and (state.finished or state.is_left_alone):
+        return alerts
+    return [alert for alert in alerts if alert.key.startswith("stalled")]
 
 
 def longest_gap(when: CronSchedule | IntervalSchedule | RRuleSchedule) -> float:
@@ -163,14 +172,18 @@ def longest_gap(when: CronSchedule | IntervalSchedule | RRuleSchedule) -> float:
     return float(max((later - earlier for earlier, later in pairwise(coming)), default=timedelta.max).total_seconds())
 
 
-def _note_own_schedule(client: SyncPrefectClient, deployment_id: UUID, store: Store) -> None:
+def _note_own_schedule(store: Store) -> None:
     """The schedule may have been made or changed in Prefect's UI."""
-    own = schedule_of(current_flow_run())
-    for each in client.read_deployment_schedules(deployment_id) if own else ():
-        if each.id == own and isinstance(each.schedule, CronSchedule | IntervalSchedule | RRuleSchedule):
-            gap, noted = longest_gap(each.schedule), control.read_schedule(store)
-            if (not noted or noted.gap_seconds != gap) and open_run(store):
-                control.note_schedule(store, gap)
+    flow_run = current_flow_run()
+    own = schedule_of(flow_run)
+    if not own or not flow_run.deployment_id:
+        return
+    with suppress(PrefectUnavailableError), brief_client() as client:
+        for each in client.read_deployment_schedules(flow_run.deployment_id):
+            if each.id == own and isinstance(each.schedule, CronSchedule | IntervalSchedule | RRuleSchedule):
+                gap, noted = longest_gap(each.schedule), control.read_schedule(store)
+                if not noted or noted.gap_seconds != gap:
+                    control.note_schedule(store, gap)
 
 
 def _leave_if_not_needed(store: Store, request: Request) -> None:

@@ -6,12 +6,15 @@ from prefect import State
 from prefect.states import Cancelled
 
 from ..core.errors import MilepostError
+from ..storage.store.mounts import note_mounted, require_mounted
+from ..tasks.session.refusals import alerting_if_refused, forget_refusals
 from ..tasks.session.stop import Stop
 from ..tasks.setup.request import Outcome, Request
+from ..tasks.setup.target import run_of
 from ..tasks.sweeping.defining import open_sweep
 from ..tasks.sweeping.driving import Driver
 from ..tasks.sweeping.ranking import SweepResult, rank
-from .harness import EarlyEnd, require_absolute, run_flow, run_request
+from .harness import EarlyEnd, on_a_worker, require_absolute, run_flow, run_request
 from .pipeline import prepare_data, train
 from .schedules import end_schedule
 
@@ -24,14 +27,19 @@ def sweep(run: str, time_limit: str | None = None) -> SweepResult:
         run: The sweep's folder, as an absolute path, or its URL. `milepost sweep` makes one.
         time_limit: Commit and stop before this much time has passed, as in 25m.
     """
-    stop = Stop(Request(target=run, time_limit=time_limit))
+    request = Request(target=run, time_limit=time_limit)
     try:
-        require_absolute(run)
+        with alerting_if_refused(request):
+            stop = Stop(request)
+            require_absolute(run)
+            require_mounted(run_of(run).url, is_scheduled=on_a_worker())
         opened = open_sweep(run)
     except MilepostError as error:
         if not error.may_pass:
             end_schedule(None, "another try would fail alike")
         raise
+    note_mounted(opened.store.url)
+    forget_refusals(request)
 
     def run_arm(request: Request) -> Outcome:
         ended = cast(State[Any], run_request(request, prepare_data if request.purpose == "prepare" else train))
@@ -48,6 +56,7 @@ def sweep(run: str, time_limit: str | None = None) -> SweepResult:
     if result.complete:
         end_schedule(opened.store, "the sweep is complete")
     elif driver.errors and not stopped:
+        end_schedule(opened.store, "another try would fail alike")
         raise MilepostError(f"These arms could not be trained: {', '.join(driver.errors)}.", "The log says why.")
     else:
         raise EarlyEnd("RunBusy" if stopped == "bound" else "Stopped", f"{opened.store.url} has arms left to train.")

@@ -15,8 +15,10 @@ from ...storage.run import layout
 from ...storage.run.goodput import expected_waste
 from ...storage.run.spending import overhead
 from ...storage.run.state import RunState
+from ...storage.store.backend import Retention
 from ...tasks.setup.request import Request
 from ...tasks.setup.target import open_target
+from ...tasks.tracking.deleted_files import describe_retention
 from ...tasks.trainer.launchers import has_launcher
 from ..training import Path
 from .overlap import OverlapPlan, plan_overlap
@@ -73,7 +75,8 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
         opened = open_target(os.fspath(target), overrides or {})
         setup = check(opened, Request(target=os.fspath(target), amend=True, trust_code=trust_code), lambda: None)
         config, state = setup.config, opened.head.state or RunState(config=setup.config)
-        store = check_store(opened.store)
+        retentions: list[Retention] = []
+        store = check_store(opened.store, retentions.append)
         data = data_size(opened, setup)
         trained = upgraded(state, layout.data_store(opened.store, config)).plan if state.checkpoints else None
         config, segments, steps = resolve_plan(
@@ -116,7 +119,11 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
         warnings=(" ".join(["This needs --amend.", f"{changes}.", *setup.effects]),) if changes else (),
     )
     repeats = () if trained else costly_length_changes(config, segments, steps)
-    return found.replace(warnings=(*found.warnings, *_warnings(found, config, len(state.checkpoints)), *repeats))
+    warnings = [*found.warnings, *_warnings(found, config, len(state.checkpoints)), *repeats]
+    if retentions and overlap and seconds:
+        timed = state.replace(config=config, step_seconds=measured.step_seconds, upload_seconds=overlap.upload_seconds)
+        warnings.append(describe_retention(retentions[0], timed, measured.checkpoint_bytes, seconds))
+    return found.replace(warnings=tuple(warnings))
 
 
 def _cost(state: RunState, overlap: OverlapPlan | None, seconds: float) -> float | None:

@@ -2,11 +2,13 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from ...core.errors import MilepostError
 from ...core.records import Record
 from ...storage.store import Store, open_store, urls
+from ...storage.store.backend import Retention
 
 _TRIAL_BYTES = 4 << 20
 
@@ -22,7 +24,8 @@ class StoreCheck(Record):
     problem: str | None = None
 
 
-def check_store(run: Store) -> StoreCheck:
+def check_store(run: Store, on_retention: Callable[[Retention], None] = lambda _: None) -> StoreCheck:
+    """Calls `on_retention` if the store keeps files that are deleted."""
     place, free = _beside(run.url), run.backend.free_bytes()
     parent, name = open_store(place), f"milepost-plan-{secrets.token_hex(6)}"
     trial = open_store(f"{place.rstrip('/')}/{name}")
@@ -34,6 +37,8 @@ def check_store(run: Store) -> StoreCheck:
     speed = _TRIAL_BYTES / (time.perf_counter() - started)
     try:
         exclusive = trial.creates_exclusively("probe")
+        if retention := trial.retention("trial"):
+            on_retention(retention)
     finally:
         parent.delete_folder(name)
     problem = None if exclusive else "The store ignores create-if-absent, so training needs hardware.only_writer."

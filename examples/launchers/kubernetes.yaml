@@ -1,13 +1,14 @@
 # A Job whose pod is made again whenever its node is lost. Put your image, with Milepost installed, below:
-#   kubectl create secret generic milepost-store --from-env-file=credentials.env
+#   kubectl create secret generic milepost-store --from-env-file="$HOME/milepost.env"
 #   kubectl apply -f examples/launchers/kubernetes.yaml
+# That file has the store's credentials, and MILEPOST_NOTIFY for alerts. Keep it out of the clone and the image.
 # It has been checked against the schema of Kubernetes 1.34, and has not run on a cluster.
 apiVersion: batch/v1
 kind: Job
 metadata:
   name: milepost
 spec:
-  backoffLimit: 6
+  backoffLimit: 6  # This counts exit code 1, a failure that may pass.
   podReplacementPolicy: Failed  # The old pod makes its last upload before a new one asks for the run.
   podFailurePolicy:
     rules:
@@ -16,8 +17,8 @@ spec:
           - {type: DisruptionTarget, status: "True"}
       - action: Ignore  # The run has committed, or this node is broken.
         onExitCodes: {operator: In, values: [75]}
-      - action: FailJob  # Another try will not cure bad input.
-        onExitCodes: {operator: In, values: [2]}
+      - action: FailJob  # Another try will not cure bad input, or a failure such as a divergence.
+        onExitCodes: {operator: In, values: [2, 3]}
   template:
     spec:
       restartPolicy: Never

@@ -25,7 +25,17 @@ task='trap : INT TERM USR1 USR2; milepost train "$@"; exit $((SLURM_PROCID ? 0 :
 srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=0 --wait=0 bash -c "$task" task "$@"
 status=$?
 
-if ((status == 75)) && [[ -z ${terminated:-} ]]; then
+# 75 asks for another slot. 1 is a failure that may pass, such as an outage, and gets six more tries in a row.
+# Another try will not cure 2 or 3.
+failures="slurm-$SLURM_JOB_ID.failures"
+if ((status == 1)); then
+    date >>"$failures"
+    (($(wc -l <"$failures") <= 6)) && again=1
+else
+    rm -f "$failures"
+    ((status == 75)) && again=1
+fi
+if [[ -n ${again:-} && -z ${terminated:-} ]]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -19,12 +19,13 @@ from prefect import get_client
 from prefect.client.schemas.filters import TaskRunFilter, TaskRunFilterId
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
-from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_current_settings, temporary_settings
 
 from ...core.children import spawn
 from ...core.errors import BadInputError
 from ...tasks.stage import recent_task_runs
 from .client import PrefectUnavailableError
+from .password import logged_in, server_password
 
 NO_ANALYTICS = {"DO_NOT_TRACK": "1", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
 
@@ -41,12 +42,18 @@ def prefect_server(raise_if_stopped: Callable[[], None] = lambda: None, *, port:
     """
     settings = get_current_settings()
     if settings.api.url:
-        yield settings.api.url
+        with logged_in():
+            yield settings.api.url
         return
+    password = server_password()
     with _listen(port or 0) as listener, tempfile.TemporaryFile() as output:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-        environment = {} if port is None else _whole_server(settings.home)
+        origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        url = f"{origin}/api"
+        environment = {"PREFECT_SERVER_CORS_ALLOWED_ORIGINS": origin}  # Prefect's default lets any web page in.
+        if port is not None:
+            environment |= _whole_server(settings.home)
         environment |= settings.to_environment_variables(exclude_unset=True) | NO_ANALYTICS
+        environment["PREFECT_SERVER_API_AUTH_STRING"] = password
         server = spawn(f"{__package__}.temporary_process", listener.fileno(), environment, output)
         listener.close()  # else a dead server's port would go on accepting connections
         try:
@@ -56,7 +63,7 @@ def prefect_server(raise_if_stopped: Callable[[], None] = lambda: None, *, port:
                     f"Prefect's server did not start:\n{output.read().decode(errors='replace')[-1500:]}",
                     "Set PREFECT_HOME to a new folder on a local disk, or PREFECT_API_URL to a running server.",
                 )
-            with temporary_settings({PREFECT_API_URL: url}):
+            with temporary_settings({PREFECT_API_URL: url, PREFECT_API_AUTH_STRING: password}):
                 before = recent_task_runs.set(recent := deque[str](maxlen=100))
                 try:
                     yield url

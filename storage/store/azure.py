@@ -10,6 +10,7 @@ from azure.identity import DefaultAzureCredential
 from azure.storage.blob import BlobServiceClient
 
 from ...core.errors import BadInputError
+from .backend import Retention
 from .buckets import READ_SECONDS, Bucket
 
 _LARGEST_REQUEST_BYTES = 5000 << 20  # This is the service's own limit.
@@ -68,6 +69,15 @@ class AzureContainer(Bucket):
         with self._asking(path) as client:
             written = self._blob(client, path).get_blob_properties(raw_response_hook=replies.append).last_modified
         return float((parsedate_to_datetime(replies[-1].http_response.headers["Date"]) - written).total_seconds())
+
+    def retention(self, path: str) -> Retention | None:
+        remedy = "Switch it off under Data protection, in the storage account's settings."
+        with self._asking(path) as client:
+            # Only Azure's management API shows this setting, and its lifecycle rules. A blob's version gives it away.
+            if self._blob(client, path).get_blob_properties().version_id:
+                return Retention("versioning", None, remedy)
+            policy = client.get_service_properties()["delete_retention_policy"]
+        return Retention("soft delete", policy.days, remedy) if policy and policy.enabled else None
 
     def _blob(self, client: Any, path: str) -> Any:
         return client.get_blob_client(self._bucket, self._prefix + path)

@@ -1,12 +1,28 @@
 """The store seam: the few operations that a store is built from."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+from ...core.errors import MilepostError
 
 
 class TransientError(Exception):
     """The request failed in a way that may pass. It may or may not have taken effect."""
 
     what_to_check = "that it is mounted"
+
+
+UNANSWERED = (MilepostError, TransientError, OSError, NotImplementedError)
+"""A question about a bucket's settings may end in these. Training needs no permission to ask, and no answer."""
+
+
+class Retention(NamedTuple):
+    """A bucket's rule that keeps files after they are deleted. They are billed meanwhile."""
+
+    feature: str
+    """The provider's name for it."""
+    days: float | None
+    """This is None if no rule that we can see removes them."""
+    remedy: str
 
 
 class Backend(Protocol):
@@ -39,3 +55,6 @@ class Backend(Protocol):
 
     def free_bytes(self) -> int | None:
         """Returns None where the store has no known limit."""
+
+    def retention(self, path: str) -> Retention | None:
+        """Says what becomes of the file at `path`, which exists, once it is deleted. None if it is gone at once."""

@@ -51,6 +51,9 @@ class Folder:
     def free_bytes(self) -> int:
         return shutil.disk_usage(next(folder for folder in (self._root, *self._root.parents) if folder.is_dir())).free
 
+    def retention(self, path: str) -> None:
+        return None
+
     def names(self, folder: str) -> list[str]:
         with self._errors():
             try:

@@ -16,9 +16,12 @@ from requests import Response
 from requests.adapters import HTTPAdapter
 
 from ...core.errors import BadInputError
+from .backend import Retention
 from .buckets import CONNECT_SECONDS, CONNECTIONS, READ_SECONDS, Bucket
 
 _ONCE: dict[str, Any] = {"retry": None, "timeout": (CONNECT_SECONDS, READ_SECONDS)}
+
+_DAY_SECONDS = 86_400
 
 _last_reply = threading.local()
 
@@ -26,6 +29,15 @@ _last_reply = threading.local()
 def _note_date(reply: Response, **_: object) -> None:
     """The client hides the headers, and the date is the store's clock."""
     _last_reply.date = reply.headers.get("Date")
+
+
+def _expiry_days(rule: dict[str, Any], key: str) -> float | None:
+    """Returns the days after which a lifecycle rule deletes an old version of `key`, if it does."""
+    condition = rule["condition"]
+    if rule["action"]["type"] != "Delete" or not key.startswith(tuple(condition.get("matchesPrefix", [""]))):
+        return None
+    days: float | None = condition.get("daysSinceNoncurrentTime", condition.get("age"))
+    return days
 
 
 class GoogleBucket(Bucket):
@@ -79,6 +91,21 @@ class GoogleBucket(Bucket):
         with self._asking(path) as client:
             (blob := self._blob(client, path)).reload(**_ONCE)
         return float((parsedate_to_datetime(_last_reply.date) - blob.time_created).total_seconds())
+
+    def retention(self, path: str) -> Retention | None:
+        with self._asking(path) as client:
+            bucket = client.bucket(self._bucket)
+            bucket.reload(**_ONCE)
+            rules = list(bucket.lifecycle_rules)
+        update = f"gcloud storage buckets update gs://{self._bucket}"
+        soft_days = (bucket.soft_delete_policy.retention_duration_seconds or 0) / _DAY_SECONDS
+        if bucket.versioning_enabled:
+            limits = [days for rule in rules if (days := _expiry_days(rule, self._prefix + path)) is not None]
+            days = min(limits) + soft_days if limits else None  # A version that expires is soft-deleted in turn.
+            return Retention("versioning", days, f"Switch it off: {update} --no-versioning --clear-soft-delete")
+        if soft_days:
+            return Retention("soft delete", soft_days, f"Switch it off: {update} --clear-soft-delete")
+        return None
 
     def _blob(self, client: Any, path: str) -> Any:
         return client.bucket(self._bucket).blob(self._prefix + path)

@@ -15,6 +15,7 @@ from botocore.session import Session
 from botocore.utils import parse_timestamp
 
 from ...core.errors import BadInputError, StoreError
+from .backend import UNANSWERED, Retention
 from .buckets import CONNECT_SECONDS, CONNECTIONS, READ_SECONDS, Bucket
 
 _FULL = {"XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "InsufficientStorage"}
@@ -33,6 +34,17 @@ _MISCONFIGURED = (
 def _parse_time(text: str) -> Any:
     """botocore's own parser takes half the time of listing a long ledger."""
     return datetime.fromisoformat(text) if _ISO_TIME.fullmatch(text) else parse_timestamp(text)
+
+
+def _expiry_days(rule: dict[str, Any], key: str) -> float | None:
+    """Returns the days after which a lifecycle rule deletes an old version of `key`, if it does."""
+    scope = rule.get("Filter", rule)  # Older rules have their prefix at the top.
+    scope = scope.get("And", scope)
+    needs_tags = "Tag" in scope or "Tags" in scope
+    if rule["Status"] != "Enabled" or needs_tags or not key.startswith(scope.get("Prefix", "")):
+        return None
+    days: float | None = rule.get("NoncurrentVersionExpiration", {}).get("NoncurrentDays")
+    return days
 
 
 class S3Bucket(Bucket):
@@ -82,6 +94,17 @@ class S3Bucket(Bucket):
         reply = self._call("head_object", path)
         now = parsedate_to_datetime(reply["ResponseMetadata"]["HTTPHeaders"]["date"])
         return float((now - reply["LastModified"]).total_seconds())
+
+    def retention(self, path: str) -> Retention | None:
+        with self._asking(path) as s3:
+            if s3.get_bucket_versioning(Bucket=self._bucket).get("Status") != "Enabled":
+                return None
+        rules = []
+        with suppress(*UNANSWERED), self._asking(path) as s3:  # A bucket without rules answers 404.
+            rules = s3.get_bucket_lifecycle_configuration(Bucket=self._bucket).get("Rules", [])
+        limits = [days for rule in rules if (days := _expiry_days(rule, self._prefix + path))]
+        remedy = "Suspend it, or have a lifecycle rule expire noncurrent versions after a day."
+        return Retention("versioning", min(limits, default=None), remedy)
 
     def _call(self, method: str, path: str, **arguments: Any) -> Any:
         with self._asking(path) as s3:

@@ -12,7 +12,7 @@ from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_exp
 from ...core.errors import BadInputError, DamagedError, UnreachableError, missing_extra
 from ...core.records import Record
 from . import urls
-from .backend import Backend, TransientError
+from .backend import UNANSWERED, Backend, Retention, TransientError
 from .sealed import R, seal, unseal
 
 log = logging.getLogger(__name__)
@@ -111,6 +111,13 @@ class Store:
         try:
             return self._retry(lambda: self.backend.age(self._prefix + path))
         except FileNotFoundError:
+            return None
+
+    def retention(self, path: str) -> Retention | None:
+        """Says for how long the store keeps a file such as `path`, which exists, once it is deleted."""
+        try:
+            return self.backend.retention(self._prefix + path)
+        except UNANSWERED:
             return None
 
     def discard_partial_writes(self) -> None:

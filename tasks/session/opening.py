@@ -7,15 +7,19 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from ...core.errors import BusyError, FencedError
 from ...core.notices import watching_for
-from ...storage.run import control
+from ...storage.run import control, layout
 from ...storage.run.spending import overhead
 from ...storage.run.state import RunState
+from ...storage.store import urls
+from ...storage.store.mounts import note_mounted, require_mounted
 from ..setup.checks import Setup, check
 from ..setup.request import Request
 from ..setup.target import open_target
 from ..tracking.alerts import alerting
+from ..tracking.deleted_files import DeletedFilesNotice
 from ..tracking.events import Paced, Started, Subscriber, Surveyed
 from .claim import holding, require_free
+from .refusals import alerting_if_refused, forget_refusals
 from .session import Session
 from .stop import Stop
 
@@ -29,31 +33,13 @@ class NotResumableError(BusyError):
 @contextmanager
 def open_session(request: Request, subscribers: Sequence[Subscriber] = ()) -> Iterator[Session]:
     """Checks the request, claims the run, and releases it at the end."""
-    with (stop := Stop(request)).listening(), ExitStack() as stack:
-        session, announce = None, subscribers
-        while not session:
-            target = open_target(request.target, request.overrides, request.defaults, request.written)
-            for subscriber in announce:
-                subscriber(Started(target.config))
-            state, announce = target.head.state or RunState(config=target.config), ()
-            state = control.with_pause(target.store, target.head, state)
-            if request.purpose == "continue":
-                _require_resumable(target.store.url, state)
-            setup = check(target, request, stop.raise_if_stopped)
-            if request.amend and state.checkpoints and not setup.changes:
-                log.info("There is nothing to amend: the run has these settings already.")
-            if not request.take_over:
-                require_free(target.store, target.head, stop.raise_if_stopped)
-            with suppress(FencedError):  # A claim that is lost is decided again from the new head.
-                start_up = max(0.0, time.time() - request.asked_at)
-                hold = holding(
-                    target.store,
-                    target.head,
-                    setup.config,
-                    _claimed(state, request, setup, target.head.next_slot),
-                    start_up,
-                )
-                session = Session(request, stop, setup, stack.enter_context(hold))
+    with ExitStack() as stack:
+        with alerting_if_refused(request):
+            stop = Stop(request)
+            stack.enter_context(stop.listening())
+            session = _check_and_claim(request, stop, subscribers, stack)
+        note_mounted(session.store.url)
+        forget_refusals(request)
         if request.until_step is not None:
             stop.most_steps = request.until_step - session.state.step
         session.subscribe(
@@ -61,10 +47,39 @@ def open_session(request: Request, subscribers: Sequence[Subscriber] = ()) -> It
         )
         if session.state.time.steps:
             session.publish(Paced(overhead(session.state)))
+        elif request.purpose != "prepare":
+            retention = session.store.retention(layout.entry_path(0))
+            if retention:
+                session.subscribe(DeletedFilesNotice(retention, lambda: session.state))
         if session.setup.previews:
             session.publish(Surveyed(session.setup.previews))
         with watching_for(session.setup.config.hardware.preemption_notice, stop.preempt), session.running():
             yield session
+
+
+def _check_and_claim(request: Request, stop: Stop, subscribers: Sequence[Subscriber], stack: ExitStack) -> Session:
+    """The claim is held until `stack` closes."""
+    if not request.written:
+        require_mounted(urls.absolute(request.target))
+    while True:
+        target = open_target(request.target, request.overrides, request.defaults, request.written)
+        for subscriber in subscribers:
+            subscriber(Started(target.config))
+        subscribers = ()
+        state = target.head.state or RunState(config=target.config)
+        state = control.with_pause(target.store, target.head, state)
+        if request.purpose == "continue":
+            _require_resumable(target.store.url, state)
+        setup = check(target, request, stop.raise_if_stopped)
+        if request.amend and state.checkpoints and not setup.changes:
+            log.info("There is nothing to amend: the run has these settings already.")
+        if not request.take_over:
+            require_free(target.store, target.head, stop.raise_if_stopped)
+        with suppress(FencedError):  # A claim that is lost is decided again from the new head.
+            start_up = max(0.0, time.time() - request.asked_at)
+            claimed = _claimed(state, request, setup, target.head.next_slot)
+            hold = holding(target.store, target.head, setup.config, claimed, start_up)
+            return Session(request, stop, setup, stack.enter_context(hold))
 
 
 def _claimed(state: RunState, request: Request, setup: Setup, slot: int) -> RunState:

@@ -63,6 +63,11 @@ class Stop:
         """Stops as Ctrl-C does, for a person who has asked through Prefect."""
         self.cancelled, self.paused, self.signal = True, True, self.signal or signal.SIGTERM
 
+    def suspend(self) -> None:
+        """Stops as Ctrl-C does, for a person who has pressed Pause in Prefect and may press Resume."""
+        self.paused = True
+        self.preempt()
+
     def pause(self) -> None:
         """Stops as Ctrl-C does, for a person who has asked through the store."""
         self.pause_asked, self.paused, self.signal = True, True, self.signal or signal.SIGTERM

@@ -60,10 +60,12 @@ def alerts_for(status: Status, state: RunState) -> list[Alert]:
     ]
 
 
-def alert_of_refusal(url: str, error: MilepostError) -> Alert:
-    """Tells of a start that was refused before its claim, of which the ledger knows nothing."""
+def alert_of_refusal(url: str, error: MilepostError, slot: int) -> Alert:
+    """Tells of a start that failed before its claim. It is sent again once the ledger has moved on from `slot`."""
     body = f"{printable(str(error))[:_LONGEST_BODY]}\n{printable(url)}"
-    return Alert(f"refused-{zlib.crc32(body.encode())}", "failure", f"{label(url)} cannot go on", body)
+    # The text of an outage differs from try to try.
+    kind = type(error).__name__ if error.may_pass else zlib.crc32(body.encode())
+    return Alert(f"refused-{slot}-{kind}", "failure", f"{label(url)} cannot go on", body)
 
 
 @contextmanager

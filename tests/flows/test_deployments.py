@@ -2,6 +2,7 @@ import signal
 import socket
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 import psutil
@@ -9,14 +10,15 @@ import pytest
 from prefect import get_client
 from prefect.events import Event
 from prefect.events.related import tags_as_related_resources
-from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.runtime import flow_run as this_flow_run
+from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 from prefect.states import Cancelling, Running
 
 from milepost import api, flows
 from milepost.flows.deploy.temporary import await_api
 from milepost.flows.deployments import AUTOMATION, crash_automation, deploy
 from milepost.storage.store import open_store
-from support.flow_runs import ask, flow_runs_of, schedules_of
+from support.flow_runs import ask, flow_runs_of, local_trainer, press_pause, run_deployment, schedules_of
 from support.processes import Command, is_gone, wait_until
 from support.runs import result_of, unbroken, write_config
 from support.servers import free_port
@@ -105,17 +107,35 @@ def test_deploying_again_keeps_schedules(server, spawn, tmp_path, run):
     assert schedules_of(run) == before
 
 
-def test_silent_flow_runs_are_marked_crashed_but_only_ours(server):
-    def fall_silent(tag):
-        flow_run = ask("create_flow_run", flows.prepare, parameters={"target": "x"}, state=Running(), tags=[tag])
-        resource = {"prefect.resource.id": f"prefect.flow-run.{flow_run.id}"}
-        beat = Event(event="prefect.flow-run.heartbeat", resource=resource, related=tags_as_related_resources([tag]))
-        httpx.post(f"{server}/events", json=[beat.model_dump(mode="json")], trust_env=False).raise_for_status()
-        return flow_run.id
+def beat(server, flow_run_id, tag):
+    resource = {"prefect.resource.id": f"prefect.flow-run.{flow_run_id}"}
+    event = Event(event="prefect.flow-run.heartbeat", resource=resource, related=tags_as_related_resources([tag]))
+    httpx.post(f"{server}/events", json=[event.model_dump(mode="json")], trust_env=False).raise_for_status()
 
-    theirs, ours = fall_silent("unrelated"), fall_silent("milepost")
+
+def fall_silent(server, tag):
+    flow_run = ask("create_flow_run", flows.prepare, parameters={"target": "x"}, state=Running(), tags=[tag])
+    beat(server, flow_run.id, tag)
+    return flow_run.id
+
+
+def test_silent_flow_runs_are_marked_crashed_but_only_ours(server):
+    theirs, ours = fall_silent(server, "unrelated"), fall_silent(server, "milepost")
     wait_until(lambda: ask("read_flow_run", ours).state.is_crashed())
     assert ask("read_flow_run", theirs).state.is_running()
+
+
+def test_a_flow_run_that_beat_again_after_pause_is_not_marked_crashed(server, tmp_path, run):
+    def pause_and_beat(session):
+        press_pause(this_flow_run.id)
+        wait_until(lambda: session.stop.paused)
+        beat(server, this_flow_run.id, "milepost")
+
+    with local_trainer(), patch("milepost.flows.pipeline.train", pause_and_beat):
+        state = run_deployment(flows.pretrain, target=str(write_config(tmp_path, run=run)))
+    silent_since_later = fall_silent(server, "milepost")
+    wait_until(lambda: ask("read_flow_run", silent_since_later).state.is_crashed())
+    assert ask("read_flow_run", state.state_details.flow_run_id).state_name == "Suspended"
 
 
 def test_serve_commits_when_stopped_and_goes_on_when_restarted(from_clone, spawn, tmp_path, run):
@@ -135,8 +155,9 @@ def test_serve_commits_when_stopped_and_goes_on_when_restarted(from_clone, spawn
         assert all(map(is_gone, children))
         assert "Traceback" not in command.log
 
-    with temporary_settings({PREFECT_API_URL: f"http://127.0.0.1:{port}/api"}):
-        first = serve()
+    first = serve()
+    login = (tmp_path / "prefect/milepost-password").read_text().strip()
+    with temporary_settings({PREFECT_API_URL: f"http://127.0.0.1:{port}/api", PREFECT_API_AUTH_STRING: login}):
         assert "<html" in httpx.get(f"http://127.0.0.1:{port}", trust_env=False, follow_redirects=True).text
         assert deployments() == from_clone[1]
         api.schedule(config, every="1h")

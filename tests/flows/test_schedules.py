@@ -8,7 +8,7 @@ import pytest
 from prefect.client.schemas.schedules import CronSchedule, RRuleSchedule
 
 from milepost import api, flows
-from milepost.core.errors import BusyError, DeviceError, DivergedError, MachineError, StoreError
+from milepost.core.errors import BusyError, DeviceError, DivergedError, MachineError, StoreError, TrainerError
 from milepost.flows.deploy.turns import turn
 from milepost.flows.schedules import longest_gap
 from milepost.tasks.session.opening import open_session
@@ -68,7 +68,10 @@ def test_a_tick_leaves_a_live_run_alone(scheduled):
 
 @pytest.mark.parametrize(
     ("error", "goes_on"),
-    [(DivergedError("a", "b"), False), *((kind("a", "b"), True) for kind in (StoreError, DeviceError, MachineError))],
+    [
+        *((kind("a", "b"), False) for kind in (DivergedError, TrainerError)),  # The second uses up its retries.
+        *((kind("a", "b"), True) for kind in (StoreError, DeviceError, MachineError)),
+    ],
 )
 def test_only_a_failure_that_will_not_pass_ends_the_schedule(scheduled, error, goes_on):
     with patch("milepost.model.training.trainer.Trainer.step", side_effect=error):
@@ -219,6 +222,50 @@ def test_a_tick_that_is_refused_before_its_claim_says_so(scheduled, monkeypatch)
     with Webhook(monkeypatch) as hook, refusal:
         assert run_tick(scheduled).is_failed()
     assert (hook.titles, is_on(scheduled)) == ([f"{Path(scheduled).name} cannot go on"], False)
+
+
+def test_a_refused_deployment_says_so_once(scheduled, monkeypatch):
+    with Webhook(monkeypatch) as hook:
+        for _ in range(2):
+            assert run_deployment(flows.pretrain, target=scheduled, overrides={"sead": 1}).is_failed()
+    assert hook.titles == [f"{Path(scheduled).name} cannot go on"]
+
+
+def test_a_secret_in_a_deployments_parameters_is_refused_and_erased(scheduled):
+    state = run_deployment(flows.pretrain, target="https://hunter2@127.0.0.1:9?code=hunter2")
+    flow_run = ask("read_flow_run", state.state_details.flow_run_id)
+    assert ("holds a password" in state.message, "hunter2" in flow_run.model_dump_json()) == (True, False)
+
+
+@pytest.mark.parametrize("below", ["runs/first", "first", "."], ids=["deep in it", "at its top", "the share itself"])
+def test_a_schedule_outlasts_a_share_that_is_not_mounted(engine, tmp_path, run, monkeypatch, below):
+    share, elsewhere = Path(run), tmp_path / "elsewhere"
+    url = api.schedule(write_config(tmp_path, run=share / below), cron="0 3 * * *").run
+    share.rename(elsewhere)
+    share.mkdir()  # This is the bare mount point.
+    with Webhook(monkeypatch) as hook:
+        assert ["may not be mounted" in run_tick(url).message for _ in range(2)] == [True, True]
+    assert (is_on(url), len(hook.titles), list(share.iterdir())) == (True, 1, [])
+    monkeypatch.delenv("MILEPOST_NOTIFY")
+    elsewhere.rename(share)
+    assert run_tick(url).name == "Completed"
+
+
+def test_the_schedule_of_a_deleted_run_ends_without_an_alert(engine, tmp_path, run, monkeypatch):
+    url = api.schedule(write_config(tmp_path, run=f"{run}/only"), cron="0 3 * * *").run
+    api.delete(url, yes=True)
+    with Webhook(monkeypatch) as hook:
+        assert run_tick(url).is_failed()
+    assert (is_on(url), hook.titles, Path(url).exists()) == (False, [], False)
+
+
+def test_the_schedule_of_a_sweep_outlasts_its_share_too(engine, tmp_path, run):
+    api.sweep(write_config(tmp_path, run=f"{run}/sweep"), vary={"seed": [0, 1]}, train=False)
+    api.schedule(f"{run}/sweep", cron="0 3 * * *")
+    Path(run).rename(tmp_path / "elsewhere")
+    with patch("milepost.flows.sweeping.end_schedule") as end_schedule:
+        assert "may not be mounted" in run_deployment(flows.sweep, run=f"{run}/sweep").message
+    end_schedule.assert_not_called()
 
 
 def test_a_schedule_finishes_a_sweep_and_then_ends(engine, tmp_path, run):

@@ -1,12 +1,14 @@
 """Reads Prefect's history, and runs a deployment's flow run as a worker would, but in this process."""
 
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from unittest.mock import patch
 
 from prefect import get_client
 from prefect.client.schemas import filters
+from prefect.exceptions import Pause
 from prefect.flow_engine import run_flow
-from prefect.states import Pending
+from prefect.states import Pending, Suspended
 
 from milepost.flows import continue_run
 from milepost.tasks.tracking.names import label
@@ -65,8 +67,14 @@ def run_deployment(flow, **parameters):
 
 def take(flow, flow_run):
     ask("set_flow_run_state", flow_run.id, Pending())
-    run_flow(flow, ask("read_flow_run", flow_run.id), parameters=flow_run.parameters, return_type="state")
+    with suppress(Pause):  # A worker's process exits with 0 on this.
+        run_flow(flow, ask("read_flow_run", flow_run.id), parameters=flow_run.parameters, return_type="state")
     return ask("read_flow_run", flow_run.id).state
+
+
+def press_pause(flow_run_id):
+    """Sends what the button in Prefect's UI does."""
+    ask("set_flow_run_state", flow_run_id, Suspended(timeout_seconds=300), force=True)
 
 
 def run_tick(run):

@@ -27,6 +27,8 @@ class GcsStandIn(ThreadingHTTPServer):
         self.objects, self.sessions, self.lock = {}, {}, threading.Lock()
         self.refusals = []
         """The next requests for objects get these."""
+        self.settings = {}
+        """The bucket's own resource. With None, it is refused, as it is to an account that may only use objects."""
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
@@ -108,6 +110,10 @@ class _Handler(BaseHTTPRequestHandler):
             case "POST", None, ["o", source, "rewriteTo", "b", _, "o", target]:
                 size = (resource := server.insert(target, server.find(source)[0], query))["size"]
                 return 200, {"done": True, "resource": resource, "totalBytesRewritten": size, "objectSize": size}, {}
+            case "GET", None, []:
+                if server.settings is None:
+                    raise Refusal(403, "The account does not have storage.buckets.get access.")
+                return 200, {"name": bucket, **server.settings}, {}
             case "GET", None, ["o"]:
                 return 200, server.page(query), {}
             case "GET", None, ["o", name]:

@@ -2,12 +2,16 @@
 
 import json
 import threading
+import time
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class MetadataService:
     def __init__(self):
         self.preempted, self.polls = False, 0
+        self.announced = []
+        """Azure also lists these events for our machine, each a type and its NotBefore."""
         self.is_for = lambda caller: True
         """This says whether the notice is for a caller, which is known by its connection."""
         self.may_answer = threading.Event()
@@ -55,8 +59,13 @@ class MetadataService:
                 return 200, "TRUE" if preempted else "FALSE"
             case "GET", "/metadata/scheduledevents?api-version=2020-07-01" if headers["Metadata"] == "true":
                 self.polls += 1
-                events = [("Freeze", "ours"), ("Preempt", "another"), *[("Preempt", "ours")] * preempted]
-                return 200, json.dumps({"Events": [{"EventType": kind, "Resources": [name]} for kind, name in events]})
+                soon = formatdate(time.time() + 30, usegmt=True)
+                events = [("Freeze", soon, "ours"), ("Preempt", soon, "another")]
+                events += [(kind, not_before, "ours") for kind, not_before in self.announced]
+                if preempted:
+                    events.append(("Preempt", soon, "ours"))
+                listed = [{"EventType": kind, "NotBefore": when, "Resources": [name]} for kind, when, name in events]
+                return 200, json.dumps({"Events": listed})
             case "GET", "/metadata/instance/compute/name?api-version=2021-02-01&format=text" if headers["Metadata"]:
                 return 200, "ours"
         return 403, ""

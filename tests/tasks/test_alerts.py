@@ -8,6 +8,8 @@ from milepost import api
 from milepost.core.errors import DivergedError, MachineError, UnreachableError
 from milepost.storage.store.backend import TransientError
 from milepost.storage.store.folder import Folder
+from milepost.tasks.session.opening import open_session
+from milepost.tasks.setup.request import Request
 from support.oversight import SECRET, Webhook
 from support.poison import poisoned
 from support.processes import wait_until
@@ -96,3 +98,30 @@ def test_dead_webhooks_change_nothing_and_their_urls_are_written_nowhere(quick, 
     ]
     wait_until(lambda: all(line in caplog.text for line in lines))
     assert SECRET not in caplog.text + repr(files_of(tmp_path / "run"))
+
+
+def test_a_refused_train_is_sent_once_and_again_when_the_run_has_moved_on(cli, hook, tmp_path):
+    config = write_config(tmp_path)
+    for sent in (1, 2):
+        api.train(config, stop_after_steps=1)
+        assert [cli("train", config, "--set", "train.steps=50").code for _ in range(2)] == [2, 2]
+        assert hook.titles == ["run cannot go on"] * sent
+    assert "add --amend" in hook.messages[0]["message"]
+
+
+def test_a_train_that_finds_no_store_is_sent_once_and_is_worth_another_start(cli, hook, tmp_path):
+    share, elsewhere, run = tmp_path / "share", tmp_path / "elsewhere", tmp_path / "share/first"
+    api.prepare(write_config(tmp_path, run=run))
+    for sent in (1, 2):
+        share.rename(elsewhere)
+        assert [cli("train", run).code for _ in range(2)] == [1, 1]
+        assert (hook.titles, share.exists()) == (["first cannot go on"] * sent, False)
+        elsewhere.rename(share)
+        assert cli("train", run, "--stop-after-steps", 1).code == 0
+
+
+def test_a_busy_run_is_no_refusal_and_a_refusal_repeats_no_secret(cli, hook, tmp_path):
+    with open_session(Request(target=str(config := write_config(tmp_path)))):
+        assert cli("train", config).code == 75
+    assert cli("train", "s3://key:hunter2@bucket/first").code == 2
+    assert (hook.titles, "hunter2" in repr(hook.messages)) == (["first cannot go on"], False)

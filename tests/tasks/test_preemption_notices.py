@@ -1,12 +1,14 @@
 """Every test here names the stand-in's URL, so that no cloud's own address is ever asked."""
 
 import threading
+import time
+from email.utils import formatdate
 
 import pytest
 
 from milepost import api
 from milepost.core import notices
-from milepost.core.config import Hardware
+from milepost.core.config import Hardware, PreemptionNotice
 from support.metadata import MetadataService
 from support.processes import wait_until
 from support.runs import refused, result_of, unbroken, write_config
@@ -43,6 +45,19 @@ def test_a_notice_costs_no_step(quick, service, tmp_path, monkeypatch, provider)
     )
     api.train(tmp_path / "run", {"hardware.preemption_notice": None})
     assert result_of(config) == unbroken()
+
+
+@pytest.mark.parametrize(
+    ("seconds_ahead", "is_heeded"), [(7 * 86_400, False), (900, False), (240, True), (-60, True), (None, True)]
+)
+def test_an_azure_event_is_heeded_only_shortly_before_it_may_start(service, seconds_ahead, is_heeded):
+    has_started = seconds_ahead is None
+    service.announced = [("Redeploy", "" if has_started else formatdate(time.time() + seconds_ahead, usegmt=True))]
+    heard = threading.Event()
+    with notices.watching_for(PreemptionNotice(provider="azure", url=service.url), heard.set):
+        wait_until(lambda: heard.is_set() or service.polls > 2)
+    wait_until(lambda: not is_watching())
+    assert heard.is_set() == is_heeded
 
 
 def test_a_service_that_hangs_delays_nothing(quick, service, tmp_path, monkeypatch):
