@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 from ...core.config import Config
-from ...core.errors import CompileError, KilledError, MilepostError, OutOfMemoryError
+from ...core.errors import CompileError, KilledError, MilepostError, OutOfMemoryError, TrainerError
 from ...core.fallbacks import fallback_for
 from ...core.records import Machine, Record, SourcePreview
 from ...core.units import counted, format_bytes
@@ -15,8 +15,10 @@ from ...storage.run import layout
 from ...storage.run.goodput import expected_waste
 from ...storage.run.spending import overhead
 from ...storage.run.state import RunState
+from ...storage.store.backend import Retention
 from ...tasks.setup.request import Request
 from ...tasks.setup.target import open_target
+from ...tasks.tracking.deleted_files import describe_retention
 from ...tasks.trainer.launchers import has_launcher
 from ..training import Path
 from .overlap import OverlapPlan, plan_overlap
@@ -73,7 +75,8 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
         opened = open_target(os.fspath(target), overrides or {})
         setup = check(opened, Request(target=os.fspath(target), amend=True, trust_code=trust_code), lambda: None)
         config, state = setup.config, opened.head.state or RunState(config=setup.config)
-        store = check_store(opened.store)
+        retentions: list[Retention] = []
+        store = check_store(opened.store, retentions.append)
         data = data_size(opened, setup)
         trained = upgraded(state, layout.data_store(opened.store, config)).plan if state.checkpoints else None
         config, segments, steps = resolve_plan(
@@ -116,7 +119,11 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
         warnings=(" ".join(["This needs --amend.", f"{changes}.", *setup.effects]),) if changes else (),
     )
     repeats = () if trained else costly_length_changes(config, segments, steps)
-    return found.replace(warnings=(*found.warnings, *_warnings(found, config, len(state.checkpoints)), *repeats))
+    warnings = [*found.warnings, *_warnings(found, config, len(state.checkpoints)), *repeats]
+    if retentions and overlap and seconds:
+        timed = state.replace(config=config, step_seconds=measured.step_seconds, upload_seconds=overlap.upload_seconds)
+        warnings.append(describe_retention(retentions[0], timed, measured.checkpoint_bytes, seconds))
+    return found.replace(warnings=tuple(warnings))
 
 
 def _cost(state: RunState, overlap: OverlapPlan | None, seconds: float) -> float | None:
@@ -141,7 +148,7 @@ def measure(config: Config, previous: Machine | None, total_steps: int, source: 
             try:
                 return trainer.ask(protocol.Probe(config, machine, source))
             except (OutOfMemoryError, KilledError):
-                failure: MilepostError = OutOfMemoryError(
+                failure: TrainerError = OutOfMemoryError(
                     "A step does not fit in this machine's memory, "
                     f"with micro-batches of {counted(machine.micro_batch_rows, 'row')}.",
                     "Lower hardware.micro_batch_rows or train.seq_len, or choose a smaller model.",
@@ -149,7 +156,7 @@ def measure(config: Config, previous: Machine | None, total_steps: int, source: 
             except CompileError as error:
                 log.warning("%s", (failure := error).cause)
             if has_launcher() or not (fallback := fallback_for(failure, machine, config.hardware)):
-                raise failure
+                raise MilepostError(failure.cause, failure.remedy)  # The same plan would fail alike.
             previous = fallback.machine
 
 
