@@ -101,15 +101,37 @@ def test_each_schedule_equals_its_formula(settings, formula, warmup):
     assert [lr_multiplier(schedule, s + 1, T) for s in range(T)] == pytest.approx(expected, abs=1e-12)
 
 
-def test_spikes_are_skipped_only_on_request_and_do_not_enter_the_statistics():
-    train, state = trainer_for({"train.spike_sigmas": 6}).config.train, StepState()
+def after_steady_steps(train):
+    state = StepState()
     for number in range(30):
         state, skipped = check_step(state, train, 3 + 0.1 * (number % 2), 1 + 0.1 * (number % 3), scaled=False)
         assert skipped is None
-    after, skipped = check_step(state, train, 9.0, 1.0, scaled=False)
-    assert (skipped, after) == ("loss spike", state.replace(skipped_in_a_row=1))
+    return state
+
+
+def test_spikes_are_skipped_only_on_request_and_a_huge_one_does_not_hide_the_next():
+    train = trainer_for({"train.spike_sigmas": 6}).config.train
+    state = after_steady_steps(train)
+    after, skipped = check_step(state, train, 9e6, 1.0, scaled=False)
+    assert (skipped, after.skipped_in_a_row, after.loss.count) == ("loss spike", 1, 31)
+    assert check_step(after, train, 4.0, 1.0, scaled=False)[1] == "loss spike"
     assert check_step(state, train, 3.0, 50.0, scaled=False)[1] == "gradient spike"
     assert check_step(state, trainer_for().config.train, 9.0, 50.0, scaled=False)[1] is None
+
+
+@pytest.mark.parametrize("sigmas", [2, 6])
+@pytest.mark.parametrize("level", [3.6, 5, 5000])
+def test_a_lasting_shift_costs_at_most_five_steps(sigmas, level):
+    train = trainer_for({"train.spike_sigmas": sigmas}).config.train
+    state, skips = after_steady_steps(train), []
+    for number in range(60):
+        loss = torch.tensor(level + 0.1 * (number % 2))
+        on_device = bool(will_skip(state, train, loss, torch.tensor(1.1)))
+        state, skipped = check_step(state, train, float(loss), 1.1, scaled=False)
+        assert bool(skipped) == on_device
+        skips.append(on_device)
+    assert skips[0]
+    assert not any(skips[5:])
 
 
 def test_the_device_and_the_host_agree_on_every_skip_even_at_the_limit():
