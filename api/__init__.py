@@ -31,8 +31,9 @@ from .models import evaluate, sample
 from .overseeing import list_runs, pause
 from .planning import RunPlan, plan
 from .planning.overlap import OverlapPlan
-from .repair import Verification, rollback, verify
+from .repair import Verification, verify
 from .reporting import Report, report
+from .rolling_back import rollback
 from .scheduling import Schedule, schedule, unschedule
 from .serving import Serving, serve
 from .starting import init

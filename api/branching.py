@@ -1,22 +1,26 @@
 """Starts a new run from a checkpoint of another."""
 
+import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ..core.config import Config, Data
 from ..core.config.contract import differences, with_contract
 from ..core.config.loading import merge, nest, require_settings, validate
-from ..core.errors import BadInputError
+from ..core.errors import BadInputError, BusyError, MilepostError
 from ..storage.run import history, layout
 from ..storage.run.checkpoints import Saved, copy_checkpoint
+from ..storage.run.ledger import read_head
 from ..storage.run.reader import OpenedCheckpoint, open_checkpoint
 from ..storage.run.references import Reference
 from ..storage.run.state import Origin, Plan, RunState
 from ..storage.run.status import Status
-from ..storage.store import Store, open_store
+from ..storage.store import Store, digest_of, open_store
 from ..storage.store.transfers import overlapped
+from ..storage.sweeps import uses_tokens_of_its_sweep
 from ..tasks.setup.target import anchored, run_of
 from ..tasks.tracking.events import Subscriber
 from .training import Path, prepare
@@ -42,7 +46,63 @@ def branch(
     """Copies the checkpoint, and any data that is inside its run, so that the branch needs nothing of its parent.
 
     `anneal` ends the branch after that many steps, over which the rate falls in a straight line to its floor.
+    The same call again finishes a branch that was cut short, and leaves a finished one alone.
     """
+    from ..tasks.session.claim import finish_start
+
+    reference = Reference.parse(os.fspath(checkpoint))
+    reference.require_resumable()
+    store = open_store(os.fspath(new_run))
+    given = anchored(nest(overrides or {}), None)
+    require_settings(given)
+    arguments = json.dumps([run_of(reference.run).url, reference.which, given, anneal], default=str)
+    command = digest_of(json.loads(arguments))
+
+    made = read_head(store).state
+    if made and made.checkpoints and made.origins and made.origins[0].command_sha256 == command:
+        if not made.awaits_its_data:
+            _require_same_weights(reference, made)
+            log.info("This branch is made already.")
+            return finish_start(store)
+        data_changes = _data_changes(given, layout.data_store(store, made.config), made.plan)
+    else:
+        data_changes = _copy_parent(os.fspath(checkpoint), store, made, given, anneal, command)
+
+    if any(data_changes.values()):
+        outcome = prepare(store.url, data_changes, amend=True, subscribers=subscribers)
+        if outcome.cut_short:
+            raise BusyError(f"{store.url} was stopped before it had its own data.", "Run the same command to go on.")
+    return finish_start(store)
+
+
+def _require_same_weights(reference: Reference, made: RunState) -> None:
+    """The parent may have been rolled back since, and have trained that step anew. It may also be gone."""
+    from ..tasks.setup.checks import require_no_checkpoint
+
+    parent = None
+    with suppress(MilepostError):
+        parent = read_head(run_of(reference.run)).state
+    for kept in parent.checkpoints if parent else ():
+        if str(kept.step) == reference.which and kept.weights_sha256 != made.origins[0].sha256:
+            require_no_checkpoint(made)
+
+
+def _data_changes(given: dict[str, Any], data: Store, plan: Plan | None) -> dict[str, dict[str, Any]]:
+    """Takes the settings that need the data prepared again out of `given`."""
+    from ..storage.dataset.manifest import read_manifest
+
+    assert plan
+    has_whole_rows = read_manifest(data, plan.manifest).rows
+    return {
+        "data": _taken(given, "data", _CORPUS_KEYS),
+        "train": _taken(given, "train", _KEYS_OF_WHOLE_ROWS if has_whole_rows else ()),
+    }
+
+
+def _copy_parent(
+    checkpoint: str, store: Store, made: RunState | None, given: dict[str, Any], anneal: int | None, command: str
+) -> dict[str, dict[str, Any]]:
+    """Commits the branch's first checkpoint. Returns the changes of data that are still to be made."""
     from ..storage.dataset.manifest import read_manifest
     from ..tasks.session.claim import commit_initial_checkpoint
     from ..tasks.setup.amending import require_steps_left
@@ -50,23 +110,19 @@ def branch(
     from ..tasks.setup.planning import planned
     from ..tasks.setup.retiming import Terms, retimed
 
-    Reference.parse(os.fspath(checkpoint)).require_resumable()
-    store = open_store(os.fspath(new_run))
-    given = anchored(nest(overrides or {}), None)
-    require_settings(given)
-    new_corpus = _taken(given, "data", _CORPUS_KEYS)
-
-    with open_checkpoint(os.fspath(checkpoint), run_of) as opened:
+    with open_checkpoint(checkpoint, run_of) as opened:
         _, parent, _, parent_state, chosen, manifest = opened
         parent_state.require_trainable(parent.url)
+        if parent_state.has_unfinished_start:
+            raise parent_state.unfinished_start(parent.url)
         if f"{store.url}/".startswith(f"{parent.url}/"):
             raise BadInputError(f"{store.url} is inside its parent.", "Give the branch a place of its own.")
         data, step, before = opened.data, manifest.step, _terms_after(opened)
         stored, dataset = before.config, read_manifest(data, before.plan.manifest)
-        new_rows = _taken(given, "train", _KEYS_OF_WHOLE_ROWS if dataset.rows else ())
+        data_changes = _data_changes(given, data, before.plan)
         config = _changed(stored, merge(given, _annealing(before, step, anneal)), store.url, parent.url)
-        _check_corpus(config, new_corpus)
-        _changed(config, {"train": new_rows}, store.url, parent.url)
+        _check_corpus(config, data_changes["data"])
+        _changed(config, {"train": data_changes["train"]}, store.url, parent.url)
         after = Terms(*planned(config, before.plan, step, before.plan.manifest, dataset))
         require_steps_left(before, after, step, dataset)
         config, plan = after.config, retimed(before, after, step)
@@ -80,24 +136,33 @@ def branch(
             return saved
 
         notes = tuple(map(str, differences(stored, config)))
-        origin = Origin(kind="branch", source=parent.url, step=chosen.step, sha256=chosen.weights_sha256, notes=notes)
-        state = RunState(config=config, plan=plan, origins=(origin, *parent_state.origins), vitals=manifest.vitals)
+        origin = Origin(
+            kind="branch",
+            source=parent.url,
+            step=chosen.step,
+            sha256=chosen.weights_sha256,
+            notes=notes,
+            command_sha256=command,
+        )
+        # Format 2 did not record the command. Such a branch can get its data until it has trained.
+        is_made = made and made.checkpoints and made.origins[:1] == (origin.replace(command_sha256=None),)
+        if made and is_made and (made.step == step or not any(data_changes.values())):
+            return data_changes
+        state = RunState(
+            config=config,
+            plan=plan,
+            origins=(origin, *parent_state.origins),
+            vitals=manifest.vitals,
+            awaits_its_data=any(data_changes.values()),
+        )
         if notes:
             # The advice on where to branch from names the parent's checkpoints.
             effects = effects_of(
                 before, parent_state.replace(config=config.model_copy(update={"run": parent.url}), plan=plan), step
             )
             log.warning("Branching after step %d: %s%s", step, "; ".join(notes), "".join(f"\n  {it}" for it in effects))
-        status = commit_initial_checkpoint(store, state, step, manifest.machine, upload)
-    if not (new_corpus or new_rows):
-        return status
-    outcome = prepare(store.url, {"data": new_corpus, "train": new_rows}, amend=True, subscribers=subscribers)
-    if outcome.cut_short or not outcome.status:
-        raise BadInputError(
-            f"{store.url} is made, but was stopped while it still had its parent's corpus.",
-            f"Give the same --set again, with: milepost prepare {store.url} --amend",
-        )
-    return outcome.status
+        commit_initial_checkpoint(store, state, step, manifest.machine, upload)
+    return data_changes
 
 
 def _taken(given: dict[str, Any], section: str, keys: tuple[str, ...]) -> dict[str, Any]:
@@ -142,7 +207,7 @@ def _changed(stored: Config, given: dict[str, Any], run: str, parent: str) -> Co
     ):
         raise _cannot_change(fixed)
     settings: dict[str, Any] = merge(stored.model_dump(mode="json"), given, resolved=True) | {"run": run}
-    if f"{stored.data.store}/".startswith(f"{parent}/"):
+    if f"{stored.data.store}/".startswith(f"{parent}/") or uses_tokens_of_its_sweep(open_store(parent), stored):
         settings["data"]["store"] = None
     config = validate(settings, "The branch's config")
     if fixed := [change.key for change in differences(stored, config) if not change.amendable]:

@@ -14,6 +14,7 @@ from ..core.config.loading import nest
 from ..core.errors import BadInputError, BusyError, DamagedError
 from ..core.records import Record
 from ..storage import sweeps
+from ..storage.dataset.leases import LENT_MARK
 from ..storage.run import control, layout
 from ..storage.run.checkpoints import check_intact
 from ..storage.run.contents import (
@@ -91,11 +92,11 @@ def prune(
     shared_tokens: bool = False,
     yes: Confirm = False,
 ) -> Removal:
-    """Deletes the checkpoints that `keep` lets go, with `overrides` such as {"keep.last": 2}, and unused tokens.
+    """Deletes the checkpoints that `keep` lets go or a rollback has set aside, and unused tokens.
 
-    `for_export` leaves a complete run only what exporting needs. `shared_tokens` vouches that no other run uses the
-    run's tokens, though they are marked so. For a sweep, each arm is pruned and the tokens stay. Nothing goes unless
-    `yes` is true, or is a function that returns true for what would go.
+    `overrides` tighten `keep`, as in {"keep.last": 2}. `for_export` leaves a complete run only what exporting needs.
+    `shared_tokens` vouches that no other run uses the run's tokens, though they are marked so. For a sweep, each arm is
+    pruned and the tokens stay. Nothing goes unless `yes` is true, or is a function that returns true for what would go.
     """
     overrides = overrides or {}
     if others := sorted(set(nest(overrides)) - {"keep"}):
@@ -155,7 +156,7 @@ def _plan_pruning(run: str, overrides: Mapping[str, Any], *, for_export: bool, s
     files = _files_of_run(store, sizes, after, shared_tokens=shared_tokens)
     spare = spare_files(store, files, after, head.next_slot) | sharing_marks(files)
     removal = _removal(store, spare, _left_alone(sizes, files)).replace(
-        dropped_steps=tuple(each.step for each in before.checkpoints if each not in after.checkpoints),
+        dropped_steps=tuple(sorted(each.step for each in before.stored_checkpoints if each not in after.checkpoints)),
         kept_steps=tuple(each.step for each in after.checkpoints),
     )
     return _Pruning(store, head, before, after, spare, removal)
@@ -188,7 +189,7 @@ def _prune(pruning: _Pruning, *, shared_tokens: bool) -> None:
 
 def _least_useful_first(pruning: _Pruning) -> Iterator[str]:
     """Yields the spare files for as long as nobody else has written to the ledger."""
-    listed = {checkpoint.id for checkpoint in pruning.before.checkpoints}
+    listed = {checkpoint.id for checkpoint in pruning.before.stored_checkpoints}
     kept = {checkpoint.id for checkpoint in pruning.after.checkpoints}
 
     def usefulness(path: str) -> tuple[bool, bool, bool]:
@@ -230,9 +231,9 @@ def _plan_deleting(store: Store, head: Head, *, shared_tokens: bool) -> Removal:
     require_free(store, head, remedy=_IN_USE)
     sizes = store.sizes()
     files = _files_of_run(store, sizes, head.state, shared_tokens=shared_tokens)
-    checkpoints = head.state.checkpoints if head.state else ()
+    checkpoints = head.state.stored_checkpoints if head.state else ()
     removal = _removal(store, files, _left_alone(sizes, files))
-    return removal.replace(dropped_steps=tuple(each.step for each in checkpoints))
+    return removal.replace(dropped_steps=tuple(sorted(each.step for each in checkpoints)))
 
 
 def _delete_run(store: Store, head: Head, *, shared_tokens: bool) -> None:
@@ -345,12 +346,12 @@ def _files_of_run(store: Store, sizes: Sizes, state: RunState | None, *, shared_
 
 
 def _files_of_sweep(store: Store, sizes: Sizes, arms: set[str], *, shared_tokens: bool) -> Sizes:
-    """Leaves out those of its arms. The arms mark the tokens as shared, so that mark does not keep them."""
+    """Leaves out those of its arms. Their leases do not keep the tokens, but the mark of another run does."""
     files = {path: size for path, size in sizes.items() if sweeps.OWN_FILE.fullmatch(path)}
     others = borrowers(store, own_arms=arms)
     if shared_tokens:
         _require_unborrowed(store, others)
-    if others:
+    elif others or f"{layout.DATA}/{LENT_MARK}" in sizes:
         return files
     return files | token_files(sizes) | sharing_marks(sizes)
 

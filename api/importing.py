@@ -1,20 +1,23 @@
 """Starts a run from another trainer's checkpoint."""
 
+import logging
 import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..core.config import Config, Hardware, TrainedTokenizer
-from ..core.config.contract import resolve, with_batch
+from ..core.config.contract import flatten, resolve, with_batch
 from ..core.errors import BadInputError, DivergedError
 from ..storage import pretrained
 from ..storage.run import layout
 from ..storage.run.ledger import open_run
-from ..storage.run.state import Origin
+from ..storage.run.state import Origin, RunState
 from ..tasks.setup.request import Outcome, Request
 from ..tasks.setup.target import open_target
 from ..tasks.tracking.events import Subscriber
 from .training import Path, run_request
+
+log = logging.getLogger(__name__)
 
 
 def import_checkpoint(
@@ -29,13 +32,14 @@ def import_checkpoint(
 
     What could not be carried over is in `outcome.status.lineage[0].notes`.
     """
-    from ..model.interop.adoption import adopt
+    from ..model.interop.adoption import adopt, has_peak_rates
     from ..model.interop.foreign import read_foreign
     from ..model.training.hardware import detect
+    from ..model.training.schedule import lr_multiplier, warmup_length
     from ..model.training.state import gathered, state_arrays
     from ..model.training.trainer import Trainer
     from ..storage.dataset.manifest import read_manifest
-    from ..tasks.session.claim import commit_initial_checkpoint
+    from ..tasks.session.claim import commit_initial_checkpoint, finish_start
     from ..tasks.setup.checks import check
     from ..tasks.setup.planning import planned, require_future
     from ..tasks.trainer.checkpointing import save
@@ -50,6 +54,10 @@ def import_checkpoint(
         if foreign.model and (published := pretrained.read_json(folder, "config.json")):
             request = request.replace(imported=pretrained.model_files(folder, published))
     target = open_target(request.target, request.overrides, defaults)
+    if _is_imported(target.head.state, origin):
+        check(target, request.replace(origin=None), raise_if_stopped=lambda: None)  # It refuses other settings.
+        log.info("This checkpoint is imported already.")
+        return Outcome(reason="prepared", status=finish_start(target.store))
     setup = check(target, request, raise_if_stopped=lambda: None)
     require_future(setup.config.train.steps, foreign.step)
     text = not all(file.holds_tokens for file in setup.corpus.files)
@@ -62,25 +70,64 @@ def import_checkpoint(
     except DivergedError as error:
         raise BadInputError(f"In {path}, {error.cause}", "Import an earlier checkpoint.") from None
 
-    wanted = open_target(request.target, request.overrides, defaults).config
-    origin = origin.replace(notes=_notes(wanted, theirs, knows_tokens=foreign.tokens is not None))
-    outcome = run_request(request.replace(purpose="prepare", defaults=defaults, origin=origin), subscribers)
+    request = request.replace(purpose="prepare", defaults=defaults)
+    outcome = run_request(request, subscribers)
     if outcome.cut_short:
         return outcome
 
     state = open_run(target.store)[1]
     assert state.plan
+    wanted = open_target(request.target, request.overrides, defaults).config
     tokens = foreign.step * state.config.train.step_tokens if foreign.tokens is None else foreign.tokens
     first = state.plan.segments[0].replace(after_step=foreign.step, tokens_before=tokens)
     dataset = read_manifest(layout.data_store(target.store, wanted), first.dataset)
-    resolved, plan = planned(wanted, state.plan.replace(segments=(first,)), foreign.step, first.dataset, dataset)
+    plan = state.plan.replace(segments=(first,))
+    resolved, plan = planned(wanted, plan, foreign.step, first.dataset, dataset)
+
+    notes = _notes_on_data(knows_tokens=foreign.tokens is not None)
+    if not has_peak_rates(foreign):
+        share = lr_multiplier(resolved.train.schedule, max(foreign.step, 1), plan.total_steps)
+        is_warming_up = foreign.step < warmup_length(resolved.train.schedule, plan.total_steps)
+        if is_warming_up or not share or "lr" not in theirs:
+            _require_named_rate(target.given, foreign.step)
+            share = 1.0
+        defaults["train"]["optimizer"] = theirs = _at_their_peak(theirs, share)
+        wanted = open_target(request.target, request.overrides, defaults).config
+        resolved, plan = planned(wanted, plan, foreign.step, first.dataset, dataset)
+        if share != 1 and "lr" in theirs:
+            notes.append(
+                f"The checkpoint has only its latest learning rate. The config's schedule is at {share:.3g} of its "
+                f"peak there, so that peak is taken to be {theirs['lr']:.3g}."
+            )
+    origin = origin.replace(notes=(*notes, *_notes_on_settings(wanted, theirs)))
 
     def upload(checkpoint_id: str) -> Any:
         return save(trainer, target.store, checkpoint_id, lambda: None)
 
-    state = state.replace(config=resolved, plan=plan)
+    state = state.replace(config=resolved, plan=plan, origins=(origin,))
     status = commit_initial_checkpoint(target.store, state, foreign.step, trainer.machine, upload)
     return outcome.replace(status=status)
+
+
+def _is_imported(state: RunState | None, origin: Origin) -> bool:
+    if not (state and state.checkpoints and state.origins):
+        return False
+    stored = state.origins[0]
+    return (stored.kind, stored.step, stored.sha256) == (origin.kind, origin.step, origin.sha256)
+
+
+def _require_named_rate(given: Mapping[str, Any], step: int) -> None:
+    if dict(flatten(given)).get("train.optimizer.lr") is None:
+        raise BadInputError(
+            f"The checkpoint has only its learning rate at step {step:,}. That does not show the peak, since it is "
+            "zero or the config's schedule is still warming up or at zero there.",
+            "Give the peak, and import again: --set train.optimizer.name=adamw --set train.optimizer.lr=PEAK",
+        )
+
+
+def _at_their_peak(settings: dict[str, Any], share: float) -> dict[str, Any]:
+    """The rates in `settings` are this share of their peaks."""
+    return settings | {key: settings[key] / share for key in ("lr", "embedding_lr", "head_lr") if key in settings}
 
 
 def _on_this_cpu(config: Config, vocabulary: int | None, *, has_text: bool) -> Config:
@@ -98,15 +145,21 @@ def _on_this_cpu(config: Config, vocabulary: int | None, *, has_text: bool) -> C
     return resolved.model_copy(update={"hardware": Hardware(device="cpu", compile=False)})
 
 
-def _notes(config: Config, theirs: Mapping[str, Any], *, knows_tokens: bool) -> tuple[str, ...]:
+def _notes_on_data(*, knows_tokens: bool) -> list[str]:
     notes = [
         "Another trainer's data order cannot be reproduced. The data is read from the start of Milepost's own order.",
         "The schedule, clipping and random numbers are the config's; the checkpoint's are not carried over.",
     ]
     if not knows_tokens:
         notes.append("The checkpoint does not count tokens, so they are taken as steps times train.batch_tokens.")
+    return notes
+
+
+def _notes_on_settings(config: Config, theirs: Mapping[str, Any]) -> list[str]:
     ours = config.train.optimizer.model_dump(mode="json")
     ours["decay"] = sorted(ours["decay"])
-    for key in (key for key in theirs if ours[key] != theirs[key]):
-        notes.append(f"train.optimizer.{key} is {ours[key]} in the config, and was {theirs[key]} in the checkpoint.")
-    return tuple(notes)
+    return [
+        f"train.optimizer.{key} is {ours[key]} in the config, and was {theirs[key]} in the checkpoint."
+        for key in theirs
+        if ours[key] != theirs[key]
+    ]

@@ -1,23 +1,17 @@
-"""Finds damage in a run, and takes a run back to an earlier checkpoint."""
+"""Finds damage in a run."""
 
-import logging
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack
 
-from ..core.errors import BadInputError, DamagedError, FencedError
+from ..core.errors import DamagedError
 from ..core.records import Record
 from ..storage.run import history, layout, ledger
 from ..storage.run.checkpoints import Manifest
-from ..storage.run.references import Reference
 from ..storage.run.state import Checkpoint, Plan, RunState
-from ..storage.run.status import Status, released_status
 from ..storage.store import Store, StoredFile
 from ..storage.store.transfers import overlapped
 from ..tasks.setup.target import run_of
 from .training import Path
-
-log = logging.getLogger(__name__)
 
 
 class Verification(Record):
@@ -106,41 +100,3 @@ def _check_data(data: Store, plan: Plan, audit: _Audit, *, reduced: bool) -> Non
             audit.check(data, dataset.validation_shards if reduced else dataset.shards)
         except DamagedError as error:
             audit.damaged.append(error.cause)
-
-
-def rollback(checkpoint: Path, *, skip_batches: int = 0, take_over: bool = False) -> Status:
-    """Makes `checkpoint` the latest, with its contract, and leaves the run paused.
-
-    Later checkpoints, metrics and evaluations are dropped. `skip_batches` passes over the data that came next,
-    and adds to what was skipped before: no rollback undoes a skip.
-    """
-    from ..tasks.session.claim import holding, require_free
-    from ..tasks.session.rollback import rolled_back
-
-    if skip_batches < 0:
-        raise BadInputError(f"Cannot skip {skip_batches} batches.", "Give 0 or more.")
-    reference = Reference.parse(os.fspath(checkpoint))
-    reference.require_resumable()
-    store = run_of(reference.run)
-    while True:
-        head, state = ledger.open_run(store)
-        state.require_trainable(store.url)
-        to_start = reference.which == "0" and state.plan and not state.starts_midway
-        to_start = to_start and all(kept.step for kept in state.checkpoints)
-        target = None if to_start else reference.choose(store, head)
-        if not take_over:
-            require_free(store, head)
-        # Checked before the claim, so that a damaged target changes nothing.
-        earlier, undone, notes = rolled_back(store, state, target, skip_batches)
-        note = f"From step {state.step} to {earlier.step}" + f", skipping {skip_batches} batches" * bool(skip_batches)
-        with ExitStack() as stack:
-            try:
-                hold = stack.enter_context(holding(store, head, state.config, state.replace(phase="paused")))
-            except FencedError:
-                continue
-            earlier = earlier.replace(claim=hold.writer.state.claim, phase="paused", error=None)
-            hold.writer.append("rollback", earlier, note)
-            break
-    for sentence in [f"This undid a later --amend: {'; '.join(undone)}."] * bool(undone) + notes:
-        log.warning("%s", sentence)
-    return released_status(store.url, hold.writer.state)

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from ..core.config.loading import parse_settings, validate
+from ..core.config.loading import MAX_CONFIG_BYTES, parse_settings, validate
 from ..core.errors import BadInputError
 from ..storage.corpus.listing import find_files
 from ..storage.store import open_store, urls
@@ -86,7 +86,10 @@ def init(
         length=length,
         seq_len=config.train.seq_len,
     )
-    if not force and open_store(home).read(name, 0, 1) is not None:
+    existing = open_store(home).read(name, 0, MAX_CONFIG_BYTES)
+    if existing == text.encode():
+        return url
+    if existing is not None and not force:
         raise BadInputError(f"{url} exists.", "Give another name, or replace it with --force.")
     write_file(url, text.encode())
     return url

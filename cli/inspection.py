@@ -1,5 +1,6 @@
 """Commands that look at a run."""
 
+import shlex
 import sys
 from collections.abc import Iterator
 from textwrap import fill
@@ -47,8 +48,10 @@ def status(run: Run, /, *, as_json: Json = False) -> None:
             "time left": f"about {format_duration(found.seconds_left)}" if found.seconds_left else None,
             "tokens": format_count(found.tokens),
             "validation loss": None if found.validation_loss is None else f"{found.validation_loss:.4f}",
+            "best": describe_best(found),
             "tasks": _describe_tasks(found),
             "checkpoints": ", ".join(map(str, found.checkpoints)),
+            "set aside": ", ".join(map(str, found.set_aside)),
             "storage": format_bytes(found.bytes) if found.bytes else None,
             "weights": found.weights_sha256,
             "lineage": "\n".join(map(_describe_origin, found.lineage)),
@@ -58,6 +61,15 @@ def status(run: Run, /, *, as_json: Json = False) -> None:
             "goodput": found.goodput and f"{found.goodput:.1%} of that time went into committed steps.{advice}",
             "cost": _describe_cost(found),
         }
+    )
+
+
+def describe_best(found: api.Status) -> str | None:
+    if not found.last_is_worse:
+        return None
+    return (
+        f"Step {found.best_step:,} is clearly better than the last, with validation loss "
+        f"{found.best_validation_loss:.4f}. Use {shlex.quote(f'{found.run}@best')}"
     )
 
 

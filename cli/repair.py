@@ -1,6 +1,9 @@
 """Commands that check a run, or take it back."""
 
 import shlex
+from typing import Annotated
+
+from cyclopts import Parameter
 
 from .. import api
 from ..core.config.loading import parse_overrides
@@ -25,18 +28,32 @@ def verify(run: Run, /, *, as_json: Json = False) -> int:
 
 
 def rollback(
-    checkpoint: Checkpoint, /, *, skip_batches: int = 0, take_over: TakeOver = False, as_json: Json = False
+    checkpoint: Checkpoint,
+    /,
+    *,
+    skip_batches: int = 0,
+    undo: Annotated[bool, Parameter(show_default=False)] = False,
+    take_over: TakeOver = False,
+    as_json: Json = False,
 ) -> None:
-    """Make an earlier checkpoint the latest, and drop those after it.
+    """Make an earlier checkpoint the latest, and set those after it aside.
 
     Args:
         skip_batches: Pass over this many of the batches that came next.
+        undo: Return to the history that the last rollback left. Give the run, with no step.
     """
-    status = api.rollback(checkpoint, skip_batches=skip_batches, take_over=take_over)
+    status = api.rollback(checkpoint, skip_batches=skip_batches, take_over=take_over, undo=undo)
     if as_json:
         show_json(status)
-    else:
-        say(f"Paused at step {status.step:,}.\nContinue with: milepost train {shlex.quote(status.run)}")
+        return
+    run = shlex.quote(status.run)
+    say(f"{status.state.capitalize()} at step {status.step:,}.")
+    if status.set_aside:
+        say(f"Set aside, until `milepost prune` frees them: steps {', '.join(map(str, status.set_aside))}.")
+    if status.set_aside and not undo:
+        say(f"Undo with: milepost rollback {run} --undo")
+    if status.state != "complete":
+        say(f"Continue with: milepost train {run}")
 
 
 def drill(

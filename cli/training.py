@@ -10,7 +10,7 @@ from .. import api
 from ..core.config.loading import parse_overrides
 from ..core.errors import RUN_AGAIN
 from ..core.units import format_count
-from .inspection import describe_dataset
+from .inspection import describe_best, describe_dataset
 from .options import Amend, Json, Set, TakeOver, Target, TrustCode
 from .output import say, show_fields, show_json, watching
 
@@ -57,6 +57,8 @@ def train(
         say(_describe(outcome))
         for finding in outcome.status.health if outcome.status else ():
             say(f"Warning: {finding.message}")
+        if outcome.status and (best := describe_best(outcome.status)):
+            say(best)
     return RUN_AGAIN * outcome.should_run_again
 
 

@@ -4,12 +4,13 @@ import re
 
 from pydantic import Field, JsonValue
 
+from ..core.config import Config
 from ..core.errors import BadInputError, DamagedError
 from ..core.records import Record
 from .run import layout
 from .run.layout import ARMS
 from .run.ledger import sweep_definitions
-from .store import Store, seal
+from .store import Store, open_store, seal
 from .store.folder import PARTIAL
 
 _PAUSE_PATH = f"{layout.SWEEP}/paused.json"
@@ -87,6 +88,13 @@ def folders_around(run: str) -> tuple[str, ...]:
     if not (root := layout.sweep_around(run)):
         return ()
     return tuple(f"{root}/{name}" for name in (ARMS, layout.SWEEP, PARTIAL))
+
+
+def uses_tokens_of_its_sweep(run: Store, config: Config) -> bool:
+    root = layout.sweep_around(run.url)
+    if not root or layout.data_store(run, config).url != f"{root}/{layout.DATA}":
+        return False
+    return bool(sweep_definitions(open_store(root, run.patience)))
 
 
 def cutoff_path(step: int) -> str:

@@ -24,6 +24,9 @@ from .tracking.events import Prepared
 
 log = logging.getLogger(__name__)
 
+# After a change to one of these, the same weights have another training loss, or a noisier one.
+_KEYS_THAT_MOVE_THE_LOSS = ("data", "model", "train.seq_len", "train.batch_tokens", "train.ffn_dropout")
+
 
 class Fingerprinted(Record):
     dataset: DatasetSummary
@@ -61,7 +64,9 @@ def fingerprint(session: Session, setup: Setup, packed: Packed) -> Fingerprinted
     note = "; ".join(map(str, setup.changes))
     if note:
         log.warning("Amending from step %d: %s%s", state.step + 1, note, "".join(f"\n  {it}" for it in effects))
-        state = state.replace(vitals=afresh(state.vitals, state.step))
+    if note and state.step < plan.total_steps:
+        same_data = not any(change.key.startswith(_KEYS_THAT_MOVE_THE_LOSS) for change in setup.changes)
+        state = state.replace(vitals=afresh(state.vitals, state.step, same_data=same_data))
     if not session.state.plan:
         state = state.replace(unclean_stops=0)  # Those machines made progress, though not as commits.
     if setup.tasks and not (plan.tokenizer and plan.can_evaluate):

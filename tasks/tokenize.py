@@ -22,6 +22,7 @@ from ..storage.dataset.leases import Leases, mark_as_shared
 from ..storage.dataset.manifest import Dataset, Packing, manifest_path
 from ..storage.dataset.pieces import Pieces
 from ..storage.store import Store, StoredFile, digest_of, open_store, seal
+from ..storage.sweeps import uses_tokens_of_its_sweep
 from ..storage.tokenizer.bpe import train_bpe
 from ..storage.tokenizer.tokenizer import Tokenizer
 from .session.session import Session
@@ -61,7 +62,7 @@ class _InThisProcess(NamedTuple):
 @stage("tokenize")
 def tokenize(session: Session, setup: Setup) -> Tokenized:
     started, packing = time.time(), Packing.of(setup.config, setup.corpus)
-    if setup.config.data.store:
+    if setup.config.data.store and not uses_tokens_of_its_sweep(session.store, setup.config):
         mark_as_shared(session.data)
     corpus = with_hashes(setup.corpus, _meter(session, "read", unhashed_bytes(setup.corpus)))
     tokenizer = _tokenizer(session, setup, corpus)

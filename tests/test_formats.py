@@ -3,11 +3,12 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from milepost import api
-from support.runs import entries_of
+from support.runs import entries_of, files_of, write_config
 from support.stored_runs import batch_hash
 
 RELEASED = sorted(path.parent for path in Path(__file__).parent.glob("fixtures/release-*/*/expected.json"))
@@ -105,3 +106,21 @@ def test_a_released_run_that_is_rolled_back_to_its_start_keeps_its_batches(quick
     api.rollback(f"{folder}/run@0")
     api.train(folder / "config.yaml", stop_after_steps=1)
     assert batch_hash(folder / "run", 3) == json.loads((fixture / "expected.json").read_text())["steps"][2]["batch"]
+
+
+@each_released_run
+def test_a_released_run_keeps_its_best_until_its_user_says_otherwise(quick, tmp_path, fixture):
+    run = shutil.copytree(fixture / "run", tmp_path / "run")
+    assert json.loads(max(run.glob("ledger/*")).read_text())["state"]["config"]["keep"]["best"] == 0
+    assert entries_of(run)[-1].state.config.keep.best == 1
+    api.prepare(run, {"keep.best": 0})
+    assert entries_of(run)[-1].state.config.keep.best == 0
+
+
+def test_a_released_branch_is_found_again_by_its_command(quick, tmp_path):
+    api.train(write_config(tmp_path, {"train.steps": 4}), stop_after_steps=2)
+    with patch("milepost.api.branching.digest_of", return_value=None):  # Format 2 recorded no command.
+        api.branch(tmp_path / "run", tmp_path / "child", {"seed": 1})
+    before = files_of(tmp_path / "child")
+    assert api.branch(tmp_path / "run", tmp_path / "child", {"seed": 1}).step == 2
+    assert files_of(tmp_path / "child") == before

@@ -99,8 +99,11 @@ def _marks(status: Status, state: RunState, changes: list[Entry], by: str) -> li
     if not (plan := state.plan):
         return []
     standing: list[Entry] = []
+    standing_at: dict[int | None, list[Entry]] = {}
     for entry in changes:
         if entry.kind == "rollback":
+            standing_at[entry.slot - 1] = standing  # A rollback leaves the history of its claim.
+            standing = standing_at.get(entry.state.returned_to_slot, standing)
             standing = [earlier for earlier in standing if earlier.state.step < entry.state.step]
         standing.append(entry)
     found = [(entry.state.step, {"amend": "amendment"}.get(entry.kind, entry.kind), entry.note) for entry in standing]

@@ -64,7 +64,7 @@ def _terms(config: Config) -> Iterator[tuple[str, Any]]:
     yield "data.bos", config.data.bos
     yield from flatten(config.model.model_dump(mode="json", exclude={"size", "factory"}), "model")
     yield "model.factory", config.model.factory and config.model.factory.rpartition(":")[2]  # its file may move
-    yield from flatten(config.train.model_dump(mode="json"), "train")
+    yield from flatten(config.train.model_dump(mode="json", exclude={"on_divergence"}), "train")
 
 
 def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
@@ -77,7 +77,9 @@ def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def with_contract(config: Config, source: Config) -> Config:
-    return config.model_copy(update={name: getattr(source, name) for name in CONTRACT_SECTIONS})
+    sections = {name: getattr(source, name) for name in CONTRACT_SECTIONS}
+    sections["train"] = source.train.model_copy(update={"on_divergence": config.train.on_divergence})
+    return config.model_copy(update=sections)
 
 
 def with_batch(config: Config, epoch_tokens: int = 0, epoch_words: int | None = None) -> Config:

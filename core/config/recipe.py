@@ -1,4 +1,4 @@
-"""Settings for training. All of them belong to a run's contract."""
+"""Settings for training. All but `on_divergence` belong to a run's contract."""
 
 from typing import Annotated, Any, Literal
 
@@ -128,7 +128,9 @@ class Train(Section):
     spike_sigmas: Positive | None = None
     """Skip a step whose loss or gradient norm is this many standard deviations above its recent mean."""
     max_skipped_steps: Count = 10
-    """Fail when this many steps in a row have been skipped."""
+    """Fail when this many steps in a row have been skipped. Half as many spikes in a row are taken for a new level."""
+    on_divergence: Literal["stop", "continue"] = "stop"
+    """A run whose loss rises and does not heal fails, or trains on. Either way its last healthy checkpoint is kept."""
 
     @model_validator(mode="after")
     def _consistent(self) -> "Train":

@@ -16,6 +16,11 @@ from .moments import Moments, named_moments
 log = logging.getLogger(__name__)
 
 
+def has_peak_rates(foreign: Foreign) -> bool:
+    """torch's schedulers keep the peak as `initial_lr`. A loop that sets the rate by hand leaves only the latest."""
+    return all("initial_lr" in group for group in foreign.optimizer["param_groups"])
+
+
 def adopt(trainer: Trainer, foreign: Foreign) -> dict[str, Any]:
     """Returns the optimizer settings that the checkpoint was trained with."""
     network = trainer.model.network
@@ -56,7 +61,7 @@ def _state(moments: Mapping[str, list[Moments]]) -> Iterator[tuple[str, Tensor]]
 
 
 def _settings(groups: Mapping[Any, Mapping[str, Any]]) -> dict[str, Any]:
-    """Reads the settings from the group of each role. A scheduler keeps the peak rate as `initial_lr`."""
+    """Reads the settings from the group of each role."""
     rates = {role: float(group.get("initial_lr", group["lr"])) for role, group in groups.items()}
     main, lr = groups.get("matrices") or next(iter(groups.values())), rates.get("matrices") or max(rates.values())
     own_rates = {f"{role}_lr": rates[role] for role in ("embedding", "head") if rates.get(role, lr) != lr}

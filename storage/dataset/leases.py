@@ -9,6 +9,8 @@ import time
 from ..store import Store, digest_of, open_store
 
 LEASE_SECONDS = 60.0
+LENT_MARK = "leases/lent"
+"""Release 0.2.0 wrote `leases/shared`, but so did a sweep's own arms."""
 SCRATCH_VARIABLE = "MILEPOST_SCRATCH_LEASES"
 """A run that is thrown away, as a drill's are, keeps its leases at this URL. So it marks nobody's tokens as shared."""
 
@@ -18,8 +20,8 @@ _RELEASED = b"released"
 def mark_as_shared(data: Store) -> None:
     """The store may be another run's own. Once it has leases, deleting or pruning that run leaves it alone."""
     store = _store_of_leases(data)
-    if store.age("leases/shared") is None:
-        store.write("leases/shared", _RELEASED)
+    if store.age(LENT_MARK) is None:
+        store.write(LENT_MARK, _RELEASED)
 
 
 def _store_of_leases(data: Store) -> Store:

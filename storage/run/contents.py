@@ -11,7 +11,7 @@ from ..store.transfers import overlapped
 from . import layout
 from .checkpoints import Manifest
 from .ledger import raw_head, read_entry
-from .retention import rankings, retained
+from .retention import best_of, retained_in
 from .state import Checkpoint, Plan, RunState
 
 Sizes = dict[str, int]
@@ -21,7 +21,7 @@ _TOKENS = re.compile(
     rf"{layout.DATA}/(shards/{_SHA256}\.bin|(corpora|datasets)/{_SHA256}\.json|tokenizers/(trained-)?{_SHA256}\.json"
     rf"|pieces/{_SHA256}/((parts|routes)/)?{_SHA256}\.(bin|json))"
 )
-_MARKS = re.compile(rf"{layout.DATA}/(leases/(shared|{_SHA256})|\.partial/[0-9a-f]{{32}})")
+_MARKS = re.compile(rf"{layout.DATA}/(leases/(lent|shared|{_SHA256})|\.partial/[0-9a-f]{{32}})")
 _OTHERS = re.compile(
     rf"{layout.LEDGER}/{layout.ENTRY_NAME.pattern}|{layout.HEARTBEATS}/{layout.HEARTBEAT_NAME.pattern}"
     rf"|{layout.CHECKPOINTS}/{_UPLOAD}/({layout.CHECKPOINT_FILE_NAME.pattern})|{layout.METRICS}/{_UPLOAD}\.json"
@@ -82,11 +82,14 @@ def _folders_in(store: Store) -> list[Store]:
 
 def pruned(state: RunState, *, for_export: bool) -> RunState:
     """Returns the state with only the checkpoints that its `keep` asks for, or that are worth exporting."""
-    kept = retained(state.checkpoints, state.config.keep, state.plan.segments if state.plan else ())
+    kept = retained_in(state)
+    state = state.replace(checkpoints=kept, left_histories=(), can_undo=False)
     if not for_export:
-        return state.replace(checkpoints=kept)
-    best = next(iter(rankings(kept)), [])[: min(1, state.config.keep.best)]
-    return state.replace(checkpoints=tuple(each for each in kept if each in (kept[-1], *best)), reduced=True)
+        return state
+    wanted = [state.latest, best_of(kept) if state.config.keep.best else None]
+    if state.vitals and state.vitals.stability.is_high:
+        wanted.append(state.last_healthy)
+    return state.replace(checkpoints=tuple(each for each in kept if each in wanted), reduced=True)
 
 
 def spare_files(store: Store, files: Sizes, state: RunState, next_slot: int) -> Sizes:

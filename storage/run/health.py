@@ -1,6 +1,5 @@
 """What is wrong with a run, and what to try. Each finding is a pure function of what is stored."""
 
-import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -10,8 +9,10 @@ from ...core.records import Record
 from ...core.units import format_count, format_duration
 from ..dataset.order import apportion, segment_of
 from .goodput import LONGEST_SECONDS
+from .retention import clear_difference
+from .stability import DIVERGED_RISE, WINDOW_STEPS
 from .state import Plan, RunState
-from .vitals import DIVERGED_RISE, WINDOW_STEPS, Vitals
+from .vitals import Vitals
 
 Kind = Literal["diverged", "guessing", "spike", "skipping", "overfitting", "repetition", "slow", "dying", "stalled"]
 
@@ -55,24 +56,27 @@ def findings(url: str, state: RunState, activity: Activity) -> tuple[Finding, ..
 
 
 def _on_the_loss(state: RunState, plan: Plan, vitals: Vitals) -> Iterator[Finding]:
-    losses, uniform = vitals.losses, math.log(state.config.model.vocab_size or 1)
+    losses, stability = vitals.losses, vitals.stability
+    uniform, guess, _ = state.scale
     began = losses.above_since or vitals.since_step + 1
-    earlier = [kept.step for kept in state.checkpoints if kept.step < began]
     remedy = "Start again with a lower train.optimizer.lr"
-    if earlier:
-        remedy = f"Roll back to step {earlier[-1]:,}, and amend train.optimizer.lr to a lower value"
+    if healthy := state.last_healthy:
+        remedy = f"Roll back to step {healthy.step:,}, and amend train.optimizer.lr to a lower value"
 
     def diverged(evidence: str, step: int = began) -> Finding:
         message = f"The loss has diverged: {evidence}. {remedy}."
         return Finding(kind="diverged", message=message, step=step)
 
+    if stability.diverged_at:
+        rise = f"it was {stability.level:.2f} up to step {stability.healthy_step:,}, and is {losses.recent:,.2f} now"
+        yield diverged(rise, stability.healthy_step + 1)
     if state.phase == "failed" and state.diverged:
         remedy = "Skip those batches with `milepost rollback --skip-batches`, or lower train.optimizer.lr"
         yield diverged("too many steps in a row had to be skipped", state.step)
     if (recent := losses.recent) is None or losses.first is None or losses.count < WINDOW_STEPS // 2:
         return
     # Some networks start far above a blind guess, and come down.
-    ceiling, guess = max(uniform, losses.first) + 1, plan.unigram_loss or uniform - 0.1
+    ceiling = max(uniform, losses.first) + 1
     if recent > ceiling:
         yield diverged(f"it is {recent:,.2f}, where a blind guess gives {uniform:.2f}")
     if losses.worst > ceiling and recent > guess:
@@ -108,7 +112,7 @@ def _guessing(state: RunState, plan: Plan, vitals: Vitals, recent: float, guess:
 def _overfitting(vitals: Vitals) -> Finding | None:
     if not (best := vitals.scores.best) or not (later := vitals.scores.since_best):
         return None
-    margin = 0.04 + 4 / math.sqrt(max(1, best.tokens))  # A short validation text is noisy.
+    margin = clear_difference(best.tokens)
     rises = [score.validation - best.validation for score in later]
     has_risen = (len(rises) == 2 and min(rises) > margin) or rises[-1] > 3 * margin
     if not has_risen or later[-1].training > best.training - max(0.05, vitals.losses.noise):
@@ -116,7 +120,7 @@ def _overfitting(vitals: Vitals) -> Finding | None:
     message = (
         f"Validation loss has risen from {best.validation:.3f} at step {best.step:,} to {later[-1].validation:.3f}, "
         f"while training loss fell from {best.training:.2f} to {later[-1].training:.2f}: the model is memorising its "
-        "data. Add data, train for fewer steps, or set keep.best and use RUN@best."
+        "data. Add data, train for fewer steps, or use RUN@best."
     )
     return Finding(kind="overfitting", message=message, step=best.step, episode=best.step)
 

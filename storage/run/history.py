@@ -91,7 +91,7 @@ def with_vitals(store: Store, head: Head, state: RunState) -> RunState:
             vitals = afresh(vitals if kind == "amend" else None, then.step)
         if checkpoint and kind == "commit" and then.machine:
             with suppress(DamagedError):
-                vitals = after_chunk(vitals, list(rows(store, [checkpoint])), then.machine)
+                vitals = after_chunk(vitals, list(rows(store, [checkpoint])), then.machine, then.scale)
         elif checkpoint and checkpoint.evaluation and checkpoint.step == then.step:
             vitals = after_evaluation(vitals, checkpoint.step, checkpoint.evaluation, checkpoint.validation_text)
     return state.replace(vitals=vitals or Vitals())

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shlex
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -10,8 +11,8 @@ from ..store import Store, StoredFile
 from .checkpoints import Manifest
 from .history import lineage
 from .ledger import Head
-from .retention import rankings
-from .state import Checkpoint
+from .retention import best_of, rankings
+from .state import Checkpoint, LeftHistory, RunState
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,11 @@ class Reference(NamedTuple):
 
     def choose(self, store: Store, head: Head) -> Checkpoint:
         kept = head.state.checkpoints if head.state else ()
+        if head.state and self.history_in(head.state):
+            raise BadInputError(
+                f"A rollback has set step {self.which} of {self.run} aside.",
+                f"Return to it first: milepost rollback {shlex.quote(f'{self.run}@{self.which}')}",
+            )
         if not kept:
             raise BadInputError(f"{self.run} has no checkpoint yet.", f"Train it: milepost train {self.run}")
         if self.which in (None, "latest"):
@@ -39,7 +45,7 @@ class Reference(NamedTuple):
         if self.which == "average":
             return self._newest_average(kept)
         if self.which == "best":
-            matches = next(iter(rankings(kept)), [])
+            matches = list(filter(None, [best_of(kept)]))
         else:
             matches = [checkpoint for checkpoint in kept if str(checkpoint.step) == self.which]
         if not matches:
@@ -51,6 +57,16 @@ class Reference(NamedTuple):
             with suppress(DamagedError):  # the kept checkpoints serve without the old entries
                 _mention_better(matches[0], rankings(lineage(store, head))[0][0])
         return matches[0]
+
+    def history_in(self, state: RunState) -> LeftHistory | None:
+        """Finds the latest history that was left with this step, unless the run keeps such a step itself."""
+
+        def has_the_step(checkpoints: tuple[Checkpoint, ...]) -> bool:
+            return any(str(checkpoint.step) == self.which for checkpoint in checkpoints)
+
+        if has_the_step(state.checkpoints):
+            return None
+        return next((left for left in reversed(state.left_histories) if has_the_step(left.checkpoints)), None)
 
     def _newest_average(self, kept: tuple[Checkpoint, ...]) -> Checkpoint:
         """An extended run has no average for a while, and then that of its earlier end serves."""

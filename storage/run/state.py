@@ -1,5 +1,6 @@
 """What a ledger entry holds. Each has the whole state of the run, so the newest is enough to resume."""
 
+import math
 from typing import Any, Literal
 
 from pydantic import Field, model_validator
@@ -10,6 +11,7 @@ from ...core.records import DatasetSummary, Evaluation, Machine, Record, TaskSco
 from ..dataset.order import Segments
 from ..dataset.skips import Skips
 from ..store import StoredFile
+from .stability import Scale
 from .vitals import Vitals
 
 Phase = Literal["stopped", "paused", "failed", "complete"]
@@ -104,6 +106,17 @@ class Origin(Record):
     sha256: str
     notes: tuple[str, ...] = ()
     """These say what could not be carried over."""
+    command_sha256: str | None = None
+    """This identifies the arguments of a `branch`, so that the same command finds its work again."""
+
+
+class LeftHistory(Record):
+    """A history that a rollback has left, and that the run can return to."""
+
+    slot: int
+    """The entry in this slot has the state that the run was in."""
+    checkpoints: tuple[Checkpoint, ...]
+    """These are its latest checkpoint, and those that the run stopped keeping when it left."""
 
 
 class TimeSpent(Record):
@@ -145,6 +158,13 @@ class RunState(Record):
     plan: Plan | None = None
     checkpoints: tuple[Checkpoint, ...] = ()
     """These are the checkpoints that are kept, oldest first."""
+    left_histories: tuple[LeftHistory, ...] = ()
+    can_undo: bool = False
+    """`rollback --undo` returns to the last of `left_histories`."""
+    returned_to_slot: int | None = None
+    """The latest rollback returned to the history that was left in this slot."""
+    awaits_its_data: bool = False
+    """It is a branch that still has its parent's data in place of its own."""
     machine: Machine | None = None
     """The latest commit was made on this machine."""
     fallback: Machine | None = None
@@ -197,6 +217,17 @@ class RunState(Record):
         return self.latest.step if self.latest else 0
 
     @property
+    def set_aside(self) -> tuple[Checkpoint, ...]:
+        """Only the histories that rollbacks have left need these checkpoints."""
+        kept = {checkpoint.id for checkpoint in self.checkpoints}
+        left = {checkpoint.id: checkpoint for history in self.left_histories for checkpoint in history.checkpoints}
+        return tuple(checkpoint for checkpoint in left.values() if checkpoint.id not in kept)
+
+    @property
+    def stored_checkpoints(self) -> tuple[Checkpoint, ...]:
+        return self.checkpoints + self.set_aside
+
+    @property
     def starts_midway(self) -> bool:
         """An imported or branched run cannot be trained from step 0."""
         return bool(self.origins) and self.origins[0].kind != "init"
@@ -206,9 +237,34 @@ class RunState(Record):
         return self.plan is not None and self.step >= self.plan.total_steps
 
     @property
+    def scale(self) -> Scale:
+        assert self.plan
+        blind_loss = math.log(self.config.model.vocab_size or 1)
+        return Scale(blind_loss, self.plan.unigram_loss or blind_loss - 0.1, self.plan.total_steps)
+
+    @property
+    def last_healthy(self) -> Checkpoint | None:
+        """In a sound run this is the checkpoint before the latest, since only later steps vouch for one."""
+        step = self.vitals.stability.healthy_step if self.vitals else 0
+        return next((kept for kept in reversed(self.checkpoints) if kept.step <= step), None)
+
+    def stops_for(self, vitals: Vitals | None) -> bool:
+        return bool(vitals and vitals.stability.diverged_at) and self.config.train.on_divergence == "stop"
+
+    @property
     def is_left_alone(self) -> bool:
         """A schedule does not go on with such a run. Only an explicit start does."""
         return self.phase == "paused" or (self.phase == "failed" and not self.error_may_pass)
+
+    @property
+    def has_unfinished_start(self) -> bool:
+        return self.starts_midway and (self.awaits_its_data or not self.checkpoints)
+
+    def unfinished_start(self, url: str) -> BadInputError:
+        origin = self.origins[0]
+        return BadInputError(
+            f"The {origin.kind} of {origin.source} into {url} did not finish.", f"Run `milepost {origin.kind}` again."
+        )
 
     def require_trainable(self, url: str) -> None:
         if self.reduced:
@@ -231,7 +287,8 @@ class RunState(Record):
 
     @property
     def finished(self) -> bool:
-        return self.trained and not any(checkpoint.awaits_evaluation for checkpoint in self.checkpoints)
+        is_evaluated = not any(checkpoint.awaits_evaluation for checkpoint in self.checkpoints)
+        return self.trained and is_evaluated and not self.stops_for(self.vitals)
 
 
 class Entry(Record):

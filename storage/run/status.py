@@ -14,6 +14,7 @@ from .goodput import Advice, advice, goodput
 from .health import Activity, Finding, findings
 from .history import with_vitals
 from .ledger import Head
+from .retention import best_of, last_is_clearly_worse
 from .scores import scores_of
 from .spending import seconds_left
 from .state import Origin, Phase, RunState, TimeSpent
@@ -64,6 +65,13 @@ class Status(Record):
     tasks: TaskScores = Field(default_factory=dict)
     """These are the latest scores on tasks, which are those of `tasks_step`."""
     tasks_step: int | None = None
+    best_step: int | None = None
+    """`RUN@best` names this step."""
+    best_validation_loss: float | None = None
+    last_is_worse: bool = False
+    """`validation_loss` is above `best_validation_loss` by more than noise."""
+    set_aside: tuple[int, ...] = ()
+    """Rollbacks have left the checkpoints of these steps behind. They stay until `prune`."""
 
 
 def status_of(store: Store, head: Head, state: RunState, folders: Container[str] = layout.FOLDERS) -> Status:
@@ -101,6 +109,7 @@ def status_of(store: Store, head: Head, state: RunState, folders: Container[str]
 
 def released_status(url: str, state: RunState, activity: Activity = Activity()) -> Status:  # noqa: B008
     latest, plan, spending = state.latest, state.plan, state.spending
+    best = best_of(state.checkpoints)
     return Status(
         run=url,
         state=state.phase,
@@ -115,7 +124,7 @@ def released_status(url: str, state: RunState, activity: Activity = Activity()) 
         lineage=state.origins,
         holder=None,
         machine=state.machine,
-        error=state.error,
+        error=state.error or (str(state.unfinished_start(url)) if state.awaits_its_data else None),
         seconds=state.time,
         goodput=goodput(state),
         advice=advice(state),
@@ -124,6 +133,10 @@ def released_status(url: str, state: RunState, activity: Activity = Activity()) 
         seconds_left=seconds_left(state, state.step),
         tasks=state.tasks,
         tasks_step=state.tasks_step,
+        best_step=best.step if best else None,
+        best_validation_loss=best.evaluation.loss if best and best.evaluation else None,
+        last_is_worse=last_is_clearly_worse(state.checkpoints),
+        set_aside=tuple(sorted(checkpoint.step for checkpoint in state.set_aside)),
         cost=spending.cost,
         unpriced_seconds=round(max(0.0, state.time.total - spending.priced_seconds), 3),
         cost_of_preemptions=None if spending.cost is None else spending.preempted_cost,

@@ -60,7 +60,8 @@ def fetch_tensors(
     for file in map(safetensors.numpy.load, overlapped(store.fetch, files, _TRANSFERS)):
         on_file()
         # The cuts of one tensor are in consecutive files, so the one that continues comes first.
-        for key in sorted(file, key=lambda key: (key.partition("@")[0] != name, "@" in key)):
+        # The rest are sorted, since safetensors gives them in a random order and exports should repeat.
+        for key in sorted(file, key=lambda key: (key.partition("@")[0] != name, "@" in key, key)):
             if cuts and key.partition("@")[0] != name:
                 yield name, np.concatenate(cuts) if len(cuts) > 1 else cuts[0]
                 cuts = []

@@ -7,12 +7,14 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median
+from typing import Any
+
+from pydantic import model_validator
 
 from ...core.records import Evaluation, Machine, Record, StepRow
+from .stability import DIVERGED_RISE, WINDOW_STEPS, Scale, Stability, ordinary_rise
 
-WINDOW_STEPS = 10
 SLOW_SHARE = 0.6
-DIVERGED_RISE = 1.5
 
 _NOISE_MEMORY = 20
 _MEDIAN_GAP_IN_SIGMAS = 0.954  # Half of all pairs of normal values are this close.
@@ -60,7 +62,7 @@ class Losses(Record):
         # A trained model's loss rises while its learning rate does.
         best = None if warming and level < (self.first or 0) + DIVERGED_RISE else self.best
         # The lowest of very many windows is about two deviations below their usual level.
-        if best is not None and level > best + max(0.25, 0.1 * best, 3 * self.noise):
+        if best is not None and level > best + ordinary_rise(best, self.noise):
             since = self.above_since or step - WINDOW_STEPS + 1
             return self.replace(above_since=since, windows_above=self.windows_above + 1)
         spread = median(abs(later - earlier) for earlier, later in pairwise(self.tail)) / _MEDIAN_GAP_IN_SIGMAS
@@ -100,27 +102,62 @@ class Vitals(Record):
     seq_len: int = 0
     lr: float = 0.0
     losses: Losses = Losses()
+    stability: Stability = Stability()
     skips: tuple[int, ...] = ()
     """These are the latest steps that were skipped."""
     skip_reason: str = ""
     scores: Scores = Scores()
     speed: Speed = Speed()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_stability(cls, stored: Any) -> Any:
+        """Format 2 has only the windows. They show where a rise began, so the checkpoint before it is kept."""
+        if "stability" in stored or not isinstance(stored.get("losses"), dict):
+            return stored
+        losses = Losses.model_validate(stored["losses"])
+        if losses.first is None or losses.recent is None:
+            return stored
+        level = losses.first if losses.best is None else min(losses.first, losses.best)
+        is_high = losses.recent > level + DIVERGED_RISE
+        if losses.above_since:
+            healthy_step = losses.above_since - 1
+        elif is_high:
+            healthy_step = stored["since_step"]
+        else:
+            healthy_step = stored["since_step"] + max(0, losses.count - WINDOW_STEPS)
+        stability = Stability(level=level, healthy_step=healthy_step, is_high=is_high)
+        return stored | {"stability": stability}
 
-def afresh(vitals: Vitals | None, step: int) -> Vitals:
+
+def afresh(vitals: Vitals | None, step: int, *, same_data: bool = False) -> Vitals:
+    """With `same_data`, the losses that follow are still held to the healthy level of those before."""
     before = vitals or Vitals()
-    return Vitals(since_step=step, seq_len=before.seq_len, losses=before.losses.afresh())
+    stability = before.stability.for_other_settings() if same_data else before.stability.for_other_data()
+    return Vitals(since_step=step, seq_len=before.seq_len, losses=before.losses.afresh(), stability=stability)
 
 
-def after_chunk(vitals: Vitals, rows: Sequence[StepRow], machine: Machine) -> Vitals:
+def after_step(vitals: Vitals, row: StepRow, scale: Scale) -> Vitals:
+    if row.seq_len != vitals.seq_len:  # Shorter rows have a higher loss.
+        vitals = vitals.replace(
+            seq_len=row.seq_len,
+            losses=vitals.losses.afresh(),
+            stability=vitals.stability.for_other_data(),
+            scores=Scores(),
+        )
+    if row.loss is not None and row.targets:
+        losses = vitals.losses.after(row.step, row.loss, warming=row.lr > vitals.lr)
+        ends_window = losses.count % WINDOW_STEPS == 0
+        stability = vitals.stability.after(row.step, losses.tail, losses.noise, scale, ends_window=ends_window)
+        vitals = vitals.replace(losses=losses, stability=stability, lr=row.lr)
+    if row.skipped and not (row.skipped == "fp16 overflow" and row.step <= _SCALE_SETTLING_STEPS):
+        vitals = vitals.replace(skips=(*vitals.skips, row.step)[-_SKIPS:], skip_reason=row.skipped)
+    return vitals
+
+
+def after_chunk(vitals: Vitals, rows: Sequence[StepRow], machine: Machine, scale: Scale) -> Vitals:
     for row in rows:
-        if row.seq_len != vitals.seq_len:  # Shorter rows have a higher loss.
-            vitals = vitals.replace(seq_len=row.seq_len, losses=vitals.losses.afresh(), scores=Scores())
-        if row.loss is not None and row.targets:
-            losses = vitals.losses.after(row.step, row.loss, warming=row.lr > vitals.lr)
-            vitals = vitals.replace(losses=losses, lr=row.lr)
-        if row.skipped and not (row.skipped == "fp16 overflow" and row.step <= _SCALE_SETTLING_STEPS):
-            vitals = vitals.replace(skips=(*vitals.skips, row.step)[-_SKIPS:], skip_reason=row.skipped)
+        vitals = after_step(vitals, row, scale)
     timed = [row for row in rows if row.seq_len == vitals.seq_len]
     # In a chunk of a few steps, even the median may be one that compiled.
     return vitals.replace(speed=_speed_after(vitals.speed, timed, machine)) if len(timed) >= 3 else vitals

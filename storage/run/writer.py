@@ -5,10 +5,10 @@ import secrets
 import time
 
 from ...core.errors import FencedError, StoreError
-from ..store import Store, seal
+from ..store import Store, StoredFile, seal
 from . import layout, ledger
 from .ledger import Head, Read
-from .retention import retained
+from .retention import retained_in
 from .state import Checkpoint, Entry, Kind, RunState
 
 _ADVANCES = ("amend", "commit", "evaluation", "rollback")
@@ -25,6 +25,8 @@ class Writer:
         self._before: Read | None = None
         self._in_doubt = False
         self._has_committed = False
+        self.first_entry: StoredFile | None = None
+        """This is the first entry that this writer made, which is its claim if it has one."""
 
     @property
     def entry(self) -> Entry:
@@ -63,9 +65,7 @@ class Writer:
             previous_sha256=newest.sha256 if newest else None,
             note=note,
             checkpoint=checkpoint,
-            state=state.replace(
-                checkpoints=retained(state.checkpoints, state.config.keep, state.plan.segments if state.plan else ())
-            ),
+            state=state.replace(checkpoints=retained_in(state)),
         )
         data = seal(entry)
         self._in_doubt = True
@@ -73,6 +73,7 @@ class Writer:
         if self.store.create(layout.entry_path(entry.slot), data) != data:
             raise self.fenced()
         self._before, self._newest = newest, Read(entry, hashlib.sha256(data).hexdigest())
+        self.first_entry = self.first_entry or StoredFile.of(layout.entry_path(entry.slot), data)
         self._next_slot += 1
         self._in_doubt = False
 
@@ -104,7 +105,8 @@ class Writer:
         """
         if self._in_doubt or not (self._newest and self._before):
             return
-        listed = {kept.id for read in (self._newest, self._before) for kept in read.entry.state.checkpoints}
+        states = self._newest.entry.state, self._before.entry.state
+        listed = {kept.id for state in states for kept in state.stored_checkpoints}
         for upload in ledger.uploads(self.store):
             if upload in listed or (slot := layout.slot_of(upload)) >= self._next_slot:
                 continue

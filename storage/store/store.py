@@ -1,15 +1,17 @@
 """What the rest of Milepost asks of a folder or a bucket, with retries and hashes."""
 
+import copy
 import hashlib
 import logging
 import pkgutil
-from collections.abc import Callable
-from contextlib import suppress
-from typing import TypeVar
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple, TypeVar
 
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_exponential
 
-from ...core.errors import BadInputError, DamagedError, UnreachableError, missing_extra
+from ...core.errors import BadInputError, DamagedError, StoreError, UnreachableError, missing_extra
 from ...core.records import Record
 from . import urls
 from .backend import UNANSWERED, Backend, Retention, TransientError
@@ -24,6 +26,8 @@ BACKENDS = {"file": "folder:Folder", "s3": "s3:S3Bucket", "gs": "gcs:GoogleBucke
 
 # Long enough for a blip, and short enough that a mistyped endpoint is reported at once.
 FIRST_CONTACT_SECONDS = 3.0
+# No process is frozen, found silent and deleted in less. Quicker writes are spared a second request.
+_SLOW_WRITE_SECONDS = 1.0
 
 
 class StoredFile(Record):
@@ -36,6 +40,12 @@ class StoredFile(Record):
         return cls(path=path, size=len(data), sha256=hashlib.sha256(data).hexdigest())
 
 
+class _Anchor(NamedTuple):
+    url: str
+    prefix: str
+    file: StoredFile
+
+
 class Store:
     def __init__(self, url: str, backend: Backend, patience: float, prefix: str = "") -> None:
         self.url = url
@@ -43,9 +53,25 @@ class Store:
         self.patience = patience
         """Seconds for which a failing request is retried."""
         self._prefix = prefix
+        self._anchor: _Anchor | None = None
 
     def below(self, folder: str) -> "Store":
-        return Store(f"{self.url}/{folder}", self.backend, self.patience, f"{self._prefix}{folder}/")
+        store = Store(f"{self.url}/{folder}", self.backend, self.patience, f"{self._prefix}{folder}/")
+        store._anchor = self._anchor
+        return store
+
+    def impatient(self) -> "Store":
+        """The same store, for requests that are not worth retrying."""
+        store = copy.copy(self)
+        store.patience = 0
+        return store
+
+    def anchor_to(self, file: StoredFile | None) -> None:
+        """From now on, nothing is written unless `file` is still there as it is. None lifts that.
+
+        A write makes its own folders, so a process that was frozen would else bring a deleted run back in part.
+        """
+        self._anchor = _Anchor(self.url, self._prefix, file) if file else None
 
     def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes | None:
         """Returns None if the store says that there is no such file."""
@@ -59,7 +85,8 @@ class Store:
             return b""
 
     def write(self, path: str, data: bytes) -> None:
-        self._retry(lambda: self.backend.write(self._prefix + path, data))
+        with self._anchored(path):
+            self._retry(lambda: self.backend.write(self._prefix + path, data))
 
     def create(self, path: str, data: bytes) -> bytes:
         """Writes `path` unless it exists, and returns what it then holds: `data`, if this call won."""
@@ -80,7 +107,8 @@ class Store:
                 self.backend.write(self._prefix + path, data)
             return data
 
-        return self._retry(attempt)
+        with self._anchored(path):
+            return self._retry(attempt)
 
     def creates_exclusively(self, probe: str) -> bool:
         """Some S3-compatible servers accept the create-if-absent header and ignore it."""
@@ -141,7 +169,9 @@ class Store:
     def copy(self, source: "Store", file: StoredFile, path: str) -> StoredFile:
         """Copies from another store. Between buckets the server does it, and the bytes are not checked on the way."""
         origin, target = f"{source.url}/{file.path}", self._prefix + path
-        if not self._retry(lambda: self.backend.copy(origin, target)):
+        with self._anchored(path):
+            is_copied = self._retry(lambda: self.backend.copy(origin, target))
+        if not is_copied:
             self.write(path, source.fetch(file))
         return file.replace(path=path)
 
@@ -168,6 +198,20 @@ class Store:
         self.write(path, data)  # what is there is torn, so nobody can be using it
         return record
 
+    @contextmanager
+    def _anchored(self, path: str) -> Iterator[None]:
+        """Goes around a write. One that took long may have been frozen after the check, and is then taken back."""
+        if not (anchor := self._anchor):
+            yield
+            return
+        root = Store(anchor.url, self.backend, self.patience, anchor.prefix)
+        started = time.time()  # Unlike the monotonic clock, this one also counts a machine's sleep.
+        _require_unchanged(root, anchor.file)
+        yield
+        if time.time() - started > _SLOW_WRITE_SECONDS and not root.names(urls.parent(anchor.file.path)):
+            self.delete(path)
+            _require_unchanged(root, anchor.file)
+
     def _retry(self, request: Callable[[], T]) -> T:
         def announce(state: RetryCallState) -> None:
             if state.attempt_number > 1 and self.patience > FIRST_CONTACT_SECONDS and state.outcome:
@@ -187,6 +231,17 @@ class Store:
                 f"{self.url} cannot be reached: {error}",
                 f"Check {error.what_to_check}, then run again. Every commit so far is intact.",
             ) from error
+
+
+def _require_unchanged(store: Store, file: StoredFile) -> None:
+    """An unmounted folder looks as a deleted one does, so another try may succeed."""
+    try:
+        store.fetch(file)
+    except DamagedError:
+        raise StoreError(
+            f"The run that this process held at {store.url} has vanished.",
+            "If it was not deleted, check that it is mounted, and run again.",
+        ) from None
 
 
 def open_store(url: str, patience: float = FIRST_CONTACT_SECONDS) -> Store:

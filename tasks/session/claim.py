@@ -13,11 +13,11 @@ from ...storage.run import control, layout, liveness
 from ...storage.run.checkpoints import Saved, complete_upload
 from ...storage.run.goodput import with_lost_work
 from ...storage.run.history import with_vitals
-from ...storage.run.ledger import Head, read_head, require_unused
+from ...storage.run.ledger import Head, open_run, read_head, require_unused
 from ...storage.run.liveness import Beat
 from ...storage.run.spending import spent
 from ...storage.run.state import Claim, RunState
-from ...storage.run.status import Status, released_status
+from ...storage.run.status import Status, released_status, status_of
 from ...storage.run.vitals import afresh
 from ...storage.run.writer import Writer
 from ...storage.store import Store, seal
@@ -95,10 +95,11 @@ class Hold:
         self.rows: list[StepRow] = []
         """The steps that are trained since the latest commit."""
         # A missed beat is not worth retrying: the next one is due soon.
-        self._store = Store(writer.store.url, writer.store.backend, patience=0)
+        self._store = writer.store.impatient()
         self._released = threading.Event()
         self._thread = threading.Thread(target=self._beat, name="milepost-heartbeat", daemon=True)
-        self._thread.start()
+        if writer.state.claim:
+            self._thread.start()
 
     @property
     def uncommitted_seconds(self) -> float:
@@ -114,7 +115,10 @@ class Hold:
         if self._released.is_set():
             return
         self._released.set()
-        self._thread.join(liveness.BEAT_SECONDS)
+        if not self.writer.first_entry:
+            return  # It has only looked.
+        if self._thread.is_alive():
+            self._thread.join(liveness.BEAT_SECONDS)
         with suppress(MilepostError):
             self._store.delete(layout.heartbeat_path(self.writer.token))
         if self.writer.can_write and not self.fenced:
@@ -142,7 +146,9 @@ class Hold:
 @contextmanager
 def holding(store: Store, head: Head, config: Config, state: RunState, start_up_seconds: float = 0.0) -> Iterator[Hold]:
     """Claims a run for training, a first checkpoint or a rollback. Raises FencedError if `head` is out of date."""
-    hold = Hold(writer := _claim(store, head, config, state, start_up_seconds))
+    writer = _claim(store, head, config, state, start_up_seconds)
+    store.anchor_to(writer.first_entry)
+    hold = Hold(writer)
     try:
         store.patience = config.chunk.outage_minutes * 60
         # What earlier holders left behind is deleted.
@@ -153,6 +159,23 @@ def holding(store: Store, head: Head, config: Config, state: RunState, start_up_
         if head.newest:  # Any other request may be for a holder that has already taken over from us.
             control.withdraw_request(store, head.newest.entry.writer)
         writer.sweep()
+        yield hold
+    finally:
+        try:
+            hold.release()
+        finally:
+            store.anchor_to(None)
+
+
+@contextmanager
+def looking(store: Store, head: Head, config: Config) -> Iterator[Hold]:
+    """Stands in for a claim where no work is expected, so that a command with nothing to do changes nothing.
+
+    Should it write an entry after all, that still takes the next slot or is fenced, as any other does.
+    """
+    store.patience = config.chunk.outage_minutes * 60
+    hold = Hold(Writer(store, head))
+    try:
         yield hold
     finally:
         hold.release()
@@ -166,10 +189,26 @@ def commit_initial_checkpoint(
     Until the commit, the ledger holds only the origin, and on that the run refuses to train from step 0.
     """
     head = read_head(store)
-    require_no_checkpoint(head.state) if head.state else require_unused(store)
+    if not head.state:
+        require_unused(store)
+    elif not (head.state.awaits_its_data and head.state.origins[0].sha256 == state.origins[0].sha256):
+        # An unfinished branch holds only a copy of these very weights, so one with other settings may replace it.
+        require_no_checkpoint(head.state)
     require_free(store, head)
     with holding(store, head, state.config, state.replace(plan=None)) as hold:
         saved = upload(checkpoint_id := hold.writer.new_checkpoint_id())
         state = state.replace(claim=hold.writer.state.claim, machine=machine, vitals=afresh(state.vitals, step))
         hold.writer.commit(complete_upload(store, state, checkpoint_id, step, saved, machine, rows=()), state)
     return released_status(store.url, hold.writer.state)
+
+
+def finish_start(store: Store) -> Status:
+    """Ends an import or a branch whose work is committed. It writes nothing if that was done before."""
+    head, state = open_run(store)
+    # Until a run has been started for training, any claim on it is that of the command which made it.
+    if state.awaits_its_data or (state.claim and not state.starts):
+        require_free(store, head)
+        with holding(store, head, state.config, state.replace(awaits_its_data=False)):
+            pass
+        head, state = open_run(store)
+    return status_of(store, head, state)

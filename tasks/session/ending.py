@@ -17,6 +17,7 @@ class Ending:
         self.outcome: Outcome | None = None
         self._state: RunState | None = None
         """The run ended in this state, also where the store could not record that."""
+        self._was_prepared = bool(hold.writer.state.plan)
 
     def release(self, error: BaseException | None, progress: Progress, timesheet: Timesheet) -> None:
         """Sets the outcome, whether or not the store takes the last entry."""
@@ -28,7 +29,12 @@ class Ending:
         timesheet.count()
         state = timesheet.added_to(self._writer.state, redone=self._hold.uncommitted_seconds)
         stays_open = reason == "paused" and self._request.is_arm and not self._stop.pause_asked
-        self._state = _failed(state, failure) if failure else _stopped(state, "signal" if stays_open else reason)
+        if self._request.purpose == "prepare" and self._keeps_its_phase(state, failure):
+            self._state = state
+        elif failure:
+            self._state = _failed(state, failure)
+        else:
+            self._state = _stopped(state, "signal" if stays_open else reason)
         try:
             self._hold.release(self._state, "failed" if failure else reason)
         except MilepostError:
@@ -46,6 +52,15 @@ class Ending:
         if state.claim:
             state = self._state if self.outcome and self._state else state.replace(phase="stopped")
         return [] if self._hold.fenced else alerts_for(released_status(self._writer.store.url, state), state)
+
+    def _keeps_its_phase(self, state: RunState, failure: Exception | None) -> bool:
+        """Only training lifts a pause or a failure, though a run whose first preparation failed needs just another.
+
+        An amendment that cannot be prepared leaves the run as it was, and so does not fail it.
+        """
+        if state.phase == "paused":
+            return not state.finished
+        return self._was_prepared and (state.phase == "failed" or bool(failure))
 
     def _reason(self, error: BaseException | None, progress: Progress) -> Reason:
         stop = self._stop
@@ -69,4 +84,4 @@ def _failed(state: RunState, failure: Exception) -> RunState:
 
 def _stopped(state: RunState, reason: Reason) -> RunState:
     phase: Phase = "complete" if state.finished else "paused" if reason == "paused" else "stopped"
-    return state.replace(phase="paused" if reason == "prepared" and state.phase == "paused" else phase, error=None)
+    return state.replace(phase=phase, error=None)

@@ -39,7 +39,8 @@ class Recorder:
     def commit(self, upload: Upload, step: int, machine: Machine, parameters: int | None) -> Committed:
         """Commits the trainer's files, with the metrics of the steps up to `step`."""
         writer, rows = self._writer, tuple(row for row in self._hold.rows[:] if row.step <= step)
-        state = writer.state.replace(vitals=after_chunk(writer.state.vitals or Vitals(), rows, machine))
+        state = writer.state
+        state = state.replace(vitals=after_chunk(state.vitals or Vitals(), rows, machine, state.scale))
         checkpoint = complete_upload(writer.store, state, upload.checkpoint_id, step, upload.saved, machine, rows)
         seconds = time.monotonic() - upload.started
         if not upload.overlapped:

@@ -1,4 +1,7 @@
-"""Makes an earlier checkpoint the latest, with all that it was trained under."""
+"""Makes an earlier checkpoint the latest, with all that it was trained under.
+
+The history that a person's rollback leaves is set aside and not deleted, so that a mistyped step can be undone.
+"""
 
 import itertools
 from typing import NamedTuple
@@ -11,8 +14,8 @@ from ...storage.dataset.order import first_step_with, segment_of
 from ...storage.dataset.skips import Skips, lapsed, skips_for
 from ...storage.run import history, layout
 from ...storage.run.checkpoints import Manifest, check_intact
-from ...storage.run.ledger import open_run
-from ...storage.run.state import Checkpoint, Plan, RunState
+from ...storage.run.ledger import open_run, read_entry
+from ...storage.run.state import Checkpoint, LeftHistory, Plan, RunState
 from ...storage.run.vitals import Vitals, after_evaluation
 from ...storage.store import Store
 from ..setup.effects import SKIPS_LAPSE
@@ -58,6 +61,7 @@ def rolled_back(store: Store, state: RunState, target: Checkpoint | None, skip_b
 
 def fallen_back(store: Store, state: RunState) -> RolledBack:
     """Rolls back to the newest intact checkpoint before the latest."""
+    state = state.replace(returned_to_slot=None)
     for candidate in reversed(state.checkpoints[:-1]):
         try:
             return rolled_back(store, state, candidate)
@@ -69,6 +73,38 @@ def fallen_back(store: Store, state: RunState) -> RolledBack:
         f"No checkpoint of {store.url} is intact.",
         "If this is a copy, finish copying it; else restore a checkpoint from a backup. Nothing was deleted.",
     )
+
+
+def returned_to(store: Store, state: RunState, left: LeftHistory) -> RunState:
+    """The state as it was when a rollback left that history, with those of its checkpoints that are still stored."""
+    if not (read := read_entry(store, left.slot)):
+        raise DamagedError(
+            f"{store.url}/{layout.entry_path(left.slot)} is damaged, and it has the state from before the rollback.",
+            "Restore it from a copy. Nothing was changed.",
+        )
+    then = read.entry.state
+    assert then.plan
+    stored = {checkpoint.id for checkpoint in (*state.checkpoints, *left.checkpoints)}
+    return _undoing(state, then.time.steps).replace(
+        config=with_contract(state.config, then.config),
+        plan=then.plan.replace(tasks=state.plan.tasks if state.plan else ()),
+        checkpoints=tuple(checkpoint for checkpoint in then.checkpoints if checkpoint.id in stored),
+        left_histories=tuple(other for other in state.left_histories if other != left),
+        returned_to_slot=left.slot,
+        origins=then.origins,
+        rewound=then.rewound,
+        vitals=then.vitals,
+        machine=then.machine,
+        tasks=then.tasks,
+        tasks_step=then.tasks_step,
+    )
+
+
+def setting_aside(before: RunState, after: RunState, slot: int) -> RunState:
+    """`after`, with a way back to `before`, which the entry in `slot` holds."""
+    kept = {checkpoint.id for checkpoint in after.checkpoints}
+    needed = tuple(each for each in before.checkpoints if each.id not in kept or each == before.latest)
+    return after.replace(left_histories=(*after.left_histories, LeftHistory(slot=slot, checkpoints=needed)))
 
 
 def _at_checkpoint(store: Store, state: RunState, target: Checkpoint) -> RunState:

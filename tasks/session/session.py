@@ -7,11 +7,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from ...core.errors import DamagedCheckpointError, FencedError, MachineError, MilepostError, TrainerError
+from ...core.errors import DamagedCheckpointError, DivergedError, FencedError, MachineError, MilepostError, TrainerError
 from ...core.records import Evaluation, Machine, StepRow
 from ...storage.run import layout
 from ...storage.run.spending import overhead, spent
 from ...storage.run.state import Checkpoint, Kind, Plan, RunState
+from ...storage.run.vitals import Vitals, after_step
 from ..setup.checks import Setup
 from ..setup.request import Outcome, Request
 from ..tracking.events import Evaluated, Event, Paced, Stepped, Subscriber
@@ -21,6 +22,7 @@ from ..trainer.launchers import has_launcher
 from ..trainer.protocol import AwaitUpload, Evaluate, Load, Save, SaveBehind, Train, Uploaded
 from . import recovery
 from .claim import Hold
+from .divergence import divergence_error, way_back
 from .ending import Ending
 from .loop import Bounds, Progress, Snapshot, action_during, may_overlap, next_action
 from .overlap import Overlap
@@ -53,6 +55,9 @@ class Session:
         self._loading: Checkpoint | None = None
         self._overlap: Overlap | None = None
         self._trained: list[StepRow] = []
+        self._vitals = Vitals()
+        """These follow the trainer step by step, so that a divergence need not wait for the end of its chunk."""
+        self._has_diverged = False
         self._signal_announced = False
         self._scoring_tasks_at: int | None = None
         self._parameters: int | None = None
@@ -85,6 +90,9 @@ class Session:
 
     def next_action(self) -> Bounds | Checkpoint | Snapshot | None:
         self._require_claim()
+        if self._has_diverged or self.state.stops_for(self.state.vitals):
+            self.await_commit()
+            raise divergence_error(self.store, self.state)
         if overlap := self._overlap:
             if action := action_during(overlap.snapshot, self.state, self._progress, self.stop.budget()):
                 return action
@@ -104,6 +112,7 @@ class Session:
             assert self._machine
             return self._machine
         state, self._loading = self.state, checkpoint
+        self._vitals = state.vitals or Vitals()
         config = state.config.model_copy(update={"run": self.store.url})
         previous = state.fallback or self._machine or state.machine
         loaded = self._trainer.ask(Load(config, self.plan, checkpoint, previous, state.origins[:1]))
@@ -122,13 +131,13 @@ class Session:
         self._require_claim()
         self.await_commit()
         self._progress = self._progress._replace(out_of_time=trained.out_of_time)
-        if trained.halted:
+        if trained.halted and not self._has_diverged:
             self.stop.preempt()  # Another machine of the run was signalled.
         return len(self._trained)
 
     def snapshot(self, steps: int) -> bool:
         """Starts an upload from host memory, if training can go on meanwhile. Returns whether it did."""
-        if not may_overlap(self.state, self._progress, self.stop.budget(), steps):
+        if self._has_diverged or not may_overlap(self.state, self._progress, self.stop.budget(), steps):
             return False
         step, checkpoint_id = self.state.step + steps, self._writer.new_checkpoint_id()
         snapshot = Snapshot(checkpoint_id, step, steps, self.state.evaluates_at(step))
@@ -212,6 +221,11 @@ class Session:
             self._after_fault(error)
         except DamagedCheckpointError as error:
             recovery.pass_over(self._writer, self._loading, error)
+        except DivergedError as error:
+            # Steps may turn non-finite long after the loss has risen, and then the latest commit is no way back.
+            if self.state.vitals and self.state.vitals.stability.is_high:
+                raise DivergedError(error.cause, way_back(self.store, self.state)) from None
+            raise
         except MachineError as error:
             state, ending = recovery.after_machine_fault(self.state, error)
             self.record("fault", state, error.cause)
@@ -249,6 +263,7 @@ class Session:
         # This entry also takes the slot of any upload that the trainer left unfinished.
         self.record("fault", spent(state, redone=self._hold.uncommitted_seconds), error.cause)
         self._hold.rows.clear()
+        self._has_diverged = False  # The steps that showed it are lost, and will show it again.
         if has_launcher():  # Only the launcher can start the other machines' ranks again.
             raise type(error)(error.cause, f"Start the launchers again, and the run goes on {how}.")
         log.warning("%s Starting again from step %d %s.", error.cause, state.step, how)
@@ -276,12 +291,15 @@ class Session:
             again = " Press Ctrl-C again to leave at once." if self.stop.signal == signal.SIGINT else ""
             cause = "Asked to pause" if self.stop.pause_asked else self.stop.signal.name
             log.warning("%s: finishing the step and saving it.%s", cause, again)
-        return bool(self.stop.signal or self._hold.fenced or (self._overlap and self._overlap.failure))
+        upload_failed = self._overlap and self._overlap.failure
+        return bool(self.stop.signal or self._hold.fenced or upload_failed or self._has_diverged)
 
     def _on_report(self, report: StepRow | Uploaded) -> None:
         if isinstance(report, StepRow):
             self._hold.rows.append(report)
             self._trained.append(report)
+            self._vitals = after_step(self._vitals, report, self.state.scale)
+            self._has_diverged |= self.state.stops_for(self._vitals)
             self.publish(Stepped(report, self.plan.total_steps))
         elif self._overlap:
             self._overlap.deliver(report.result)

@@ -51,6 +51,8 @@ class Setup(NamedTuple):
     previews: tuple[SourcePreview, ...]
     """A run that simply goes on has none."""
     tasks: ChosenTasks
+    has_its_data: bool
+    """The run is bound to the very tokens and rows that `config` asks for."""
 
 
 def check(target: Target, request: Request, raise_if_stopped: Callable[[], None]) -> Setup:
@@ -108,7 +110,21 @@ def check(target: Target, request: Request, raise_if_stopped: Callable[[], None]
     _require_scorable(config)
     tasks = choose_tasks(target, trust_code=request.trust_code, will_run=request.purpose != "prepare")
     files = None if bound or not (tokenizer or target.start) else _source_files(target, request)
-    return Setup(config, corpus, tokenizer, changes, effects, origins, source, files, tuple(previews), tasks)
+    has_its_data = bool(state and not changes and corpus == stored and _makes_the_same_rows(state, config, tokenizer))
+    return Setup(
+        config, corpus, tokenizer, changes, effects, origins, source, files, tuple(previews), tasks, has_its_data
+    )
+
+
+def _makes_the_same_rows(state: RunState, config: Config, tokenizer: Tokenizer | None) -> bool:
+    stored = state.config
+    if not state.plan or (tokenizer and tokenizer.sha256 != state.plan.tokenizer_sha256):
+        return False
+    return (stored.data, stored.tokenizer, stored.train.seq_lens) == (
+        config.data,
+        config.tokenizer,
+        config.train.seq_lens,
+    )
 
 
 def _require_scorable(config: Config) -> None:
@@ -167,11 +183,10 @@ def _origins(target: Target, request: Request) -> tuple[Origin, ...]:
     if request.origin:
         require_no_checkpoint(state)
         return (request.origin,)
-    if state and state.starts_midway and not state.checkpoints:
-        raise BadInputError(
-            f"The {state.origins[0].kind} of {state.origins[0].source} into {target.store.url} did not finish.",
-            f"Run `milepost {state.origins[0].kind}` again.",
-        )
+    if state and state.has_unfinished_start:
+        is_getting_its_data = state.checkpoints and request.purpose == "prepare"
+        if not is_getting_its_data:
+            raise state.unfinished_start(target.store.url)
     if state and state.rewound and state.config.init_from == target.config.init_from:
         return state.origins
     return target.start.origins if target.start else ()

@@ -123,7 +123,13 @@ def _from_run(name: str) -> Start:
 
     with open_checkpoint(name) as opened:
         config, step = opened.manifest.config, opened.checkpoint.step
-    # A live run moves on, so the origin names the step that was the latest just now.
+    if not opened.reference.which and not opened.run.finished:
+        raise BadInputError(
+            f"init_from names {opened.store.url}, which is not complete: it is at step {step:,} of "
+            f"{opened.manifest.plan.total_steps:,}.",
+            f"Finish it first, or name a checkpoint, as in `init_from: {opened.store.url}@{step}`.",
+        )
+    # A name such as `@best` may move, so the origin has the step.
     pinned = f"{opened.store.url}@{step}{':average' * opened.reference.average}"
     return Start(
         origins=(Origin(kind="init", source=pinned, step=step, sha256=opened.weights_identity), *opened.run.origins),

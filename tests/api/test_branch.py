@@ -8,7 +8,7 @@ from milepost.storage.run import ledger
 from milepost.storage.store import open_store
 from milepost.storage.store.s3 import S3Bucket
 from milepost.tasks.tracking.events import Committed
-from support.runs import entries_of, files_of, result_of, unbroken, write_config, write_jsonl
+from support.runs import entries_of, files_of, refused, result_of, unbroken, write_config, write_jsonl
 
 
 @pytest.fixture
@@ -96,7 +96,40 @@ def test_a_change_that_cannot_work_creates_no_run(cli, parent, tmp_path, setting
 
 
 def test_a_branch_never_overwrites(cli, parent, tmp_path):
-    api.branch(parent, tmp_path / "child")
+    api.branch(parent, child := tmp_path / "child")
     before = files_of(tmp_path)
-    assert [cli("branch", parent, target).code for target in (tmp_path / "child", parent, parent.parent)] == [2, 2, 2]
+    others = [(f"{parent}@20", child), (parent, child, "--set", "seed=1"), (parent, parent), (parent, parent.parent)]
+    assert [cli("branch", *arguments).code for arguments in others] == [2] * 4
     assert files_of(tmp_path) == before
+
+
+def test_a_finished_branch_has_nothing_to_do_unless_its_step_has_other_weights_now(cli, parent, tmp_path):
+    command = "branch", f"{parent}@30", tmp_path / "child", "--anneal", 4
+    cli(*command)
+    api.train(tmp_path / "child")
+    before = files_of(tmp_path / "child")
+    assert cli(*command).code == 0
+    api.rollback(f"{parent}@20", skip_batches=1)
+    api.train(parent, stop_after_steps=10)
+    assert cli(*command).code == 2
+    shutil.rmtree(parent)
+    assert cli(*command).code == 0
+    assert files_of(tmp_path / "child") == before
+
+
+@pytest.mark.parametrize("remedy", ["mend the file", "name another"])
+def test_a_branch_that_meets_a_bad_record_never_trains_on_its_parents_corpus(cli, parent, tmp_path, remedy):
+    corpus, child = write_jsonl(tmp_path / "new.jsonl", ["z" * (200 + number) for number in range(900)]), tmp_path / "a"
+    sound = corpus.read_text()
+    corpus.write_text(sound + "{broken\n")
+    assert cli("branch", parent, child, "--set", f"data.train={corpus}").code == 2
+    assert "did not finish" in api.status(child).error
+    assert cli("prepare", child).code == 0
+    assert "Run `milepost branch` again" in refused(cli, child, "train", child)
+    assert "did not finish" in refused(cli, child, "branch", child, tmp_path / "b")
+
+    corpus = corpus if remedy == "mend the file" else tmp_path / "other.jsonl"
+    corpus.write_text(sound)
+    assert cli("branch", parent, child, "--set", f"data.train={corpus}").code == 0
+    assert api.train(child).status.error is None
+    assert set(api.batch(child, 31).rows[0]) <= {ord("z"), 256}

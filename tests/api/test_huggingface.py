@@ -71,13 +71,30 @@ def test_what_transformers_lacks_is_refused_by_name_and_written_raw(cli, tmp_pat
     refusal = cli("export", tmp_path / "run", tmp_path / "out")
     assert (refusal.code, "model.attention_gate" in refusal.err, (tmp_path / "out").exists()) == (2, True, False)
     assert "model.safetensors" in cli("export", tmp_path / "run", tmp_path / "out", "--raw", "--json").json["files"]
-    assert cli("export", tmp_path / "run", tmp_path / "out", "--raw").code == 2  # it is no longer empty
+
+
+@pytest.mark.parametrize("name", ["out", "out.gguf"])
+def test_the_same_export_again_has_nothing_to_do_and_any_other_is_refused(cli, tmp_path, name):
+    api.train(config := write_config(tmp_path, {"train.steps": 2, "chunk.steps": 1}))
+    exports = tmp_path / "exports"
+    left_by_a_kill = exports / f".{name}.partial/export/{name}"
+    left_by_a_kill.parent.mkdir(parents=True)
+    left_by_a_kill.write_bytes(b"half")
+    first = cli("export", config, exports / name, "--json").json
+    assert [path.name for path in exports.iterdir()] == [name]
+
+    before = files_of(exports)
+    assert cli("export", config, exports / name, "--json").json == first
+    assert cli("export", f"{config}@1", exports / name).code == 2
+    assert cli("export", config, exports / name, "--dtype", "float16").code == 2
+    assert cli("export", config, tmp_path / "run").code == 2
+    assert files_of(exports) == before
 
 
 def test_an_export_that_fails_midway_leaves_nothing(cli, tmp_path):
     api.train(write_config(tmp_path, {"train.steps": 2}))
     next(tmp_path.glob("run/checkpoints/*/weights-*")).unlink()
-    assert cli("export", tmp_path / "run", tmp_path / "exports/out").code == 1
+    assert cli("export", tmp_path / "run", tmp_path / "exports/out").code == api.DamagedError.exit_code
     assert list((tmp_path / "exports").iterdir()) == []
 
 

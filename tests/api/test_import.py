@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import sys
 import types
@@ -14,7 +15,7 @@ import transformers
 from safetensors.torch import load_file
 
 from milepost import api
-from support.runs import write_config
+from support.runs import files_of, write_config
 
 SHAPE = {"vocab_size": 260, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 SHAPE |= {"num_key_value_heads": 2, "max_position_embeddings": 64}
@@ -153,7 +154,9 @@ def test_our_next_update_equals_theirs(cli, tmp_path, source, write):
     ours = load_file(f"{api.export(config, tmp_path / 'out', raw=own).folder}/model.safetensors")
     torch.testing.assert_close(ours, dict(model.named_parameters()), atol=2e-6, rtol=0)
     assert [(row.step, row.tokens) for row in api.metrics(config)] == [(4, tokens + 128)]
-    assert cli("import", path, config).code == 2  # the run exists now
+    before = files_of(tmp_path / "run")
+    assert [cli("import", path, config, *other).code for other in ([], ["--set", "seed=1"])] == [0, 2]
+    assert files_of(tmp_path / "run") == before
 
 
 class Payload:
@@ -206,3 +209,42 @@ def test_an_import_that_was_cut_short_does_not_train_from_nothing(cli, tmp_path,
             api.import_checkpoint(source, config := config_for(tmp_path))
     assert "did not finish" in cli("train", config).err
     assert cli("import", source, config, "--json").json["step"] == 3
+
+
+def test_other_weights_are_not_imported_into_a_run(cli, tmp_path, source):
+    torch.manual_seed(1)
+    with_manifest(source)
+    api.import_checkpoint(source, config := config_for(tmp_path))
+    torch.manual_seed(2)
+    with_manifest(source)
+    assert "There is a run at" in cli("import", source, config).err
+
+
+def cosine(step):
+    """The rate of this step, of 6, as a training loop would set it."""
+    return ADAMW["lr"] * (1 + math.cos(math.pi * (step - 1) / 6)) / 2
+
+
+def with_a_decayed_rate(folder, **more):
+    with_manifest(folder)
+    state = torch.load(folder / "checkpoint.pt")
+    state["optimizer"]["param_groups"][0] |= {"lr": cosine(3), **more}
+    torch.save(state, folder / "checkpoint.pt")
+    sign(folder)
+
+
+@pytest.mark.parametrize("more", [{}, {"initial_lr": ADAMW["lr"]}], ids=["by hand", "by a scheduler"])
+def test_a_rate_that_has_decayed_is_not_decayed_twice(quick, tmp_path, source, more):
+    with_a_decayed_rate(source, **more)
+    api.import_checkpoint(source, config_for(tmp_path), {"train.schedule.name": "cosine"})
+    api.train(tmp_path / "run")
+    assert [row.lr for row in api.metrics(tmp_path / "run")] == pytest.approx([cosine(step) for step in (4, 5, 6)])
+
+
+def test_a_rate_from_inside_the_warm_up_needs_its_peak_named(cli, tmp_path, source):
+    with_a_decayed_rate(source)
+    command = "import", source, config_for(tmp_path), "--set", "train.schedule.warmup_steps=5"
+    assert "--set train.optimizer.name=adamw --set train.optimizer.lr=PEAK" in cli(*command).err
+    assert cli(*command, "--set", "train.optimizer.name=adamw", "--set", "train.optimizer.lr=0.01").code == 0
+    api.train(tmp_path / "run")
+    assert [row.lr for row in api.metrics(tmp_path / "run")] == pytest.approx([0.008, 0.01, 0.01])

@@ -142,13 +142,23 @@ def test_delete_takes_a_damaged_sweep_and_leaves_a_persons_files(sweep):
     assert set(files_of(sweep)) == {"notes.txt", "arms/seed=0/notes.txt", "data/corpus.txt"}
 
 
-@pytest.mark.parametrize("borrower", ["borrower", "sweep/arms/mine", "other/arms/first"])
+@pytest.mark.parametrize("borrower", ["borrower", "sweep/arms/mine", "other/arms/first", "../far/away"])
 def test_delete_keeps_the_tokens_of_a_sweep_while_another_run_uses_them(cli, sweep, tmp_path, borrower):
     config = write_config(tmp_path, SETTINGS | {"data.store": str(sweep / "data")}, run=f"runs/{borrower}")
     api.train(config, stop_after_steps=2)
-    assert "uses the tokens" in refused(cli, sweep, "delete", sweep, "--shared-tokens", "--yes")
+    if borrower != "../far/away":
+        (sweep / "data/leases/lent").unlink(missing_ok=True)  # Release 0.2.0 left no such mark.
+        assert "uses the tokens" in refused(cli, sweep, "delete", sweep, "--shared-tokens", "--yes")
     assert "tokens stay" in cli("delete", sweep, "--yes").out
     assert (api.verify(config).damaged, api.train(config).reason) == ([], "complete")
+
+
+def test_a_branch_of_an_arm_needs_nothing_of_the_sweep(quick, sweep, tmp_path):
+    api.branch(sweep / "arms/seed=1", tmp_path / "far/away")
+    api.delete(sweep, yes=True)
+    api.train(tmp_path / "far/away")
+    assert not sweep.exists()
+    assert api.status(tmp_path / "far/away").weights_sha256 == unbroken(SETTINGS | {"seed": 1})[0]
 
 
 @pytest.mark.parametrize("command", ["prune", "delete"])

@@ -16,7 +16,7 @@ from support.poison import poisoned
 from support.quick import in_one_process
 from support.runs import DOCUMENTS, write_config, write_jsonl
 
-FAR_TOO_HIGH = {"train.optimizer": {"name": "adamw", "lr": 3}}
+FAR_TOO_HIGH = {"train.optimizer": {"name": "adamw", "lr": 3}, "train.on_divergence": "continue"}
 
 
 def kinds(run):
@@ -152,7 +152,8 @@ def replayed(template, losses, rates=None, machines=None, warmup=1):
             )
             for i in steps
         ]
-        vitals = after_chunk(vitals, rows, state.machine.replace(device_name=machines[start] if machines else "A"))
+        machine = state.machine.replace(device_name=machines[start] if machines else "A")
+        vitals = after_chunk(vitals, rows, machine, state.scale)
         now = state.replace(vitals=vitals, checkpoints=(state.latest.replace(step=rows[-1].step),))
         with patch("milepost.storage.run.health._MANY_EPOCHS", 10**9):
             found.append([finding.kind for finding in findings("run", now, Activity())])

@@ -191,10 +191,11 @@ def test_an_upload_cannot_commit_after_its_slot():
 @pytest.mark.parametrize(
     ("keep", "steps"),
     [
-        ({"last": 2}, [30, 50, 60]),
+        ({"last": 2}, [20, 30, 50, 60]),
+        ({"last": 2, "best": 0}, [30, 50, 60]),
         ({"last": 2, "best": 2}, [10, 20, 30, 50, 60]),
-        ({"last": 2, "every_steps": 20}, [20, 30, 40, 50, 60]),
-        ({"last": 2, "milestones": [10]}, [10, 30, 50, 60]),
+        ({"last": 2, "every_steps": 20, "best": 0}, [20, 30, 40, 50, 60]),
+        ({"last": 2, "milestones": [10], "best": 0}, [10, 30, 50, 60]),
     ],
 )
 def test_retention_keeps_what_is_asked_and_whatever_awaits_evaluation(keep, steps):

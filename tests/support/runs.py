@@ -115,6 +115,7 @@ def garbage_in(run):
     """Files that the ledger does not account for."""
     entries = entries_of(run)
     kept = {checkpoint.id for entry in entries[-2:] for checkpoint in entry.state.checkpoints}
+    kept |= {checkpoint.id for checkpoint in entries[-1].state.set_aside}
     committed = {f"metrics/{entry.checkpoint.id}.json" for entry in entries if entry.checkpoint}
     return [
         path

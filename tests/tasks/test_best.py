@@ -1,11 +1,13 @@
 """Evaluations, and which checkpoint they make the best."""
 
+import itertools
 import signal
 from unittest.mock import patch
 
 import pytest
 
 from milepost import api
+from milepost.storage.run.retention import MOST_AWAITING_EVALUATION
 from milepost.tasks.trainer import evaluators
 from support.runs import entries_of, write_config, write_jsonl
 
@@ -44,7 +46,7 @@ def test_a_limit_that_takes_all_of_the_text_either_way_keeps_one_ranking(tmp_pat
 
 def test_a_best_step_that_is_gone_is_named_with_how_to_keep_it(cli, tmp_path):
     write_jsonl(tmp_path / "held.jsonl", ["Zq#X~j|K^" * 30])
-    api.train(config := write_config(tmp_path, {"data.validation": "held.jsonl", "chunk.steps": 5}))
+    api.train(config := write_config(tmp_path, {"data.validation": "held.jsonl", "chunk.steps": 5, "keep.best": 0}))
     losses = {step: evaluation.loss for step, evaluation in evaluations(tmp_path / "run").items()}
     best = min(losses, key=losses.get)
     assert best not in api.status(config).checkpoints
@@ -84,3 +86,42 @@ def test_an_evaluation_that_is_due_lapses_with_the_validation_text(tmp_path):
 
     assert api.train(config, subscribers=[warn]).status.validation_loss is None
     assert api.train(config, {"data.validation": 0}, amend=True).reason == "complete"
+
+
+@pytest.fixture
+def overfitted(quick, tmp_path):
+    """The validation text is unlike the corpus, so its loss is lowest at the first checkpoint."""
+    write_jsonl(tmp_path / "held.jsonl", ["Zq#X~j|K^" * 30])
+    api.train(write_config(tmp_path, {"data.validation": "held.jsonl", "chunk.steps": 5}))
+    return tmp_path / "run"
+
+
+def test_the_best_is_kept_by_default_and_named_when_the_last_is_clearly_worse(cli, overfitted, tmp_path):
+    losses = {step: evaluation.loss for step, evaluation in evaluations(overfitted).items()}
+    assert min(losses, key=losses.get) == 5
+    status = api.status(overfitted)
+    assert (status.checkpoints, status.best_step, status.best_validation_loss) == ((5, 30, 35, 40), 5, losses[5])
+    assert "Step 5 is clearly better than the last" in cli("status", overfitted).out
+    assert f"Export {overfitted}@best" in cli("export", overfitted, tmp_path / "last").err
+    best = cli("export", f"{overfitted}@best", tmp_path / "best", "--json")
+    assert (best.json["step"], best.err) == (5, "")
+
+
+def test_a_run_that_ends_at_its_best_says_nothing_of_it(cli, tmp_path):
+    api.train(config := write_config(tmp_path, {"chunk.steps": 10}))
+    assert "clearly" not in cli("status", config).out + cli("export", config, tmp_path / "last").err
+
+
+def test_checkpoints_that_never_get_their_evaluation_do_not_pile_up(tmp_path):
+    config, counts = write_config(tmp_path, {"chunk.steps": 2, "keep.last": 2}), []
+
+    def count(event):
+        if isinstance(event, api.Committed):
+            counts.append(len(api.status(config).checkpoints))
+
+    with patch("milepost.tasks.trainer.worker.run_evaluators", return_value=None):
+        waiting = api.train(config, subscribers=[count]).status.checkpoints
+    assert max(counts) <= MOST_AWAITING_EVALUATION + 1
+    assert max(later - earlier for earlier, later in itertools.pairwise((0, *waiting))) <= 16
+    assert api.train(config).status.state == "complete"
+    assert tuple(sorted(evaluations(tmp_path / "run"))) == waiting

@@ -42,6 +42,7 @@ def test_what_would_not_fit_the_checkpoint_cannot_be_amended(cli, config, settin
 
 def test_settings_outside_the_contract_may_change(cli, config):
     changes = ["--set", "chunk.steps=3", "--set", "keep.last=2", "--set", "evaluate.tokens=all"]
+    changes += ["--set", "keep.best=0", "--set", "train.on_divergence=continue"]
     assert cli("train", config, *changes, "--json").json["checkpoints"] == [38, 40]
     assert result_of(config) == unbroken()
 

@@ -7,8 +7,20 @@ import shutil
 import pytest
 
 from milepost import api
+from milepost.api.reporting.story import read_story
+from milepost.storage.store import open_store
 from support.poison import poisoned
-from support.runs import checkpoint_file, flip_a_byte, refused, result_of, rows_of, unbroken, write_config, write_jsonl
+from support.runs import (
+    checkpoint_file,
+    files_of,
+    flip_a_byte,
+    refused,
+    result_of,
+    rows_of,
+    unbroken,
+    write_config,
+    write_jsonl,
+)
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -113,7 +125,7 @@ def test_a_skip_in_a_run_of_epochs_does_not_move_the_rate(tmp_path):
 
 def advised(cli, *arguments):
     failure = cli("train", *arguments)
-    assert failure.code == 1
+    assert failure.code == api.DivergedError.exit_code
     assert cli(*shlex.split(re.search("milepost (rollback .*)", failure.err)[1])).code == 0
     return failure.err
 
@@ -161,9 +173,85 @@ def test_a_rollback_to_first_weights_that_are_gone_is_refused(cli, run, continui
     assert "no longer holds the weights" in refused(cli, continuing.parent, "rollback", f"{continuing}@0")
 
 
-@pytest.mark.parametrize("which", ["@best", "@20", ""])
+@pytest.mark.parametrize("which", ["@best", "@20", "@latest"])
 def test_a_config_stands_for_its_run_in_init_from(run, tmp_path, which):
     settings = {"init_from": f"config.yaml{which}", "run": "second"}
     api.train(config := write_config(tmp_path, settings, name="second.yaml"), stop_after_steps=1)
     assert api.status(config).lineage[0].source == f"{run}@20"
     assert api.train(config, stop_after_steps=1).status.step == 2
+
+
+def test_init_from_a_run_that_is_not_complete_must_name_its_step(cli, run, tmp_path):
+    config = write_config(tmp_path, {"init_from": "config.yaml", "run": "second"}, name="second.yaml")
+    assert f"init_from: {run}@20" in refused(cli, tmp_path, "train", config)
+    api.train(run)
+    assert api.train(config, stop_after_steps=1).status.lineage[0].source == f"{run}@40"
+
+
+@pytest.mark.parametrize("target", [10, 0])
+def test_a_mistyped_rollback_is_undone(cli, run, target):
+    before = api.train(run).status
+    assert f"milepost rollback {run} --undo" in cli("rollback", f"{run}@{target}", "--skip-batches", 3).out
+    assert api.status(run).set_aside == tuple(step for step in before.checkpoints if step > target)
+
+    assert cli("rollback", run, "--undo").code == 0
+    same = {"state", "checkpoints", "validation_loss", "total_steps", "training_loss", "set_aside"}
+    assert api.status(run).model_dump(include=same) == before.model_dump(include=same)
+    assert api.status(run).seconds.steps == pytest.approx(before.seconds.steps)
+    assert (result_of(run), api.verify(run).intact_steps) == (unbroken(), [10, 20, 30, 40])
+
+    files = files_of(run)
+    assert (cli("rollback", run, "--undo").code, files_of(run)) == (0, files)
+
+
+def test_the_same_rollback_again_changes_nothing_and_can_still_be_undone(cli, run):
+    api.rollback(f"{run}@10")
+    files = files_of(run)
+    assert (cli("rollback", f"{run}@10").code, files_of(run)) == (0, files)
+    assert api.rollback(run, undo=True).step == 20
+
+
+def test_an_undo_restores_amendments_and_sets_aside_what_was_trained_since(cli, run, tmp_path):
+    api.train(run, {"seed": 3}, amend=True, stop_after_steps=10)
+    expected = api.train(shutil.copytree(run, tmp_path / "copy")).status.weights_sha256
+    api.rollback(f"{run}@10")
+    api.train(run, {"chunk.steps": 15, "keep.last": 2})
+
+    status = api.rollback(run, undo=True)
+    assert (status.state, status.checkpoints, status.set_aside) == ("paused", (20, 30), (25, 40))
+    assert f"milepost rollback {run}@40" in refused(cli, tmp_path, "export", f"{run}@40", tmp_path / "out")
+    assert api.train(shutil.copytree(run, tmp_path / "restored")).status.weights_sha256 == expected
+    marks = read_story(open_store(str(run)), "step").marks
+    assert [(mark.step, mark.kind) for mark in marks] == [(20, "amendment"), (30, "rollback")]
+
+    api.rollback(f"{run}@40")
+    assert result_of(run) == unbroken()
+
+
+def test_a_step_that_an_earlier_rollback_set_aside_can_be_named(run):
+    api.train(run)
+    api.rollback(f"{run}@20")
+    api.rollback(f"{run}@10")
+    assert api.rollback(run, undo=True).checkpoints == (10, 20)
+    status = api.rollback(f"{run}@30")
+    assert (status.checkpoints, status.set_aside) == ((10, 20, 30), (40,))
+    api.train(run)
+    assert result_of(run) == unbroken()
+
+
+def test_prune_frees_what_is_set_aside(cli, run):
+    api.rollback(f"{run}@10")
+    assert api.prune(run, yes=True).dropped_steps == (20,)
+    assert len(list(run.glob("checkpoints/*"))) == 1
+    assert "no rollback to undo" in cli("rollback", run, "--undo").err
+    assert api.status(run).checkpoints == (10,)
+
+
+def test_an_undo_to_a_damaged_checkpoint_changes_nothing(run):
+    weights = checkpoint_file(run, 20, "weights-00000.safetensors")
+    api.rollback(f"{run}@10")
+    flip_a_byte(run, weights)
+    files = files_of(run)
+    with pytest.raises(api.DamagedError, match="Step 20 cannot be used"):
+        api.rollback(run, undo=True)
+    assert files_of(run) == files
