@@ -29,7 +29,7 @@ from .deploy.turns import turn
 from .logs import logging_to_prefect
 from .parameters import erase_secret_parameters, redact_parameters, refuse_secret_parameters
 from .recording import recording
-from .suspension import Suspension, announce_suspended_end, is_resumed
+from .suspension import Suspension, announce_suspended_end, is_resumed, raise_if_suspended
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -128,14 +128,23 @@ def run_request(request: Request, stages: Stages) -> Outcome:
         with alerting_if_refused(request):
             require_absolute(request.target, overrides=request.overrides)
             if on_a_worker() and request.purpose != "prepare":
-                run = run_of(request.target, request.overrides).url
-                # The time limit is for work, so it starts when the wait is over.
-                with (waiting := Stop(request.replace(time_limit=None))).listening():
-                    own_turn = functools.partial(turn, run, waiting.raise_if_stopped, take_over=request.take_over)
-                    once_free(lambda: stack.enter_context(own_turn()))
-                request = request.replace(asked_at=time.time())
+                once_free(_await_turn, request, stack)
+                request = request.replace(asked_at=time.time())  # The time limit is for work, so it starts now.
         session = once_free(lambda: stack.enter_context(open_session(request)))
         return run_stages(session, stages)
+
+
+def _await_turn(request: Request, stack: ExitStack) -> None:
+    """The turn lasts until `stack` closes."""
+    run = run_of(request.target, request.overrides).url
+    waiting = Stop(request.replace(time_limit=None))
+
+    def raise_if_stopped() -> None:
+        waiting.raise_if_stopped()
+        raise_if_suspended()
+
+    with waiting.listening():
+        stack.enter_context(turn(run, raise_if_stopped, take_over=request.take_over))
 
 
 def run_stages(session: Session, stages: Stages) -> Outcome:

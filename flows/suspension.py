@@ -62,6 +62,12 @@ class Suspension:
                 client.set_flow_run_state(self._flow_run.id, Running(), force=True)
 
 
+def raise_if_suspended() -> None:
+    """Ends a flow that has nothing to commit, if it was paused."""
+    if context := FlowRunContext.get():
+        context.flow_run_suspension_request.raise_if_requested()
+
+
 def announce_suspended_end() -> None:
     """Heartbeats go on after Pause, until the flow ends. If one were its last event, it would be marked Crashed."""
     context = FlowRunContext.get()

@@ -7,6 +7,7 @@ from prefect.states import Cancelled
 
 from ..core.errors import MilepostError
 from ..storage.store.mounts import note_mounted, require_mounted
+from ..storage.sweeps import latest_definition
 from ..tasks.session.refusals import alerting_if_refused, forget_refusals
 from ..tasks.session.stop import Stop
 from ..tasks.setup.request import Outcome, Request
@@ -17,6 +18,7 @@ from ..tasks.sweeping.ranking import SweepResult, rank
 from .harness import EarlyEnd, on_a_worker, require_absolute, run_flow, run_request
 from .pipeline import prepare_data, train
 from .schedules import end_schedule
+from .suspension import is_resumed
 
 
 @run_flow("sweep")
@@ -32,7 +34,9 @@ def sweep(run: str, time_limit: str | None = None) -> SweepResult:
         with alerting_if_refused(request):
             stop = Stop(request)
             require_absolute(run)
-            require_mounted(run_of(run).url, is_scheduled=on_a_worker())
+            store = run_of(run)
+            require_mounted(store.url, is_scheduled=on_a_worker())
+            latest_definition(store)  # Damage or an outage is worth an alert. A sweep that is deleted is not.
         opened = open_sweep(run)
     except MilepostError as error:
         if not error.may_pass:
@@ -49,7 +53,7 @@ def sweep(run: str, time_limit: str | None = None) -> SweepResult:
 
     driver = Driver(opened, run_arm, stop, trust_code=False)
     with stop.listening():
-        stopped = driver.drive(wait=False)
+        stopped = driver.drive(wait=is_resumed())  # The process that was paused may still hold an arm.
     result = rank(driver.sweep, driver.errors)
     if stop.cancelled:
         return cast(SweepResult, Cancelled(message="The arm that was training has committed its steps."))

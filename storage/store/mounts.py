@@ -1,7 +1,7 @@
-"""Tells a run that was deleted from one whose network share is not mounted.
+"""Tells a run, or data that it needs, that was deleted from one whose network share is not mounted.
 
-Both look like a path with nothing at it. So this machine notes which folder it saw each run in, by its inode.
-Deleting the run leaves that folder. Without the share, the path leads to another folder, or to none.
+Both look like a path with nothing at it. So this machine notes which folder it saw each in, by its inode.
+Deleting a run leaves that folder. Without the share, the path leads to another folder, or to none.
 """
 
 import os
@@ -16,7 +16,7 @@ from .sealed import digest_of
 
 
 def note_mounted(url: str) -> None:
-    """Call this when there is a run or a sweep at `url`."""
+    """Call this when a run, a sweep or its data is at `url`."""
     if urls.is_local(url):
         with suppress(OSError):  # Without a note, a schedule only stays on for longer.
             note = _note_for(url)
@@ -27,7 +27,7 @@ def note_mounted(url: str) -> None:
 def require_mounted(url: str, *, is_scheduled: bool = False) -> None:
     """Refuses a path with nothing at it, if its share may be missing.
 
-    A path that this machine has never seen may well be mistyped. But a schedule had a run there when it was made.
+    A path that this machine has never seen may well be mistyped. But a run that `is_scheduled` was there once.
     """
     if not urls.is_local(url):
         return
@@ -42,11 +42,10 @@ def require_mounted(url: str, *, is_scheduled: bool = False) -> None:
     else:
         if noted == _parent_inode(url) and not is_empty:
             return
-    if_gone = f"milepost schedule {shlex.quote(url)} --off" if is_scheduled else "milepost train CONFIG"
-    raise UnreachableError(
-        f"There is no run at {url} now, and its disk or network share may not be mounted.",
-        f"Mount it, and the run can go on. If the run is gone for good: {if_gone}",
-    )
+    remedy = "Mount it, and the run can go on."
+    if is_scheduled:
+        remedy += f" If it is gone for good: milepost schedule {shlex.quote(url)} --off"
+    raise UnreachableError(f"Nothing is at {url} now, and its disk or network share may not be mounted.", remedy)
 
 
 def _note_for(url: str) -> Path:

@@ -1,12 +1,15 @@
 """Turns a request into a session: it is checked first, and the run is claimed only if it passes."""
 
+import glob
 import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
+from ...core.config import Config
 from ...core.errors import BusyError, FencedError
 from ...core.notices import watching_for
+from ...storage.corpus.listing import folder_above_glob
 from ...storage.run import control, layout
 from ...storage.run.spending import overhead
 from ...storage.run.state import RunState
@@ -38,7 +41,7 @@ def open_session(request: Request, subscribers: Sequence[Subscriber] = ()) -> It
             stop = Stop(request)
             stack.enter_context(stop.listening())
             session = _check_and_claim(request, stop, subscribers, stack)
-        note_mounted(session.store.url)
+        _note_mounted(session.store.url, session.setup.config, session.state)
         forget_refusals(request)
         if request.until_step is not None:
             stop.most_steps = request.until_step - session.state.step
@@ -70,6 +73,7 @@ def _check_and_claim(request: Request, stop: Stop, subscribers: Sequence[Subscri
         state = control.with_pause(target.store, target.head, state)
         if request.purpose == "continue":
             _require_resumable(target.store.url, state)
+        _require_data_mounted(request, target.config, state)
         setup = check(target, request, stop.raise_if_stopped)
         if request.amend and state.checkpoints and not setup.changes:
             log.info("There is nothing to amend: the run has these settings already.")
@@ -80,6 +84,29 @@ def _check_and_claim(request: Request, stop: Stop, subscribers: Sequence[Subscri
             claimed = _claimed(state, request, setup, target.head.next_slot)
             hold = holding(target.store, target.head, setup.config, claimed, start_up)
             return Session(request, stop, setup, stack.enter_context(hold))
+
+
+def _require_data_mounted(request: Request, config: Config, state: RunState) -> None:
+    """Data on a share that is missing would pass for damaged or mistyped, and nobody would try again."""
+    if state.plan and config.data.store:
+        require_mounted(config.data.store)
+    if not state.plan and request.purpose == "continue":  # Until it is prepared, a scheduled run needs its corpus.
+        for path in _corpus_paths(config):
+            require_mounted(path)
+
+
+def _note_mounted(url: str, config: Config, state: RunState) -> None:
+    note_mounted(url)
+    if config.data.store:
+        note_mounted(config.data.store)
+    if not state.plan:
+        for path in _corpus_paths(config):
+            note_mounted(path)
+
+
+def _corpus_paths(config: Config) -> list[str]:
+    """A glob stands for the folder above it."""
+    return [folder_above_glob(it.path) if glob.has_magic(it.path) else it.path for it in config.data.train]
 
 
 def _claimed(state: RunState, request: Request, setup: Setup, slot: int) -> RunState:

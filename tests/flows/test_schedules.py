@@ -16,7 +16,7 @@ from milepost.tasks.setup.request import Request
 from support.flow_runs import ask, late_ticks, run_deployment, run_tick, schedules_of, take
 from support.oversight import Webhook, killed_holder, make_older
 from support.processes import wait_until
-from support.runs import files_of, result_of, unbroken, write_config
+from support.runs import DOCUMENTS, files_of, result_of, unbroken, write_config, write_jsonl
 
 
 @pytest.fixture
@@ -249,6 +249,18 @@ def test_a_schedule_outlasts_a_share_that_is_not_mounted(engine, tmp_path, run, 
     monkeypatch.delenv("MILEPOST_NOTIFY")
     elsewhere.rename(share)
     assert run_tick(url).name == "Completed"
+
+
+@pytest.mark.parametrize("part", ["corpus", "data.store"])
+def test_a_schedule_outlasts_the_share_that_has_its_data(engine, tmp_path, run, part):
+    share = tmp_path / "share"
+    write_jsonl(share / "texts/a.jsonl", DOCUMENTS)
+    config = write_config(tmp_path, {"data.train": share / "texts/*.jsonl", "data.store": share / "tokens"}, run=run)
+    api.schedule(config, cron="0 3 * * *")
+    if part == "data.store":
+        api.prepare(run)
+    share.rename(tmp_path / "elsewhere")
+    assert ("may not be mounted" in run_tick(run).message, is_on(run)) == (True, True)
 
 
 def test_the_schedule_of_a_deleted_run_ends_without_an_alert(engine, tmp_path, run, monkeypatch):

@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -9,6 +10,7 @@ from prefect import get_client
 from prefect.runtime import flow_run as this_flow_run
 
 from milepost import api, flows
+from milepost.flows.deploy.turns import turn
 from milepost.flows.deployments import deploy
 from milepost.tasks.session.opening import open_session
 from milepost.tasks.session.session import Session
@@ -105,3 +107,13 @@ def test_a_command_that_is_paused_commits_and_is_not_started_again_by_its_superv
         outcome = api.train(write_config(tmp_path, run=run))
     assert (outcome.status.state, outcome.status.step, outcome.should_run_again) == ("paused", 5, False)
     assert flow_runs_of(run)[0].state_name == "RunPaused"
+
+
+def test_a_flow_run_that_is_paused_while_it_waits_for_the_devices_leaves_the_queue(tmp_path, run):
+    def pause_and_queue(*arguments, **options):
+        press_pause(this_flow_run.id)
+        return turn(*arguments, **options)
+
+    with turn("/other", lambda: None), patch("milepost.flows.harness.turn", pause_and_queue):
+        state = run_deployment(flows.pretrain, target=str(write_config(tmp_path, run=run)))
+    assert (state.name, Path(run).exists()) == ("Suspended", False)
