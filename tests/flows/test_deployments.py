@@ -10,6 +10,7 @@ import pytest
 from prefect import get_client
 from prefect.events import Event
 from prefect.events.related import tags_as_related_resources
+from prefect.events.worker import EventsWorker
 from prefect.runtime import flow_run as this_flow_run
 from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 from prefect.states import Cancelling, Running
@@ -54,8 +55,11 @@ def from_clone(tmp_path_factory):
 @pytest.fixture
 def server(from_clone, monkeypatch):
     monkeypatch.setenv("PREFECT_API_URL", from_clone[0])
+    # A process sends all its events to the server that got its first, until they are drained.
+    EventsWorker.drain_all(timeout=20, at_exit=False)
     with temporary_settings({PREFECT_API_URL: from_clone[0]}):
         yield from_clone[0]
+        EventsWorker.drain_all(timeout=20, at_exit=False)
 
 
 def deployments():
