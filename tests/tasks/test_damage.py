@@ -52,7 +52,7 @@ def test_a_damaged_checkpoint_is_named_and_fallen_back_from(cli, run, harm, name
     found = cli("verify", run)
     assert (found.code, found.out.count(path)) == (1, 1)
     assert "Intact checkpoints: 14, 21." in found.out
-    assert cli("sample", run).code == (0 if name == OPTIMIZER else 1)  # it reads only the weights
+    assert cli("sample", run).code == (0 if name == OPTIMIZER else 3)  # it reads only the weights
     assert "Rolled back to step 21" in cli("train", run).err
     assert result_of(run) == unbroken()
     assert cli("verify", run).code == 0
