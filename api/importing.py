@@ -1,6 +1,7 @@
 """Starts a run from another trainer's checkpoint."""
 
 import logging
+import os
 import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from ..storage import pretrained
 from ..storage.run import layout
 from ..storage.run.ledger import open_run
 from ..storage.run.state import Origin, RunState
+from ..storage.store import urls
 from ..tasks.setup.request import Outcome, Request
 from ..tasks.setup.target import open_target
 from ..tasks.tracking.events import Subscriber
@@ -45,7 +47,7 @@ def import_checkpoint(
     from ..tasks.trainer.checkpointing import save
 
     # Everything is read and fitted first, so that a bad checkpoint creates no run.
-    foreign = read_foreign(path := pathlib.Path(source).absolute())
+    foreign = read_foreign(path := pathlib.Path(urls.absolute(os.fspath(source))))
     origin = Origin(kind="import", source=str(path), step=foreign.step, sha256=foreign.sha256)
     defaults: dict[str, Any] = {"model": foreign.model or {}, "train": {"optimizer": {"name": "adamw"}}}
     defaults |= {"tokenizer": str(foreign.tokenizer)} if foreign.tokenizer else {}

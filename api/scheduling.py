@@ -12,9 +12,10 @@ from ..core.records import Record
 from ..core.units import parse_duration
 from ..storage.run import control
 from ..storage.run.ledger import open_run
+from ..storage.run.state import RunState
 from ..storage.store import open_store
 from ..storage.store.mounts import note_mounted
-from ..storage.sweeps import latest_definition
+from ..storage.sweeps import latest_definition, read_pause
 from ..tasks.session.stop import Stop
 from ..tasks.setup.request import Request
 from ..tasks.setup.target import open_target, run_of
@@ -38,6 +39,8 @@ class Schedule(Record):
     paused: bool = False
     """This says whether the run is paused, in which case ticks leave it alone."""
     worker_online: bool = False
+    complete: bool = False
+    """The run is complete, so no schedule was made."""
 
 
 def schedule(
@@ -59,9 +62,16 @@ def schedule(
         time_limit = f"{max(_SHORTEST_SLICE_SECONDS, _SLICE_SHARE * gap_seconds) / 60:.10g}m"
     bounds: dict[str, Any] = {"time_limit": time_limit, "stop_after_chunks": stop_after_chunks}
     is_sweep = _is_sweep(request)
-    run, paused = (run_of(request.target, request.overrides).url, False) if is_sweep else _register(request)
     if is_sweep and (stop_after_chunks or overrides):
         raise BadInputError("A sweep's schedule takes neither --stop-after-chunks nor --set.", "Use --time-limit.")
+    if is_sweep:
+        store = run_of(request.target, request.overrides)
+        run, paused = store.url, read_pause(store) is not None
+    else:
+        run, state = _register(request)
+        paused = state.phase == "paused"
+        if state.finished:
+            return Schedule(run=run, active=False, complete=True)
     bounds = {"time_limit": time_limit} if is_sweep else bounds
     note_mounted(run)
 
@@ -135,10 +145,10 @@ def _is_sweep(request: Request) -> bool:
     return latest_definition(run_of(request.target, request.overrides)) is not None
 
 
-def _register(request: Request) -> tuple[str, bool]:
+def _register(request: Request) -> tuple[str, RunState]:
     """Ticks know only the run's URL, so what the caller asks for goes into the store first.
 
-    Returns that URL, and whether the run is paused.
+    Returns that URL, and the run's state.
     """
     from ..tasks.session.opening import open_session
     from ..tasks.setup.checks import check
@@ -150,13 +160,11 @@ def _register(request: Request) -> tuple[str, bool]:
             pass  # the first tick prepares the data, on the worker
     elif target.given:
         check(target, request, raise_if_stopped=lambda: None)
-        free = {"chunk", "hardware", "evaluate", "keep", "log"}
+        free: Any = dict.fromkeys(["chunk", "hardware", "evaluate", "keep", "log"], True) | {"train": {"on_divergence"}}
         if not state.checkpoints or target.config.model_dump(include=free) != state.config.model_dump(include=free):
             prepare(request.target, request.overrides)
     head, state = open_run(target.store)
     state = control.with_pause(target.store, head, state)
-    if state.finished:
-        raise BadInputError(f"{run} is complete.", "To train on, first make it longer with `milepost prepare --amend`.")
     if state.phase == "failed" and not state.error_may_pass and not state.claim:
         raise BadInputError(f"{run} has failed: {state.error}", f"Then start it explicitly: milepost train {run}")
-    return run, state.phase == "paused"
+    return run, state

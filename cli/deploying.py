@@ -83,6 +83,8 @@ def schedule(
         show_json(found)
     elif off:
         say(f"The schedule of {found.run} is off. A tick that is training goes on to its bound.")
+    elif found.complete:
+        say(f"{found.run} is complete, so it needs no schedule. To train on, make it longer with `prepare --amend`.")
     else:
         _describe(found, timezone or "UTC")
 

@@ -16,7 +16,7 @@ from prefect.runtime import flow_run as this_flow_run
 
 from ..core.records import Evaluation, TaskEvaluation
 from ..storage.run.references import Reference
-from ..storage.store import Store, urls
+from ..storage.store import urls
 from ..tasks.session.session import Session
 from ..tasks.tracking import names
 from ..tasks.tracking.artifacts import Artifacts, describe_evaluation
@@ -52,7 +52,7 @@ def name_after(client: SyncPrefectClient, run: str) -> None:
 def recording(session: Session, suspension: Suspension, after_release: ExitStack) -> Iterator[None]:
     """The reporters' last round comes after the release, which a machine that is going down needs first."""
     config, flow_run_id = session.setup.config, current_flow_run().id
-    checkpoint_history = CheckpointHistory(Store(session.store.url, session.store.backend, patience=0))
+    checkpoint_history = CheckpointHistory(session.store.impatient())
     artifacts, named = Artifacts(checkpoint_history, flow_run_id), False
 
     def hear_people(client: SyncPrefectClient) -> None:

@@ -1,5 +1,7 @@
 """The flow that goes on with a sweep."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, cast
 
 from prefect import State
@@ -30,7 +32,7 @@ def sweep(run: str, time_limit: str | None = None) -> SweepResult:
         time_limit: Commit and stop before this much time has passed, as in 25m.
     """
     request = Request(target=run, time_limit=time_limit)
-    try:
+    with _ending_the_schedule_if_hopeless():
         with alerting_if_refused(request):
             stop = Stop(request)
             require_absolute(run)
@@ -38,10 +40,6 @@ def sweep(run: str, time_limit: str | None = None) -> SweepResult:
             require_mounted(store.url, is_scheduled=on_a_worker())
             latest_definition(store)  # Damage or an outage is worth an alert. A sweep that is deleted is not.
         opened = open_sweep(run)
-    except MilepostError as error:
-        if not error.may_pass:
-            end_schedule(None, "another try would fail alike")
-        raise
     note_mounted(opened.store.url)
     forget_refusals(request)
 
@@ -52,16 +50,29 @@ def sweep(run: str, time_limit: str | None = None) -> SweepResult:
         return cast(Outcome, ended.data or Outcome(reason="paused", status=None))
 
     driver = Driver(opened, run_arm, stop, trust_code=False)
-    with stop.listening():
+    with stop.listening(), _ending_the_schedule_if_hopeless():
         stopped = driver.drive(wait=is_resumed())  # The process that was paused may still hold an arm.
     result = rank(driver.sweep, driver.errors)
     if stop.cancelled:
         return cast(SweepResult, Cancelled(message="The arm that was training has committed its steps."))
     if result.complete:
         end_schedule(opened.store, "the sweep is complete")
+    elif result.paused:
+        raise EarlyEnd("RunPaused", f"{opened.store.url} is paused. Only `milepost sweep` resumes it.")
     elif driver.errors and not stopped:
-        end_schedule(opened.store, "another try would fail alike")
+        if not any(error.may_pass for error in driver.errors.values()):
+            end_schedule(opened.store, "another try would fail alike")
         raise MilepostError(f"These arms could not be trained: {', '.join(driver.errors)}.", "The log says why.")
     else:
         raise EarlyEnd("RunBusy" if stopped == "bound" else "Stopped", f"{opened.store.url} has arms left to train.")
     return result
+
+
+@contextmanager
+def _ending_the_schedule_if_hopeless() -> Iterator[None]:
+    try:
+        yield
+    except MilepostError as error:
+        if not error.may_pass:
+            end_schedule(None, "another try would fail alike")
+        raise

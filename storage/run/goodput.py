@@ -63,7 +63,7 @@ def overlap_gain(state: RunState, training_seconds: float) -> float:
     )
 
 
-def _chunk_length(state: RunState) -> float:
+def chunk_length(state: RunState) -> float:
     steps, minutes = state.config.chunk.steps, state.config.chunk.minutes
     by_steps = math.inf if steps == "auto" or not state.step_seconds else steps * state.step_seconds
     return min(by_steps, best_chunk_seconds(state) if minutes == "auto" else 60 * minutes)
@@ -71,7 +71,7 @@ def _chunk_length(state: RunState) -> float:
 
 def expected_waste(state: RunState, training_seconds: float) -> float:
     """Estimates the time lost to saves and kills for each second of training. The last save is never avoided."""
-    length, upload = min(_chunk_length(state), training_seconds), state.upload_seconds
+    length, upload = min(chunk_length(state), training_seconds), state.upload_seconds
     overlaps = state.snapshot_seconds is not None
     waits = chunk_cost_seconds(state) + overlaps * max(0.0, upload - length)
     at_risk = length / 2 + (upload if overlaps else upload / 2)
@@ -102,7 +102,7 @@ def _savings(state: RunState) -> Iterator[tuple[str, float]]:
     if not chunk.overlap:
         saved = min(time.saving, overlap_gain(state, time.steps) * time.steps)
         yield "Set chunk.overlap to true, so that training goes on during an upload.", saved
-    elif state.upload_seconds > _chunk_length(state):
+    elif state.upload_seconds > chunk_length(state):
         yield "Use a faster store, since an upload takes longer than a chunk.", time.saving / 2
     if state.lost_at and not config.hardware.preemption_notice:
         yield "Let the run hear that its machine will go: set hardware.preemption_notice or --time-limit.", time.redone

@@ -120,7 +120,7 @@ class Stability(Record):
         if self.earlier_period is None:
             return stability
         # A loss that is still worse than a blind guess may fall fast, but only because the learning rate does.
-        is_worse_than_blind = period > max(scale.blind_loss, self.level) + 1
+        is_worse_than_blind = loss > max(scale.blind_loss, self.level) + 1
         is_falling = period - self.level <= _HEALING_SHARE * (self.earlier_period - self.level)
         is_healing = is_falling and not is_worse_than_blind
         return stability if is_healing else stability.replace(diverged_at=self.diverged_at or step)

@@ -73,6 +73,21 @@ class Store:
         """
         self._anchor = _Anchor(self.url, self._prefix, file) if file else None
 
+    def require_anchor(self) -> None:
+        """An unmounted folder looks as a deleted one does, so another try may succeed."""
+        if not self._anchor:
+            return
+        try:
+            self._at(self._anchor).fetch(self._anchor.file)
+        except DamagedError:
+            raise StoreError(
+                f"The run that this process held at {self._anchor.url} has vanished.",
+                "If it was not deleted, check that it is mounted, and run again.",
+            ) from None
+
+    def _at(self, anchor: _Anchor) -> "Store":
+        return Store(anchor.url, self.backend, self.patience, anchor.prefix)
+
     def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes | None:
         """Returns None if the store says that there is no such file."""
         if end is not None and end <= (start or 0):  # HTTP has no empty range.
@@ -201,16 +216,13 @@ class Store:
     @contextmanager
     def _anchored(self, path: str) -> Iterator[None]:
         """Goes around a write. One that took long may have been frozen after the check, and is then taken back."""
-        if not (anchor := self._anchor):
-            yield
-            return
-        root = Store(anchor.url, self.backend, self.patience, anchor.prefix)
         started = time.time()  # Unlike the monotonic clock, this one also counts a machine's sleep.
-        _require_unchanged(root, anchor.file)
+        self.require_anchor()
         yield
-        if time.time() - started > _SLOW_WRITE_SECONDS and not root.names(urls.parent(anchor.file.path)):
+        is_slow = time.time() - started > _SLOW_WRITE_SECONDS
+        if self._anchor and is_slow and not self._at(self._anchor).names(urls.parent(self._anchor.file.path)):
             self.delete(path)
-            _require_unchanged(root, anchor.file)
+            self.require_anchor()
 
     def _retry(self, request: Callable[[], T]) -> T:
         def announce(state: RetryCallState) -> None:
@@ -231,17 +243,6 @@ class Store:
                 f"{self.url} cannot be reached: {error}",
                 f"Check {error.what_to_check}, then run again. Every commit so far is intact.",
             ) from error
-
-
-def _require_unchanged(store: Store, file: StoredFile) -> None:
-    """An unmounted folder looks as a deleted one does, so another try may succeed."""
-    try:
-        store.fetch(file)
-    except DamagedError:
-        raise StoreError(
-            f"The run that this process held at {store.url} has vanished.",
-            "If it was not deleted, check that it is mounted, and run again.",
-        ) from None
 
 
 def open_store(url: str, patience: float = FIRST_CONTACT_SECONDS) -> Store:

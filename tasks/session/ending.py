@@ -59,7 +59,7 @@ class Ending:
         An amendment that cannot be prepared leaves the run as it was, and so does not fail it.
         """
         if state.phase == "paused":
-            return not state.finished
+            return True
         return self._was_prepared and (state.phase == "failed" or bool(failure))
 
     def _reason(self, error: BaseException | None, progress: Progress) -> Reason:

@@ -11,17 +11,18 @@ from ...core.errors import BusyError, FencedError
 from ...core.notices import watching_for
 from ...storage.corpus.listing import folder_above_glob
 from ...storage.run import control, layout
+from ...storage.run.ledger import uploads
 from ...storage.run.spending import overhead
 from ...storage.run.state import RunState
 from ...storage.store import urls
 from ...storage.store.mounts import note_mounted, require_mounted
 from ..setup.checks import Setup, check
 from ..setup.request import Request
-from ..setup.target import open_target
+from ..setup.target import Target, open_target
 from ..tracking.alerts import alerting
 from ..tracking.deleted_files import DeletedFilesNotice
 from ..tracking.events import Paced, Started, Subscriber, Surveyed
-from .claim import holding, require_free
+from .claim import holding, looking, require_free
 from .refusals import alerting_if_refused, forget_refusals
 from .session import Session
 from .stop import Stop
@@ -82,7 +83,10 @@ def _check_and_claim(request: Request, stop: Stop, subscribers: Sequence[Subscri
         with suppress(FencedError):  # A claim that is lost is decided again from the new head.
             start_up = max(0.0, time.time() - request.asked_at)
             claimed = _claimed(state, request, setup, target.head.next_slot)
-            hold = holding(target.store, target.head, setup.config, claimed, start_up)
+            if _expects_no_work(target, request, setup, state):
+                hold = looking(target.store, target.head, setup.config)
+            else:
+                hold = holding(target.store, target.head, setup.config, claimed, start_up)
             return Session(request, stop, setup, stack.enter_context(hold))
 
 
@@ -107,6 +111,17 @@ def _note_mounted(url: str, config: Config, state: RunState) -> None:
 def _corpus_paths(config: Config) -> list[str]:
     """A glob stands for the folder above it."""
     return [folder_above_glob(it.path) if glob.has_magic(it.path) else it.path for it in config.data.train]
+
+
+def _expects_no_work(target: Target, request: Request, setup: Setup, state: RunState) -> bool:
+    """A run that is prepared, or complete, is not claimed again for that, unless there is something to clean up."""
+    if request.purpose == "prepare":
+        is_done = bool(state.checkpoints) or state.origins == setup.origins
+    else:
+        is_done = state.finished and state.phase == "complete"
+    if not (is_done and setup.has_its_data) or state.claim or state != target.head.state or target.head.unreadable:
+        return False
+    return set(uploads(target.store)) <= {checkpoint.id for checkpoint in state.stored_checkpoints}
 
 
 def _claimed(state: RunState, request: Request, setup: Setup, slot: int) -> RunState:

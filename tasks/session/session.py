@@ -7,7 +7,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from ...core.errors import DamagedCheckpointError, DivergedError, FencedError, MachineError, MilepostError, TrainerError
+from ...core.errors import (
+    DamagedCheckpointError,
+    DamagedError,
+    DivergedError,
+    FencedError,
+    MachineError,
+    MilepostError,
+    TrainerError,
+)
 from ...core.records import Evaluation, Machine, StepRow
 from ...storage.run import layout
 from ...storage.run.spending import overhead, spent
@@ -115,7 +123,8 @@ class Session:
         self._vitals = state.vitals or Vitals()
         config = state.config.model_copy(update={"run": self.store.url})
         previous = state.fallback or self._machine or state.machine
-        loaded = self._trainer.ask(Load(config, self.plan, checkpoint, previous, state.origins[:1]))
+        load = Load(config, self.plan, checkpoint, previous, state.origins[:1], self._writer.first_entry)
+        loaded = self._trainer.ask(load)
         if loaded.machine != self._machine:
             log_machine(loaded.machine, loaded.parameters, state.machine, resumes=bool(checkpoint))
         self._machine, self._parameters = loaded
@@ -236,7 +245,11 @@ class Session:
         """Listens for signals inside the block, and releases the run at its end, unless that is done."""
         with self.stop.listening():
             try:
-                yield
+                try:
+                    yield
+                except DamagedError:
+                    self.store.require_anchor()  # A run that is deleted or unmounted only looks damaged.
+                    raise
             except BaseException as error:
                 self._release(error)
                 if not isinstance(error, StoppedError):

@@ -77,7 +77,7 @@ def alerting(
     It gives a subscriber, for which None also starts a round. Only the last round is waited for.
     """
     urls = filter(None, re.split(r"[\s,]+(?=[\w+.-]+://)", os.environ.get(VARIABLE, "").strip(" ,\r\n")))
-    impatient = Store(store.url, store.backend, patience=0)
+    impatient = store.impatient()
     senders = [
         Background(f"URL {number} of {VARIABLE}", _Recipient(impatient, number, url, look).catch_up, _RETRY_SECONDS)
         for number, url in enumerate(urls, 1)

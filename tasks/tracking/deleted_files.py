@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 
 from ...core.units import format_bytes
-from ...storage.run.goodput import _chunk_length
+from ...storage.run.goodput import chunk_length
 from ...storage.run.state import RunState
 from ...storage.store.backend import Retention
 from .events import Committed, Event
@@ -26,7 +26,7 @@ def describe_retention(retention: Retention, state: RunState, checkpoint_bytes: 
     else:
         how_long = "for a day" if retention.days == 1 else f"for {retention.days:g} days"
         kept_seconds = min(training_seconds, retention.days * _DAY_SECONDS)
-    checkpoints = max(1, math.ceil(kept_seconds / _chunk_length(state)))
+    checkpoints = max(1, math.ceil(kept_seconds / chunk_length(state)))
     return (
         f"The bucket has {retention.feature} on, so it keeps deleted checkpoints {how_long}, and bills them. "
         f"For this run they will come to about {format_bytes(checkpoints * checkpoint_bytes)}. {retention.remedy}"

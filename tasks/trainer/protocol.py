@@ -7,6 +7,7 @@ from ...core.errors import MilepostError
 from ...core.records import Machine
 from ...storage.run.checkpoints import Saved
 from ...storage.run.state import Checkpoint, Origin, Plan
+from ...storage.store import StoredFile
 
 
 class Load(NamedTuple):
@@ -17,6 +18,8 @@ class Load(NamedTuple):
     checkpoint: Checkpoint | None
     previous: Machine | None
     origins: tuple[Origin, ...] = ()
+    claim: StoredFile | None = None
+    """Nothing is uploaded once this ledger entry is gone."""
 
 
 class Loaded(NamedTuple):

@@ -92,6 +92,7 @@ class Worker:
     def _read(self, command: Load) -> Held:
         config, checkpoint = command.config, command.checkpoint
         store = open_store(config.run, config.chunk.outage_minutes * 60)
+        store.anchor_to(command.claim)
         data = layout.data_store(store, config)
         if self._distributed.rank:
             _require_visible(store, data)

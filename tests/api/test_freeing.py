@@ -92,7 +92,7 @@ def test_prune_refuses_what_would_lose_a_run(cli, run, tmp_path):
     assert "only `keep`" in refused(cli, run, "prune", run, "--set", "train.steps=5", "--yes")
     flip_a_byte(run, checkpoint_file(run, 40, "weights-00000.safetensors"))
     before = files_of(run)
-    assert (cli("prune", run, "--for-export", "--yes").code, files_of(run)) == (1, before)
+    assert (cli("prune", run, "--for-export", "--yes").code, files_of(run)) == (3, before)
     api.rollback(f"{run}@30")
     assert "is not complete" in refused(cli, run, "prune", run, "--for-export", "--yes")
 

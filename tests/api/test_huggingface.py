@@ -94,7 +94,7 @@ def test_the_same_export_again_has_nothing_to_do_and_any_other_is_refused(cli, t
 def test_an_export_that_fails_midway_leaves_nothing(cli, tmp_path):
     api.train(write_config(tmp_path, {"train.steps": 2}))
     next(tmp_path.glob("run/checkpoints/*/weights-*")).unlink()
-    assert cli("export", tmp_path / "run", tmp_path / "exports/out").code == api.DamagedError.exit_code
+    assert cli("export", tmp_path / "run", tmp_path / "exports/out").code == 3
     assert list((tmp_path / "exports").iterdir()) == []
 
 

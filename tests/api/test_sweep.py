@@ -209,7 +209,7 @@ def test_a_later_machine_needs_no_corpus_and_leaves_held_and_paused_arms_alone(c
         result = cli("sweep", sweep, "--no-wait", "--json")
     assert (result.code, [arm["state"] for arm in json.loads(result.out)]) == (75, ["complete", "running", "paused"])
     result = cli("sweep", sweep)
-    assert (result.code, result.out.count("complete"), "paused arm" in result.out) == (1, 2, True)
+    assert (result.code, result.out.count("complete"), "paused arm" in result.out) == (3, 2, True)
 
 
 def test_a_stored_sweep_runs_its_networks_code_only_on_trust(cli, tmp_path):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples/launchers"
+DSTACK = "from dstack._internal.core.models.configurations import parse_apply_configuration as parse; parse(example)"
 TOOLS = {
     "skypilot.yaml": (
         "skypilot",
@@ -15,11 +16,8 @@ TOOLS = {
         "jsonschema.validate(example['resources'], schemas.get_resources_schema())",
         "use_spot",
     ),
-    "train.dstack.yml": (
-        "dstack",
-        "from dstack._internal.core.models.configurations import parse_apply_configuration as parse; parse(example)",
-        "on_events",
-    ),
+    "train.dstack.yml": ("dstack", DSTACK, "on_events"),
+    "fleet.dstack.yml": ("dstack", DSTACK, "idle_duration"),
     "kubernetes.yaml": (
         "kubernetes-validate",
         "import kubernetes_validate; kubernetes_validate.validate(example, '1.34', strict=True)",
@@ -31,7 +29,7 @@ TOOLS = {
 @pytest.mark.parametrize("name", TOOLS)
 def test_the_example_passes_its_tools_schema(tmp_path, name):
     package, check, key = TOOLS[name]
-    uv, python = [sys.executable, "-m", "uv", "--quiet", "--native-tls"], tmp_path / "venv/bin/python"
+    uv, python = [sys.executable, "-m", "uv", "--quiet"], tmp_path / "venv/bin/python"
     subprocess.run([*uv, "venv", "--python", sys.executable, tmp_path / "venv"], check=True)
     subprocess.run([*uv, "pip", "install", "--python", python, package], check=True)
 

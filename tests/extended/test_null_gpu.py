@@ -241,7 +241,7 @@ def test_a_card_that_is_partly_taken_gets_the_next_cheapest_plan(gpu, size, card
 def test_where_nothing_fits_plan_says_what_would(gpu, size, card, ranks):
     result = gpu.plan(size, card, ranks)
     show(result.err)
-    assert result.code == 1
+    assert result.code == 3
     assert "of these cards; or cards of" in result.err
 
 

@@ -34,8 +34,8 @@ def test_ticks_train_a_slice_each_and_the_last_ends_the_schedule(scheduled):
     assert (run_tick(scheduled).name, api.status(scheduled).step, is_on(scheduled)) == ("Stopped", 20, True)
     assert (run_tick(scheduled).name, is_on(scheduled)) == ("Completed", False)
     assert result_of(scheduled) == unbroken()
-    with pytest.raises(api.BadInputError, match="is complete"):
-        api.schedule(scheduled)
+    again = api.schedule(scheduled)
+    assert (again.complete, again.active) == (True, False)
 
 
 def test_a_server_that_is_busy_for_a_moment_still_has_its_schedule_switched_off(scheduled):

@@ -2,10 +2,11 @@
 
 import itertools
 import json
+import re
 import shutil
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,12 +17,17 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from milepost import api
 from milepost.model.network.transformer import Transformer
+from milepost.model.training.trainer import Trainer
 from milepost.tasks.tracking.events import Committed, Evaluated
 
+from .crashes import after_a_kill, killed_at
 from .plain_run import ADDED_ROWS, SEQ_LEN, SOURCE_ROWS, WARMUP, Course, Keep, Learned, PlainRun, Terms
 from .quick import in_one_process
+from .runs import entries_of, files_of
 
 CHUNK_STEPS = 3
+# So small a model has no telling loss. It is given as level, and as ten times that once this rate has been applied.
+SOUND_LOSS, RUINOUS_PEAK = 3.0, 0.2
 
 MIXTURES = st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 3)), min_size=1, unique_by=lambda part: part[0])
 SETTINGS = {
@@ -58,6 +64,8 @@ class Pair:
     url: Path
     plain: PlainRun
     state: str = "stopped"
+    set_aside: set = field(default_factory=set)
+    """Rollbacks have left the checkpoints with these ids behind."""
 
 
 class ChangingRuns(RuleBasedStateMachine):
@@ -92,8 +100,39 @@ class ChangingRuns(RuleBasedStateMachine):
         stored = self.settings(before)
         return {key: value for key, value in self.settings(after).items() if stored.get(key) != value}
 
-    @initialize(steps=st.integers(6, 24), in_tokens=st.booleans(), mixture=MIXTURES, first=st.integers(0, 12))
-    def start(self, steps, in_tokens, mixture, first):
+    def again(self, command, *arguments, **options):
+        """Runs a command that may be killed on the way. It must then finish, and after that have nothing to do."""
+        if (change := next(self._kills)) is not None:
+            with killed_at(change):
+                command(*arguments, **options)
+        with after_a_kill():
+            command(*arguments, **options)
+        files = files_of(self.folder)
+        command(*arguments, **options)
+        assert files_of(self.folder) == files
+
+    def kept_ids(self):
+        return {kept.id for kept in entries_of(self.run.url)[-1].state.checkpoints}
+
+    def move(self, *arguments, **options):
+        """A rollback, or its undoing, may delete none of the checkpoints that it leaves."""
+        before = self.kept_ids()
+        if options.get("skip_batches"):  # Each call adds that amount.
+            api.rollback(*arguments, **options)
+        else:
+            self.again(api.rollback, *arguments, take_over=True, **options)
+        self.run.set_aside = (self.run.set_aside | before) - self.kept_ids()
+        self.run.state = "paused"
+
+    @initialize(
+        steps=st.integers(6, 24),
+        in_tokens=st.booleans(),
+        mixture=MIXTURES,
+        first=st.integers(0, 12),
+        kills=st.lists(st.integers(2, 24) | st.none(), min_size=1, max_size=5),
+    )
+    def start(self, steps, in_tokens, mixture, first, kills):
+        self._kills = itertools.cycle(kills)
         terms = Terms(*(("tokens", steps * 2 * SEQ_LEN) if in_tokens else ("steps", steps)), mixture=tuple(mixture))
         self.run = Pair(next(self._places), PlainRun(Course(terms, steps, steps), Learned()))
         self.others = []
@@ -110,7 +149,7 @@ class ChangingRuns(RuleBasedStateMachine):
             "hardware": {"device": "cpu", "precision": "fp32", "compile": False, "micro_batch_rows": 4},
         }
         (self.folder / "config.json").write_text(json.dumps(config))
-        api.prepare(self.folder / "config.json", self.settings(terms))
+        self.again(api.prepare, self.folder / "config.json", self.settings(terms))
         if first:
             self.train(first)
 
@@ -118,11 +157,16 @@ class ChangingRuns(RuleBasedStateMachine):
     def following(self, kill_after=None):
         """Gives a subscriber that has the model follow the run. A kill leaves the store as it was at that event."""
         batches, events, forward = [], itertools.count(), Transformer.forward
+        read = Trainer._read
 
         def noting(network, ids, *rest, **options):
             if network.training:
                 batches.append(tuple(ids[:, 0].tolist()))
             return forward(network, ids, *rest, **options)
+
+        def scripted(trainer, *arguments):
+            peaks = [step.course.terms.peak for step in self.plain.steps] + [self.plain.terms.peak for _ in batches[1:]]
+            return read(trainer, *arguments)._replace(loss=SOUND_LOSS * (10 if RUINOUS_PEAK in peaks else 1))
 
         def follow(event):
             if isinstance(event, Committed):
@@ -136,7 +180,11 @@ class ChangingRuns(RuleBasedStateMachine):
                 self.run.state = "held"
                 raise KilledError
 
-        with patch.object(Transformer, "forward", noting), suppress(KilledError):
+        with (
+            patch.object(Transformer, "forward", noting),
+            patch.object(Trainer, "_read", scripted),
+            suppress(KilledError),
+        ):
             yield follow
 
     @rule(steps=st.integers(1, 8))
@@ -154,7 +202,7 @@ class ChangingRuns(RuleBasedStateMachine):
         self.train(8, kill_after=after)
 
     def prepare(self, overrides):
-        api.prepare(self.run.url, overrides, amend=True, take_over=True)
+        self.again(api.prepare, self.run.url, overrides, amend=True, take_over=True)
         self.run.state = "paused" if self.run.state == "paused" else "stopped"
 
     def apply(self, terms):
@@ -207,15 +255,71 @@ class ChangingRuns(RuleBasedStateMachine):
     def rollback(self, back, skip):
         targets = [kept.step for kept in reversed(self.plain.kept)] + [0] * (not self.plain.first_step)
         step = targets[back % len(targets)]
-        api.rollback(f"{self.run.url}@{step}", take_over=True)
+        self.move(f"{self.run.url}@{step}")
         self.plain.roll_back(step)
-        self.run.state = "paused"
         *skipped, following = self.ahead(skip + 1) or [None]
         if skipped and all(places := [place for step in skipped for place in step.places]):
-            api.rollback(f"{self.run.url}@{step}", skip_batches=len(skipped))
+            self.move(f"{self.run.url}@{step}", skip_batches=len(skipped))
             self.plain.skipped |= set(places)
             self.plain.skipped_after = self.plain.skipped_after | dict.fromkeys(places, step)
             assert self.ahead(1)[0].rows == following.rows
+
+    @precondition(lambda self: len(self.plain.kept) > 1)
+    @rule(back=st.integers(0, 3), then_steps=st.integers(0, 7))
+    def undo_a_rollback(self, back, then_steps):
+        before = replace(self.plain)
+        targets = [kept.step for kept in reversed(before.kept[:-1])] + [0] * (not before.first_step)
+        step = targets[back % len(targets)]
+        self.move(f"{self.run.url}@{step}")
+        self.plain.roll_back(step)
+        if then_steps:
+            self.train(then_steps)
+        self.move(self.run.url, undo=True)
+        self.run.plain = self.plain.undoing(before, step)
+
+    @precondition(lambda self: self.plain.kept)
+    @rule(on_divergence=st.sampled_from(["stop", "continue"]), kill_after=st.none() | st.integers(0, 10))
+    def diverge(self, on_divergence, kill_after):
+        healthy, terms = self.plain.step, self.plain.terms
+        length = healthy + 12 if terms.unit == "steps" else self.plain.tokens + 12 * terms.batch_rows * SEQ_LEN
+        self.apply(terms._replace(peak=RUINOUS_PEAK, length=length))
+        self.prepare({"train.on_divergence": on_divergence})
+        self.plain.healthy_step = healthy
+        if kill_after is not None:
+            self.train(1000, kill_after)
+        if on_divergence == "stop":
+            for _ in range(2):
+                with pytest.raises(api.DivergedError) as failure:
+                    self.train(1000)
+                assert re.search(r"milepost rollback (\S+)", failure.value.remedy)[1] == f"{self.run.url}@{healthy}"
+            self.run.state = "failed"
+        else:
+            self.train(1000)
+        assert healthy in api.verify(self.run.url).intact_steps
+        self.status_agrees()
+        self.move(f"{self.run.url}@{healthy}")
+        self.plain.roll_back(healthy)
+
+    @precondition(lambda self: self.run.state != "held")
+    @rule()
+    def prune(self):
+        self.again(api.prune, self.run.url, yes=True)
+        self.run.set_aside = set()
+        assert {path.name for path in self.run.url.glob("checkpoints/*")} == self.kept_ids()
+
+    @precondition(lambda self: self.run.state != "held")
+    @rule()
+    def pause(self):
+        self.again(api.pause, self.run.url)
+        if self.plain.step < self.plain.course.end or not all(kept.text for kept in self.plain.kept):
+            self.run.state = "paused"
+
+    @precondition(lambda self: self.others and self.others[-1].state != "held")
+    @rule()
+    def delete_another_run(self):
+        gone = self.others.pop()
+        self.again(api.delete, gone.url, yes=True)
+        assert files_of(gone.url) == {}
 
     @precondition(lambda self: self.plain.kept)
     @rule(back=st.integers(0, 3), change=st.just({}) | changes(SETTINGS))
@@ -230,7 +334,7 @@ class ChangingRuns(RuleBasedStateMachine):
         if anneal:
             line = parent.step, parent.course.factor(parent.step + 1)
             terms = terms._replace(unit="steps", length=parent.step + anneal, anneal=line)
-        api.branch(*arguments, anneal=anneal)
+        self.again(api.branch, *arguments, anneal=anneal)
         self.others.append(self.run)
         self.run = Pair(url, parent.branch(terms))
 
@@ -272,8 +376,18 @@ class ChangingRuns(RuleBasedStateMachine):
         assert status.checkpoints == tuple(kept.step for kept in plain.kept)
         assert status.validation_loss == (plain.newest_evaluated and plain.newest_evaluated.loss)
         finished = plain.step == plain.course.end and all(kept.text for kept in plain.kept)
-        states = {"held": ("running", "interrupted"), "paused": ("paused", "complete" * finished)}
+        states = {
+            "held": ("running", "interrupted"),
+            "paused": ("paused", "complete" * finished),
+            "failed": ("failed",),
+        }
         assert status.state in states.get(self.run.state, ["complete" if finished else "stopped"])
+
+    @invariant()
+    def no_model_is_lost(self):
+        for checkpoint in self.kept_ids() | self.run.set_aside:
+            names = {path.name for path in (self.run.url / "checkpoints" / checkpoint).iterdir()}
+            assert names == {"checkpoint.json", "weights-00000.safetensors", "optimizer-00000.safetensors"}
 
     @invariant()
     def metrics_agree(self):

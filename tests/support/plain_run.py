@@ -155,6 +155,8 @@ class PlainRun:
     first_step: int = 0
     """That of its branching."""
     first_course: Course | None = None
+    healthy_step: int | None = None
+    """The run has diverged after this step."""
 
     @property
     def step(self):
@@ -187,6 +189,16 @@ class PlainRun:
         self.kept, self.steps = tuple(kept for kept in self.kept if kept.step <= step), self.steps[:step]
         self.course = self.kept[-1].course if step else self.first_course or self.course
         self.first_course = self.first_course if step else None
+        self.healthy_step = None
+
+    def undoing(self, before, step):
+        """`before` was rolled back to `step`. Up to there, it has only the checkpoints that this run still keeps."""
+        still_kept = [kept.step for kept in self.kept]
+        undone = replace(
+            before, kept=tuple(kept for kept in before.kept if kept.step > step or kept.step in still_kept)
+        )
+        undone.prune()
+        return undone
 
     def at(self, step):
         """The run as it went on from there."""
@@ -269,6 +281,7 @@ class PlainRun:
             for kept in self.kept
             if kept in chosen
             or not kept.text
+            or kept.step == self.healthy_step
             or (kept.finished and keep.finished)
             or (keep.every_steps and kept.step % keep.every_steps == 0)
         )

@@ -25,6 +25,7 @@ def hook(monkeypatch):
 
 def test_each_alert_comes_once_through_a_run_with_three_kills(start, hook, tmp_path):
     settings = {"train.optimizer": {"name": "adamw", "lr": 3}, "train.steps": 600, "chunk.steps": 20}
+    settings["train.on_divergence"] = "continue"
     config = write_config(tmp_path, settings | {"train.seq_len": 8, "train.batch_tokens": 16})
     for _ in range(3):
         (command := start("train", config)).await_log("is committed")

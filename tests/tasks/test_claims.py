@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import signal
 import time
 from unittest.mock import patch
@@ -11,9 +12,11 @@ from milepost.storage.run import ledger, liveness
 from milepost.storage.run.writer import Writer
 from milepost.storage.store import open_store, seal
 from milepost.storage.store.folder import Folder
+from support.crashes import after_a_kill
+from support.poison import poisoned
 from support.processes import wait_until
 from support.quick import in_one_process
-from support.runs import entries_of, files_of, garbage_in, result_of, unbroken, write_config
+from support.runs import entries_of, files_of, garbage_in, result_of, unbroken, write_config, write_jsonl
 from support.trainer_faults import Fault
 
 
@@ -46,6 +49,75 @@ def test_a_frozen_holder_that_is_taken_over_wakes_up_harmless(start, tmp_path, p
     assert files_of(place) == before
     assert result_of(place) == unbroken()
     assert garbage_in(place) == []
+
+
+def test_a_frozen_upload_writes_nothing_into_a_run_that_was_deleted(start, tmp_path, place):
+    fault = Fault(tmp_path, "wait in upload", times=1)
+    holder = start("train", write_config(tmp_path, {"chunk.steps": 7}, run=place), env=fault.env)
+    fault.await_strike(holder)
+    holder.signal(signal.SIGSTOP, group=True)
+    with after_a_kill():  # This saves waiting for a minute of silence.
+        api.delete(place, yes=True)
+
+    fault.go()
+    holder.signal(signal.SIGCONT, group=True)
+    assert holder.result().code == 1
+    assert "has vanished" in holder.log
+    assert files_of(place) == {}
+
+
+@pytest.mark.parametrize("event", [api.Surveyed, api.Prepared, api.Stepped, api.Committed])
+@pytest.mark.parametrize("made_anew", [False, True])
+def test_a_holder_whose_run_is_deleted_writes_nothing_there(quick, tmp_path, event, made_anew):
+    config, run, left = write_config(tmp_path, {"train.steps": 4, "chunk.steps": 2}), tmp_path / "run", []
+
+    def delete(seen):
+        if isinstance(seen, event) and not left:
+            with after_a_kill():
+                api.delete(run, yes=True)
+            if made_anew:
+                api.prepare(config, {"seed": 1})
+            left.append(files_of(run))
+
+    with pytest.raises((api.StoreError, api.BusyError)):
+        api.train(config, subscribers=[delete])
+    assert (files_of(run), run.exists()) == (left[0], made_anew)
+
+
+def test_a_write_that_was_frozen_while_the_run_was_deleted_is_taken_back(tmp_path):
+    store = open_store(str(tmp_path / "run"))
+    store.anchor_to(store.put("ledger/0", b"claim"))
+
+    def frozen(folder, path, data, write=Folder.write):
+        shutil.rmtree(tmp_path / "run")
+        clock.return_value += 60
+        write(folder, path, data)
+
+    with (
+        patch("time.time", return_value=0) as clock,
+        patch.object(Folder, "write", frozen),
+        pytest.raises(api.StoreError, match="has vanished"),
+    ):
+        store.below("data").write("tokens", b"late")
+    assert files_of(tmp_path / "run") == {}
+
+
+def test_prepare_lifts_neither_a_failure_nor_a_pause_whether_or_not_it_succeeds(cli, tmp_path):
+    with poisoned(config := write_config(tmp_path, {"chunk.steps": 5}), range(6, 20)):
+        cli("train", config)
+    bad = write_jsonl(tmp_path / "bad.jsonl", [f"Text {number}." for number in range(9000)])
+    bad.write_text(bad.read_text() + "{broken\n")
+
+    def prepare_in_every_way():
+        before = api.status(config)
+        changes = ["keep.last=4", f"data.train={bad}", f"seed={len(entries_of(tmp_path / 'run'))}"]
+        assert [cli("prepare", tmp_path / "run", "--amend", "--set", change).code for change in changes] == [0, 2, 0]
+        assert (api.status(config).state, api.status(config).error) == (before.state, before.error)
+        return before.state
+
+    assert prepare_in_every_way() == "failed"
+    api.rollback(config)
+    assert prepare_in_every_way() == "paused"
 
 
 @pytest.fixture

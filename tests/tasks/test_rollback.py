@@ -125,7 +125,7 @@ def test_a_skip_in_a_run_of_epochs_does_not_move_the_rate(tmp_path):
 
 def advised(cli, *arguments):
     failure = cli("train", *arguments)
-    assert failure.code == api.DivergedError.exit_code
+    assert failure.code == 3
     assert cli(*shlex.split(re.search("milepost (rollback .*)", failure.err)[1])).code == 0
     return failure.err
 
