@@ -99,7 +99,7 @@ def test_prune_refuses_what_would_lose_a_run(cli, run, tmp_path):
 
 @pytest.mark.parametrize("command", ["prune", "delete"])
 def test_a_live_run_is_refused(cli, run, command):
-    with open_session(Request(target=str(run))):
+    with open_session(Request(target=str(run), overrides={"train.steps": 1000}, amend=True)):
         before, result = files_of(f"{run}/checkpoints"), cli(command, run, "--yes")
         assert (result.code, "milepost pause" in result.err, files_of(f"{run}/checkpoints")) == (75, True, before)
 

@@ -89,7 +89,7 @@ def test_dead_webhooks_change_nothing_and_their_urls_are_written_nowhere(quick, 
     urls = [f"json://user:{SECRET}@127.0.0.1:{free_port()}/{SECRET}", f"nonsense://{SECRET}", hook.url]
     monkeypatch.setenv("MILEPOST_NOTIFY", ",".join(urls))
     monkeypatch.setattr("milepost.tasks.tracking.alerts._FAREWELL_SECONDS", 0)
-    settings = {"train.optimizer": {"name": "adamw", "lr": 3}, "chunk.steps": 10}
+    settings = {"train.optimizer": {"name": "adamw", "lr": 3}, "train.on_divergence": "continue", "chunk.steps": 10}
     caplog.set_level(logging.DEBUG)
     assert api.train(config := write_config(tmp_path, settings)).reason == "complete"
     assert (hook.titles, result_of(config)) == ([], unbroken(settings))
