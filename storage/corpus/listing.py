@@ -5,15 +5,21 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import fsspec
+from fsspec.utils import glob_translate
 
 from ...core.errors import BadInputError
 from ..store import urls
 from .access import filesystem, source_errors
 from .files import Blob
+from .outages import is_transient, retried, status_of
+
+_LISTS_ALL_AT_ONCE = ("s3", "gs", "az", "abfs", "hf")
+"""These give everything below a folder in one listing."""
+_UNKNOWN_TO_THE_HUB = ("RepositoryNotFoundError", "RevisionNotFoundError", "GatedRepoError")
 
 
 class Found(NamedTuple):
@@ -44,8 +50,8 @@ def is_unchanged(blob: Blob) -> bool:
         if urls.is_local(blob.url):
             now = _local_file(blob.url, named=True).blob
         else:
-            remote, path = filesystem(blob.url, blob.options)
-            now = _remote_blob(blob.url, remote.info(path), blob.options)
+            remote, path = retried(blob.url, lambda: filesystem(blob.url, blob.options))
+            now = _remote_blob(blob.url, retried(blob.url, lambda: remote.info(path)), blob.options)
     return (now.size, now.stamp) == (blob.size, blob.stamp)
 
 
@@ -90,31 +96,58 @@ def _find_remote(url: str, options: str) -> Iterator[Found]:
     try:
         if url.startswith("hf://"):  # The Hub's clients, one for each thread, remember what they have listed.
             fsspec.get_filesystem_class("hf").clear_instance_cache()
-        remote, path = filesystem(url, options)
+        remote, path = retried(url, lambda: filesystem(url, options))
     except ValueError as error:
         if options:
             raise
         raise BadInputError(f"Cannot read {url}: {error}", "Use a path, or a URL that fsspec knows.") from None
-    try:
-        info = remote.info(path)
-    except FileNotFoundError as error:
-        # Over HTTP, fsspec says this of any failure, also of a server that is down.
-        if isinstance(cause := error.__cause__, OSError) and not isinstance(cause, FileNotFoundError):
-            raise cause from None
-        info = None
+    info = _unless_absent(url, lambda: remote.info(path))
     if info and info["type"] == "file":
         yield Found(_remote_blob(url, info, options), named=True)
         return
-    try:
-        listed = remote.find(path, detail=True) if info else remote.glob(path, detail=True)
-    except FileNotFoundError:
-        return
     chain = "".join(url.partition("::")[1:])  # as in zip://*.txt::s3://bucket/books.zip
     folder = path if info else folder_above_glob(path)
+    listed = _files_below(url, remote, folder, None) if info else _matching(url, remote, path)
     for name, info in listed.items():
         if info["type"] == "file" and not name.endswith("/"):
             hidden = any(map(is_hidden, name.removeprefix(folder).split("/")))
             yield Found(_remote_blob(remote.unstrip_protocol(name) + chain, info, options), False, hidden)
+
+
+def _unless_absent(url: str, request: Callable[[], Any]) -> Any:
+    """Returns None if the server says that nothing is there."""
+    try:
+        return retried(url, request)
+    except FileNotFoundError as error:
+        # fsspec says this of any failure over HTTP, and of a data set that the Hub keeps from us.
+        is_refused = status_of(error) in (401, 403) and not glob.has_magic(url.partition("?")[0])
+        is_unknown_to_the_hub = type(error.__cause__).__name__ in _UNKNOWN_TO_THE_HUB
+        if is_transient(error) or is_refused or is_unknown_to_the_hub:
+            raise
+        return None
+
+
+def _matching(url: str, remote: Any, pattern: str) -> dict[str, Any]:
+    """fsspec's own `glob` takes a folder that it fails to list for an empty one, which would lose files in silence."""
+    is_web = pattern.startswith(("http://", "https://"))
+    if not glob.has_magic(pattern.partition("?")[0] if is_web else pattern):
+        return {}
+    folder = folder_above_glob(pattern)
+    depth = None if "**" in pattern else len(pattern.removeprefix(folder).strip("/").split("/"))
+    matches = re.compile(glob_translate(pattern)).match
+    return {name: info for name, info in _files_below(url, remote, folder, depth).items() if matches(name)}
+
+
+def _files_below(url: str, remote: Any, folder: str, depth: int | None) -> dict[str, Any]:
+    if depth is None and url.partition("://")[0] in _LISTS_ALL_AT_ONCE:
+        return _unless_absent(url, lambda: remote.find(folder, detail=True)) or {}
+    files = {}
+    for info in _unless_absent(url, lambda: remote.ls(folder, detail=True)) or ():
+        if info["type"] != "directory":
+            files[info["name"]] = info
+        elif depth != 1 and info["name"].rstrip("/") != folder.rstrip("/"):
+            files |= _files_below(url, remote, info["name"], depth and depth - 1)
+    return files
 
 
 def folder_above_glob(pattern: str) -> str:
