@@ -3,6 +3,7 @@
 from ..core.errors import DamagedError
 from ..core.records import Record
 from ..storage.corpus.inventory import Corpus
+from ..storage.corpus.rules import Rules
 from ..storage.dataset import packing
 from ..storage.dataset.manifest import Dataset
 from ..storage.dataset.pieces import Pieces
@@ -26,7 +27,8 @@ def pack(session: Session, tokenized: Tokenized) -> Packed:
         _pack(session, tokenized)
     # A kill may have come between packing and this, and then the run is not bound to the dataset yet.
     is_new = not (reused and plan and plan.manifest == tokenized.manifest)
-    if is_new and session.setup.corpus.guarded:  # Today's rules might not give the tokens of format 1 again.
+    # Today's readers might not give the tokens of format 1 again.
+    if is_new and session.setup.corpus.rules >= Rules.V2:
         Pieces(data, tokenized.tokenizer.sha256 if tokenized.tokenizer else None).refresh().delete_packed()
     return Packed(tokenized=tokenized, reused=reused)
 

@@ -21,6 +21,7 @@ from ..storage.dataset.assignments import Assignment, assignments_for, unfinishe
 from ..storage.dataset.leases import Leases, mark_as_shared
 from ..storage.dataset.manifest import Dataset, Packing, manifest_path
 from ..storage.dataset.pieces import Pieces
+from ..storage.run import layout
 from ..storage.store import Store, StoredFile, digest_of, open_store, seal
 from ..storage.tokenizer.bpe import train_bpe
 from ..storage.tokenizer.tokenizer import Tokenizer
@@ -211,6 +212,8 @@ def _tokenizer(session: Session, setup: Setup, corpus: Corpus) -> TokenizerRef |
         return TokenizerRef(file=tokenizer.save(session.data), sha256=tokenizer.sha256)
     if state.plan and (state.checkpoints or not isinstance(choice, TrainedTokenizer)):
         file, sha256 = state.plan.tokenizer, state.plan.tokenizer_sha256
+        if file and state.config.data.store != setup.config.data.store:
+            session.data.copy(layout.data_store(session.store, state.config), file, file.path)
         return TokenizerRef(file=file, sha256=sha256) if file and sha256 else None
     assert isinstance(choice, TrainedTokenizer)
     if any(file.holds_tokens for file in corpus.files):

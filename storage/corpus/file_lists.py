@@ -81,7 +81,7 @@ def in_packing_order(files: Files) -> Files:
     # Each file waits as one string of bytes, which is far smaller than its objects.
     dump = _adapter().dump_json
     lines = sorted(
-        f"{file.lot:09} {file.key} {number:012}\n".encode() + dump([file], exclude_defaults=True)
+        f"{file.lot:09} {file.order_key} {number:012}\n".encode() + dump([file], exclude_defaults=True)
         for number, file in enumerate(files)
     )
     return Files(_adapter().validate_json(line.partition(b"\n")[2])[0] for line in lines)

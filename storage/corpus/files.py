@@ -10,6 +10,7 @@ from pydantic import AfterValidator
 
 from ...core.config import Reading
 from ..store import digest_of
+from .rules import Rules
 
 TOKEN_FORMATS = ("bin", "npy", "llmc", "megatron")
 
@@ -51,6 +52,8 @@ class CorpusFile:
     """The validation share that stays out of training, though validation now has sources of its own."""
     holds_conversations: bool = False
     """Format 1 did not record this. It gave conversations other tokens, so the flag is a part of their key."""
+    rules: Rules = Rules.V2
+    """These are its corpus's, for a worker that gets only the file. The first two versions read a file alike."""
 
     @property
     def blobs(self) -> list[Blob]:
@@ -63,13 +66,30 @@ class CorpusFile:
     @property
     def tokens_key(self) -> str:
         """Equal for files that yield the same documents, wherever they are, as long as they have no bad record."""
-        hashes = (blob.sha256 if blob else "" for blob in (self.blob, self.mask, self.index))
-        rules = [_reading_key(self.reading), *["conversations"] * self.holds_conversations]
-        return hashlib.sha256(" ".join([*hashes, *rules]).encode()).hexdigest()
+        if self.rules < Rules.V3:
+            return self._content_key
+        return hashlib.sha256(f"{self._content_key} {self.rules.value}".encode()).hexdigest()
 
     @property
     def key(self) -> str:
-        return self.tokens_key + "+skip" * self.skips_bad_records
+        return self.tokens_key + self._skip_mark
+
+    @property
+    def order_key(self) -> str:
+        """Files are packed in this order. It leaves out the rules, so new ones change no batch that they need not."""
+        return self._content_key + self._skip_mark
+
+    @property
+    def _content_key(self) -> str:
+        parts = [blob.sha256 if blob else "" for blob in (self.blob, self.mask, self.index)]
+        parts.append(_reading_key(self.reading))
+        if self.holds_conversations:
+            parts.append("conversations")
+        return hashlib.sha256(" ".join(parts).encode()).hexdigest()
+
+    @property
+    def _skip_mark(self) -> str:
+        return "+skip" if self.skips_bad_records else ""
 
     @property
     def skips_bad_records(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Literal
 from ...core.config.data import Format
 from .compression import COMPRESSED_SUFFIXES
 from .files import TOKEN_FORMATS
+from .rules import Rules
 from .streams import text_encoding
 from .token_files import LLMC_DTYPES
 
@@ -55,7 +56,7 @@ def _is_code(url: str) -> bool:
     return bool(_CODE.fullmatch(suffix_of(url)))
 
 
-def folder_kind(files: Sequence[tuple[str, int]], format: Format | None, *, guarded: bool) -> FolderKind:
+def folder_kind(files: Sequence[tuple[str, int]], format: Format | None, rules: Rules) -> FolderKind:
     """Goes by each file's URL and size. A dataset may come with a few scripts, and a repository with fixtures."""
     records = [size for url, size in files if holds_records(url) and format != "text"]
     scripts = sum(_is_code(url) for url, _ in files)
@@ -63,8 +64,8 @@ def folder_kind(files: Sequence[tuple[str, int]], format: Format | None, *, guar
         return "dataset"
     # A script or two that fetched some texts do not make those a repository.
     code_bytes, all_bytes = sum(size for url, size in files if _is_code(url)), sum(size for _, size in files)
-    only_helpers = guarded and scripts <= _MOST_HELPERS and 2 * scripts < len(files) and 10 * code_bytes < all_bytes
-    return "code" if scripts and not only_helpers else "texts"
+    only_helpers = scripts <= _MOST_HELPERS and 2 * scripts < len(files) and 10 * code_bytes < all_bytes
+    return "texts" if not scripts or (only_helpers and rules >= Rules.V2) else "code"
 
 
 def holds_records(url: str) -> bool:
@@ -75,10 +76,12 @@ def is_named_as_text(url: str) -> bool:
     return holds_records(url) or _is_code(url) or suffix_of(url) in (".txt", ".md", ".rst", ".html")
 
 
-def is_dataset_note(url: str, *, guarded: bool = True) -> bool:
+def is_dataset_note(url: str, rules: Rules) -> bool:
     """The files that describe or load a downloaded dataset, and are no part of it."""
     name = _name(url)
-    return bool(_DATASET_NOTES.fullmatch(name) or (guarded and _BOOKKEEPING.fullmatch(name))) or _is_code(url)
+    if rules >= Rules.V2 and _BOOKKEEPING.fullmatch(name):
+        return True
+    return bool(_DATASET_NOTES.fullmatch(name)) or _is_code(url)
 
 
 def recognise(url: str, head: bytes, encoding: str | None, *, among_code: bool) -> Format | None:

@@ -4,7 +4,9 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from pydantic import model_validator
 
 from ...core.config import Data, Source
 from ...core.errors import BadInputError
@@ -14,6 +16,7 @@ from ..store.transfers import overlapped
 from .file_lists import Files, keys_of
 from .files import Blob, CorpusFile, some_names
 from .listing import Found, find_files
+from .rules import CURRENT_RULES, Rules
 from .selection import Selection, Use, select
 from .streams import open_raw
 
@@ -32,7 +35,7 @@ class StandIn(Record):
 
 
 class Corpus(Record):
-    format_version = 2
+    format_version = 3
 
     train: tuple[Files, ...]
     """There is one entry for each part of the mixture."""
@@ -41,8 +44,14 @@ class Corpus(Record):
     stand_ins: tuple[StandIn, ...] = ()
     retired: tuple[Files, ...] = ()
     """Parts that have left the mixture. One that comes back is packed as it was, so that it keeps its place."""
-    guarded: bool = False
-    """Its files were chosen with regard to splits, placeholders and shapes, as those of format 1 were not."""
+    rules: Rules
+    """The run's files are chosen and read by this version of the rules, also those that join it later."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_rules(cls, stored: Any) -> Any:
+        """Format 2 had a flag for the second version, and format 1 had nothing."""
+        return {"rules": Rules.V2 if stored.get("guarded") else Rules.V1} | stored
 
     @property
     def files(self) -> Files:
@@ -89,7 +98,7 @@ def survey(
     stored: Mapping[Part, Files] | None = None,
     on_selection: OnSelection = lambda _: None,
     *,
-    guarded: bool = True,
+    rules: Rules = CURRENT_RULES,
 ) -> Corpus:
     """Decides how each file is read. Those that `known` has with the same size and stamp keep their hash.
 
@@ -119,12 +128,12 @@ def survey(
         # A file that two sources of one part name is read once.
         return Files({(file.blob.url, file.reading): file for file in files}.values())
 
-    validation = tuple(part((source,), Use(guarded, validates=True)) for source in listing.data.validation_sources)
-    use = Use(guarded, held_out=frozenset(file.blob.url for files in validation for file in files))
+    validation = tuple(part((source,), Use(rules, validates=True)) for source in listing.data.validation_sources)
+    use = Use(rules, held_out=frozenset(file.blob.url for files in validation for file in files))
     train = tuple(part(sources, use) for sources in listing.data.parts)
     if known and stored:
         passed_over |= Counter(known.passed_over)
-    return Corpus(train=train, validation=validation, passed_over=passed_over, guarded=guarded)
+    return Corpus(train=train, validation=validation, passed_over=passed_over, rules=rules)
 
 
 def files_to_score(listing: Listing) -> Iterator[CorpusFile]:
@@ -132,7 +141,7 @@ def files_to_score(listing: Listing) -> Iterator[CorpusFile]:
     if absent := [source.path for source, found in listing.found.items() if not found]:
         raise not_found(absent)
     for source, found in listing.found.items():
-        yield from select(source, found, Use(guarded=True, validates=True)).files
+        yield from select(source, found, Use(CURRENT_RULES, validates=True)).files
 
 
 def unhashed_bytes(corpus: Corpus) -> int:

@@ -18,6 +18,7 @@ from .json_records import holds_many_records
 from .listing import Found, find_files
 from .placeholders import not_fetched, remedy_by_content, remedy_by_name
 from .reading import field_names, opens_with_chat
+from .rules import Rules
 from .splits import outside_the_split
 from .streams import HEAD_BYTES, is_utf8, read_head, text_encoding
 
@@ -30,8 +31,7 @@ _REMOTE_AT_ONCE = 16
 class Use(NamedTuple):
     """What a source is read for."""
 
-    guarded: bool
-    """A run of format 1 was made without regard to splits, containers or a record's shape, and goes on so."""
+    rules: Rules
     validates: bool = False
     held_out: frozenset[str] = frozenset()
     """These files are validation text."""
@@ -46,7 +46,7 @@ class Selection(NamedTuple):
 
 
 def select(source: Source, found: list[Found], use: Use) -> Selection:
-    if use.guarded:
+    if use.rules >= Rules.V2:
         found = with_archives_opened(found, among_code=_kind_of(source, found, use) == "code")
     classifier = _Classifier(source, found, use)
     wanted, is_local = classifier.wanted, urls.is_local(source.path)
@@ -72,14 +72,14 @@ def select(source: Source, found: list[Found], use: Use) -> Selection:
 
 def _kind_of(source: Source, files: list[Found], use: Use) -> formats.FolderKind:
     sizes = [(file.url, file.blob.size) for file in files if not file.hidden]
-    return formats.folder_kind(sizes, source.format, guarded=use.guarded)
+    return formats.folder_kind(sizes, source.format, use.rules)
 
 
 class _Classifier:
     """Looks at each file of one source, in the light of what lies beside it."""
 
     def __init__(self, source: Source, found: list[Found], use: Use) -> None:
-        self._source, self._guarded = source, use.guarded
+        self._source, self._rules = source, use.rules
         self._found = {file.url: file for file in found}
         companions = {source.mask} | {_index_url(url) for url in self._found if formats.suffix_of(url) == ".bin"}
         self.wanted = [file for file in found if file.url not in companions or file.named]
@@ -97,10 +97,10 @@ class _Classifier:
         checks_utf8 = among_code and not (file.named or source.encoding or source.bad_records == "skip")
         start = read_head(file.blob, _CODE_CHECK_BYTES if checks_utf8 else HEAD_BYTES)
         head = start[:HEAD_BYTES]
-        if self._guarded and (reason := self._reason_by_content(file, head)):
+        if self._rules >= Rules.V2 and (reason := self._reason_by_content(file, head)):
             return reason
         format = self._format(file, head, among_code=among_code)
-        if self._guarded and among_code and not source.format and formats.holds_records(file.url):
+        if self._rules >= Rules.V2 and among_code and not source.format and formats.holds_records(file.url):
             if self._is_data_set(file, head):
                 format = self._format(file, head, among_code=False)
             elif formats.suffix_of(file.url) in (".jsonl", ".ndjson"):
@@ -114,8 +114,9 @@ class _Classifier:
             return "binary files"
         if format == "text" and not source.separator and b"\n<|endoftext|>" in head and not among_code:
             self.unsplit.append(urls.basename(file.url))
-        read = CorpusFile(blob=file.blob, reading=_reading(source, format, source.text_field), index=index)
-        return self._by_its_records(read, format) if self._guarded and not source.text_column else read
+        reading = _reading(source, format, source.text_field)
+        read = CorpusFile(blob=file.blob, reading=reading, index=index, rules=max(self._rules, Rules.V2))
+        return self._by_its_records(read, format) if self._rules >= Rules.V2 and not source.text_column else read
 
     def _by_its_records(self, file: CorpusFile, format: Format) -> CorpusFile:
         names = field_names(file.blob, file.reading)
@@ -124,12 +125,12 @@ class _Classifier:
         return replace(file, holds_conversations=may_hold_conversations(names, text_field) and opens_with_chat(file))
 
     def _reason_by_name(self, file: Found) -> str | None:
-        is_needed = self._guarded and self._kind != "code" and file.url not in self._left_out
+        is_needed = self._rules >= Rules.V2 and self._kind != "code" and file.url not in self._left_out
         if is_needed and (remedy := remedy_by_name(file, self._found)):
             raise not_fetched(file.url, remedy)
         if file.hidden:
             return "hidden files"
-        if self._kind == "dataset" and not file.named and formats.is_dataset_note(file.url, guarded=self._guarded):
+        if self._kind == "dataset" and not file.named and formats.is_dataset_note(file.url, self._rules):
             return "notes on a dataset"
         return self._left_out.get(file.url)
 
@@ -197,11 +198,12 @@ def _with_mask(source: Source, files: list[CorpusFile]) -> CorpusFile:
 def _left_out(source: Source, files: list[Found], kind: formats.FolderKind, use: Use) -> dict[str, str]:
     """A repository's `test` folder is no split. A file that is given by its own name is always read."""
     left_out = {}
-    if source.split or (use.guarded and kind != "code"):
-        left_out = outside_the_split(source, files, validates=use.validates, of_records=kind == "dataset")
-    rest = (file for file in files if not (file.hidden or file.url in left_out or formats.is_dataset_note(file.url)))
+    if source.split or (use.rules >= Rules.V2 and kind != "code"):
+        left_out = outside_the_split(source, files, use.rules, validates=use.validates, of_records=kind == "dataset")
+    rest = (file for file in files if not (file.hidden or file.url in left_out))
+    rest = (file for file in rest if not formats.is_dataset_note(file.url, use.rules))
     # Where both name the same files, that was asked for.
-    if use.guarded and any(file.url not in use.held_out for file in rest):
+    if use.rules >= Rules.V2 and any(file.url not in use.held_out for file in rest):
         held_out = (file.url for file in files if file.url in use.held_out and not file.named)
         left_out |= dict.fromkeys(held_out, "files that data.validation names")
     return left_out

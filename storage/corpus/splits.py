@@ -15,6 +15,7 @@ from ...core.errors import BadInputError
 from .files import Blob
 from .formats import is_dataset_note
 from .listing import Found, folder_above_glob
+from .rules import Rules
 from .streams import read_head
 
 _CARD_BYTES = 16 << 20
@@ -27,7 +28,9 @@ _KEYWORDS = {
 _UNDECLARED = "files that the data set does not list"
 
 
-def outside_the_split(source: Source, files: Sequence[Found], *, validates: bool, of_records: bool) -> dict[str, str]:
+def outside_the_split(
+    source: Source, files: Sequence[Found], rules: Rules, *, validates: bool, of_records: bool
+) -> dict[str, str]:
     """Gives the reason for each file that is left out. Plain texts have splits only if each one's name says so."""
     blobs = {file.url: file.blob for file in files if not (file.named or file.hidden)}
     left_out = dict.fromkeys(_other_snapshots(blobs), "files of the Hub's cache")
@@ -37,7 +40,7 @@ def outside_the_split(source: Source, files: Sequence[Found], *, validates: bool
     if source.split == "all" or not paths:
         return left_out
     subset, _, wanted = (source.split or "").rpartition("/")
-    data = [url for url in paths if not is_dataset_note(url)]
+    data = [url for url in paths if not is_dataset_note(url, max(rules, Rules.V2))]
     if declared := _declared_splits(blobs.get(f"{root}/README.md"), paths, subset):
         left_out |= {url: _UNDECLARED for url in paths if url not in declared}
         splits = declared

@@ -153,7 +153,7 @@ class _Packer:
         """The copy that stays is in the oldest lot. Among lots of one age, their content decides."""
         lots = (lot for part in self.train for lot in part)
         count = 0
-        for lot in sorted(lots, key=lambda lot: (lot.number, digest_of([file.key for file in lot.files]))):
+        for lot in sorted(lots, key=lambda lot: (lot.number, digest_of([file.order_key for file in lot.files]))):
             lot.first_document = count
             for document in self._documents(lot):
                 count += 1

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from ...core.config import Config
 from ..corpus.inventory import Corpus
+from ..corpus.rules import Rules
 from ..dataset.manifest import read_manifest
 from ..pretrained import SourceFiles
 from ..store import Store
@@ -65,7 +66,8 @@ def handed_on(opened: OpenedCheckpoint) -> SourceFiles:
 
 
 def _has_conversations(data: Store, plan: Plan) -> bool:
-    if (corpus := data.fetch_record(plan.corpus, Corpus)).guarded:
+    corpus = data.fetch_record(plan.corpus, Corpus)
+    if corpus.rules >= Rules.V2:
         return any(file.holds_conversations for part in (*corpus.train, *corpus.retired) for file in part)
     # Format 1 did not record it, but there only conversations and masks leave tokens out of the loss.
     return any(stream.targets < stream.tokens - 1 for stream in read_manifest(data, plan.manifest).train)

@@ -50,7 +50,7 @@ def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
 
 def _sample(files: Iterable[CorpusFile], between_files: Callable[[], None]) -> Iterator[str]:
     """The start of each file. Small files come first, and leave the rest of their share to larger ones."""
-    chosen = heapq.nsmallest(_SAMPLE_FILES, files, key=lambda file: file.key)
+    chosen = heapq.nsmallest(_SAMPLE_FILES, files, key=lambda file: file.order_key)
     left = SAMPLE_CHARACTERS
     for done, file in enumerate(sorted(chosen, key=lambda file: file.blob.size)):
         between_files()

@@ -13,6 +13,7 @@ from ...storage.corpus.file_lists import Files
 from ...storage.corpus.files import some_names
 from ...storage.corpus.inventory import Corpus, Listing, OnSelection, Part, list_sources, survey, with_hashes
 from ...storage.corpus.reading import require_documents
+from ...storage.corpus.rules import CURRENT_RULES, Rules
 from ...storage.dataset.lots import hold_same_documents, in_lots, with_stand_ins
 from ...storage.run import layout
 from ...storage.store import urls
@@ -48,9 +49,10 @@ def find_sources(
         *(config.data.validation_sources if "validation" in given or not stored else ()),
     ]
     outside = tuple(filter(None, (config.run, config.data.store, *folders_around(config.run))))
+    rules = _rules_of(target, stored)
     listing = list_sources(config.data, outside, only=named)
     if not (stored and state and state.plan):
-        return Sources(_surveyed(listing, None, {}, on_selection))
+        return Sources(_surveyed(listing, None, {}, on_selection, rules))
 
     earlier = dict(zip(state.config.data.all_parts, stored.train + stored.validation, strict=True))
     kept = _stored_files(listing, earlier, by_name=bool(state.checkpoints))
@@ -61,9 +63,10 @@ def find_sources(
     if unmatched and absent and absent == named and state.checkpoints and not amend:
         corpus = stored
     elif not state.checkpoints:
-        corpus = _surveyed(listing, stored, kept, on_selection, guarded=stored.guarded or not state.rewound)
+        corpus = _as_the_run_reads(listing, stored, kept, on_selection, rules)
     else:
-        corpus = with_hashes(_as_the_run_reads(listing, stored, kept, on_selection), lambda _: raise_if_stopped())
+        corpus = _as_the_run_reads(listing, stored, kept, on_selection, rules)
+        corpus = with_hashes(corpus, lambda _: raise_if_stopped())
         data, file = layout.data_store(target.store, config), state.plan.tokenizer
         same = partial(hold_same_documents, data, file, raise_if_stopped)
         corpus = in_lots(with_stand_ins(corpus, stored, same), config.data, stored, state.config.data.validation_share)
@@ -72,10 +75,26 @@ def find_sources(
     return Sources(corpus, assumed)
 
 
-def _as_the_run_reads(listing: Listing, stored: Corpus, kept: dict[Part, Files], on_selection: OnSelection) -> Corpus:
+def _rules_of(target: Target, stored: Corpus | None) -> Rules:
+    state = target.head.state
+    if not (state and state.plan):
+        return CURRENT_RULES
+    if not stored:  # The config names another `data.store`.
+        earlier = layout.data_store(target.store, state.config)
+        stored = earlier.read_record(state.plan.corpus.path, Corpus)
+    if not stored:
+        return CURRENT_RULES
+    has_trained = bool(state.checkpoints) or state.rewound
+    # The release that brought the second version gave it to a run that was only prepared.
+    return stored.rules if has_trained else max(stored.rules, Rules.V2)
+
+
+def _as_the_run_reads(
+    listing: Listing, stored: Corpus, kept: dict[Part, Files], on_selection: OnSelection, rules: Rules
+) -> Corpus:
     """A run keeps the rules under which it first read its corpus, and says where today's would differ."""
-    corpus = _surveyed(listing, stored, kept, on_selection, guarded=stored.guarded)
-    if not stored.guarded:
+    corpus = _surveyed(listing, stored, kept, on_selection, rules)
+    if rules < CURRENT_RULES:
         try:
             today = {(file.blob.url, file.reading) for file in survey(listing, stored, kept).files}
             differing = today ^ {(file.blob.url, file.reading) for file in corpus.files}
@@ -89,9 +108,9 @@ def _as_the_run_reads(listing: Listing, stored: Corpus, kept: dict[Part, Files],
 
 
 def _surveyed(
-    listing: Listing, stored: Corpus | None, kept: dict[Part, Files], on_selection: OnSelection, *, guarded: bool = True
+    listing: Listing, stored: Corpus | None, kept: dict[Part, Files], on_selection: OnSelection, rules: Rules
 ) -> Corpus:
-    corpus = survey(listing, stored, kept, on_selection, guarded=guarded)
+    corpus = survey(listing, stored, kept, on_selection, rules=rules)
     read = {file.blob for file in stored.files} if stored else set()
     for part, files in zip(listing.data.all_parts, corpus.train + corpus.validation, strict=True):
         if not any(file.blob in read for file in files):

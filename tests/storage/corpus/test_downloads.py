@@ -12,6 +12,7 @@ from milepost.core.errors import BadInputError
 from milepost.storage.corpus.documents import Turn
 from milepost.storage.corpus.inventory import files_to_score, list_sources, survey
 from milepost.storage.corpus.reading import read_file, skip_counter_for
+from milepost.storage.corpus.rules import Rules
 from support.datasets import read_source
 from support.formats import jsonl, parquet, write
 from support.runs import DOCUMENTS, result_of, write_config, write_jsonl
@@ -192,7 +193,7 @@ def test_a_run_that_read_its_corpus_wrongly_says_so_and_goes_on(quick, tmp_path,
     write_jsonl(tmp_path / "set/train.jsonl", DOCUMENTS)
     write(tmp_path / "set", {stray: POINTER if stray == "b.txt" else jsonl([{"text": "Held out."}])})
     config = write_config(tmp_path, {"data.train": "set", "train.steps": 6})
-    with patch("milepost.tasks.setup.sources.survey", lambda *given, **_: survey(*given, guarded=False)):
+    with patch("milepost.tasks.setup.sources.survey", lambda *given, **_: survey(*given, rules=Rules.V1)):
         api.train(config, {"run": str(tmp_path / "unbroken")})
         api.train(config, stop_after_steps=3)
     with caplog.at_level(logging.WARNING):

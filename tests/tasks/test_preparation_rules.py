@@ -1,0 +1,58 @@
+"""A run keeps the version of the reading rules under which it was prepared."""
+
+import shutil
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+from milepost import api
+from milepost.storage.corpus.rules import CURRENT_RULES, Rules
+from support.datasets import opened, prepare
+from support.runs import DOCUMENTS, rows_of, write_config, write_jsonl
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def as_the_last_release():
+    return patch("milepost.tasks.setup.sources.CURRENT_RULES", Rules.V2)
+
+
+def write_shards(folder):
+    for number in range(6):
+        write_jsonl(folder / f"{number}.jsonl", DOCUMENTS[number::6])
+
+
+@pytest.mark.parametrize(("release", "rules"), [("d87e25e", Rules.V1), ("ec48590", Rules.V2)])
+def test_a_released_run_keeps_its_rules_when_it_starts_over_with_another_data_store(quick, tmp_path, release, rules):
+    folder = shutil.copytree(FIXTURES / f"release-{release}/mixture", tmp_path / "copy")
+    before = opened(folder / "run").corpus
+    assert before.rules == rules
+    api.rollback(f"{folder}/run@0")
+    api.prepare(folder / "config.yaml", {"data.store": str(tmp_path / "tokens")})
+    after = opened(folder / "run").corpus
+    assert (after.rules, after.keys) == (rules, before.keys)
+
+
+def test_runs_with_different_rules_share_no_tokens_and_order_an_ordinary_corpus_alike(quick, tmp_path):
+    write_shards(tmp_path / "set")
+    settings = {"data.store": "tokens", "tokenizer": {"vocab_size": 300}}
+    with as_the_last_release():
+        old = prepare(tmp_path, "set", settings, run="old")
+    with patch("milepost.storage.dataset.tokenizing.read_file", side_effect=LookupError), pytest.raises(LookupError):
+        prepare(tmp_path, "set", settings, run="new")
+    new = prepare(tmp_path, "set", settings, run="new")
+    assert (old.corpus.rules, new.corpus.rules) == (Rules.V2, CURRENT_RULES)
+    assert old.plan.manifest != new.plan.manifest
+    assert rows_of(tmp_path / "old", 1, 5) == rows_of(tmp_path / "new", 1, 5)
+
+
+def test_files_that_join_a_run_are_read_by_its_rules(quick, tmp_path):
+    write_shards(tmp_path / "set")
+    config = write_config(tmp_path, {"data.train": "set"})
+    with as_the_last_release():
+        api.train(config, stop_after_steps=1)
+    write_jsonl(tmp_path / "set/later.jsonl", ["A later document."])
+    api.train(config, amend=True, stop_after_steps=1)
+    corpus = opened(config).corpus
+    assert [file.rules for file in corpus.files] == [corpus.rules] * 7 == [Rules.V2] * 7
