@@ -33,7 +33,21 @@ def _parse_share(value: Any) -> Any:
     return float(value.removesuffix("%")) / (100 if "%" in value else 1) if is_written_share(value) else value
 
 
-Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "bin", "npy", "llmc", "megatron"]
+Format = Literal[
+    "text",
+    "json",
+    "jsonl",
+    "csv",
+    "tsv",
+    "parquet",
+    "arrow",
+    "notebook",
+    "wikiextractor",
+    "bin",
+    "npy",
+    "llmc",
+    "megatron",
+]
 
 
 class Reading(Section):
@@ -42,13 +56,13 @@ class Reading(Section):
     format: Format | None = None
     """The format is recognised from each file's name and content when this is left out."""
     text_field: Text | None = None
-    """This field or column holds the text. `question+answer` makes a conversation of two."""
+    """This field or column holds the text. `a.b` names a nested one, and `question+answer` makes a conversation."""
     text_column: Count | None = None
     """In a CSV or TSV file without a header, this column holds the text. Columns count from 1."""
     quoted: bool = True
     """Set it to false for a CSV or TSV file in which quotation marks are ordinary text."""
     separator: Annotated[Text, AfterValidator(_separator)] | None = None
-    """In text files, this stands between documents. Without it a file is one document."""
+    """In text files, this stands between documents. Without it, only `<|endoftext|>` does."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     """This names the encoding of text that is not UTF-8 and has no byte-order mark."""
     dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None

@@ -79,7 +79,7 @@ def _turn(turn: Any) -> Turn:
     rest = {key: value for key, value in turn.items() if value is not None}
     rest = {key: value for key, value in rest.items() if key.strip().lower() not in (role_key, content_key)}
     calls = [call for name in ("tool_calls", "function_call") for call in _objects(rest.pop(name, None), name)]
-    content = _text_of_parts(field_of(turn, content_key, required=not calls))
+    content = text_of_parts(field_of(turn, content_key, required=not calls))
     if role in ("function_call", "tool_call"):
         calls, content = calls + _objects(content, "the call"), ""
     reasoning = [text_of(rest.pop(name)) for name in REASONING_NAMES if name in rest]
@@ -91,7 +91,7 @@ def _turn(turn: Any) -> Turn:
     return Turn(role, content, trained, next(filter(None, reasoning), ""), tuple(map(_as_function, calls)), rest)
 
 
-def _text_of_parts(content: Any) -> str:
+def text_of_parts(content: Any) -> str:
     if not isinstance(content, list):
         return text_of(content)
     if any(isinstance(part, dict) and part.get("text") is None for part in content):

@@ -87,7 +87,12 @@ def _find_header(head: str, reading: Reading, url: str) -> _Table:
                 spaced = line.count(f"{delimiter} ") >= max(1, len(names) - 1) and not line.endswith(" ")
                 return _Table(delimiter, index + 2, names, layout._replace(among=tuple(filter(None, names))), spaced)
     names = re.split(f"[{_delimiters(reading)}]", next((line for line in lines if line.strip()), ""))
-    raise no_text_field(url, names, reading.text_field, " If it has no header, set `text_column`, counted from 1.")
+    raise no_text_field(
+        url,
+        dict.fromkeys((name.strip('" ') for name in names), ""),
+        reading.text_field,
+        " If it has no header, set `text_column`, counted from 1.",
+    )
 
 
 def _without_header(head: str, reading: Reading, url: str) -> _Table:

@@ -54,6 +54,8 @@ class CorpusFile:
     """Format 1 did not record this. It gave conversations other tokens, so the flag is a part of their key."""
     rules: Rules = Rules.V2
     """These are its corpus's, for a worker that gets only the file. The first two versions read a file alike."""
+    splits_at_markers: bool = False
+    """It is plain text in which `<|endoftext|>` may stand between documents."""
 
     @property
     def blobs(self) -> list[Blob]:
@@ -68,7 +70,7 @@ class CorpusFile:
         """Equal for files that yield the same documents, wherever they are, as long as they have no bad record."""
         if self.rules < Rules.V3:
             return self._content_key
-        return hashlib.sha256(f"{self._content_key} {self.rules.value}".encode()).hexdigest()
+        return hashlib.sha256(f"{self._content_key} {self.rules.value} {self.splits_at_markers}".encode()).hexdigest()
 
     @property
     def key(self) -> str:

@@ -1,5 +1,6 @@
 """Recognises a file's format from its name and its first bytes."""
 
+import json
 import posixpath
 import re
 from collections.abc import Sequence
@@ -9,10 +10,12 @@ from ...core.config.data import Format
 from .compression import COMPRESSED_SUFFIXES
 from .files import TOKEN_FORMATS
 from .rules import Rules
-from .streams import text_encoding
 from .token_files import LLMC_DTYPES
+from .wikiextractor import OPENING_TAG
 
-TEXT_FORMATS = ("text", "json", "jsonl", "csv", "tsv")
+TEXT_FORMATS = ("text", "json", "jsonl", "csv", "tsv", "notebook", "wikiextractor")
+RECORD_FORMATS = ("json", "jsonl", "csv", "tsv", "parquet", "arrow")
+DOCUMENT_SUFFIXES = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub", ".mobi", ".pages")
 
 FolderKind = Literal["dataset", "code", "texts"]
 
@@ -35,7 +38,24 @@ _BY_MAGIC: dict[bytes, Format] = {
     **dict.fromkeys(LLMC_DTYPES, "llmc"),
 }
 _CODE = re.compile(r"\.(c|cc|cpp|cs|go|h|hs|java|js|kt|lua|php|py|rb|rs|scala|swift|ts|[jt]sx|hpp|jl|ml|pl|r|sh|zig)")
-_MOST_SCRIPTS, _MOST_HELPERS = 10, 2
+_MOST_SCRIPTS, MOST_HELPERS = 10, 2
+_NOTEBOOK = ".ipynb"
+_PROSE_SUFFIXES = (".txt", ".md", ".rst", ".html")
+# Such a file may spell a marker of documents as a part of its own content.
+_MARKUP_SUFFIXES = (
+    ".md",
+    ".rst",
+    ".html",
+    ".tex",
+    ".xml",
+    ".yaml",
+    ".yml",
+    ".toml",
+    ".jinja",
+    ".j2",
+    ".diff",
+    ".patch",
+)
 _RECORD = re.compile(r'\s*\{.*"(text|messages|conversations|instruction)"\s*:')
 _DATASET_NOTES = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json|state\.json|_success")
 _BOOKKEEPING = re.compile(r".*\.lock|.*\.incomplete_info|croissant\.json|(sha256|md5)sums(\.txt)?|citation\.\w+")
@@ -52,19 +72,24 @@ def suffix_of(url: str) -> str:
     return posixpath.splitext(stem)[1] if suffix in COMPRESSED_SUFFIXES else suffix
 
 
-def _is_code(url: str) -> bool:
+def is_code(url: str) -> bool:
     return bool(_CODE.fullmatch(suffix_of(url)))
+
+
+def _is_script(url: str, rules: Rules) -> bool:
+    return is_code(url) or (rules >= Rules.V3 and suffix_of(url) == _NOTEBOOK)
 
 
 def folder_kind(files: Sequence[tuple[str, int]], format: Format | None, rules: Rules) -> FolderKind:
     """Goes by each file's URL and size. A dataset may come with a few scripts, and a repository with fixtures."""
     records = [size for url, size in files if holds_records(url) and format != "text"]
-    scripts = sum(_is_code(url) for url, _ in files)
+    script_sizes = [size for url, size in files if _is_script(url, rules)]
+    scripts = len(script_sizes)
     if sum(records) > sum(size for _, size in files) / 2 and scripts <= max(_MOST_SCRIPTS, len(records)):
         return "dataset"
     # A script or two that fetched some texts do not make those a repository.
-    code_bytes, all_bytes = sum(size for url, size in files if _is_code(url)), sum(size for _, size in files)
-    only_helpers = scripts <= _MOST_HELPERS and 2 * scripts < len(files) and 10 * code_bytes < all_bytes
+    code_bytes, all_bytes = sum(script_sizes), sum(size for _, size in files)
+    only_helpers = scripts <= MOST_HELPERS and 2 * scripts < len(files) and 10 * code_bytes < all_bytes
     return "texts" if not scripts or (only_helpers and rules >= Rules.V2) else "code"
 
 
@@ -73,7 +98,20 @@ def holds_records(url: str) -> bool:
 
 
 def is_named_as_text(url: str) -> bool:
-    return holds_records(url) or _is_code(url) or suffix_of(url) in (".txt", ".md", ".rst", ".html")
+    return holds_records(url) or is_code(url) or suffix_of(url) in _PROSE_SUFFIXES
+
+
+def is_named_as_plain_text(url: str) -> bool:
+    return is_code(url) or suffix_of(url) in _PROSE_SUFFIXES or _BY_SUFFIX.get(suffix_of(url)) in TEXT_FORMATS
+
+
+def is_named_as_data(url: str) -> bool:
+    return holds_records(url) or suffix_of(url) == ".txt" or _name(url).endswith((*COMPRESSED_SUFFIXES, ".zip", ".tar"))
+
+
+def may_join_documents(url: str) -> bool:
+    """Says whether `<|endoftext|>` in a text file of this name can stand between documents."""
+    return not (is_code(url) or holds_records(url) or suffix_of(url) in _MARKUP_SUFFIXES)
 
 
 def is_dataset_note(url: str, rules: Rules) -> bool:
@@ -81,17 +119,38 @@ def is_dataset_note(url: str, rules: Rules) -> bool:
     name = _name(url)
     if rules >= Rules.V2 and _BOOKKEEPING.fullmatch(name):
         return True
-    return bool(_DATASET_NOTES.fullmatch(name)) or _is_code(url)
+    return bool(_DATASET_NOTES.fullmatch(name)) or _is_script(url, rules)
 
 
 def recognise(url: str, head: bytes, encoding: str | None, *, among_code: bool) -> Format | None:
-    """Returns None for a binary file of no known format. Among source code, JSON and CSV files are just more text."""
+    """Returns None for a binary file of no known format. Among source code, JSON and CSV files are just more text.
+
+    `encoding` is None if the file is not text.
+    """
     named = _BY_SUFFIX.get(suffix_of(url))
     by_magic = next((name for magic, name in _BY_MAGIC.items() if head.startswith(magic)), None)
     if found := by_magic or (named if named in ("parquet", "arrow", *TOKEN_FORMATS) else None):
         return None if among_code else found
-    if not (encoding := text_encoding(head, encoding)):
+    if not encoding:
         return None
     if named and not among_code:
         return "jsonl" if named == "json" else named  # one reader serves both
     return "jsonl" if _RECORD.match(head.decode(encoding, "ignore")) and not among_code else "text"
+
+
+def format_of_text(url: str, head: str, *, among_code: bool) -> Format:
+    """Tells the files that only look like plain text from those that are."""
+    if suffix_of(url) == _NOTEBOOK:
+        return "notebook"
+    if OPENING_TAG.match(head):
+        return "wikiextractor"
+    return "jsonl" if not among_code and _has_an_object_a_line(head) else "text"
+
+
+def _has_an_object_a_line(head: str) -> bool:
+    """Dumps often come without a suffix, as Reddit's do."""
+    lines = [line for line in head.split("\n")[:-1] if line.strip()]  # The head may end inside the last.
+    try:
+        return bool(lines) and all(isinstance(json.loads(line), dict) for line in lines)
+    except (ValueError, RecursionError):
+        return False

@@ -80,9 +80,13 @@ class Listing(NamedTuple):
     found: dict[Source, list[Found]]
 
 
-def list_sources(data: Data, outside: tuple[str, ...] = (), only: Sequence[Source] | None = None) -> Listing:
+def list_sources(
+    data: Data, outside: tuple[str, ...] = (), only: Sequence[Source] | None = None, rules: Rules = CURRENT_RULES
+) -> Listing:
     sources = data.train + data.validation_sources if only is None else only
-    return Listing(data, {source: find_files(source.path, source.storage_options, outside) for source in sources})
+    return Listing(
+        data, {source: find_files(source.path, source.storage_options, outside, rules) for source in sources}
+    )
 
 
 def not_found(paths: Sequence[str]) -> BadInputError:

@@ -16,9 +16,14 @@ from ..store import urls
 from .access import filesystem, source_errors
 from .files import Blob
 from .outages import is_transient, retried, status_of
+from .rules import CURRENT_RULES, Rules
+
+IGNORE_FILE = ".gitignore"
 
 _LISTS_ALL_AT_ONCE = ("s3", "gs", "az", "abfs", "hf")
 """These give everything below a folder in one listing."""
+_OTHER_SCHEMES = ("az", "abfss", "gcs", "s3a")
+"""Their back ends list files under another scheme, such as abfs:// for az://, and so outside their source."""
 _UNKNOWN_TO_THE_HUB = ("RepositoryNotFoundError", "RevisionNotFoundError", "GatedRepoError")
 
 
@@ -34,13 +39,16 @@ class Found(NamedTuple):
 
 
 def find_files(
-    path: str, storage_options: Mapping[str, Any] | None = None, outside: tuple[str, ...] = ()
+    path: str,
+    storage_options: Mapping[str, Any] | None = None,
+    outside: tuple[str, ...] = (),
+    rules: Rules = CURRENT_RULES,
 ) -> list[Found]:
     """The files at `path`, sorted, leaving out whatever is in the folders `outside`."""
     folders = tuple(f"{url}/" for url in outside)
     options = json.dumps(storage_options, sort_keys=True) if storage_options and not urls.is_local(path) else ""
     with source_errors(path, options):
-        found = _find_local(path, outside) if urls.is_local(path) else _find_remote(path, options)
+        found = _find_local(path, outside) if urls.is_local(path) else _find_remote(path, options, rules)
         return sorted((file for file in found if not f"{file.url}/".startswith(folders)), key=lambda file: file.url)
 
 
@@ -80,7 +88,9 @@ def _walk(folder: str, seen: set[str]) -> Iterator[Found]:
     seen.add(real)
     for name in sorted(os.listdir(folder)):
         path = os.path.join(folder, name)
-        if is_hidden(name):
+        if name == IGNORE_FILE:
+            yield _local_file(path, named=False)._replace(hidden=True)
+        elif is_hidden(name):
             yield Found(Blob(path, 0, ""), named=False, hidden=True)
         else:
             yield from _walk(path, seen) if os.path.isdir(path) else [_local_file(path, named=False)]
@@ -92,7 +102,7 @@ def _local_file(path: str, *, named: bool) -> Found:
     return Found(Blob(path, 0, ""), named, hidden=True)  # a broken link or a socket
 
 
-def _find_remote(url: str, options: str) -> Iterator[Found]:
+def _find_remote(url: str, options: str, rules: Rules) -> Iterator[Found]:
     try:
         if url.startswith("hf://"):  # The Hub's clients, one for each thread, remember what they have listed.
             fsspec.get_filesystem_class("hf").clear_instance_cache()
@@ -106,12 +116,15 @@ def _find_remote(url: str, options: str) -> Iterator[Found]:
         yield Found(_remote_blob(url, info, options), named=True)
         return
     chain = "".join(url.partition("::")[1:])  # as in zip://*.txt::s3://bucket/books.zip
+    scheme = url.partition("://")[0]
     folder = path if info else folder_above_glob(path)
     listed = _files_below(url, remote, folder, None) if info else _matching(url, remote, path)
     for name, info in listed.items():
         if info["type"] == "file" and not name.endswith("/"):
             hidden = any(map(is_hidden, name.removeprefix(folder).split("/")))
-            yield Found(_remote_blob(remote.unstrip_protocol(name) + chain, info, options), False, hidden)
+            keeps_scheme = rules >= Rules.V3 and scheme in _OTHER_SCHEMES
+            place = f"{scheme}://{name}" if keeps_scheme else remote.unstrip_protocol(name)
+            yield Found(_remote_blob(place + chain, info, options), False, hidden)
 
 
 def _unless_absent(url: str, request: Callable[[], Any]) -> Any:

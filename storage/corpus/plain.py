@@ -7,15 +7,34 @@ from collections.abc import Iterator
 from .documents import NOT_UTF8, Passage, SkipCounter, has_surrogate, passages
 from .streams import TextStream
 
+END_OF_TEXT = "<|endoftext|>"
+
 _READ_CHARACTERS = 1 << 20
+_CONTEXT_CHARACTERS = 2
+# A marker stands between documents at either end of a line, after the end of a sentence, or with no space around it.
+# Elsewhere the text only speaks of it.
+_BETWEEN_DOCUMENTS = re.compile(
+    r"""\n? {marker} (?:
+        (?<! [^\n] {marker} ) | (?= \n | \Z ) | (?<= [.!?。] {marker} ) | (?<= [.!?。"”] [ ] {marker} )
+        | (?<= [^\s`'(\[“] {marker} ) (?= [^\s`',.)\]”] ) (?! (?<= " {marker} ) " )
+    ) \n?""".format(marker=re.escape(END_OF_TEXT)),
+    re.VERBOSE,
+)
 
 
-def read_text(stream: TextStream, separator: str | None, counter: SkipCounter) -> Iterator[Passage]:
+def read_text(
+    stream: TextStream, separator: str | None, counter: SkipCounter, *, splits_at_markers: bool
+) -> Iterator[Passage]:
+    """A separator takes the line break on each side with it."""
     pieces = _valid_pieces(stream, counter)
-    if separator is None:
+    if separator:
+        numbered = _split(pieces, separator, re.compile(f"\n?{re.escape(separator)}\n?"))
+    elif splits_at_markers and stream.head:
+        numbered = _split(pieces, END_OF_TEXT, _BETWEEN_DOCUMENTS)
+    else:
         yield from passages(pieces, counter)
         return
-    for _, group in itertools.groupby(_split(pieces, separator), key=lambda numbered: numbered[0]):
+    for _, group in itertools.groupby(numbered, key=lambda pair: pair[0]):
         yield from passages((text for _, text in group), counter)
 
 
@@ -46,21 +65,22 @@ def _valid_pieces(stream: TextStream, counter: SkipCounter) -> Iterator[str]:
         yield piece
 
 
-def _split(pieces: Iterator[str], separator: str) -> Iterator[tuple[int, str]]:
-    """Text with the number of its document. A separator takes the line break on each side with it."""
-    pattern = re.compile(f"\n?{re.escape(separator)}\n?")
+def _split(pieces: Iterator[str], separator: str, pattern: re.Pattern[str]) -> Iterator[tuple[int, str]]:
+    """Text with the number of its document. `pattern` matches the separator where it counts."""
     longest = len(separator) + 2
-    number, rest = 0, ""
+    number, rest, start = 0, "", 0
     for piece in itertools.chain(pieces, [None]):
         rest += piece or ""
         # A match near the end may go on in the next piece, so that part waits.
-        settled = len(rest) if piece is None else max(0, len(rest) - longest)
-        start = 0
-        for match in pattern.finditer(rest):
+        settled = len(rest) if piece is None else len(rest) - longest
+        matches = pattern.finditer(rest, start) if separator in rest else ()  # many times faster where it is not
+        for match in matches:
             if match.start() >= settled:
                 break
             yield number, rest[start : match.start()]
             number, start = number + 1, match.end()
         if start < settled:
             yield number, rest[start:settled]
-        rest = rest[max(start, settled) :]
+            start = settled
+        dropped = max(0, start - _CONTEXT_CHARACTERS)  # The pattern looks back this far.
+        rest, start = rest[dropped:], start - dropped

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from .compression import is_compressed
 from .files import CorpusFile
 from .json_records import is_json_lines
+from .plain import END_OF_TEXT
 from .streams import HEAD_BYTES, is_utf8, open_raw, text_encoding
 from .tables import parquet_group_sizes
 from .token_files import token_layout
@@ -50,12 +51,13 @@ def _cuts(file: CorpusFile) -> list[int]:
             return []
         if not is_lines and reading.format != "text":
             return []
+        separator = END_OF_TEXT if file.splits_at_markers else reading.separator or ""
 
         def cut_after(offset: int) -> int:
             for start in range(offset, offset + _SEARCHES * _SEARCH_BYTES, _SEARCH_BYTES):
                 raw.seek(min(start, file.blob.size))
                 block = raw.read(_SEARCH_BYTES)
-                if found := block.find(b"\n") + 1 if is_lines else _between_words(block, reading.separator or ""):
+                if found := block.find(b"\n") + 1 if is_lines else _between_words(block, separator):
                     return start + found
             return 0
 

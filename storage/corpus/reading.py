@@ -12,14 +12,18 @@ from .documents import Conversation, Passage, SkipCounter
 from .fields import Layout, documents_in, find_layout, no_text_field
 from .file_lists import Files
 from .files import Blob, CorpusFile
+from .formats import RECORD_FORMATS
 from .json_records import read_json
+from .notebooks import read_notebook
 from .plain import read_text, with_open_ends
 from .ranges import WHOLE, FileRange
 from .streams import TextStream, lines_before, open_text
-from .tables import Row, column_names, read_arrow, read_parquet
+from .tables import Row, column_names, first_rows, read_arrow, read_parquet
 from .token_files import ForeignTokens, read_token_file
+from .wikiextractor import read_articles
 
 _MOST_TITLE_LINES = 20
+_WHOLE_FILE_READERS = {"notebook": read_notebook, "wikiextractor": read_articles}
 
 Item = Passage | Conversation | ForeignTokens
 
@@ -41,8 +45,11 @@ def read_file(file: CorpusFile, counter: SkipCounter, file_range: FileRange = WH
         yield from read_token_file(file, *file_range)
     elif file.reading.format == "text":
         with open_text(file.blob, file.reading.encoding, *file_range) as stream:
-            text = read_text(stream, file.reading.separator, counter)
+            text = read_text(stream, file.reading.separator, counter, splits_at_markers=file.splits_at_markers)
             yield from with_open_ends(text, at_start=file_range.start > 0, at_end=file_range.stop is not None)
+    elif file.reading.format in _WHOLE_FILE_READERS:
+        with open_text(file.blob, file.reading.encoding) as stream:
+            yield from _WHOLE_FILE_READERS[file.reading.format](stream, counter)
     else:
         for layout, number, record in _rows(file, counter, file_range):
             yield from documents_in(record, layout, number, counter)
@@ -63,6 +70,22 @@ def _rows(file: CorpusFile, counter: SkipCounter, file_range: FileRange) -> Gene
             else:
                 layout = _opening_layout(file) if file_range.start else None
                 yield from _json_rows(stream, layout, reading.text_field, counter)
+
+
+def whole_records(file: CorpusFile) -> Generator[tuple[Layout | None, Any]]:
+    """Yields the first records with all their fields. Unlike the reader, it goes on where the layout is unclear."""
+    blob, reading, counter = file.blob, file.reading, SkipCounter(file.blob.url, skip_bad_records=True)
+    if reading.format in ("parquet", "arrow"):
+        yield from first_rows(blob, reading.format, reading.text_field)
+    elif reading.format in ("csv", "tsv"):
+        yield from ((layout, record) for layout, _, record in _rows(file, counter, WHOLE))
+    else:
+        with open_text(blob, reading.encoding) as stream:
+            layout = None
+            for _, record in read_json(stream, counter):
+                if isinstance(record, dict):
+                    layout = layout or _layout_of(record, reading.text_field)
+                yield layout, record
 
 
 def field_names(blob: Blob, reading: Reading) -> list[str]:
@@ -93,7 +116,7 @@ def opens_with_chat(file: CorpusFile) -> bool:
 def layout_of(file: CorpusFile) -> Layout | None:
     """Gives the layout of the file's first record. Plain text and tokens have none."""
     with closing(_rows(file, skip_counter_for(file), WHOLE)) as rows:
-        return next(rows, (None,))[0] if file.reading.format != "text" and not file.holds_tokens else None
+        return next(rows, (None,))[0] if file.reading.format in RECORD_FORMATS else None
 
 
 def _opening_layout(file: CorpusFile) -> Layout | None:
@@ -117,7 +140,7 @@ def _json_rows(
     failure = None
     for number, record in read_json(stream, counter):
         if layout is None and isinstance(record, dict) and not (layout := _layout_of(record, text_field)):
-            failure = failure or no_text_field(counter.place(number), list(record), text_field)
+            failure = failure or no_text_field(counter.place(number), record, text_field)
             if not counter.skip_bad_records:
                 raise failure
         yield layout or Layout("named", (text_field or "text",)), number, record

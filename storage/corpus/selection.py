@@ -12,13 +12,15 @@ from ..store import urls
 from ..store.transfers import overlapped
 from . import formats
 from .containers import passed_over_as_container, with_archives_opened
+from .coverage import require_text_is_used
 from .fields import field_by_shape, find_layout, may_hold_conversations
 from .files import Blob, CorpusFile, some_names
 from .json_records import holds_many_records
 from .listing import Found, find_files
 from .placeholders import not_fetched, remedy_by_content, remedy_by_name
 from .reading import field_names, opens_with_chat
-from .rules import Rules
+from .repositories import holds_secret, ignored_by_git, is_named_as_credentials
+from .rules import Rules, utf16_of_earlier_rules
 from .splits import outside_the_split
 from .streams import HEAD_BYTES, is_utf8, read_head, text_encoding
 
@@ -26,6 +28,10 @@ log = logging.getLogger(__name__)
 
 _CODE_CHECK_BYTES = 4 << 20
 _REMOTE_AT_ONCE = 16
+
+_BINARY = "binary files"
+_NOT_UTF8 = "files that are not UTF-8"
+_CREDENTIALS = "private keys and credentials"
 
 
 class Use(NamedTuple):
@@ -42,19 +48,25 @@ class Selection(NamedTuple):
     validates: bool
     files: list[CorpusFile]
     passed_over: dict[str, list[str]]
-    """Each reason has the URLs that it applies to."""
+    """Each reason has the URLs, or the fields, that it applies to."""
 
 
 def select(source: Source, found: list[Found], use: Use) -> Selection:
+    selection = Selection(source, use.validates, [], {})
+    found = _without_ignored(found, selection, use)
     if use.rules >= Rules.V2:
         found = with_archives_opened(found, among_code=_kind_of(source, found, use) == "code")
+    if any(file.blob.archive for file in found):  # An archive has ignore files of its own.
+        found = _without_ignored(found, selection, use)
     classifier = _Classifier(source, found, use)
     wanted, is_local = classifier.wanted, urls.is_local(source.path)
     results = map(classifier.classify, wanted) if is_local else overlapped(classifier.classify, wanted, _REMOTE_AT_ONCE)
-    selection = Selection(source, use.validates, [], {})
+    unread: dict[str, list[Blob]] = {_NOT_UTF8: [], _BINARY: []}
     for file, result in zip(wanted, results, strict=True):
         if isinstance(result, str):
             selection.passed_over.setdefault(result, []).append(file.url)
+            if result in unread:
+                unread[result].append(file.blob)
         else:
             selection.files.append(result)
     if classifier.unsplit:
@@ -64,10 +76,28 @@ def select(source: Source, found: list[Found], use: Use) -> Selection:
         )
     if not selection.files:
         others = "".join(f" It has {len(names):,} {reason}." for reason, names in selection.passed_over.items())
-        raise BadInputError(
-            f"{source.path} holds no file that Milepost reads.{others}", "docs/data.md lists the formats."
+        remedy = (
+            "For text that is not UTF-8, set `encoding`." if unread[_NOT_UTF8] else "docs/data.md lists the formats."
         )
+        raise BadInputError(f"{source.path} holds no file that Milepost reads.{others}", remedy)
+    if use.rules >= Rules.V3:
+        unused = require_text_is_used(
+            source,
+            selection.files,
+            not_utf8=unread[_NOT_UTF8],
+            binary=unread[_BINARY],
+            among_code=classifier.among_code,
+        )
+        if unused:
+            selection.passed_over["other fields with text"] = unused
     return selection._replace(files=[_with_mask(source, selection.files)]) if source.mask else selection
+
+
+def _without_ignored(found: list[Found], selection: Selection, use: Use) -> list[Found]:
+    if use.rules < Rules.V3 or not (ignored := ignored_by_git(selection.source.path, found)):
+        return found
+    selection.passed_over.setdefault("files that .gitignore names", []).extend(sorted(ignored))
+    return [file for file in found if file.url not in ignored]
 
 
 def _kind_of(source: Source, files: list[Found], use: Use) -> formats.FolderKind:
@@ -84,13 +114,14 @@ class _Classifier:
         companions = {source.mask} | {_index_url(url) for url in self._found if formats.suffix_of(url) == ".bin"}
         self.wanted = [file for file in found if file.url not in companions or file.named]
         self._kind = _kind_of(source, self.wanted, use)
+        self.among_code = self._kind == "code"
         self._left_out = _left_out(source, self.wanted, self._kind, use)
         self.unsplit: list[str] = []
-        """These files seem to hold many documents, and the source has no separator."""
+        """These files seem to hold many documents, and are read as one each."""
 
     def classify(self, file: Found) -> CorpusFile | str:
         """Returns the file with its way of reading, or the reason to pass over it."""
-        source, among_code = self._source, self._kind == "code"
+        source, among_code = self._source, self.among_code
         if reason := self._reason_by_name(file):
             return reason
         # Code is checked further than its head: an old repository often has one accent in Latin-1, far down.
@@ -105,18 +136,34 @@ class _Classifier:
                 format = self._format(file, head, among_code=False)
             elif formats.suffix_of(file.url) in (".jsonl", ".ndjson"):
                 return "files of records without a text field"
+        if self._rules >= Rules.V3 and self._is_secret(file, format, start):
+            return _CREDENTIALS
         if not format:
-            return "binary files"
+            return _NOT_UTF8 if self._rules >= Rules.V3 and formats.is_named_as_plain_text(file.url) else _BINARY
         if checks_utf8 and format == "text" and text_encoding(start, None) == "utf-8-sig" and not is_utf8(start):
-            return "files that are not UTF-8"
+            return _NOT_UTF8
         index = self._index_of(file) if format in ("bin", "megatron") else None
         if format == "bin" and self._kind == "texts" and not (file.named or index or source.dtype or source.format):
-            return "binary files"
-        if format == "text" and not source.separator and b"\n<|endoftext|>" in head and not among_code:
+            return _BINARY
+        is_unseparated = format == "text" and not source.separator
+        splits_at_markers = is_unseparated and self._rules >= Rules.V3 and formats.may_join_documents(file.url)
+        if is_unseparated and not (splits_at_markers or among_code) and b"\n<|endoftext|>" in head:
             self.unsplit.append(urls.basename(file.url))
         reading = _reading(source, format, source.text_field)
-        read = CorpusFile(blob=file.blob, reading=reading, index=index, rules=max(self._rules, Rules.V2))
+        rules = max(self._rules, Rules.V2)
+        read = CorpusFile(file.blob, reading, index=index, rules=rules, splits_at_markers=splits_at_markers)
         return self._by_its_records(read, format) if self._rules >= Rules.V2 and not source.text_column else read
+
+    def _is_secret(self, file: Found, format: Format | None, start: bytes) -> bool:
+        """A shard or a long text is not given up for a key that one of its documents quotes."""
+        if file.named or not format:
+            return False
+        is_one_object = format == "jsonl" and formats.suffix_of(file.url) == ".json" and not holds_many_records(start)
+        if self.among_code:
+            is_one_document = format in ("text", "notebook")
+        else:
+            is_one_document = file.blob.size <= HEAD_BYTES and (format == "text" or is_one_object)
+        return is_one_document and holds_secret(start)
 
     def _by_its_records(self, file: CorpusFile, format: Format) -> CorpusFile:
         names = field_names(file.blob, file.reading)
@@ -130,6 +177,8 @@ class _Classifier:
             raise not_fetched(file.url, remedy)
         if file.hidden:
             return "hidden files"
+        if self._rules >= Rules.V3 and not file.named and is_named_as_credentials(file.url):
+            return _CREDENTIALS
         if self._kind == "dataset" and not file.named and formats.is_dataset_note(file.url, self._rules):
             return "notes on a dataset"
         return self._left_out.get(file.url)
@@ -156,16 +205,28 @@ class _Classifier:
     def _format(self, file: Found, head: bytes, *, among_code: bool) -> Format | None:
         """Returns None for a stray binary file."""
         source = self._source
-        format = source.format or formats.recognise(file.url, head, source.encoding, among_code=among_code)
+        encoding = text_encoding(head, source.encoding)
+        if not encoding and self._rules < Rules.V3:
+            encoding = utf16_of_earlier_rules(head)
+        format = source.format or formats.recognise(file.url, head, encoding, among_code=among_code)
         if source.dtype and file.named and format in (None, "text"):
             return "bin"
-        if format and (format not in formats.TEXT_FORMATS or text_encoding(head, source.encoding)):
+        if format == "text" and encoding and not source.format and self._rules >= Rules.V3:
+            return formats.format_of_text(file.url, head.decode(encoding, "ignore"), among_code=among_code)
+        if format and (format not in formats.TEXT_FORMATS or encoding):
             return format
+        if self._rules >= Rules.V3 and formats.is_named_as_plain_text(file.url) and (file.named or not self.among_code):
+            raise BadInputError(
+                f"{file.url} is a binary file, or text that is not UTF-8 and has no byte-order mark.",
+                "If it is text, save it as UTF-8 or set `encoding` on this source, as in `encoding: utf-16-le`. "
+                "If it is a failed download, fetch it again.",
+            )
         # A shard full of zeros is a failed download, and no stray.
         if file.named or (self._kind == "dataset" and formats.holds_records(file.url)):
             raise BadInputError(
                 f"{file.url} is a binary file in no format that Milepost reads.",
-                "Unpack it or convert it to text; docs/data.md lists the formats. For raw tokens, set `dtype`.",
+                "Unpack it or convert it to text; docs/data.md lists the formats. For raw tokens, set `dtype`. "
+                "For UTF-16 without a byte-order mark, set `encoding`.",
             )
         return None
 

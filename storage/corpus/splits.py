@@ -3,8 +3,9 @@
 import json
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fsspec.utils import glob_translate
 from ruamel.yaml import YAML
@@ -25,7 +26,21 @@ _KEYWORDS = {
     "validation": "validation|valid|val|dev",
     "test": "test|testing|eval|evaluation",
 }
+_KINDS = {word: kind for kind, words in _KEYWORDS.items() for word in words.split("|")}
+_SPLIT_WORD = re.compile(f"(?<![a-z])({'|'.join(_KINDS)})(?![a-z])")
+# The Hub's older shards end in a hash, as in train-00000-of-00004-2a1df75c6bce91ab.
+_SHARD_NUMBER = re.compile(r"\d+[-_]of[-_]\d+(-[0-9a-f]{16})?|((?<![a-z])(part|shard|chunk)[-_. ]?)?\d+")
+_JOINERS = "-_. "
+_ARCHIVE_SUFFIX = re.compile(r"(\.(tar|tgz|zip|gz|gzip|zst|zstd|bz2|xz))+\Z")
 _UNDECLARED = "files that the data set does not list"
+
+
+class _Frame(NamedTuple):
+    """What stands around a word in a name, apart from shard numbers."""
+
+    folder: str
+    before: str
+    after: str
 
 
 def outside_the_split(
@@ -41,11 +56,11 @@ def outside_the_split(
         return left_out
     subset, _, wanted = (source.split or "").rpartition("/")
     data = [url for url in paths if not is_dataset_note(url, max(rules, Rules.V2))]
-    if declared := _declared_splits(blobs.get(f"{root}/README.md"), paths, subset):
+    if declared := _declared_splits(blobs.get(f"{root}/README.md"), paths, subset, rules):
         left_out |= {url: _UNDECLARED for url in paths if url not in declared}
         splits = declared
     else:
-        splits = {url: split for url in data if (split := _split_named_in(paths[url], wanted))}
+        splits = _splits_by_name({url: paths[url] for url in data}, wanted, rules)
     present, has_others = set(splits.values()), any(url not in splits and url not in left_out for url in data)
     if wanted:
         if not (chosen := next((split for split in (wanted, _usual(wanted)) if split in present), None)):
@@ -102,8 +117,51 @@ def _usual(split: str) -> str:
     return next((kind for kind, words in _KEYWORDS.items() if _has_word(split, words)), split)
 
 
-def _split_named_in(path: str, wanted: str) -> str | None:
+def _splits_by_name(paths: Mapping[str, str], wanted: str, rules: Rules) -> dict[str, str]:
     """The outermost folder that names a split decides, and then the file's own name."""
+    if rules >= Rules.V3:
+        words = _clearly_named(paths)
+        splits = {url: wanted if word == wanted.lower() else _KINDS[word] for url, word in words.items()}
+        # Else the split that is asked for has a name of its own, or has no sibling here.
+        if not wanted or {wanted, _KINDS.get(wanted.lower())} & set(splits.values()):
+            return splits
+    return {url: split for url, path in paths.items() if (split := _split_mentioned_in(path, wanted))}
+
+
+def _clearly_named(paths: Mapping[str, str]) -> dict[str, str]:
+    """A word names a split if it is a whole name, or if a sibling's name differs in just that word."""
+    siblings: defaultdict[_Frame, set[str]] = defaultdict(set)
+    for path in paths.values():
+        for frame, word in _split_words(path):
+            siblings[frame].add(_KINDS[word])
+    splits = {}
+    for url, path in paths.items():
+        for frame, word in _split_words(path):
+            if not (frame.before or frame.after) or len(siblings[frame]) > 1:
+                splits[url] = word
+                break
+    return splits
+
+
+def _split_words(path: str) -> Iterator[tuple[_Frame, str]]:
+    """Yields each word of the path that may name a split, outermost first."""
+    if not _SPLIT_WORD.search(path := path.lower()):
+        return
+    *folders, file = path.split("/")
+    stems = [_ARCHIVE_SUFFIX.sub("", folder) for folder in folders] + [_stem(file)]
+    for depth, stem in enumerate(stems):
+        for word in _SPLIT_WORD.finditer(stem):
+            before, after = (_SHARD_NUMBER.sub("", text) for text in (stem[: word.start()], stem[word.end() :]))
+            yield _Frame("/".join(folders[:depth]), before.strip(_JOINERS), after.strip(_JOINERS)), word[0]
+
+
+def _stem(name: str) -> str:
+    """In `news.train` the suffix is the split."""
+    stem, suffix = posixpath.splitext(name := _ARCHIVE_SUFFIX.sub("", name))
+    return name if suffix[1:] in _KINDS else stem
+
+
+def _split_mentioned_in(path: str, wanted: str) -> str | None:
     for part in path.split("/"):
         if wanted and _has_word(part, re.escape(wanted.lower())):
             return wanted
@@ -127,14 +185,14 @@ def _unlisted_arrow_files(blobs: Mapping[str, Blob]) -> Iterator[str]:
             yield from (other for other in beside if posixpath.basename(other) not in listed)
 
 
-def _declared_splits(card: Blob | None, paths: Mapping[str, str], subset: str) -> dict[str, str]:
+def _declared_splits(card: Blob | None, paths: Mapping[str, str], subset: str, rules: Rules) -> dict[str, str]:
     """Reads `configs` at the top of the Hub's README.md. A copy may hold only some of the files that it lists."""
     header = card and _FRONT_MATTER.match(read_head(card, _CARD_BYTES).decode("utf-8-sig", "replace"))
     place = card.url if card else "The source"
     try:
         about = YAML(typ="safe").load(header[1]) if header else None
         configs = (about.get("configs") or ()) if isinstance(about, dict) else ()
-        found = {str(config["config_name"]): dict(_files_of(config, paths)) for config in configs}
+        found = {str(config["config_name"]): dict(_files_of(config, paths, rules)) for config in configs}
         defaults = [str(config["config_name"]) for config in configs if config.get("default")]
     except (YAMLError, KeyError, TypeError, AttributeError):
         raise BadInputError(
@@ -151,11 +209,12 @@ def _declared_splits(card: Blob | None, paths: Mapping[str, str], subset: str) -
     )
 
 
-def _files_of(config: Mapping[str, Any], paths: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+def _files_of(config: Mapping[str, Any], paths: Mapping[str, str], rules: Rules) -> Iterator[tuple[str, str]]:
     folder, entries = config.get("data_dir") or "", config.get("data_files")
     if not entries:
         inside = {url: path for url, path in paths.items() if folder and path.startswith(f"{folder.rstrip('/')}/")}
-        yield from ((url, _split_named_in(path.removeprefix(folder), "") or "train") for url, path in inside.items())
+        splits = _splits_by_name({url: path.removeprefix(folder) for url, path in inside.items()}, "", rules)
+        yield from ((url, splits.get(url, "train")) for url in inside)
     for entry in [entries] if isinstance(entries, str) else entries or ():
         split, patterns = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
         for pattern in [patterns] if isinstance(patterns, str) else patterns:

@@ -13,6 +13,7 @@ from .access import REMOTE_BLOCK_BYTES, open_url
 from .archives import readable_url
 from .compression import DAMAGE, decompressed
 from .files import Blob
+from .rules import utf16_of_earlier_rules
 
 HEAD_BYTES = 8192
 
@@ -59,10 +60,6 @@ def text_encoding(head: bytes, declared: str | None) -> str | None:
         return None if is_binary else encoding
     if head.count(0) <= len(head) // 64 and not _CONTROL.search(head) and is_utf8(head):
         return encoding  # scraped text has the odd NUL
-    # UTF-16 without a mark: in Latin script, every other byte is zero.
-    for name, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
-        if high.count(0) > 0.8 * len(high) and low and min(low) >= ord("\t"):
-            return name
     return None
 
 
@@ -106,7 +103,9 @@ class _Limited(io.RawIOBase):
 def open_text(blob: Blob, declared: str | None, start: int = 0, stop: int | None = None) -> Iterator[TextStream]:
     """The text between two offsets in bytes. Lines are counted from `start`."""
     with open_bytes(blob) as file:
-        encoding = text_encoding(head := file.read(HEAD_BYTES), declared) or "utf-8-sig"
+        head = file.read(HEAD_BYTES)
+        # Only the earlier rules choose a file that is not text by its head.
+        encoding = text_encoding(head, declared) or utf16_of_earlier_rules(head) or "utf-8-sig"
         file.seek(start)
         file_range = file if stop is None else io.BufferedReader(_Limited(file, stop - start), 1 << 16)
         stream = TextStream(

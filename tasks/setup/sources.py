@@ -50,7 +50,7 @@ def find_sources(
     ]
     outside = tuple(filter(None, (config.run, config.data.store, *folders_around(config.run))))
     rules = _rules_of(target, stored)
-    listing = list_sources(config.data, outside, only=named)
+    listing = list_sources(config.data, outside, only=named, rules=rules)
     if not (stored and state and state.plan):
         return Sources(_surveyed(listing, None, {}, on_selection, rules))
 

@@ -10,6 +10,7 @@ from milepost.core.config import Data
 from milepost.storage.corpus.documents import Conversation
 from milepost.storage.corpus.inventory import Corpus, list_sources, survey
 from milepost.storage.corpus.reading import read_file, skip_counter_for
+from milepost.storage.corpus.rules import CURRENT_RULES
 from milepost.storage.dataset.blocks import BlockReader
 from milepost.storage.dataset.manifest import Dataset, read_manifest
 from milepost.storage.dataset.tokens import Tokens
@@ -70,9 +71,9 @@ def prepare(folder, train="corpus.jsonl", overrides=None, **top_level):
     return opened(config)
 
 
-def read_source(path, **options):
+def read_source(path, rules=CURRENT_RULES, **options):
     """The documents of a source, as text or as (role, content) pairs, and the count of what was left out."""
-    corpus = survey(list_sources(Data(train={"path": str(path), **options})))
+    corpus = survey(list_sources(Data(train={"path": str(path), **options}), rules=rules), rules=rules)
     documents, text, skipped = [], "", dict(corpus.passed_over)
     for file in corpus.files:
         for item in read_file(file, counter := skip_counter_for(file)):

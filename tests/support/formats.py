@@ -1,11 +1,13 @@
 """Writes documents and tokens in each format, with the field's own libraries where there are any."""
 
+import base64
 import bz2
 import csv
 import gzip
 import io
 import json
 import lzma
+import random
 import struct
 
 import numpy as np
@@ -68,6 +70,24 @@ WRITERS = {
     "file.arrow": arrow,
     "stream.arrow": lambda records: arrow(records, pyarrow.ipc.new_stream),
 }
+
+
+PICTURE = base64.b64encode(random.Random(0).randbytes(1500)).decode()
+
+
+def notebook(prose, code):
+    """As Jupyter saves it. The code has drawn a picture."""
+    drawn = {"output_type": "display_data", "metadata": {}, "data": {"image/png": PICTURE}}
+    cells = [
+        {"cell_type": "markdown", "metadata": {}, "source": prose.splitlines(keepends=True)},
+        {"cell_type": "code", "metadata": {}, "source": code.splitlines(keepends=True), "outputs": [drawn]},
+    ]
+    return json.dumps({"cells": cells, "metadata": {}, "nbformat": 4, "nbformat_minor": 4}, indent=1).encode()
+
+
+def wiki_articles(texts):
+    tag = '<doc id="{0}" url="https://example.org/wiki?curid={0}" title="Page {0}">'
+    return "".join(f"{tag.format(number)}\n{text}\n\n</doc>\n" for number, text in enumerate(texts)).encode()
 
 
 def npy(ids):

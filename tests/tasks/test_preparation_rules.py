@@ -9,6 +9,7 @@ import pytest
 from milepost import api
 from milepost.storage.corpus.rules import CURRENT_RULES, Rules
 from support.datasets import opened, prepare
+from support.formats import jsonl, write
 from support.runs import DOCUMENTS, rows_of, write_config, write_jsonl
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -56,3 +57,35 @@ def test_files_that_join_a_run_are_read_by_its_rules(quick, tmp_path):
     api.train(config, amend=True, stop_after_steps=1)
     corpus = opened(config).corpus
     assert [file.rules for file in corpus.files] == [corpus.rules] * 7 == [Rules.V2] * 7
+
+
+MISREAD = {
+    "tales.txt": "\n<|endoftext|>\n".join(DOCUMENTS[:20]),
+    "wiki_00": f'<doc id="1" url="u" title="A">\n{DOCUMENTS[20]}\n</doc>\n',
+    "unmarked.txt": DOCUMENTS[21].encode("utf-16-le"),
+    "secrets.yaml": "password: dummy",
+}
+
+
+@pytest.mark.parametrize("change", ["none", "amendment", "rollback"])
+def test_a_run_goes_on_reading_files_that_a_new_run_would_read_otherwise(quick, tmp_path, caplog, change):
+    write(tmp_path / "set", MISREAD | {"unit-testing.jsonl": jsonl([{"text": "A test."}])})
+    config = write_config(tmp_path, {"data.train": "set", "data.validation": 0})
+    with as_the_last_release():
+        api.train(config, stop_after_steps=1)
+    rows = rows_of(config, 1, 5)
+    if change == "rollback":
+        api.rollback(f"{tmp_path}/run@0")
+    api.train(config, {"train.steps": 50} if change == "amendment" else {}, amend=True, stop_after_steps=1)
+    assert "This run goes on with its data as it has read them" in caplog.text
+    assert rows_of(config, 1, 5) == rows
+    texts = MISREAD | {"unmarked.txt": DOCUMENTS[21], "unit-testing.jsonl": "A test."}
+    assert sorted(opened(config).texts()) == sorted(texts.values())
+
+
+def test_a_new_run_does_not_take_tokens_that_the_old_rules_misread(quick, tmp_path):
+    write(tmp_path, {"tales.txt": MISREAD["tales.txt"]})
+    settings = {"data.store": "tokens", "data.validation": 0}
+    with as_the_last_release():
+        assert prepare(tmp_path, "tales.txt", settings, run="old").texts() == [MISREAD["tales.txt"]]
+    assert prepare(tmp_path, "tales.txt", settings, run="new").texts() == DOCUMENTS[:20]

@@ -53,6 +53,13 @@ def chosen(folder, **data):
         (["test-0.jsonl", "test-1.jsonl"], []),
         (["a-novel.txt", "the-test.txt"], []),
         (["dev-tools/gdb.txt", "index.txt", "link-training.txt"], []),
+        (["cooking.jsonl", "dog-training.jsonl", "penetration-testing.jsonl", "val-gardena.jsonl"], []),
+        (["blogs/a.jsonl", "game-dev/a.jsonl", "test-cricket/a.jsonl"], []),
+        (["c4-train.00000-of-01024.jsonl", "web-dev.jsonl"], ["c4-validation.00000-of-00008.jsonl"]),
+        (["news.jsonl"], ["Test_part-01.jsonl", "val-00000-of-00001-2a1df75c6bce91ab.jsonl"]),
+        (["train_data/0.jsonl"], ["test_data/0.jsonl"]),
+        (["a/web-train.jsonl", "b/web-dev.jsonl"], []),
+        (["news.train"], ["news.dev", "news.test"]),
     ],
     ids=str,
 )
@@ -75,6 +82,12 @@ def test_one_folder_gives_both_sides_and_a_split_can_be_chosen(tmp_path):
     (tmp_path / "train.jsonl").unlink()
     with pytest.raises(BadInputError, match="no split for training"):
         chosen(tmp_path, train=str(tmp_path))
+
+
+def test_a_split_that_is_asked_for_takes_no_file_that_only_mentions_it(tmp_path):
+    shards(tmp_path, "dev.jsonl", "web-dev.jsonl", "news_holdout.jsonl", "news_test.jsonl")
+    for split, name in [("dev", "dev"), ("valid", "dev"), ("holdout", "news_holdout"), ("test", "news_test")]:
+        assert chosen(tmp_path, train={"path": str(tmp_path), "split": split})[0] == [f"{name}.jsonl"]
 
 
 def test_a_file_that_validation_names_is_not_trained_on(tmp_path):

@@ -22,7 +22,6 @@ SAVED = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
     "no last line end": lambda text: text.removesuffix("\n").encode(),
 }
@@ -137,8 +136,19 @@ def test_text_is_kept_as_it_is_with_a_stray_nul_or_unusual_letters(read):
     assert read("odd.txt", text) == ([text], {})
 
 
-def test_a_text_file_is_one_document_and_an_unused_separator_is_pointed_out(read, caplog):
-    assert read("stories.txt", STORIES) == ([STORIES.decode()], {})
+@pytest.mark.parametrize("name", [*AS_TEXT, "stories.txt"])
+def test_utf16_without_a_mark_is_refused_with_the_setting_that_reads_it(read, tmp_path, name):
+    content = AS_TEXT.get(name, STORIES).decode().encode("utf-16-le")
+    with pytest.raises(BadInputError, match="`encoding: utf-16-le`"):
+        read(name, content)
+    assert read(name, content, encoding="utf-16-le") == (TEXTS, {})
+    write(tmp_path, {"book.txt": "A whole book. " * 99})
+    with pytest.raises(BadInputError, match=f"{name} is a binary file, or text"):
+        read_source(tmp_path)
+
+
+def test_a_file_of_markup_is_one_document_and_an_unused_separator_is_pointed_out(read, caplog):
+    assert read("stories.md", STORIES) == ([STORIES.decode()], {})
     assert "separator: <|endoftext|>" in caplog.text
 
 

@@ -8,20 +8,16 @@ from contextlib import ExitStack
 from email.utils import formatdate
 from types import SimpleNamespace
 
-import fsspec
 import pytest
 
 from milepost.core.errors import BadInputError, UnreachableError
 from milepost.storage.corpus import outages
 from milepost.storage.corpus.access import open_url
-from milepost.storage.store import open_store
+from support.corpus_servers import SERVERS, hub
 from support.datasets import read_source
 from support.formats import jsonl, parquet, records_of, write
-from support.gcs import GcsStandIn
-from support.hub import NAME, hub_serving
 from support.loopback import gateway_to, http_server
 from support.runs import write_config
-from support.stores import Azurite, azure_environment
 
 FILES = {"set/a.jsonl.gz": gzip.compress(jsonl(records_of(["A"]))), "set/more/b.parquet": parquet(records_of(["B"]))}
 
@@ -106,54 +102,11 @@ def test_a_refusal_is_bad_input_at_once(website, waits, status, said):
     assert not waits
 
 
-def hub(stack, request, monkeypatch, files=FILES):
-    gateway = stack.enter_context(gateway_to(stack.enter_context(hub_serving(files))))
-    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda _: None, time=time.time))
-    return gateway, f"hf://datasets/{NAME}", {"endpoint": gateway.url, "token": False}
-
-
-def upload(root):
-    for name, content in FILES.items():
-        open_store(root).write(name, content)
-
-
-def s3(stack, request, monkeypatch):
-    upload(root := request.getfixturevalue("bucket"))
-    gateway = stack.enter_context(gateway_to(request.getfixturevalue("s3_server").url))
-    return gateway, root, {"endpoint_url": gateway.url, "config_kwargs": {"retries": {"total_max_attempts": 1}}}
-
-
-def gcs(stack, request, monkeypatch):
-    from gcsfs.core import GCSFileSystem
-
-    async def no_wait(_):
-        pass
-
-    # The class that gcsfs registers also asks Google's own servers about the bucket, whatever the endpoint.
-    fsspec.register_implementation("gs", GCSFileSystem, clobber=True)
-    monkeypatch.setattr("gcsfs.retry.asyncio", SimpleNamespace(sleep=no_wait))
-    server = stack.enter_context(GcsStandIn())
-    for name, content in FILES.items():
-        server.insert(name, content, {})
-    gateway = stack.enter_context(gateway_to(server.url))
-    return gateway, server.root, {"endpoint_url": gateway.url, "token": "anon"}
-
-
-def azure(stack, request, monkeypatch):
-    server = stack.enter_context(Azurite(request.getfixturevalue("tmp_path")))
-    for name, content in FILES.items():
-        server.client.upload_blob(name, content)
-    monkeypatch.setattr("azure.storage.blob._shared.policies_async.ExponentialRetry.get_backoff_time", lambda *_: 0)
-    gateway = stack.enter_context(gateway_to(f"http://127.0.0.1:{server.port}"))
-    monkeypatch.setenv("CORPUS_ACCOUNT", *azure_environment(gateway.server_port).values())
-    return gateway, server.root, {"connection_string": "$CORPUS_ACCOUNT"}
-
-
-@pytest.fixture(params=[hub, *(pytest.param(kind, marks=pytest.mark.slow) for kind in (s3, gcs, azure))])
+@pytest.fixture(params=SERVERS)
 def served(request, monkeypatch):
     """The gateway to a server that has FILES, their root, and the options that lead there."""
     with ExitStack() as stack:
-        yield request.param(stack, request, monkeypatch)
+        yield request.param(stack, request, monkeypatch, FILES)
 
 
 @pytest.mark.parametrize("path", ["set", "set/*/*.parquet"])

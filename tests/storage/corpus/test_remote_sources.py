@@ -1,6 +1,7 @@
 """Sources on the Hugging Face Hub, and in buckets that are reached with options of their own."""
 
 import json
+from contextlib import ExitStack
 
 import botocore.session
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from milepost import api
 from milepost.core.errors import BadInputError
 from milepost.storage.store import open_store
+from support.corpus_servers import SERVERS
 from support.datasets import opened, prepare, read_source
 from support.formats import jsonl, parquet, records_of
 from support.hub import NAME, hub_serving
@@ -42,6 +44,30 @@ def test_a_data_set_on_the_hub_is_read_by_what_it_declares(quick, tmp_path):
         assert read_source(URL, storage_options=options)[0][-1] == "A later upload."
         with pytest.raises(BadInputError, match="Repository Not Found"):
             read_source("hf://datasets/someone/else", storage_options=options)
+
+
+@pytest.mark.parametrize("server", SERVERS)
+def test_folders_and_globs_are_read_alike_on_every_store(request, monkeypatch, server):
+    files = {f"test/set/{name}": content for name, content in DATA_SET.items()}
+    files |= {
+        "test/set-2/a.txt": b"Beside it.",
+        "repo/.gitignore": b"*.log",
+        "repo/a.py": b"a = 1",
+        "repo/a.log": b"No.",
+    }
+    with ExitStack() as stack:
+        _, root, options = server(stack, request, monkeypatch, files)
+
+        def read(path):
+            return read_source(f"{root}/{path}", storage_options=options)
+
+        assert read("test/set")[0] == DOCUMENTS[:40]
+        assert read("test/set/data/*.parquet") == read("test/**/*.parquet") == (DOCUMENTS[:45], {})
+        assert read("test/*/data/b-?.parquet") == read("test/set/data/b-0.parquet") == (DOCUMENTS[40:45], {})
+        assert read("repo") == (["a = 1"], {"hidden files": 1, "files that .gitignore names": 1})
+        for absent in ("test/se", "test/set/*.txt", "nothing/*.txt"):
+            with pytest.raises(BadInputError, match="No file is at"):
+                read(absent)
 
 
 def test_a_secret_comes_from_the_environment_and_reaches_neither_store_nor_log(cli, tmp_path, monkeypatch):

@@ -31,7 +31,7 @@ def upload(place, files):
 
 
 def test_a_folder_of_code_is_read_and_its_strays_are_reported(place):
-    code = {"README.md": "# Tool\n", "package.json": '{"name": "tool"}', "src/main.py": "print(1)\n"}
+    code = {"README.md": "# Tool\n", "package.json": '{"name": "tool"}', "src/main.py": "print(1)\n" * 3000}
     strays = {
         ".env": "KEY=1",
         ".git/config": "[core]",
