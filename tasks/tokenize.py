@@ -15,6 +15,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from ..core.config import TrainedTokenizer
 from ..core.errors import BadInputError, DamagedError, StoreError
 from ..core.records import Record
+from ..storage.corpus.archives import free_unpacked, stop_reading_unpacked
 from ..storage.corpus.inventory import Corpus, unhashed_bytes, with_hashes
 from ..storage.dataset import tokenizing
 from ..storage.dataset.assignments import Assignment, assignments_for, unfinished
@@ -81,6 +82,7 @@ def tokenize(session: Session, setup: Setup) -> Tokenized:
             f"{session.data.url}/{missing[0].path} is missing, and cannot be made again. {error.cause}",
             "Restore it from a copy, or run the config where the corpus is.",
         ) from None
+    free_unpacked()
     return Tokenized(
         corpus=stored,
         tokenizer=tokenizer,
@@ -192,7 +194,10 @@ def tokenize_piece(
     data, on_bytes = here or _InThisProcess(open_store(data_url, patience), lambda _: None)
     assignment = Assignment.model_validate_json(work)
     tokenizing.tokenize(data, Tokenizer.fetch(data, tokenizer.file if tokenizer else None), assignment, on_bytes)
-    return 0 if here else assignment.size
+    if here:
+        return 0
+    stop_reading_unpacked()  # A worker outlives the preparation.
+    return assignment.size
 
 
 def _meter(session: Session, name: str, total: int) -> Callable[[int], None]:

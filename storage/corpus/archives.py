@@ -1,9 +1,11 @@
 """Unpacks zip and tar archives into this machine's cache, since a tar can only be read from its start.
 
-Members are stored under numbers, so no name in an archive ever becomes a path.
+Members are stored under numbers, so no name in an archive ever becomes a path. The copies are needed only until
+their tokens are stored. Every process that reads any shares a lock, and the last one to finish deletes them all.
 """
 
 import errno
+import fcntl
 import json
 import os
 import posixpath
@@ -12,6 +14,7 @@ import shutil
 import stat
 import tarfile
 import tempfile
+import threading
 import time
 import zipfile
 from collections.abc import Iterator
@@ -33,8 +36,13 @@ MAX_EXPANSION, MAX_BYTES_OF_ANY = 200, 10**9
 MAX_MEMBERS = 5_000_000
 
 _KEEP_SECONDS = 7 * 24 * 3600
+"""This bounds the cache of a machine that only works for a cluster, where no preparation ends."""
 _INDEX = "index.json"
 _THIS_PROCESS = secrets.token_hex(8)
+
+_shared_locks: dict[Path, IO[bytes]] = {}
+"""This process reads from these caches."""
+_changing_locks = threading.Lock()
 
 
 class Member(NamedTuple):
@@ -76,9 +84,42 @@ def readable_url(blob: Blob) -> str:
 
 
 def members_of(archive: Blob) -> dict[str, Member]:
-    if not (index := _folder_of(archive) / _INDEX).exists():
-        _unpack(archive, index.parent)
+    folder = _folder_of(archive)
+    _start_reading(folder.parent)
+    if not (index := folder / _INDEX).exists():
+        _unpack(archive, folder)
     return _read_index(index)
+
+
+def _start_reading(cache: Path) -> None:
+    with _changing_locks, suppress(OSError):  # A cache that takes no lock is never freed, so it needs none.
+        if cache not in _shared_locks:
+            cache.mkdir(parents=True, exist_ok=True)
+            _shared_locks[cache] = cache.with_suffix(".lock").open("a+b")
+            fcntl.flock(_shared_locks[cache], fcntl.LOCK_SH)
+
+
+def stop_reading_unpacked() -> None:
+    """Lets another process free the copies. One that is needed after all is unpacked again."""
+    with _changing_locks:
+        while _shared_locks:
+            _shared_locks.popitem()[1].close()
+
+
+def free_unpacked() -> None:
+    """Deletes every unpacked archive, unless another process is reading some."""
+    stop_reading_unpacked()
+    cache = _archives_folder(os.environ.get("MILEPOST_CACHE"))
+    # It fails where the lock is taken, or nothing was ever unpacked.
+    with suppress(OSError), cache.with_suffix(".lock").open("r+b") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        for folder in cache.iterdir():
+            _delete(folder)
+
+
+def _delete(folder: Path) -> None:
+    (folder / _INDEX).unlink(missing_ok=True)  # What a kill leaves then never passes for a whole copy.
+    shutil.rmtree(folder)
 
 
 def _folder_of(archive: Blob) -> Path:
@@ -106,8 +147,7 @@ def _unpack(archive: Blob, folder: Path) -> None:
         for other in folder.parent.iterdir():
             with suppress(OSError):
                 if time.time() - other.stat().st_mtime > _KEEP_SECONDS:
-                    (other / _INDEX).unlink(missing_ok=True)  # What is left then never passes for a whole copy.
-                    shutil.rmtree(other)
+                    _delete(other)
         with tempfile.TemporaryDirectory(dir=folder.parent) as staged:
             Path(staged, _INDEX).write_text(json.dumps(_write_members(archive, Path(staged))))
             if not (folder / _INDEX).exists():

@@ -1,6 +1,7 @@
 """The inventory of a corpus: the files of each source, and how they differ from those of another."""
 
 import hashlib
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -46,6 +47,8 @@ class Corpus(Record):
     """Parts that have left the mixture. One that comes back is packed as it was, so that it keeps its place."""
     rules: Rules
     """The run's files are chosen and read by this version of the rules, also those that join it later."""
+    listing_digest: str | None = None
+    """A corpus with archives notes what was listed, so that a later start need not unpack them to find it the same."""
 
     @model_validator(mode="before")
     @classmethod
@@ -78,6 +81,15 @@ class Listing(NamedTuple):
 
     data: Data
     found: dict[Source, list[Found]]
+
+    def digest(self) -> str | None:
+        """Returns None if a file could change without a sign."""
+        digest = hashlib.sha256(self.data.model_dump_json(include={"train", "validation"}).encode())
+        for file in itertools.chain(*self.found.values()):
+            if not (file.blob.stamp or file.hidden):
+                return None
+            digest.update(repr((file.url, file.blob.size, file.blob.stamp)).encode())
+        return digest.hexdigest()
 
 
 def list_sources(
@@ -137,7 +149,9 @@ def survey(
     train = tuple(part(sources, use) for sources in listing.data.parts)
     if known and stored:
         passed_over |= Counter(known.passed_over)
-    return Corpus(train=train, validation=validation, passed_over=passed_over, rules=rules)
+    has_archives = any(file.blob.archive for files in train + validation for file in files)
+    digest = listing.digest() if has_archives else None
+    return Corpus(train=train, validation=validation, passed_over=passed_over, rules=rules, listing_digest=digest)
 
 
 def files_to_score(listing: Listing) -> Iterator[CorpusFile]:

@@ -56,6 +56,10 @@ def find_sources(
 
     earlier = dict(zip(state.config.data.all_parts, stored.train + stored.validation, strict=True))
     kept = _stored_files(listing, earlier, by_name=bool(state.checkpoints))
+    # Without a checkpoint, what amendments have arranged is undone, which takes a new look at the files.
+    may_stay = bool(state.checkpoints) or not (stored.lots or stored.stand_ins)
+    if may_stay and stored.listing_digest and stored.listing_digest == listing.digest():
+        kept = earlier
     absent = [source for source in named if not listing.found[source]]
     known = {source.path for part in earlier for source in part}
     assumed = tuple(source.path for source in absent if source.path not in known)

@@ -5,8 +5,10 @@ import io
 import os
 import sqlite3
 import subprocess
+import sys
 import tarfile
 import zipfile
+from unittest.mock import patch
 
 import pytest
 
@@ -65,6 +67,44 @@ def test_an_archive_gives_the_fingerprint_of_its_folder_and_a_run_goes_on_withou
     api.train(config := tmp_path / "config.yaml", stop_after_steps=1)
     (tmp_path / "texts.tar.gz").unlink()
     assert api.train(config, stop_after_steps=1).status.step == 2
+
+
+def unpacked_in(cache):
+    return list(cache.glob("archives/*"))
+
+
+def test_an_archive_is_freed_with_its_tokens_stored_and_not_unpacked_to_go_on(quick, tmp_path, monkeypatch):
+    monkeypatch.setenv("MILEPOST_CACHE", str(cache := tmp_path / "cache"))
+    inner = zipped({"a.jsonl": jsonl(records_of(DOCUMENTS))})
+    write(tmp_path / "set", {"train.tar": tarred({"inner.zip": inner}), "test.zip": inner, "README.md": "# A card"})
+    api.plan(config := write_config(tmp_path, {"data.train": "set"}))
+    assert len(unpacked_in(cache)) == 3
+    api.prepare(config)
+    assert unpacked_in(cache) == []
+    with patch.object(archives, "_unpack", side_effect=AssertionError):
+        api.train(config, stop_after_steps=1)
+        api.train(config, stop_after_steps=1)
+    write(tmp_path / "set", {"train.tar": tarred({"a.jsonl": jsonl(records_of(DOCUMENTS[1:]))})})
+    with pytest.raises(BadInputError, match=r"a\.jsonl changed"):
+        api.train(config)
+
+
+def test_an_archive_that_another_process_reads_is_freed_only_after_that(tmp_path, monkeypatch):
+    monkeypatch.setenv("MILEPOST_CACHE", str(cache := tmp_path / "cache"))
+    path = write(tmp_path, {"a.zip": zipped({"a.txt": "First."})})
+    script = f"""
+from milepost.storage.corpus.archives import members_of
+from milepost.storage.corpus.files import Blob
+print(len(members_of(Blob({str(path)!r}, 1, "stamp"))), flush=True)
+input()
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as reader:
+        assert reader.stdout.readline() == b"1\n"
+        archives.free_unpacked()
+        assert len(unpacked_in(cache)) == 1
+        reader.communicate(b"\n")
+    archives.free_unpacked()
+    assert unpacked_in(cache) == []
 
 
 def test_a_replaced_archive_is_unpacked_anew(tmp_path):
