@@ -9,7 +9,7 @@ import bisect
 import itertools
 import posixpath
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -40,6 +40,7 @@ _FEWEST_METADATA_FILES = 3
 
 _METADATA_SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".ini", ".xml", ".rdf", ".opf", ".meta", ".md5", ".sha256")
 _KEY = re.compile(r"\A\s*[\w-]+ *[:=] *")
+_XML_TAG = re.compile(r"\s*<[^<>]*>")
 _LAST_RESORT = "To read the files as they are, add `format: text`."
 
 
@@ -66,7 +67,7 @@ def require_text_is_used(
     source: Source, files: Sequence[CorpusFile], *, not_utf8: Sequence[Blob], binary: Sequence[Blob], among_code: bool
 ) -> list[str]:
     """Returns the fields with text that go unused. `not_utf8` and `binary` are files that were passed over."""
-    weighted = _sampled(source, files)
+    weighted = _sampled(source, files, among_code=among_code)
     samples = [sample for sample, _ in weighted]
     _refuse_exports(source, samples)
     if not (among_code or source.format or source.text_field):
@@ -96,33 +97,40 @@ def _doubt(sample: _Sample) -> float:
     return _DOUBT_BESIDE_A_USUAL_NAME if sample.has_usual_name else 1.0
 
 
-def _sampled(source: Source, files: Sequence[CorpusFile]) -> list[tuple[_Sample, float]]:
-    """Gives each sample with the bytes of the source that one of its characters stands for."""
-    stands_for: defaultdict[int, float] = defaultdict(float)
+def spread_over(files: Sequence[CorpusFile]) -> list[tuple[CorpusFile, float]]:
+    """Chooses files at even steps through the bytes of all. Each comes with the bytes that it stands for."""
     if len(files) <= _SAMPLE_FILES:
-        stands_for.update((number, file.blob.size) for number, file in enumerate(files))
-    else:  # The files lie at even steps through the source's bytes.
-        ends = list(itertools.accumulate(file.blob.size for file in files))
-        step = ends[-1] / _SAMPLE_FILES
-        for place in range(_SAMPLE_FILES):
-            stands_for[bisect.bisect_left(ends, (place + 0.5) * step)] += step
-    samples = _samples_of(source, [files[number] for number in stands_for])
-    return [(sample, size / max(1, sample.read)) for sample, size in zip(samples, stands_for.values(), strict=True)]
+        return [(file, file.blob.size) for file in files]
+    ends = list(itertools.accumulate(file.blob.size for file in files))
+    step = ends[-1] / _SAMPLE_FILES
+    chosen = Counter(bisect.bisect_left(ends, (place + 0.5) * step) for place in range(_SAMPLE_FILES))
+    return [(files[number], times * step) for number, times in chosen.items()]
 
 
-def _samples_of(source: Source, files: Iterable[CorpusFile]) -> list[_Sample]:
+def _sampled(source: Source, files: Sequence[CorpusFile], *, among_code: bool) -> list[tuple[_Sample, float]]:
+    """Gives each sample with the bytes of the source that one of its characters stands for."""
+    chosen = spread_over(files)
+    samples = _samples_of(source, [file for file, _ in chosen], among_code=among_code)
+    return [(sample, size / sample.read) for sample, (_, size) in zip(samples, chosen, strict=True)]
+
+
+def _samples_of(source: Source, files: Iterable[CorpusFile], *, among_code: bool) -> list[_Sample]:
     return list(
-        overlapped(lambda file: _sample_of(source, file), files, at_once=1 if urls.is_local(source.path) else 8)
+        overlapped(
+            lambda file: _sample_of(source, file, among_code), files, at_once=1 if urls.is_local(source.path) else 8
+        )
     )
 
 
-def _sample_of(source: Source, file: CorpusFile) -> _Sample:
+def _sample_of(source: Source, file: CorpusFile, among_code: bool) -> _Sample:
     sample = _Sample(file)
     with suppress(BadInputError):  # What cannot be read is left for the reader to report, with its line.
         if file.reading.format == "text":
             text = _start_of(file)
             sample.read = sample.used = len(text)
             sample.not_text = encoded_length(text)
+            if not among_code and formats.suffix_of(file.blob.url) == ".xml":
+                sample.not_text = sum(map(len, _XML_TAG.findall(text)))
         elif file.reading.format in formats.RECORD_FORMATS and not (source.text_field or source.text_column):
             _add_records(sample)
     if not sample.read:
@@ -215,7 +223,7 @@ def _refuse_metadata(source: Source, files: Sequence[CorpusFile]) -> None:
             documents.append(file)
     if not documents or len(described) < max(len(documents), _FEWEST_METADATA_FILES):
         return
-    samples = _samples_of(source, described[:: max(1, len(described) // _SAMPLE_FILES)])
+    samples = _samples_of(source, described[:: max(1, len(described) // _SAMPLE_FILES)], among_code=False)
     if sum(sample.has_usual_name for sample in samples) > len(samples) / 2:
         return
     text = sum(map(_text_in_metadata, samples)) * len(described) / len(samples)
@@ -292,6 +300,6 @@ def _not_text(source: Source, sample: _Sample) -> BadInputError:
         found = f"In {name} it is the field `{taken}`, which holds ids, addresses or encoded data."
         remedy = f"Name the field with `text_field`. To read this one all the same, add {text_field_line(taken)}."
     else:
-        found = f"{name} is mostly base 64."
-        remedy = f"Name the files that you want with a glob in `path`. {_LAST_RESORT}"
+        found = f"{name} is mostly base 64, or XML's tags."
+        remedy = f"Extract the text, or name the files that you want with a glob in `path`. {_LAST_RESORT}"
     return BadInputError(f"Most of what would be read from {source.path} is not text. {found}", remedy)

@@ -19,6 +19,7 @@ _MOST_DIGITS = 0.3
 """A string with a larger share of digits is a date or a list of numbers."""
 _MOST_NAMED_KEYS = 50
 """An object with more keys than this is a table whose keys are ids."""
+_WHAT_A_TURN_SAYS = ("content", "tool_calls", "function_call")
 _DEEPEST = 32
 _JUDGED_CHARACTERS = 1000
 
@@ -58,7 +59,7 @@ def are_turns(value: Any) -> bool:
     if not (isinstance(value, list) and value and isinstance(value[0], dict)):
         return False
     keys = {str(key).strip().lower() for key in value[0]}
-    return "role" in keys or {"from", "value"} <= keys
+    return {"from", "value"} <= keys or ("role" in keys and not keys.isdisjoint(_WHAT_A_TURN_SAYS))
 
 
 def strings_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, str]]:

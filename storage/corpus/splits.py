@@ -46,7 +46,7 @@ class _Frame(NamedTuple):
 def outside_the_split(
     source: Source, files: Sequence[Found], rules: Rules, *, validates: bool, of_records: bool
 ) -> dict[str, str]:
-    """Gives the reason for each file that is left out. Plain texts have splits only if each one's name says so."""
+    """Gives the reason for each file that is left out. Plain texts have splits only if most names say so."""
     blobs = {file.url: file.blob for file in files if not (file.named or file.hidden)}
     left_out = dict.fromkeys(_other_snapshots(blobs), "files of the Hub's cache")
     root = _root(source.path, [url for url in blobs if url not in left_out])
@@ -66,9 +66,10 @@ def outside_the_split(
         if not (chosen := next((split for split in (wanted, _usual(wanted)) if split in present), None)):
             raise _no_split(source.path, f"has no split {source.split!r}", present)
         return left_out | {url: _reason(splits.get(url)) for url in paths if splits.get(url) != chosen}
-    if has_others and not of_records:
-        return left_out
     kinds = {url: _usual(split) for url, split in splits.items()}
+    are_mostly_split = rules >= Rules.V3 and len(splits) > len(data) / 2
+    if has_others and not (of_records or (are_mostly_split and "train" in kinds.values())):
+        return left_out
     choices = ("validation", "test") if validates else ("train",)
     if chosen := next((kind for kind in choices if kind in kinds.values()), None):
         # Files without a split go with training, as the rest of a folder would.

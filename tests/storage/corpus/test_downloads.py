@@ -59,6 +59,8 @@ def chosen(folder, **data):
         (["news.jsonl"], ["Test_part-01.jsonl", "val-00000-of-00001-2a1df75c6bce91ab.jsonl"]),
         (["train_data/0.jsonl"], ["test_data/0.jsonl"]),
         (["a/web-train.jsonl", "b/web-dev.jsonl"], []),
+        (["about.txt", "train/0.txt", "train/1.txt"], ["test/0.txt"]),
+        (["a.txt", "b.txt", "c.txt", "testing/a.txt", "training/a.txt"], []),
         (["news.train"], ["news.dev", "news.test"]),
     ],
     ids=str,

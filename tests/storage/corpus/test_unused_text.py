@@ -48,13 +48,14 @@ def test_text_beside_a_short_string_is_refused_with_its_path(tmp_path, name, sha
     "whole",
     [
         {"version": "v2.0", "data": [{"title": "Mill", "paragraphs": [{"context": it} for it in PASSAGES]}]},
+        {"prompt": {"replies": [{"role": "assistant", "text": it} for it in PASSAGES]}},
         {"rows": [{"text": it} for it in PASSAGES]},
         {"text": dict(enumerate(PASSAGES)), "stars": dict(enumerate([1, 2, 3]))},
         {str(uuid.UUID(int=number)): {"body": it} for number, it in enumerate(PASSAGES)},
         {"name": "Millers", "type": "group", "messages": [{"from": "Ann", "text": it} for it in PASSAGES]},
         {"guild": {"name": "Mill"}, "messages": [{"author": {"name": "Ann"}, "content": it} for it in PASSAGES]},
     ],
-    ids=["squad", "wrapped", "pandas", "by id", "telegram", "discord"],
+    ids=["squad", "tree", "wrapped", "pandas", "by id", "telegram", "discord"],
 )
 def test_a_file_that_is_one_object_is_refused_with_the_path_of_its_texts(tmp_path, whole):
     assert following_the_remedy(write(tmp_path, {"all.json": json.dumps(whole, indent=1)}))[1] == (PASSAGES, {})
@@ -151,6 +152,14 @@ def test_files_that_are_mostly_base_64_are_refused_until_their_format_is_set(tmp
     refusal, read = following_the_remedy(tmp_path)
     assert "a.svg is mostly base 64" in refusal.cause
     assert read == (list(files.values()), {})
+
+
+def test_a_dump_in_xml_is_refused_and_a_marked_up_book_is_not(tmp_path):
+    rows = "".join(f'  <row Id="{number}" Body="{text}" />\n' for number, text in enumerate(PASSAGES))
+    with pytest.raises(BadInputError, match=r"Posts\.xml is mostly base 64, or XML's tags"):
+        read_source(write(tmp_path, {"Posts.xml": f"<posts>\n{rows}</posts>"}))
+    book = "".join(f"<p>{text}</p>\n" for text in PASSAGES)
+    assert read_source(write(tmp_path, {"book.xml": book})) == ([book], {})
 
 
 def test_a_repository_in_another_encoding_is_refused(tmp_path):
