@@ -67,6 +67,8 @@ class Reading(Section):
     """This names the encoding of text that is not UTF-8 and has no byte-order mark."""
     dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
     """The ids in a headerless `.bin` file have this type."""
+    special_tokens: bool | None = None
+    """True reads a spelt-out special token as that token, and false as text. Text in a chat template needs either."""
     bad_records: Literal["stop", "skip"] = "stop"
     """With `skip`, malformed records are counted and left out."""
 

@@ -13,6 +13,7 @@ SIDE_FIELDS = ("system", "system_prompt", "history", "tools", "functions", *REAS
 _ROLES = dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", "function_call", "tool_call"), "assistant")
 _ROLES |= dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool") | {"human": "user"}
 _WEIGHT_NAMES = ("weight", "loss", "train", "training")
+_TOOL_FIELDS = ("tools", "functions", "tool_calls", "function_call")
 _AS_TEXT = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 
 
@@ -59,6 +60,19 @@ def conversation_of(record: Any, turns: list[Turn], number: int, counter: SkipCo
         else:
             counter.skipped["reasoning that belongs to no turn"] += 1
     return Conversation(tuple(turns), number, tuple(map(_as_function, _objects(side("tools", "functions"), "tools"))))
+
+
+def without_nulls_in_tools(value: Any, *, in_tool: bool = False) -> Any:
+    """A table gives each tool and each call the parameters of all the others, with null for a value."""
+    if isinstance(value, list):
+        return [without_nulls_in_tools(item, in_tool=in_tool) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: without_nulls_in_tools(item, in_tool=in_tool or key.strip().lower() in _TOOL_FIELDS)
+        for key, item in value.items()
+        if item is not None or not in_tool
+    }
 
 
 def _history(history: Any) -> list[Turn]:

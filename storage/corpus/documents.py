@@ -33,6 +33,12 @@ class Passage(NamedTuple):
     starts_document: bool = True
 
 
+class MarkedPassage(Passage):
+    """In this one, text that spells a special token is that token."""
+
+    __slots__ = ()
+
+
 class Turn(NamedTuple):
     role: str
     content: str

@@ -7,8 +7,9 @@ from typing import Any
 
 from ...core.config import Reading
 from ...core.errors import BadInputError
+from .conversations import without_nulls_in_tools
 from .delimited import read_csv
-from .documents import Conversation, Passage, SkipCounter
+from .documents import Conversation, MarkedPassage, Passage, SkipCounter
 from .fields import Layout, documents_in, find_layout, no_text_field
 from .file_lists import Files
 from .files import Blob, CorpusFile
@@ -17,6 +18,7 @@ from .json_records import read_json
 from .notebooks import read_notebook
 from .plain import read_text, with_open_ends
 from .ranges import WHOLE, FileRange
+from .rules import Rules
 from .streams import TextStream, lines_before, open_text
 from .tables import Row, column_names, first_rows, read_arrow, read_parquet
 from .token_files import ForeignTokens, read_token_file
@@ -41,6 +43,13 @@ def skip_counter_for(file: CorpusFile, file_range: FileRange = WHOLE) -> SkipCou
 
 
 def read_file(file: CorpusFile, counter: SkipCounter, file_range: FileRange = WHOLE) -> Iterator[Item]:
+    items = _items(file, counter, file_range)
+    if file.reading.special_tokens:
+        return (MarkedPassage(*item) if isinstance(item, Passage) else item for item in items)
+    return items
+
+
+def _items(file: CorpusFile, counter: SkipCounter, file_range: FileRange) -> Iterator[Item]:
     if file.holds_tokens:
         yield from read_token_file(file, *file_range)
     elif file.reading.format == "text":
@@ -51,7 +60,11 @@ def read_file(file: CorpusFile, counter: SkipCounter, file_range: FileRange = WH
         with open_text(file.blob, file.reading.encoding) as stream:
             yield from _WHOLE_FILE_READERS[file.reading.format](stream, counter)
     else:
+        is_table = file.reading.format in ("parquet", "arrow")
+        has_filled_tools = is_table and file.holds_conversations and file.rules >= Rules.V3
         for layout, number, record in _rows(file, counter, file_range):
+            if has_filled_tools:
+                record = without_nulls_in_tools(record)
             yield from documents_in(record, layout, number, counter)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...core.errors import BadInputError
-from ..corpus.documents import BadRecordError, Conversation, Passage, SkipCounter
+from ..corpus.documents import BadRecordError, Conversation, MarkedPassage, Passage, SkipCounter
 from ..corpus.reading import Item
 from ..corpus.token_files import ForeignTokens
 from ..tokenizer import chat
@@ -53,7 +53,7 @@ def encode_groups(groups: Sequence[tuple[list[Item], SkipCounter]], tokenizer: T
 
     Text is encoded across the groups, so that small files too keep every core busy.
     """
-    passages = [item for items, _ in groups for item in items if isinstance(item, Passage)]
+    passages = [item for items, _ in groups for item in items if type(item) is Passage]
     text, edges = _passage_tokens(passages, tokenizer) if tokenizer else (Tokens.join([]), [0])
     taken = 0
 
@@ -69,6 +69,8 @@ def encode_groups(groups: Sequence[tuple[list[Item], SkipCounter]], tokenizer: T
                 )
             elif kind is Conversation:
                 yield from _conversations(cast(Iterator[Conversation], some), tokenizer, counter)
+            elif kind is MarkedPassage:
+                yield from _marked_passages(cast(Iterator[MarkedPassage], some), tokenizer, counter.url)
             else:
                 first, taken = taken, taken + sum(1 for _ in some)
                 yield text[edges[first] : edges[taken]]
@@ -99,6 +101,26 @@ def _begun(run: Tokens, starts: NDArray[np.int64], bos: int) -> Tokens:
     """The BOS token is always given, so it is no target."""
     flags = (np.insert(each, starts, False) for each in (run.ends, run.targets))
     return Tokens(np.insert(run.ids, starts, bos), *flags)
+
+
+def _marked_passages(passages: Iterator[MarkedPassage], tokenizer: Tokenizer, url: str) -> Iterator[Tokens]:
+    """A template may have put the first and the last token of a document there already."""
+    end = tokenizer.name_of(tokenizer.end_of_text)
+    for batch in in_batches(passages, _BATCH_CHARACTERS):
+        texts = [it.text if it.starts_document else tokenizer.continuing(it.text) for it in batch]
+        try:
+            encoded = chat.marked_ids(tokenizer, texts)
+        except BadRecordError as error:
+            raise BadInputError(f"{url}: {error}.", "Remove it, or leave `special_tokens` out.") from None
+        for passage, ids in zip(batch, encoded, strict=True):
+            begin = tokenizer.begin if passage.starts_document else ()
+            if tuple(ids[: len(begin)]) != begin:
+                ids = [*begin, *ids]
+            if passage.ends_document and not passage.text.rstrip().endswith(end):
+                ids.append(tokenizer.end_of_text)
+            places = np.arange(len(ids))
+            ends = (places == len(ids) - 1) & passage.ends_document
+            yield Tokens(np.array(ids, np.uint32), ends, places >= len(begin))
 
 
 def _conversations(

@@ -6,12 +6,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from ...core.allocator import release_freed_memory
 from ...core.errors import BadInputError, MilepostError
 from ..corpus.documents import SkipCounter
 from ..corpus.files import Blob
 from ..corpus.listing import is_unchanged
 from ..corpus.reading import Item, read_file, skip_counter_for
+from ..corpus.rules import Rules
 from ..store import Store, urls
 from ..store.transfers import overlapped
 from ..tokenizer.tokenizer import Tokenizer
@@ -23,6 +26,7 @@ from .spans import Span
 from .tokens import Tokens
 
 _SMALL_FILE_BYTES = 1 << 18
+_UNKNOWN = "pieces of text that the tokenizer has no token for"
 
 
 class _ReadSpan(NamedTuple):
@@ -48,7 +52,8 @@ def tokenize(data: Store, tokenizer: Tokenizer | None, assignment: Assignment, o
     def make_piece(batch: list[_ReadSpan]) -> int:
         if fresh := [read for read in batch if read.number not in read.work.done]:
             runs = encode_groups([(read.items, read.counter) for read in fresh], tokenizer)
-            store.publish([_span(read, len(run)) for read, run in zip(fresh, runs, strict=True)], Tokens.join(runs))
+            spans = [_span(read, run, tokenizer) for read, run in zip(fresh, runs, strict=True)]
+            store.publish(spans, Tokens.join(runs))
         return sum(read.file_bytes for read in batch)
 
     # Encoding releases the GIL, so the next piece is read while this one is encoded and uploaded.
@@ -57,9 +62,13 @@ def tokenize(data: Store, tokenizer: Tokenizer | None, assignment: Assignment, o
     release_freed_memory()  # the tokenizer's threads leave hundreds of MB
 
 
-def _span(read: _ReadSpan, tokens: int) -> Span:
-    key, file_range = read.work.file.tokens_key, read.work.file_range
-    return Span(key, file_range, read.number, read.last, tokens, dict(read.counter.skipped))
+def _span(read: _ReadSpan, run: Tokens, tokenizer: Tokenizer | None) -> Span:
+    file, skipped = read.work.file, dict(read.counter.skipped)
+    is_counted = file.rules >= Rules.V3 and not file.holds_tokens
+    unknown = tokenizer.unknown if tokenizer and is_counted else None
+    if unknown is not None and (count := int(np.count_nonzero(run.ids == unknown))):
+        skipped[_UNKNOWN] = count
+    return Span(file.tokens_key, read.work.file_range, read.number, read.last, len(run), skipped)
 
 
 def _read_all(work_items: Iterable[WorkItem]) -> Iterator[_ReadSpan]:

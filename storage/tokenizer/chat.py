@@ -54,6 +54,12 @@ def encode(tokenizer: Tokenizer, conversations: Sequence[Rendered]) -> Iterator[
         yield np.array(ids, np.uint32), opened > np.searchsorted(closes, starts, side="right")
 
 
+def marked_ids(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
+    """Returns the ids of texts that are in a template already, so that each special token that they spell is one."""
+    marked = [_with_placeholders(tokenizer, text, []).text for text in texts]
+    return [ids for ids, _ in tokenizer.encode_with_offsets(marked)]
+
+
 def prompt_ids(tokenizer: Tokenizer, conversation: Conversation) -> list[int]:
     """Returns the ids after which the model writes its next answer."""
     messages, tools, text = applied(tokenizer, conversation, prompts=True)

@@ -1,6 +1,7 @@
 """The libraries that run a tokenizer, `tokenizers` and SentencePiece, behind the same methods."""
 
 import base64
+import json
 import re
 from functools import cached_property
 from typing import Any
@@ -53,6 +54,14 @@ class HuggingFaceEngine:
         added = self._tokenizer.get_added_tokens_decoder()
         return {piece.content: token for token, piece in added.items() if piece.special}
 
+    def unknown(self) -> int | None:
+        if isinstance(self._tokenizer.model, tokenizers.models.Unigram):  # Its class does not tell.
+            token: int | None = json.loads(self._definition)["model"].get("unk_id")
+        else:
+            name = self._tokenizer.model.unk_token
+            token = self._tokenizer.token_to_id(name) if name else None
+        return token
+
     def encode(self, texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._encoder.encode_batch_fast(texts, add_special_tokens=False)]
 
@@ -92,6 +101,9 @@ class SentencePieceEngine:
 
     def special_tokens(self) -> dict[str, int]:
         return {piece: token for token, piece in self.pieces.items() if self._model.is_control(token)}
+
+    def unknown(self) -> int | None:
+        return int(self._model.unk_id())
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         return list(self._model.encode(texts))

@@ -70,6 +70,19 @@ def closing_token(tokenizer: Tokenizer) -> str | None:
     return max((name for name in tokenizer.added_tokens if after.startswith(name)), key=len, default=None)
 
 
+def turn_markers(tokenizer: Tokenizer) -> list[str]:
+    """Lists the special tokens that the tokenizer's own template writes, but for the one that ends any document."""
+    if not tokenizer.record.chat_template:
+        return []
+    try:
+        example = _example(tokenizer)
+    except BadInputError:  # A run on plain text has no use for the template, so it need not work.
+        return []
+    return [
+        name for name, token in tokenizer.special_tokens.items() if name in example and token != tokenizer.end_of_text
+    ]
+
+
 @lru_cache(maxsize=4)
 def _example(tokenizer: Tokenizer) -> str:
     """Renders an exchange whose answer is the mark. Some templates insist on a system prompt."""

@@ -59,6 +59,12 @@ class Tokenizer:
         """These are the special tokens, and the others that text is searched for before it is split into words."""
         return self._engine.added_tokens()
 
+    @cached_property
+    def unknown(self) -> int | None:
+        """Text that has no token gets this id. Some byte-level BPEs name the end-of-text token, and never use it."""
+        token = self._engine.unknown()
+        return None if token == self.end_of_text else token
+
     @property
     def bos_name(self) -> str | None:
         return self.record.begin_of_text or next(map(self.name_of, self.begin), None)
