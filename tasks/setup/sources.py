@@ -16,8 +16,9 @@ from ...storage.corpus.reading import require_documents
 from ...storage.corpus.rules import CURRENT_RULES, Rules
 from ...storage.dataset.lots import hold_same_documents, in_lots, with_stand_ins
 from ...storage.run import layout
-from ...storage.store import urls
-from ...storage.sweeps import folders_around
+from ...storage.run.ledger import raw_head
+from ...storage.store import open_store, urls
+from ...storage.sweeps import arm_store, folders_around, latest_definition
 from .target import Target
 
 log = logging.getLogger(__name__)
@@ -82,7 +83,7 @@ def find_sources(
 def _rules_of(target: Target, stored: Corpus | None) -> Rules:
     state = target.head.state
     if not (state and state.plan):
-        return CURRENT_RULES
+        return _rules_of_sweep(target) or CURRENT_RULES
     if not stored:  # The config names another `data.store`.
         earlier = layout.data_store(target.store, state.config)
         stored = earlier.read_record(state.plan.corpus.path, Corpus)
@@ -91,6 +92,20 @@ def _rules_of(target: Target, stored: Corpus | None) -> Rules:
     has_trained = bool(state.checkpoints) or state.rewound
     # The release that brought the second version gave it to a run that was only prepared.
     return stored.rules if has_trained else max(stored.rules, Rules.V2)
+
+
+def _rules_of_sweep(target: Target) -> Rules | None:
+    """Arms are ranked together, so one that starts late reads the corpus as the others do."""
+    if not folders_around(target.config.run):
+        return None
+    sweep = open_store(urls.parent(urls.parent(target.config.run)), target.store.patience)
+    definition = latest_definition(sweep)
+    data = layout.data_store(target.store, target.config)
+    for arm in definition.arms if definition else ():
+        state = raw_head(arm_store(sweep, arm)).state
+        if state and state.plan and (corpus := data.read_record(state.plan.corpus.path, Corpus)):
+            return corpus.rules
+    return None
 
 
 def _as_the_run_reads(

@@ -89,3 +89,14 @@ def test_a_new_run_does_not_take_tokens_that_the_old_rules_misread(quick, tmp_pa
     with as_the_last_release():
         assert prepare(tmp_path, "tales.txt", settings, run="old").texts() == [MISREAD["tales.txt"]]
     assert prepare(tmp_path, "tales.txt", settings, run="new").texts() == DOCUMENTS[:20]
+
+
+def test_an_arm_that_joins_a_sweep_reads_as_the_others_do(quick, tmp_path):
+    write(tmp_path, {"tales.txt": MISREAD["tales.txt"]})
+    config = write_config(tmp_path, {"data.train": "tales.txt", "train.steps": 5})
+    with as_the_last_release():
+        api.sweep(config, vary={"seed": [1]})
+    api.sweep(config, vary={"seed": [2]})
+    first, second = (opened(arm) for arm in (tmp_path / "run/arms").iterdir())
+    assert second.corpus.rules == first.corpus.rules == Rules.V2
+    assert second.plan.manifest == first.plan.manifest
