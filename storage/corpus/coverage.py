@@ -30,6 +30,8 @@ from .streams import open_text
 _SAMPLE_FILES = 16
 _SAMPLE_RECORDS = 500
 _SAMPLE_CHARACTERS = 100_000
+_MOST_TEXTS_IN_A_RECORD = 1000
+"""One record may be the whole file."""
 
 _DOUBT_BESIDE_A_USUAL_NAME = 1 / 3
 """Sound data sets keep drafts and sources beside a field named `text`. So there, three quarters must go unused."""
@@ -173,20 +175,25 @@ def _add_record(sample: _Sample, record: dict[str, Any], layout: Layout | None, 
             sample.not_text += encoded_length(string)
     seen.update(used)
 
-    words_used = _one_line(" ".join(used))
-    most = sample.read + max(_SAMPLE_CHARACTERS, 10 * len(words_used))  # One record may be the whole file.
-    for path, string in strings_in({name: value for name, value in record.items() if name not in taken}):
+    _add_unused(sample, {name: value for name, value in record.items() if name not in taken}, used, seen)
+
+
+def _add_unused(sample: _Sample, fields: dict[str, Any], used: list[str], seen: set[str]) -> None:
+    parts = list(map(_one_line, used))
+    whole, compared = " ".join(parts), 0
+    for path, string in strings_in(fields):
         if string in seen:
             continue
         seen.add(string)
         sample.read += len(string)
+        if not (text := _one_line(text_in(string))):
+            continue
         # Many data sets have their text twice: whole and in parts, or with and without its markup.
-        text = _one_line(text_in(string))
-        if text and text not in words_used:
-            copied = sum(len(part) for part in map(_one_line, used) if part in text)
-            if copied < len(text):
-                sample.unused[".".join(path)] += len(text) - copied
-        if sample.read > most:
+        copied = len(text) if text in whole else sum(len(part) for part in parts if part in text)
+        if copied < len(text):
+            sample.unused[".".join(path)] += len(text) - copied
+        compared += 1
+        if compared == _MOST_TEXTS_IN_A_RECORD:
             return
 
 

@@ -31,6 +31,7 @@ _REMOTE_AT_ONCE = 16
 
 _BINARY = "binary files"
 _NOT_UTF8 = "files that are not UTF-8"
+_IGNORED = "files that .gitignore names"
 _CREDENTIALS = "private keys and credentials"
 
 
@@ -75,11 +76,7 @@ def select(source: Source, found: list[Found], use: Use) -> Selection:
             some_names(classifier.unsplit),
         )
     if not selection.files:
-        others = "".join(f" It has {len(names):,} {reason}." for reason, names in selection.passed_over.items())
-        remedy = (
-            "For text that is not UTF-8, set `encoding`." if unread[_NOT_UTF8] else "docs/data.md lists the formats."
-        )
-        raise BadInputError(f"{source.path} holds no file that Milepost reads.{others}", remedy)
+        raise _nothing_to_read(selection)
     if use.rules >= Rules.V3:
         unused = require_text_is_used(
             source,
@@ -93,10 +90,21 @@ def select(source: Source, found: list[Found], use: Use) -> Selection:
     return selection._replace(files=[_with_mask(source, selection.files)]) if source.mask else selection
 
 
+def _nothing_to_read(selection: Selection) -> BadInputError:
+    others = "".join(f" It has {len(names):,} {reason}." for reason, names in selection.passed_over.items())
+    if _IGNORED in selection.passed_over:
+        remedy = "To read what Git ignores, name those files, or the folder that holds them."
+    elif _NOT_UTF8 in selection.passed_over:
+        remedy = "Set `encoding` on this source, as in `encoding: cp1252`."
+    else:
+        remedy = "docs/data.md lists the formats."
+    return BadInputError(f"{selection.source.path} holds no file that Milepost reads.{others}", remedy)
+
+
 def _without_ignored(found: list[Found], selection: Selection, use: Use) -> list[Found]:
     if use.rules < Rules.V3 or not (ignored := ignored_by_git(selection.source.path, found)):
         return found
-    selection.passed_over.setdefault("files that .gitignore names", []).extend(sorted(ignored))
+    selection.passed_over.setdefault(_IGNORED, []).extend(sorted(ignored))
     return [file for file in found if file.url not in ignored]
 
 
@@ -128,6 +136,10 @@ class _Classifier:
         checks_utf8 = among_code and not (file.named or source.encoding or source.bad_records == "skip")
         start = read_head(file.blob, _CODE_CHECK_BYTES if checks_utf8 else HEAD_BYTES)
         head = start[:HEAD_BYTES]
+        if self._rules >= Rules.V3 and not file.named and is_named_as_credentials(file.url):
+            is_shard = file.blob.size > HEAD_BYTES and holds_many_records(head)  # such as trade-secrets.json
+            if not is_shard:
+                return _CREDENTIALS
         if self._rules >= Rules.V2 and (reason := self._reason_by_content(file, head)):
             return reason
         format = self._format(file, head, among_code=among_code)
@@ -177,8 +189,6 @@ class _Classifier:
             raise not_fetched(file.url, remedy)
         if file.hidden:
             return "hidden files"
-        if self._rules >= Rules.V3 and not file.named and is_named_as_credentials(file.url):
-            return _CREDENTIALS
         if self._kind == "dataset" and not file.named and formats.is_dataset_note(file.url, self._rules):
             return "notes on a dataset"
         return self._left_out.get(file.url)

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from milepost.core.errors import BadInputError
 from milepost.storage.corpus.rules import Rules
 from support.datasets import read_source
 from support.formats import PICTURE, jsonl, write
@@ -94,3 +95,16 @@ def test_a_shard_is_not_given_up_for_a_key_that_it_quotes(tmp_path):
     texts = [f"Your key looks like this: {pem('PRIVATE KEY')}", "Another page. " * 20]
     write(tmp_path, {"web.jsonl": jsonl({"text": text} for text in texts)})
     assert read_source(tmp_path) == (texts, {})
+
+
+def test_a_shard_is_not_given_up_for_its_name(tmp_path):
+    texts = [f"Case {number} was about a recipe." for number in range(300)]
+    write(tmp_path, {"trade-secrets.json": json.dumps([{"text": text} for text in texts])})
+    assert read_source(tmp_path) == (texts, {})
+
+
+def test_a_clone_that_ignores_all_its_data_says_how_to_read_it(tmp_path):
+    write(tmp_path, {".git/HEAD": "ref", ".gitignore": "data/", "data/a.txt": "A text."})
+    with pytest.raises(BadInputError, match="the folder that holds them"):
+        read_source(tmp_path)
+    assert read_source(tmp_path / "data")[0] == ["A text."]
