@@ -1,6 +1,7 @@
 """Byte-level tokenizers of our own: plain bytes, or a BPE trained on a sample of the corpus."""
 
 import heapq
+import math
 from collections.abc import Callable, Iterable, Iterator
 
 import tokenizers
@@ -8,12 +9,18 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from ..corpus.documents import Conversation, Passage
 from ..corpus.files import CorpusFile
+from ..corpus.ranges import WHOLE, FileRange, ranges_of
 from ..corpus.reading import read_file, skip_counter_for
+from ..corpus.rules import Rules
 from .engines import BYTE_LETTERS
 from .tokenizer import END_OF_TEXT, Tokenizer, TokenizerRecord
 
 SAMPLE_CHARACTERS = 32_000_000
 _SAMPLE_FILES = 4000
+_SAMPLE_RANGES = 64
+"""A corpus of a few large files is read at this many places."""
+_READ_FOR_EACH_TAKEN = 8
+"""At most this many times the sample is read, since a compressed file can only be read from its start."""
 _LONGEST_WORD = 256  # training is quadratic in a word's length
 
 
@@ -49,16 +56,52 @@ def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
 
 
 def _sample(files: Iterable[CorpusFile], between_files: Callable[[], None]) -> Iterator[str]:
-    """The start of each file. Small files come first, and leave the rest of their share to larger ones."""
+    """Small files come first, and leave the rest of their share to larger ones."""
     chosen = heapq.nsmallest(_SAMPLE_FILES, files, key=lambda file: file.order_key)
     left = SAMPLE_CHARACTERS
     for done, file in enumerate(sorted(chosen, key=lambda file: file.blob.size)):
         between_files()
-        floor = left - left // (len(chosen) - done)
-        for item in read_file(file, skip_counter_for(file)):
-            if isinstance(item, Conversation):
-                item = Passage("\n".join(turn.content for turn in item.turns), ends_document=True)
-            if not isinstance(item, Passage) or left <= floor:
-                break
-            left -= len(item.text)
+        share = left // (len(chosen) - done)
+        if file.rules >= Rules.V3:
+            texts = _from_all_over(file, share, _SAMPLE_RANGES // len(chosen), between_files)
+        else:
+            texts = _up_to(share, _texts(file))
+        for text in texts:
+            left -= len(text)
+            yield text
+
+
+def _from_all_over(file: CorpusFile, share: int, most_ranges: int, between_ranges: Callable[[], None]) -> Iterator[str]:
+    """A file is often sorted, by language or by date, so its start is no sample of it."""
+    ranges = ranges_of(file) if most_ranges > 1 else [WHOLE]
+    ranges = ranges[:: math.ceil(len(ranges) / max(1, most_ranges))]
+    share //= len(ranges)
+    for file_range in ranges:
+        between_ranges()
+        texts = list(_up_to(_READ_FOR_EACH_TAKEN * share, _texts(file, file_range)))
+        wanted = share / max(1, sum(map(len, texts)))
+        seen = taken = 0
+        for text in texts:
+            seen += len(text)
+            if taken < wanted * seen:
+                taken += len(text)
+                yield text
+
+
+def _texts(file: CorpusFile, file_range: FileRange = WHOLE) -> Iterator[str]:
+    for item in read_file(file, skip_counter_for(file, file_range), file_range):
+        if isinstance(item, Conversation):
+            yield "\n".join(turn.content for turn in item.turns)
+        elif isinstance(item, Passage):
             yield item.text
+        else:
+            return
+
+
+def _up_to(characters: int, texts: Iterable[str]) -> Iterator[str]:
+    """The last text may run over."""
+    for text in texts:
+        if characters <= 0:
+            return
+        characters -= len(text)
+        yield text

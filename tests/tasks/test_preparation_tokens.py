@@ -3,7 +3,12 @@
 import pytest
 from transformers import PreTrainedTokenizerFast
 
+from milepost.core.config import Data
 from milepost.core.errors import BadInputError
+from milepost.storage.corpus import ranges
+from milepost.storage.corpus.inventory import list_sources, survey
+from milepost.storage.corpus.rules import CURRENT_RULES, Rules
+from milepost.storage.tokenizer import bpe
 from support.datasets import prepare
 from support.formats import WRITERS, jsonl, records_of, write
 from support.runs import DOCUMENTS
@@ -73,3 +78,17 @@ def test_text_that_becomes_unk_is_counted_and_a_large_share_is_refused(quick, tm
     write(tmp_path, {"b.jsonl": jsonl(records_of(["a жжж"] * 20))})
     with pytest.raises(BadInputError, match=r"no token for 75% of the characters in .*b\.jsonl, such as ж\."):
         prepare(tmp_path, "b.jsonl", SETTINGS, run="other")
+
+
+@pytest.mark.parametrize(("sample", "range_bytes"), [(3000, 10**6), (1000, 5000)], ids=["one range", "several"])
+def test_our_bpe_learns_from_the_end_of_a_sorted_file(tmp_path, monkeypatch, sample, range_bytes):
+    monkeypatch.setattr(bpe, "SAMPLE_CHARACTERS", sample)
+    monkeypatch.setattr(ranges, "RANGE_BYTES", range_bytes)
+    texts = ["the mill wheel turns " * 4] * 100 + ["das Rad klappert am Bach " * 4] * 100
+    listing = list_sources(Data(train=str(write(tmp_path, {"a.jsonl": jsonl({"text": text} for text in texts)}))))
+
+    def tokens_of_a_late_word(rules):
+        return len(bpe.train_bpe(survey(listing, rules=rules).files, 300, lambda: None).encode([" klappert"])[0])
+
+    assert tokens_of_a_late_word(CURRENT_RULES) == 1
+    assert tokens_of_a_late_word(Rules.V2) == len(" klappert")
