@@ -15,12 +15,14 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from ..core.config import TrainedTokenizer
 from ..core.errors import BadInputError, DamagedError, StoreError
 from ..core.records import Record
+from ..storage.corpus.archives import free_unpacked, stop_reading_unpacked
 from ..storage.corpus.inventory import Corpus, unhashed_bytes, with_hashes
 from ..storage.dataset import tokenizing
 from ..storage.dataset.assignments import Assignment, assignments_for, unfinished
 from ..storage.dataset.leases import Leases, mark_as_shared
 from ..storage.dataset.manifest import Dataset, Packing, manifest_path
 from ..storage.dataset.pieces import Pieces
+from ..storage.run import layout
 from ..storage.store import Store, StoredFile, digest_of, open_store, seal
 from ..storage.sweeps import uses_tokens_of_its_sweep
 from ..storage.tokenizer.bpe import train_bpe
@@ -81,6 +83,7 @@ def tokenize(session: Session, setup: Setup) -> Tokenized:
             f"{session.data.url}/{missing[0].path} is missing, and cannot be made again. {error.cause}",
             "Restore it from a copy, or run the config where the corpus is.",
         ) from None
+    free_unpacked()
     return Tokenized(
         corpus=stored,
         tokenizer=tokenizer,
@@ -192,7 +195,10 @@ def tokenize_piece(
     data, on_bytes = here or _InThisProcess(open_store(data_url, patience), lambda _: None)
     assignment = Assignment.model_validate_json(work)
     tokenizing.tokenize(data, Tokenizer.fetch(data, tokenizer.file if tokenizer else None), assignment, on_bytes)
-    return 0 if here else assignment.size
+    if here:
+        return 0
+    stop_reading_unpacked()  # A worker outlives the preparation.
+    return assignment.size
 
 
 def _meter(session: Session, name: str, total: int) -> Callable[[int], None]:
@@ -212,6 +218,8 @@ def _tokenizer(session: Session, setup: Setup, corpus: Corpus) -> TokenizerRef |
         return TokenizerRef(file=tokenizer.save(session.data), sha256=tokenizer.sha256)
     if state.plan and (state.checkpoints or not isinstance(choice, TrainedTokenizer)):
         file, sha256 = state.plan.tokenizer, state.plan.tokenizer_sha256
+        if file and state.config.data.store != setup.config.data.store:
+            session.data.copy(layout.data_store(session.store, state.config), file, file.path)
         return TokenizerRef(file=file, sha256=sha256) if file and sha256 else None
     assert isinstance(choice, TrainedTokenizer)
     if any(file.holds_tokens for file in corpus.files):

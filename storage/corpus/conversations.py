@@ -13,6 +13,7 @@ SIDE_FIELDS = ("system", "system_prompt", "history", "tools", "functions", *REAS
 _ROLES = dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", "function_call", "tool_call"), "assistant")
 _ROLES |= dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool") | {"human": "user"}
 _WEIGHT_NAMES = ("weight", "loss", "train", "training")
+_TOOL_FIELDS = ("tools", "functions", "tool_calls", "function_call")
 _AS_TEXT = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 
 
@@ -61,6 +62,19 @@ def conversation_of(record: Any, turns: list[Turn], number: int, counter: SkipCo
     return Conversation(tuple(turns), number, tuple(map(_as_function, _objects(side("tools", "functions"), "tools"))))
 
 
+def without_nulls_in_tools(value: Any, *, in_tool: bool = False) -> Any:
+    """A table gives each tool and each call the parameters of all the others, with null for a value."""
+    if isinstance(value, list):
+        return [without_nulls_in_tools(item, in_tool=in_tool) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: without_nulls_in_tools(item, in_tool=in_tool or key.strip().lower() in _TOOL_FIELDS)
+        for key, item in value.items()
+        if item is not None or not in_tool
+    }
+
+
 def _history(history: Any) -> list[Turn]:
     """Each earlier exchange is a pair of texts, or its turns are listed."""
     turns = []
@@ -79,7 +93,7 @@ def _turn(turn: Any) -> Turn:
     rest = {key: value for key, value in turn.items() if value is not None}
     rest = {key: value for key, value in rest.items() if key.strip().lower() not in (role_key, content_key)}
     calls = [call for name in ("tool_calls", "function_call") for call in _objects(rest.pop(name, None), name)]
-    content = _text_of_parts(field_of(turn, content_key, required=not calls))
+    content = text_of_parts(field_of(turn, content_key, required=not calls))
     if role in ("function_call", "tool_call"):
         calls, content = calls + _objects(content, "the call"), ""
     reasoning = [text_of(rest.pop(name)) for name in REASONING_NAMES if name in rest]
@@ -91,7 +105,7 @@ def _turn(turn: Any) -> Turn:
     return Turn(role, content, trained, next(filter(None, reasoning), ""), tuple(map(_as_function, calls)), rest)
 
 
-def _text_of_parts(content: Any) -> str:
+def text_of_parts(content: Any) -> str:
     if not isinstance(content, list):
         return text_of(content)
     if any(isinstance(part, dict) and part.get("text") is None for part in content):

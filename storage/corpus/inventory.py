@@ -1,10 +1,13 @@
 """The inventory of a corpus: the files of each source, and how they differ from those of another."""
 
 import hashlib
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from pydantic import model_validator
 
 from ...core.config import Data, Source
 from ...core.errors import BadInputError
@@ -14,6 +17,7 @@ from ..store.transfers import overlapped
 from .file_lists import Files, keys_of
 from .files import Blob, CorpusFile, some_names
 from .listing import Found, find_files
+from .rules import CURRENT_RULES, Rules
 from .selection import Selection, Use, select
 from .streams import open_raw
 
@@ -32,7 +36,7 @@ class StandIn(Record):
 
 
 class Corpus(Record):
-    format_version = 2
+    format_version = 3
 
     train: tuple[Files, ...]
     """There is one entry for each part of the mixture."""
@@ -41,8 +45,16 @@ class Corpus(Record):
     stand_ins: tuple[StandIn, ...] = ()
     retired: tuple[Files, ...] = ()
     """Parts that have left the mixture. One that comes back is packed as it was, so that it keeps its place."""
-    guarded: bool = False
-    """Its files were chosen with regard to splits, placeholders and shapes, as those of format 1 were not."""
+    rules: Rules
+    """The run's files are chosen and read by this version of the rules, also those that join it later."""
+    listing_digest: str | None = None
+    """A corpus with archives notes what was listed, so that a later start need not unpack them to find it the same."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_rules(cls, stored: Any) -> Any:
+        """Format 2 had a flag for the second version, and format 1 had nothing."""
+        return {"rules": Rules.V2 if stored.get("guarded") else Rules.V1} | stored
 
     @property
     def files(self) -> Files:
@@ -70,10 +82,23 @@ class Listing(NamedTuple):
     data: Data
     found: dict[Source, list[Found]]
 
+    def digest(self) -> str | None:
+        """Returns None if a file could change without a sign."""
+        digest = hashlib.sha256(self.data.model_dump_json(include={"train", "validation"}).encode())
+        for file in itertools.chain(*self.found.values()):
+            if not (file.blob.stamp or file.hidden):
+                return None
+            digest.update(repr((file.url, file.blob.size, file.blob.stamp)).encode())
+        return digest.hexdigest()
 
-def list_sources(data: Data, outside: tuple[str, ...] = (), only: Sequence[Source] | None = None) -> Listing:
+
+def list_sources(
+    data: Data, outside: tuple[str, ...] = (), only: Sequence[Source] | None = None, rules: Rules = CURRENT_RULES
+) -> Listing:
     sources = data.train + data.validation_sources if only is None else only
-    return Listing(data, {source: find_files(source.path, source.storage_options, outside) for source in sources})
+    return Listing(
+        data, {source: find_files(source.path, source.storage_options, outside, rules) for source in sources}
+    )
 
 
 def not_found(paths: Sequence[str]) -> BadInputError:
@@ -89,7 +114,7 @@ def survey(
     stored: Mapping[Part, Files] | None = None,
     on_selection: OnSelection = lambda _: None,
     *,
-    guarded: bool = True,
+    rules: Rules = CURRENT_RULES,
 ) -> Corpus:
     """Decides how each file is read. Those that `known` has with the same size and stamp keep their hash.
 
@@ -119,12 +144,14 @@ def survey(
         # A file that two sources of one part name is read once.
         return Files({(file.blob.url, file.reading): file for file in files}.values())
 
-    validation = tuple(part((source,), Use(guarded, validates=True)) for source in listing.data.validation_sources)
-    use = Use(guarded, held_out=frozenset(file.blob.url for files in validation for file in files))
+    validation = tuple(part((source,), Use(rules, validates=True)) for source in listing.data.validation_sources)
+    use = Use(rules, held_out=frozenset(file.blob.url for files in validation for file in files))
     train = tuple(part(sources, use) for sources in listing.data.parts)
     if known and stored:
         passed_over |= Counter(known.passed_over)
-    return Corpus(train=train, validation=validation, passed_over=passed_over, guarded=guarded)
+    has_archives = any(file.blob.archive for files in train + validation for file in files)
+    digest = listing.digest() if has_archives else None
+    return Corpus(train=train, validation=validation, passed_over=passed_over, rules=rules, listing_digest=digest)
 
 
 def files_to_score(listing: Listing) -> Iterator[CorpusFile]:
@@ -132,7 +159,7 @@ def files_to_score(listing: Listing) -> Iterator[CorpusFile]:
     if absent := [source.path for source, found in listing.found.items() if not found]:
         raise not_found(absent)
     for source, found in listing.found.items():
-        yield from select(source, found, Use(guarded=True, validates=True)).files
+        yield from select(source, found, Use(CURRENT_RULES, validates=True)).files
 
 
 def unhashed_bytes(corpus: Corpus) -> int:

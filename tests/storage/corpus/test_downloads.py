@@ -12,6 +12,7 @@ from milepost.core.errors import BadInputError
 from milepost.storage.corpus.documents import Turn
 from milepost.storage.corpus.inventory import files_to_score, list_sources, survey
 from milepost.storage.corpus.reading import read_file, skip_counter_for
+from milepost.storage.corpus.rules import Rules
 from support.datasets import read_source
 from support.formats import jsonl, parquet, write
 from support.runs import DOCUMENTS, result_of, write_config, write_jsonl
@@ -52,6 +53,15 @@ def chosen(folder, **data):
         (["test-0.jsonl", "test-1.jsonl"], []),
         (["a-novel.txt", "the-test.txt"], []),
         (["dev-tools/gdb.txt", "index.txt", "link-training.txt"], []),
+        (["cooking.jsonl", "dog-training.jsonl", "penetration-testing.jsonl", "val-gardena.jsonl"], []),
+        (["blogs/a.jsonl", "game-dev/a.jsonl", "test-cricket/a.jsonl"], []),
+        (["c4-train.00000-of-01024.jsonl", "web-dev.jsonl"], ["c4-validation.00000-of-00008.jsonl"]),
+        (["news.jsonl"], ["Test_part-01.jsonl", "val-00000-of-00001-2a1df75c6bce91ab.jsonl"]),
+        (["train_data/0.jsonl"], ["test_data/0.jsonl"]),
+        (["a/web-train.jsonl", "b/web-dev.jsonl"], []),
+        (["about.txt", "train/0.txt", "train/1.txt"], ["test/0.txt"]),
+        (["a.txt", "b.txt", "c.txt", "testing/a.txt", "training/a.txt"], []),
+        (["news.train"], ["news.dev", "news.test"]),
     ],
     ids=str,
 )
@@ -74,6 +84,12 @@ def test_one_folder_gives_both_sides_and_a_split_can_be_chosen(tmp_path):
     (tmp_path / "train.jsonl").unlink()
     with pytest.raises(BadInputError, match="no split for training"):
         chosen(tmp_path, train=str(tmp_path))
+
+
+def test_a_split_that_is_asked_for_takes_no_file_that_only_mentions_it(tmp_path):
+    shards(tmp_path, "dev.jsonl", "web-dev.jsonl", "news_holdout.jsonl", "news_test.jsonl")
+    for split, name in [("dev", "dev"), ("valid", "dev"), ("holdout", "news_holdout"), ("test", "news_test")]:
+        assert chosen(tmp_path, train={"path": str(tmp_path), "split": split})[0] == [f"{name}.jsonl"]
 
 
 def test_a_file_that_validation_names_is_not_trained_on(tmp_path):
@@ -192,7 +208,7 @@ def test_a_run_that_read_its_corpus_wrongly_says_so_and_goes_on(quick, tmp_path,
     write_jsonl(tmp_path / "set/train.jsonl", DOCUMENTS)
     write(tmp_path / "set", {stray: POINTER if stray == "b.txt" else jsonl([{"text": "Held out."}])})
     config = write_config(tmp_path, {"data.train": "set", "train.steps": 6})
-    with patch("milepost.tasks.setup.sources.survey", lambda *given, **_: survey(*given, guarded=False)):
+    with patch("milepost.tasks.setup.sources.survey", lambda *given, **_: survey(*given, rules=Rules.V1)):
         api.train(config, {"run": str(tmp_path / "unbroken")})
         api.train(config, stop_after_steps=3)
     with caplog.at_level(logging.WARNING):
