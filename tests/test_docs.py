@@ -23,11 +23,11 @@ def test_links_lead_somewhere(page):
         assert (page.parent / path).exists()
         if anchor:
             titles = re.findall(r"(?m)^#+ (.*)", (page.parent / path).read_text())
-            assert anchor in [title.lower().replace(" ", "-").replace("`", "") for title in titles]
+            assert anchor in [title.lower().replace(" ", "-").replace("`", "").replace(",", "") for title in titles]
 
 
 def test_each_fault_names_tests_that_exist():
-    tests = "".join(path.read_text() for path in ROOT.glob("tests/*/test_*.py"))
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
     last_cells = re.findall(r"\| (`[^|]*`) \|\n", (ROOT / "docs/faults.md").read_text())
     names = re.findall(r"`(\w+)`", "".join(last_cells))
     assert len(names) > 20

@@ -74,7 +74,7 @@ def _check_and_claim(request: Request, stop: Stop, subscribers: Sequence[Subscri
         state = control.with_pause(target.store, target.head, state)
         if request.purpose == "continue":
             _require_resumable(target.store.url, state)
-        _require_data_mounted(request, target.config, state)
+        _require_data_mounted(request, target, state)
         setup = check(target, request, stop.raise_if_stopped)
         if request.amend and state.checkpoints and not setup.changes:
             log.info("There is nothing to amend: the run has these settings already.")
@@ -90,10 +90,11 @@ def _check_and_claim(request: Request, stop: Stop, subscribers: Sequence[Subscri
             return Session(request, stop, setup, stack.enter_context(hold))
 
 
-def _require_data_mounted(request: Request, config: Config, state: RunState) -> None:
+def _require_data_mounted(request: Request, target: Target, state: RunState) -> None:
     """Data on a share that is missing would pass for damaged or mistyped, and nobody would try again."""
+    config = target.config
     if state.plan and config.data.store:
-        require_mounted(config.data.store)
+        require_mounted(layout.data_store(target.store, config).url)  # A copied sweep has its tokens elsewhere.
     if not state.plan and request.purpose == "continue":  # Until it is prepared, a scheduled run needs its corpus.
         for path in _corpus_paths(config):
             require_mounted(path)

@@ -140,9 +140,9 @@ def _tidy(standing: Standing) -> None:
     if state.claim:
         is_untidy = not liveness.is_alive(standing.store, head, state.claim)
     else:
-        unlisted = set(uploads(standing.store)) - {checkpoint.id for checkpoint in state.checkpoints}
-        # Uploads stay on purpose after a rollback, and behind a damaged entry.
-        is_untidy = not state.revised_slot and any(read_entry(standing.store, layout.slot_of(it)) for it in unlisted)
+        unlisted = set(uploads(standing.store)) - {checkpoint.id for checkpoint in state.stored_checkpoints}
+        # An upload stays on purpose behind a damaged entry.
+        is_untidy = any(read_entry(standing.store, layout.slot_of(it)) for it in unlisted)
     if is_untidy:
         with suppress(BusyError), holding(open_store(standing.store.url), head, state.config, state):
             pass

@@ -101,7 +101,8 @@ def test_each_type_holds_the_weights_with_the_template_and_the_stop_ids(cli, tmp
     assert (found - expected).abs().max() <= tolerance * expected.abs().max()
     names = ["chat_template", "ggml.eos_token_id", "ggml.eot_token_id", "ggml.add_bos_token"]
     assert [reader.fields[f"tokenizer.{name}"].contents() for name in names] == [TEMPLATES["turns"], 2, 4, True]
-    assert cli("export", config, tmp_path / "a.gguf").code == 2
+    other_type = "float16" if dtype == "float32" else "float32"
+    assert cli("export", config, tmp_path / "a.gguf", "--dtype", other_type).code == 2
 
 
 def test_what_has_no_gguf_is_refused_with_the_way_that_works(cli, tmp_path, monkeypatch):

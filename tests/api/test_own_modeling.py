@@ -156,6 +156,6 @@ def test_init_from_reads_it_back_without_running_its_code(quick, folder, model, 
 @pytest.mark.parametrize("option", FAST)
 def test_an_option_cannot_be_added_to_trained_weights(cli, tmp_path, option):
     api.train(config := write_config(tmp_path), stop_after_steps=1)
-    later = write_config(tmp_path / "later", {option: True, "init_from": str(tmp_path / "run")})
+    later = write_config(tmp_path / "later", {option: True, "init_from": f"{tmp_path}/run@1"})
     for result in (cli("train", later), cli("train", config, "--set", f"{option}=true")):
         assert (result.code, option in result.err) == (2, True)

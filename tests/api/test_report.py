@@ -193,7 +193,7 @@ def test_amendments_and_findings_are_marked_unless_a_rollback_undid_them(quick, 
     api.train(config, {"train.clip_norm": 2}, amend=True, stop_after_steps=5)
     api.rollback(f"{config}@5")
     api.train(run := tmp_path / "run", stop_after_steps=1)
-    api.train(run, {"train.optimizer.head_lr": 30}, amend=True)
+    api.train(run, {"train.optimizer.head_lr": 30, "train.on_divergence": "continue"}, amend=True)
     marks = read_story(open_store(str(run)), "tokens").marks
     assert [(mark.x, mark.kind) for mark in marks[:2]] == [(5 * 128, "rollback"), (6 * 128, "amendment")]
     assert [mark.kind for mark in marks[2:]] == ["diverged"]

@@ -154,7 +154,7 @@ def test_a_failure_other_than_a_divergence_is_no_result_and_is_tried_again(cli, 
         return real(session, bounds)
 
     with patch.object(Session, "train", fail_the_better_arm):
-        assert cli(*command).code == kind.exit_code
+        assert cli(*command).code == 3
     assert [(arm.state, arm.step) for arm in api.sweep(config, train=False).arms] == [("stopped", 4), ("failed", 0)]
     assert [(arm["settings"][LR], arm["step"]) for arm in cli(*command, "--json").json] == [(1e-2, 12), (1e-4, 4)]
 

@@ -57,7 +57,8 @@ def test_a_flow_run_has_its_tasks_in_a_chain_with_their_logs_and_artifacts(engin
 
 
 def test_a_run_that_diverges_gets_a_health_artifact(engine, tmp_path, run):
-    flows.pretrain(str(write_config(tmp_path, {"train.optimizer": {"name": "adamw", "lr": 3}}, run=run)))
+    settings = {"train.optimizer": {"name": "adamw", "lr": 3}, "train.on_divergence": "continue"}
+    flows.pretrain(str(write_config(tmp_path, settings, run=run)))
     health = artifacts_of(flow_runs_of(run)[0])["health"]
     assert health.description == "Needs a look: diverged."
     [block] = MarkdownIt().parse(health.data)
