@@ -6,6 +6,7 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import fsspec
@@ -124,6 +125,11 @@ def _find_remote(url: str, options: str, rules: Rules) -> Iterator[Found]:
             hidden = any(map(is_hidden, name.removeprefix(folder).split("/")))
             keeps_scheme = rules >= Rules.V3 and scheme in _OTHER_SCHEMES
             place = f"{scheme}://{name}" if keeps_scheme else remote.unstrip_protocol(name)
+            if rules >= Rules.V3 and scheme in ("http", "https"):
+                if place.partition("?")[0].endswith("/"):  # A web server's index links to itself, in other orders.
+                    continue
+                urls.refuse_secrets(place)  # An index may hold signed links.
+                info = retried(url, partial(remote.info, name))  # An index gives no sizes.
             yield Found(_remote_blob(place + chain, info, options), False, hidden)
 
 

@@ -1,7 +1,9 @@
 """Sources on the Hugging Face Hub, and in buckets that are reached with options of their own."""
 
+import functools
 import json
 from contextlib import ExitStack
+from http.server import SimpleHTTPRequestHandler
 
 import botocore.session
 import pytest
@@ -13,7 +15,8 @@ from support.corpus_servers import SERVERS
 from support.datasets import opened, prepare, read_source
 from support.formats import jsonl, parquet, records_of
 from support.hub import NAME, hub_serving
-from support.runs import DOCUMENTS, files_of, refused, write_config
+from support.loopback import http_server
+from support.runs import DOCUMENTS, files_of, refused, write_config, write_jsonl
 from support.stores import S3Server
 
 CARD = b"""---
@@ -134,3 +137,18 @@ def test_a_public_bucket_is_read_anonymously_while_the_run_goes_to_another_serve
         )
         api.prepare(config)
     assert sorted(opened(config).texts()) == sorted(DOCUMENTS)
+
+
+@pytest.mark.parametrize("query", ["", "?X-Signature=s3cr3t"])
+def test_an_index_page_gives_its_files_but_no_link_with_a_secret(cli, tmp_path, query):
+    site = tmp_path / "site"
+    write_jsonl(site / "texts/a.jsonl", DOCUMENTS[:40])
+    (site / "texts/index.html").write_text(f'<a href="?C=N;O=D">Name</a> <a href="a.jsonl{query}">a.jsonl</a>')
+    with http_server(functools.partial(SimpleHTTPRequestHandler, directory=site)) as server:
+        config = write_config(tmp_path, {"data.train": f"http://127.0.0.1:{server.server_port}/texts/*"})
+        result = cli("prepare", config, "--json")
+    if query:
+        assert (result.code, "holds a password, a token or a query" in result.err) == (2, True)
+        assert files_of(tmp_path / "run") == {}
+    else:
+        assert (result.json["documents"], result.json["skipped"]) == (40, 0)
