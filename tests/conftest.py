@@ -1,6 +1,7 @@
 import os
 import secrets
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -32,6 +33,9 @@ os.environ |= {
     "MILEPOST_CACHE": f"{HOME}/cache",
     "OMP_NUM_THREADS": "1",
 }
+
+# A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")

@@ -30,8 +30,8 @@ commands:
   - uv pip install /milepost-wheel/milepost-*.whl
   - |
     {
-      milepost train "$MILEPOST_RUN" --set hardware.preemption_notice="$MILEPOST_CLOUD" &
       trap 'kill -TERM $!; wait $!; exit $?' INT TERM
+      milepost train "$MILEPOST_RUN" --set hardware.preemption_notice="$MILEPOST_CLOUD" &
       wait $!
       code=$?
       if [ $code = 2 ] || [ $code = 3 ]; then
