@@ -144,7 +144,8 @@ def test_a_rollback_to_a_damaged_checkpoint_changes_nothing(cli, run):
 
 def test_the_best_checkpoint_is_kept_and_can_be_named(quick, original, tmp_path):
     copy_files(original, run := tmp_path / "run")
-    api.train(run, {"train.optimizer.head_lr": 5.0, "train.steps": 56, "keep": {"last": 2, "best": 1}}, amend=True)
+    worse = {"train.optimizer.head_lr": 5.0, "train.on_divergence": "continue"}
+    api.train(run, worse | {"train.steps": 56, "keep": {"last": 2, "best": 1}}, amend=True)
     losses = {
         each.step: each.evaluation.loss for entry in entries_of(run) if (each := entry.checkpoint) and each.evaluation
     }
