@@ -45,12 +45,14 @@ def way_back(store: Store, state: RunState) -> str:
 
     opening = f"Step {manifest.step:,} is the last healthy checkpoint, and is kept."
     rollback = f"milepost rollback {shlex.quote(f'{store.url}@{manifest.step}')}"
-    undone = differences(manifest.config, state.config)
-    if any(change.key.startswith(_RATE_KEYS) for change in undone):
-        return (
-            f"{opening} Going back to it undoes the amendment ({'; '.join(map(str, undone))}). Run:\n"
-            f"  {rollback}\n  milepost train {run}"
-        )
+    changes = differences(manifest.config, state.config)
+    undone = list(map(str, changes))
+    if manifest.plan.manifest != state.plan.manifest:
+        undone.append("the change of data")
+    if undone:
+        opening += f" Going back to it undoes the amendment ({'; '.join(undone)})."
+    if any(change.key.startswith(_RATE_KEYS) for change in changes):
+        return f"{opening} Run:\n  {rollback}\n  milepost train {run}"
 
     # A rollback counts batches in the size that it restores.
     last_suspect = min(state.vitals.stability.healthy_step + WINDOW_STEPS, state.step)

@@ -12,7 +12,7 @@ from milepost.core.records import StepRow
 from milepost.storage.run.stability import Scale
 from milepost.storage.run.vitals import Vitals, afresh, after_step
 from support.poison import poisoned
-from support.runs import entries_of, result_of, unbroken, write_config, write_jsonl
+from support.runs import DOCUMENTS, entries_of, result_of, unbroken, write_config, write_jsonl
 
 ADAMW = {"train.optimizer": {"name": "adamw", "lr": 3e-3}, "train.steps": 160, "model.layers": 1, "keep.last": 2}
 RUINOUS = {"train.optimizer.lr": 5}
@@ -80,6 +80,13 @@ def test_the_advice_changes_something_where_no_amendment_was_the_cause(cli, tmp_
     assert "--skip-batches" in advice
     follow(cli, advice)
     assert api.status(tmp_path / "run").state == "complete"
+
+
+def test_the_advice_says_that_it_takes_a_branch_back_to_its_parents_data(cli, tmp_path):
+    api.train(write_config(tmp_path, ADAMW), stop_after_steps=20)
+    other = write_jsonl(tmp_path / "other.jsonl", DOCUMENTS[:40])
+    api.branch(tmp_path / "run", tmp_path / "child", RUINOUS | {"data.train": str(other), "train.steps": 30})
+    assert "undoes the amendment (the change of data)" in cli("train", tmp_path / "child").err
 
 
 def test_steps_that_turn_non_finite_after_a_rise_lead_back_to_before_it(cli, tmp_path):
