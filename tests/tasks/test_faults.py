@@ -174,7 +174,7 @@ def test_a_download_outlasts_an_outage(quick, tmp_path, monkeypatch, command):
     monkeypatch.setattr(folder.Folder, "read", flaky)
     monkeypatch.setattr("tenacity.time", SimpleNamespace(monotonic=lambda: now[0]))
     if command == "init_from":
-        api.train(config, {"run": str(tmp_path / "next"), "init_from": str(tmp_path / "run")}, stop_after_steps=1)
+        api.train(config, {"run": str(tmp_path / "next"), "init_from": f"{tmp_path}/run@1"}, stop_after_steps=1)
     else:
         getattr(api, command)(config, *[tmp_path / "exported"] * (command == "export"))
     assert failures == []

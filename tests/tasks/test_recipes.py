@@ -165,7 +165,7 @@ def test_activation_checkpointing_changes_nothing_even_with_dropout(quick):
     ("overrides", "code", "message"),
     [
         ({"model.expected_parameters": 1000}, 2, "has 39,136 parameters"),
-        ({"hardware.max_memory_gb": 0.01}, 1, "hardware.max_memory_gb is 0.01"),
+        ({"hardware.max_memory_gb": 0.01}, 3, "hardware.max_memory_gb is 0.01"),
     ],
 )
 def test_a_broken_expectation_fails_the_run(cli, tmp_path, overrides, code, message):
