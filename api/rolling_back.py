@@ -2,7 +2,7 @@
 
 import logging
 import os
-from contextlib import suppress
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from ..core.errors import BadInputError, FencedError
@@ -52,16 +52,18 @@ def rollback(checkpoint: Path, *, skip_batches: int = 0, take_over: bool = False
             return status_of(store, head, state)
 
         claimed = state if undo and not move else state.replace(phase="paused", error=None)
-        # A claim that is lost is decided again from the new head.
-        with suppress(FencedError):
-            with holding(store, head, state.config, claimed) as hold:
-                if move:
-                    phase = "complete" if undo and move.state.finished else "paused"
-                    moved = move.state.replace(claim=hold.writer.state.claim, phase=phase, error=None)
-                    hold.writer.append("rollback", moved, move.note)
-            for warning in move.warnings if move else ():
-                log.warning("%s", warning)
-            return released_status(store.url, hold.writer.state)
+        with ExitStack() as stack:
+            try:
+                hold = stack.enter_context(holding(store, head, state.config, claimed))
+            except FencedError:
+                continue  # Only a lost claim is tried again. After the entry, that would skip the batches twice.
+            if move:
+                phase = "complete" if undo and move.state.finished else "paused"
+                moved = move.state.replace(claim=hold.writer.state.claim, phase=phase, error=None)
+                hold.writer.append("rollback", moved, move.note)
+        for warning in move.warnings if move else ():
+            log.warning("%s", warning)
+        return released_status(store.url, hold.writer.state)
 
 
 def _going_back(store: Store, head: Head, state: RunState, reference: Reference, skip_batches: int) -> _Move | None:

@@ -3,11 +3,14 @@
 import re
 import shlex
 import shutil
+from unittest.mock import patch
 
 import pytest
 
 from milepost import api
 from milepost.api.reporting.story import read_story
+from milepost.storage.run.ledger import read_head
+from milepost.storage.run.writer import Writer
 from milepost.storage.store import open_store
 from support.poison import poisoned
 from support.runs import (
@@ -255,3 +258,18 @@ def test_an_undo_to_a_damaged_checkpoint_changes_nothing(run):
     with pytest.raises(api.DamagedError, match="Step 20 cannot be used"):
         api.rollback(run, undo=True)
     assert files_of(run) == files
+
+
+def test_a_rollback_that_is_taken_over_as_it_ends_skips_its_batches_once(run, planned):
+    append, rivals = Writer.append, []
+
+    def then_a_rival(writer, kind, *rest):
+        append(writer, kind, *rest)
+        if kind == "rollback" and not rivals:
+            store = open_store(str(run))
+            rivals.append(Writer(store, read_head(store)))
+            append(rivals[0], "release", writer.state.replace(claim=None))
+
+    with patch.object(Writer, "append", then_a_rival), pytest.raises(api.BusyError):
+        api.rollback(f"{run}@20", skip_batches=2)
+    assert rows_of(run, 21, 21) == planned[23]
