@@ -54,6 +54,11 @@ def uploads(store: Store) -> list[str]:
     return [name[:-1] for name in store.names(layout.CHECKPOINTS) if layout.UPLOAD_NAME.fullmatch(name)]
 
 
+def unlisted_uploads(store: Store, state: RunState) -> set[str]:
+    """A kill leaves these behind, and the next holder deletes them."""
+    return set(uploads(store)) - {checkpoint.id for checkpoint in state.stored_checkpoints}
+
+
 def read_head(store: Store) -> Head:
     """Refuses an incomplete copy, on which a writer would fork the history and delete good checkpoints."""
     # Uploads are listed first. A live writer then cannot have one beyond the slot after the head we see.

@@ -11,7 +11,7 @@ from ...core.errors import BusyError, FencedError
 from ...core.notices import watching_for
 from ...storage.corpus.listing import folder_above_glob
 from ...storage.run import control, layout
-from ...storage.run.ledger import uploads
+from ...storage.run.ledger import unlisted_uploads
 from ...storage.run.spending import overhead
 from ...storage.run.state import RunState
 from ...storage.store import urls
@@ -122,7 +122,7 @@ def _expects_no_work(target: Target, request: Request, setup: Setup, state: RunS
         is_done = state.finished and state.phase == "complete"
     if not (is_done and setup.has_its_data) or state.claim or state != target.head.state or target.head.unreadable:
         return False
-    return set(uploads(target.store)) <= {checkpoint.id for checkpoint in state.stored_checkpoints}
+    return not unlisted_uploads(target.store, state)
 
 
 def _claimed(state: RunState, request: Request, setup: Setup, slot: int) -> RunState:

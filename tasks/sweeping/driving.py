@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from ...core.errors import BadInputError, BusyError, MilepostError, TrainerError
 from ...storage.run import layout, liveness
-from ...storage.run.ledger import read_entry, uploads
+from ...storage.run.ledger import read_entry, unlisted_uploads
 from ...storage.store import open_store
 from ...storage.sweeps import read_pause
 from ..session.claim import holding, require_free
@@ -140,7 +140,7 @@ def _tidy(standing: Standing) -> None:
     if state.claim:
         is_untidy = not liveness.is_alive(standing.store, head, state.claim)
     else:
-        unlisted = set(uploads(standing.store)) - {checkpoint.id for checkpoint in state.stored_checkpoints}
+        unlisted = unlisted_uploads(standing.store, state)
         # An upload stays on purpose behind a damaged entry.
         is_untidy = any(read_entry(standing.store, layout.slot_of(it)) for it in unlisted)
     if is_untidy:
