@@ -121,8 +121,8 @@ def _is_imported(state: RunState | None, origin: Origin) -> bool:
 def _require_named_rate(given: Mapping[str, Any], step: int) -> None:
     if dict(flatten(given)).get("train.optimizer.lr") is None:
         raise BadInputError(
-            f"The checkpoint has only its learning rate at step {step:,}. That does not show the peak, since it is "
-            "zero or the config's schedule is still warming up or at zero there.",
+            f"The checkpoint has its learning rate at step {step:,}, but not the peak. The peak cannot be worked out "
+            "from a rate of zero, or from a step inside the warm-up.",
             "Give the peak, and import again: --set train.optimizer.name=adamw --set train.optimizer.lr=PEAK",
         )
 
