@@ -244,4 +244,5 @@ def _copy_data(source: Store, plan: Plan, target: Store) -> None:
         target.publish(path, dataset)
     # With the pieces, the branch can change its mixture on a machine that lacks the corpus.
     corpus = source.fetch_record(plan.corpus, Corpus)
-    Pieces(source, plan.tokenizer_sha256).refresh().copy_to(target, sum(corpus.retired, corpus.files))
+    all_files = sum((*corpus.retired, *corpus.earlier_validation.values()), corpus.files)
+    Pieces(source, plan.tokenizer_sha256).refresh().copy_to(target, all_files)

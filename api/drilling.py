@@ -70,6 +70,8 @@ def drill(
         settings = with_batch(opened.config).model_dump(mode="json")
         settings["train"] |= {"steps": steps, "tokens": None, "epochs": None, "words": None}
         settings["train"]["schedule"] |= {"anneal": None, "warmup_steps": chunk_steps, "warmup_ratio": None}
+        if opened.chooses_seq_len:
+            settings["train"]["seq_len"] = "auto"
         settings["evaluate"] = {"tokens": settings["train"]["batch_tokens"]}
         if gpu_count(hardware := opened.config.hardware):
             # Only these kernels repeat exactly, and a real run compiles where one this short would not.

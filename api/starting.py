@@ -24,7 +24,7 @@ model:
   size: {size}  # nano, micro, small, base, large or xl
 {recipe}train:
   {unit}: {length}  # one of steps, tokens and epochs
-  seq_len: {seq_len}
+  seq_len: auto  # tokens in a training sequence; auto suits the model, and fits conversations
   batch_tokens: auto  # in each step, over all devices; auto suits the model and the length
 chunk:
   minutes: auto  # the most work that a kill can cost; auto weighs that against the cost of saving
@@ -84,7 +84,6 @@ def init(
         recipe=_FAST_RECIPE if fast else "",
         unit=unit,
         length=length,
-        seq_len=config.train.seq_len,
     )
     existing = open_store(home).read(name, 0, MAX_CONFIG_BYTES)
     if existing == text.encode():

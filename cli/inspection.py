@@ -47,7 +47,7 @@ def status(run: Run, /, *, as_json: Json = False) -> None:
             "step": f"{found.step:,}{of_total}{ahead}",
             "time left": f"about {format_duration(found.seconds_left)}" if found.seconds_left else None,
             "tokens": format_count(found.tokens),
-            "validation loss": None if found.validation_loss is None else f"{found.validation_loss:.4f}",
+            "validation loss": _describe_validation(found),
             "best": describe_best(found),
             "tasks": _describe_tasks(found),
             "checkpoints": ", ".join(map(str, found.checkpoints)),
@@ -62,6 +62,15 @@ def status(run: Run, /, *, as_json: Json = False) -> None:
             "cost": _describe_cost(found),
         }
     )
+
+
+def _describe_validation(found: api.Status) -> str | None:
+    if found.validation_loss is None:
+        return None
+    lines = [f"{found.validation_loss:.4f}"]
+    if len(found.validation_loss_by_source) > 1:
+        lines += [f"{loss:.4f} on {name}" for name, loss in found.validation_loss_by_source.items()]
+    return "\n".join(lines)
 
 
 def describe_best(found: api.Status) -> str | None:
@@ -99,7 +108,7 @@ def describe_dataset(dataset: api.DatasetSummary) -> dict[str, str]:
         f"and {dataset.validation_tokens:,} validation tokens",
         "left out": ", ".join(f"{count:,} {what}" for what, count in dataset.skipped_by_reason.items()),
         "padding": "" if dataset.padding is None else f"{dataset.padding:.1%} of the rows, which hold whole documents",
-        "overlap": "" if copies is None else f"{counted(copies, 'validation document')} also in training",
+        "overlap": f"{counted(copies, 'validation document')} also in training" if copies else "",
     }
 
 

@@ -16,6 +16,7 @@ from .pack import Packed
 from .session.session import Session
 from .setup.amending import amended
 from .setup.checks import Setup
+from .setup.conversations import with_seq_len
 from .setup.effects import costly_length_changes
 from .setup.planning import planned, upgraded
 from .setup.scored_tasks import store_tasks
@@ -35,7 +36,8 @@ class Fingerprinted(Record):
 
 @stage("fingerprint")
 def fingerprint(session: Session, setup: Setup, packed: Packed) -> Fingerprinted:
-    config, tokenized = setup.config, packed.tokenized
+    tokenized = packed.tokenized
+    config = with_seq_len(setup.config, tokenized.seq_len)
     dataset = read_manifest(session.data, tokenized.manifest)
     summary = summarise(dataset, tokenized.passed_over, config.train.seq_len)
     state = upgraded(session.state, session.data)

@@ -29,6 +29,7 @@ from ..storage.tokenizer.bpe import train_bpe
 from ..storage.tokenizer.tokenizer import Tokenizer
 from .session.session import Session
 from .setup.checks import Setup
+from .setup.conversations import fitted, has_conversations
 from .stage import stage
 from .tracking.events import Advanced
 
@@ -46,6 +47,8 @@ class TokenizerRef(Record):
 class Tokenized(Record):
     corpus: StoredFile
     tokenizer: TokenizerRef | None
+    seq_len: int
+    """This is `train.seq_len`, which may have been chosen to fit the conversations."""
     manifest: str
     """Where the dataset is, or will be."""
     packing: Packing
@@ -63,15 +66,16 @@ class _InThisProcess(NamedTuple):
 
 @stage("tokenize")
 def tokenize(session: Session, setup: Setup) -> Tokenized:
-    started, packing = time.time(), Packing.of(setup.config, setup.corpus)
+    started = time.time()
     if setup.config.data.store and not uses_tokens_of_its_sweep(session.store, setup.config):
         mark_as_shared(session.data)
     corpus = with_hashes(setup.corpus, _meter(session, "read", unhashed_bytes(setup.corpus)))
     tokenizer = _tokenizer(session, setup, corpus)
     sha256 = tokenizer.sha256 if tokenizer else None
     stored = _save_inventory(session, corpus)
-    manifest = manifest_path(corpus, sha256, packing)
 
+    config = setup.config
+    manifest = manifest_path(corpus, sha256, Packing.of(config, corpus))
     packed = session.data.read_record(manifest, Dataset)
     missing = packed.missing_shards(session.data) if packed else []
     try:
@@ -84,10 +88,17 @@ def tokenize(session: Session, setup: Setup) -> Tokenized:
             "Restore it from a copy, or run the config where the corpus is.",
         ) from None
     free_unpacked()
+
+    is_bound = session.state.plan and session.state.plan.manifest == manifest
+    if has_conversations(corpus) and (len(setup.seq_lens) > 1 or not is_bound):
+        pieces = Pieces(session.data, sha256).refresh()
+        config = fitted(config, setup.seq_lens, corpus, pieces, session.raise_if_stopped)
+    packing = Packing.of(config, corpus)
     return Tokenized(
         corpus=stored,
         tokenizer=tokenizer,
-        manifest=manifest,
+        seq_len=config.train.seq_len,
+        manifest=manifest_path(corpus, sha256, packing),
         packing=packing,
         passed_over=corpus.passed_over,
         reused=reused,

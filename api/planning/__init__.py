@@ -65,6 +65,7 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
     """Takes a few real optimizer steps. It creates no run, and changes none."""
     from ...storage.dataset.order import segment_of
     from ...tasks.setup.checks import check
+    from ...tasks.setup.conversations import with_seq_len
     from ...tasks.setup.effects import costly_length_changes
     from ...tasks.setup.planning import resolve_plan, upgraded
     from ...tasks.trainer.client import dismiss_followers
@@ -80,7 +81,7 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
         data = data_size(opened, setup)
         trained = upgraded(state, layout.data_store(opened.store, config)).plan if state.checkpoints else None
         config, segments, steps = resolve_plan(
-            config,
+            with_seq_len(config, data.seq_len),
             trained.segments if trained else (),
             state.step,
             data.manifest or "estimate",
@@ -89,6 +90,8 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
             data.vocabulary,
             data.streams,
             trained.skips if trained else (),
+            data.by_length,
+            rules=setup.corpus.rules,
         )
         source = setup.network_source
         if source is None and state.plan and state.plan.network_source:

@@ -2,8 +2,9 @@
 
 import itertools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from ...storage.corpus.inventory import Corpus
 from ...storage.corpus.reading import Item, read_file, skip_counter_for
 from ...storage.corpus.streams import open_raw
 from ...storage.dataset.encoding import encode, size_of
-from ...storage.dataset.manifest import Dataset, Packing, manifest_path
+from ...storage.dataset.manifest import WHOLE, Dataset, Packing, manifest_path, packs_whole
 from ...storage.dataset.order import Ancestry
 from ...storage.dataset.tokens import Tokens
 from ...storage.dataset.words import WordCounter
@@ -24,6 +25,7 @@ from ...storage.store import urls
 from ...storage.tokenizer.bpe import train_bpe
 from ...storage.tokenizer.tokenizer import Tokenizer
 from ...tasks.setup.checks import Setup
+from ...tasks.setup.conversations import AnswerEnds, shortest_that_fits
 from ...tasks.setup.target import Target
 
 SAMPLE_BYTES = 16 << 20
@@ -35,18 +37,23 @@ _STREAMS = ("text", "json", "jsonl", "csv", "tsv", "bin")
 
 
 class DataSize(NamedTuple):
+    seq_len: int
+    """This is `train.seq_len`, which may have been chosen to fit the conversations."""
     part_tokens: list[int]
     words: int | None
     vocabulary: int
     manifest: str | None
     """An estimate has no manifest."""
     streams: tuple[Ancestry, ...] = ()
+    by_length: Mapping[int, list[int]] = {}
+    """Rows of whole documents come to other `part_tokens` at each length."""
 
 
 class _Count(NamedTuple):
     tokens: float
     words: float
     largest_id: int
+    answers: AnswerEnds
 
 
 def data_size(target: Target, setup: Setup) -> DataSize:
@@ -55,10 +62,18 @@ def data_size(target: Target, setup: Setup) -> DataSize:
     if state and (plan := state.plan) and (state.checkpoints or state.config.tokenizer == config.tokenizer):
         tokenizer = tokenizer or Tokenizer.fetch(data, plan.tokenizer)
         path = manifest_path(corpus, tokenizer.sha256 if tokenizer else None, Packing.of(config, corpus))
-        if dataset := data.read_record(path, Dataset):
+        dataset = data.read_record(path, Dataset)
+        if dataset and len(setup.seq_lens) == 1:
             seq_len = config.train.seq_len
-            counted_words = dataset.at(seq_len).train_words
-            return DataSize(dataset.part_tokens(seq_len), counted_words, dataset.vocabulary, path, dataset.streams)
+            return DataSize(
+                seq_len=seq_len,
+                part_tokens=dataset.part_tokens(seq_len),
+                words=dataset.at(seq_len).train_words,
+                vocabulary=dataset.vocabulary,
+                manifest=path,
+                streams=dataset.streams,
+                by_length={length: dataset.part_tokens(length) for length in dataset.rows},
+            )
     with tempfile.TemporaryDirectory() as folder:
         samples = [_sample(part, Path(folder, str(number))) for number, part in enumerate(corpus.train)]
         if not tokenizer and isinstance(config.tokenizer, TrainedTokenizer) and not _holds_tokens(corpus):
@@ -75,7 +90,13 @@ def data_size(target: Target, setup: Setup) -> DataSize:
         part_tokens.append(round(sum(count.tokens for count in counted) * scale))
         words += sum(count.words for count in counted) * scale
     largest_id = max(count.largest_id for counted in counts for count in counted)
-    return DataSize(part_tokens, round(words) or None, tokenizer.vocabulary if tokenizer else 1 + largest_id, None)
+    vocabulary = tokenizer.vocabulary if tokenizer else 1 + largest_id
+    answers = [sum((count.answers for count in counted), AnswerEnds()) for counted in counts]
+    seq_len = shortest_that_fits(setup.seq_lens, answers)
+    # The kind of a stream decides what a change of length repeats.
+    kinds = [WHOLE if packs_whole(config.data, part) else "" for part in corpus.train]
+    streams = tuple((f"estimate#{number}{kind}",) for number, kind in enumerate(kinds))
+    return DataSize(seq_len, part_tokens, round(words) or None, vocabulary, None, streams)
 
 
 def _holds_tokens(corpus: Corpus) -> bool:
@@ -100,6 +121,7 @@ def _start_of(file: CorpusFile, limit: int, folder: Path) -> tuple[CorpusFile, b
     with open_raw(file.blob) as source:
         (copy := folder / urls.basename(file.blob.url)).write_bytes(source.read(limit - limit % 8))
     start = CorpusFile(Blob(str(copy), copy.stat().st_size, stamp=""), file.reading, index=file.index)
+    start = replace(start, holds_conversations=file.holds_conversations, rules=file.rules)
     return (start, True) if next(_items(start, cut=True), None) else (file, False)
 
 
@@ -119,7 +141,9 @@ def _count(
             characters += size_of(item)
         else:
             rest += size_of(item)
-    ids = Tokens.join(list(encode(encoded, tokenizer, skip_counter_for(file)))).ids
+    tokens = Tokens.join(list(encode(encoded, tokenizer, skip_counter_for(file))))
+    ids = tokens.ids
+    answers = AnswerEnds.of(tokens, cuts_at_turns=True) if file.holds_conversations else AnswerEnds()
     words = counter.count(ids, continued=False) if counter else 0
     scale = 1 + rest / max(1, characters)
-    return _Count(len(ids) * scale, words * scale, int(ids.max(initial=0)))
+    return _Count(len(ids) * scale, words * scale, int(ids.max(initial=0)), answers)

@@ -76,6 +76,7 @@ def read_story(store: Store, by: str, points: int = 600) -> Story:
     tasks = scores_of(store, chunks)
     for chunk in chunks:
         figures = {"validation": chunk.evaluation.loss} | chunk.evaluation.other_metrics if chunk.evaluation else {}
+        figures |= _losses_by_source(chunk)
         for name, value in (figures | task_metrics(tasks.get(chunk.id, {}))).items():
             scores.setdefault(name, {})[getattr(chunk, by)] = value
     for name, values in scores.items():
@@ -84,6 +85,11 @@ def read_story(store: Store, by: str, points: int = 600) -> Story:
 
     curves = {name: each.curve() for name, each in reducers.items()}
     return Story(status, state, curves, _samples(chunks), stints, skipped, _marks(status, state, changes, by))
+
+
+def _losses_by_source(chunk: Checkpoint) -> dict[str, float]:
+    losses = chunk.evaluation.loss_by_source if chunk.evaluation else {}
+    return {f"Validation loss on {name}": loss for name, loss in losses.items()}
 
 
 def _samples(chunks: list[Checkpoint]) -> list[tuple[int, tuple[Sample, ...]]]:

@@ -58,7 +58,7 @@ def _terms(config: Config) -> Iterator[tuple[str, Any]]:
     yield "data.validation", "sources" if config.data.validation_sources else config.data.validation_share
     yield "data.train.weight", config.data.weights
     yield "data.offset_tokens", config.data.offset_tokens
-    yield "data.isolate_documents", config.data.isolate_documents
+    yield "data.isolate_documents", config.data.isolates
     yield "data.deduplicate", config.data.deduplicate
     yield "data.packing", config.data.packing
     yield "data.bos", config.data.bos

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from .fields import BelowOne, Count, CountOrZero, Positive, Section, SwitchOrAuto, Text, as_list
+from .fields import BelowOne, Count, CountOrZero, Positive, Ratio, Section, SwitchOrAuto, Text, as_list
 from .storage_options import StorageOptions
 
 
@@ -76,6 +76,8 @@ class Reading(Section):
 class Source(Reading):
     path: Text
     """This is a file, a folder, a glob or a URL."""
+    name: Text | None = None
+    """The source's validation loss is shown under this name. The default is the last part of its path."""
     split: Text | None = None
     """This split of a folder or glob is read, or `SUBSET/SPLIT`, or `all`. The default suits the source's use."""
     weight: Positive | None = None
@@ -108,12 +110,14 @@ class Data(Section):
     """This is the share of the training text to hold out, or else sources of validation text."""
     offset_tokens: CountOrZero = 0
     """Start this far into the order. A later stage with the same seed then begins on unseen data."""
-    isolate_documents: bool = False
-    """Keep attention from crossing from one document to the next."""
+    isolate_documents: SwitchOrAuto = "auto"
+    """True keeps attention from crossing from one document to the next. `auto` does so if there are conversations."""
     deduplicate: bool = False
     """Of each document that occurs more than once in `train`, one copy is kept."""
     packing: Literal["auto", "stream", "whole"] = "auto"
     """`stream` cuts rows anywhere, and `whole` only between documents. `auto` keeps conversations whole."""
+    max_lost_targets: Ratio = 0.05
+    """A source is refused if more than this share of its answers' tokens do not fit in rows of `train.seq_len`."""
     bos: SwitchOrAuto = "auto"
     """True starts each document of text with the BOS token. `auto` does so if the tokenizer itself would."""
     store: Text | None = None
@@ -126,6 +130,19 @@ class Data(Section):
         if any(source.weight for source in self.validation_sources):
             raise ValueError("sources of `validation` take no `weight`")
         return self
+
+    @model_validator(mode="after")
+    def _names_differ(self) -> "Data":
+        for sources in (self.train, self.validation_sources):
+            names = [source.name for source in sources if source.name]
+            if repeated := [name for name in names if names.count(name) > 1]:
+                raise ValueError(f"two sources have the name {repeated[0]!r}")
+        return self
+
+    @property
+    def isolates(self) -> bool:
+        """`auto` is replaced by true once a run has conversations, and until then means false."""
+        return self.isolate_documents is True
 
     @property
     def validation_sources(self) -> tuple[Source, ...]:

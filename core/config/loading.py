@@ -27,7 +27,7 @@ _SELECTORS = {"model": "size", "train.optimizer": "name"}
 # Null switches these off. Under any other heading it is what YAML makes of keys that are all commented out.
 _OPTIONAL_SECTIONS = ("model.rope_scaling", "train.average", "train.schedule.anneal", "hardware.preemption_notice")
 _ALTERNATIVES = {"train": LENGTH_KEYS, "train.schedule": WARMUP_KEYS}
-_FOUND_FROM_THE_DATA = {"model": ("vocab_size",), "train": ("batch_tokens",), "train.schedule": WARMUP_KEYS}
+_FOUND_FROM_THE_DATA = {"model": ("vocab_size",), "train": ("seq_len", "batch_tokens"), "train.schedule": WARMUP_KEYS}
 
 
 def parse_yaml(text: str, origin: str) -> Any:

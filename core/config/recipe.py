@@ -112,7 +112,7 @@ class Train(Section):
     words: Count | None = None
     """The run takes as many epochs as hold this many white-space-separated words."""
     seq_len: Count
-    """A row, which is one training sequence, has this many tokens. The default follows the model's width."""
+    """A row, or training sequence, has this many tokens. `auto` follows the width, or the conversations."""
     seq_len_schedule: tuple[LengthStage, ...] = ()
     """This lists later lengths, each with `after_steps` or `after_epochs`. Tokens in a step stay the same."""
     batch_tokens: CountOrAuto = "auto"

@@ -163,12 +163,14 @@ class Config(Section):
         if isinstance(train := value.get("train") or {}, dict):
             # The width of a user's network is unknown.
             optimizer = with_rates(train.get("optimizer"), SIZES["small"].hidden if model.factory else model.hidden)
-            filled["train"] = {"seq_len": scale.seq_len} | train | {"optimizer": optimizer}
+            filled["train"] = train | {"optimizer": optimizer}
+            if train.get("seq_len", "auto") == "auto":
+                filled["train"]["seq_len"] = scale.seq_len  # Preparing the data may raise it.
         return filled
 
     @model_validator(mode="after")
     def _fits_a_users_network(self) -> "Config":
-        if self.model.factory and (self.data.isolate_documents or any(self.train.ffn_dropout)):
+        if self.model.factory and (self.data.isolates or any(self.train.ffn_dropout)):
             raise ValueError("data.isolate_documents and train.ffn_dropout need our own network, not a model.factory")
         if self.model.transformers and any(self.train.ffn_dropout):
             raise ValueError("train.ffn_dropout needs our own network. Set this one's dropout under model.transformers")

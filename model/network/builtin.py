@@ -79,7 +79,7 @@ class BuiltInNetwork(Network):
         if model.attention_softcap:
             block += 12 * model.heads * machine.seq_len
         if model.short_conv:  # Each of the two keeps its input in fp32, and uncompiled also what each tap reads.
-            copies = 1 if machine.compile else 2 + (KERNEL - 1) * self.config.data.isolate_documents
+            copies = 1 if machine.compile else 2 + (KERNEL - 1) * self.config.data.isolates
             block += 2 * 4 * copies * model.hidden
         looked_up = 4 * model.kv_heads * model.head_width * model.value_embeddings
         kept = 4 * model.hidden + looked_up if machine.activation_checkpointing else block
@@ -89,7 +89,7 @@ class BuiltInNetwork(Network):
         """Counts the tensors that autograd saves. Norms keep their input in fp32, and a compiled block keeps less."""
         model, size = self.config.model, 4 if machine.precision == "fp32" else 2
         queries, keys = model.heads * model.head_width, model.kv_heads * model.head_width
-        masked = self.config.data.isolate_documents and not (machine.compile and machine.precision == "bf16")
+        masked = self.config.data.isolates and not (machine.compile and machine.precision == "bf16")
         has_flash = machine.precision == "bf16" and not masked  # Any other kernel needs the key heads repeated.
         attention = size * (2 * queries + 2 * (keys if has_flash else queries) + 2 * queries * model.attention_gate)
         if machine.compile:

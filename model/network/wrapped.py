@@ -203,7 +203,7 @@ class WrappedNetwork(Network):
 
         if not alike(self.logits(ids[:2])[:, :3]):
             raise BadInputError(f"{name} lets a token see those after it.", "Name a causal language model.")
-        if self.config.data.isolate_documents:
+        if self.config.data.isolates:
             positions = torch.tensor([0, 1, 0, 1]).expand(2, -1)
             if not alike(self.module(input_ids=ids[::2], position_ids=positions, use_cache=False).logits[:, 2:]):
                 raise BadInputError(f"{name} cannot keep documents apart.", "Set data.isolate_documents to false.")

@@ -104,7 +104,7 @@ class LanguageModel:
         for chosen in np.array_split(np.arange(len(rows)), count * ranks)[rank::ranks]:
             which = chosen if len(chosen) else np.zeros(1, int)
             arrays = [rows[which, :-1], targets[which] if len(chosen) else np.full_like(targets[:1], IGNORE)]
-            arrays += [documents[which]] if self.config.data.isolate_documents else []
+            arrays += [documents[which]] if self.config.data.isolates else []
             result.append((chosen, [self._to_device(array) for array in arrays]))
         return result
 

@@ -50,6 +50,10 @@ class CorpusFile:
     """Files that join a source during a run are packed after its others, so that its rows stay what they were."""
     held_out: float = 0.0
     """The validation share that stays out of training, though validation now has sources of its own."""
+    earlier_validation: str = ""
+    """It joined when the run had other validation sources, which `Corpus.earlier_validation` has under this key."""
+    source: int = 0
+    """Among pooled sources, it comes from the one with this number."""
     holds_conversations: bool = False
     """Format 1 did not record this. It gave conversations other tokens, so the flag is a part of their key."""
     rules: Rules = Rules.V2

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from ...core.config import Data, Source
 from ...core.errors import BadInputError
@@ -45,6 +45,8 @@ class Corpus(Record):
     stand_ins: tuple[StandIn, ...] = ()
     retired: tuple[Files, ...] = ()
     """Parts that have left the mixture. One that comes back is packed as it was, so that it keeps its place."""
+    earlier_validation: dict[str, Files] = Field(default_factory=dict)
+    """Validation sources that amendments have replaced. Their copies stay out of the files that knew them."""
     rules: Rules
     """The run's files are chosen and read by this version of the rules, also those that join it later."""
     listing_digest: str | None = None
@@ -140,7 +142,11 @@ def survey(
     def part(sources: Part, use: Use) -> Files:
         if sources in stored:
             return stored[sources]
-        files = (file for source in sources for file in stored.get((source,)) or files_of(source, use))
+        files = (
+            replace(file, source=number) if rules >= Rules.V3 and file.source != number else file
+            for number, source in enumerate(sources)
+            for file in stored.get((source,)) or files_of(source, use)
+        )
         # A file that two sources of one part name is read once.
         return Files({(file.blob.url, file.reading): file for file in files}.values())
 

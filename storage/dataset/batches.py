@@ -12,6 +12,7 @@ from ..store import Store
 from .blocks import BlockReader, DiskCache
 from .manifest import read_manifest
 from .order import Segment, Segments, segment_of
+from .recutting import Stretch, spliced
 from .tokens import Tokens
 
 _LOOKAHEAD_TOKENS = 4 << 20
@@ -69,9 +70,8 @@ class Batches:
             self._segment = segment
             self._parts = [_Part(reader, segment, part) for part, reader in enumerate(readers)]
         ranges = zip(self._parts, segment.positions_after(step - 1), segment.positions_after(step), strict=True)
-        starts = [(part, part.request(first, stop - first, read_ahead)) for part, first, stop in ranges]
-        rows = [part.reader.read(start, segment.seq_len + 1) for part, row_starts in starts for start in row_starts]
-        return Batch.of(rows, segment.seq_len)
+        requested = [(part, part.request(first, stop - first, read_ahead)) for part, first, stop in ranges]
+        return Batch.of([part.read(row) for part, rows in requested for row in rows], segment.seq_len)
 
     def _close_parts(self) -> None:
         for part in self._parts:
@@ -84,27 +84,34 @@ class _Part:
     def __init__(self, reader: BlockReader, segment: Segment, part: int) -> None:
         self.reader = reader
         self._seq_len = segment.seq_len
-        self._stride = reader.stream.row_tokens or segment.seq_len
+        self._row_tokens = reader.stream.row_tokens
         self._rows_per_block = max(1, reader.stream.block_tokens // segment.seq_len)
         self._order = segment.order_of(part)
         share = segment.weights[part] / sum(segment.weights)
         self._lookahead = min(segment.epoch_rows[part], 1 + int(share * _LOOKAHEAD_TOKENS / segment.seq_len))
         self._fetched = range(0)
 
-    def request(self, position: int, count: int, read_ahead: bool) -> list[int]:
-        """The first token of each row. Their blocks, and those of the rows to come, start to arrive."""
-        starts = self._starts(position, count)
-        self.reader.prefetch(starts, self._seq_len + 1)
+    def request(self, position: int, count: int, read_ahead: bool) -> list[list[Stretch]]:
+        """Says where each row is. Their blocks, and those of the rows to come, start to arrive."""
+        rows = self._prefetch(position, count)
         stop = position + count
         if read_ahead and stop + self._lookahead * 3 // 4 not in self._fetched:
             first = self._fetched.stop if stop in self._fetched else stop
             self._fetched = range(position, stop + self._lookahead)
-            self.reader.prefetch(self._starts(first, self._fetched.stop - first), self._seq_len + 1)
-        return starts
+            self._prefetch(first, self._fetched.stop - first)
+        return rows
 
-    def _starts(self, position: int, count: int) -> list[int]:
-        starts: list[int] = (self._order.take(position, count, self._rows_per_block) * self._stride).tolist()
-        return starts
+    def read(self, row: list[Stretch]) -> Tokens:
+        return spliced([self.reader.read(start, length + 1) for start, length in row])
+
+    def _prefetch(self, position: int, count: int) -> list[list[Stretch]]:
+        numbers = self._order.take(position, count, self._rows_per_block).tolist()
+        if self._row_tokens:
+            rows = [[Stretch(number * self._row_tokens, self._seq_len)] for number in numbers]
+        else:
+            rows = [self._order.stretches(number, self._seq_len) for number in numbers]
+        self.reader.prefetch((start, length + 1) for row in rows for start, length in row)
+        return rows
 
 
 def validation_rows(reader: BlockReader, seq_len: int, most_tokens: int | None) -> Iterator[Tokens]:
@@ -119,7 +126,7 @@ def validation_rows(reader: BlockReader, seq_len: int, most_tokens: int | None) 
     for index, row in enumerate(chosen):
         length = min(seq_len, targets - row * seq_len, left)
         if index % 256 == 0:
-            reader.prefetch((later * stride for later in chosen[index : index + 512]), 2)
+            reader.prefetch((later * stride, 2) for later in chosen[index : index + 512])
         yield reader.read(row * stride, length + 1)
         left -= length
 

@@ -73,9 +73,9 @@ class BlockReader:
         self._blocks: OrderedDict[int, Future[bytes]] = OrderedDict()
         self._pool = ThreadPoolExecutor(_FETCH_THREADS)
 
-    def prefetch(self, starts: Iterable[int], length: int) -> None:
-        """Starts fetching what `read` will need for each of `starts`, as far as memory allows."""
-        wanted = dict.fromkeys(block for start in starts for block in self.stream.blocks_of(start, length))
+    def prefetch(self, reads: Iterable[tuple[int, int]]) -> None:
+        """Starts fetching what `read` will need for each start and length, as far as memory allows."""
+        wanted = dict.fromkeys(block for start, length in reads for block in self.stream.blocks_of(start, length))
         for block in list(wanted)[: _MEMORY_BLOCKS // 2]:
             self._request(block)
 
@@ -88,6 +88,14 @@ class BlockReader:
             runs.append(Tokens.from_bytes(data, stream.dtype, count, start - first, min(stop - first, count)))
             start += len(runs[-1])
         return Tokens.join(runs)
+
+    def read_stretch(self, start: int, length: int) -> Tokens:
+        """Reads any number of tokens, where `read` takes a row."""
+        if not length:
+            return Tokens.join([])
+        first, count = widened(start, length)
+        self.prefetch([(first, count)])
+        return self.read(first, count)[start - first : start - first + length]
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
@@ -123,9 +131,5 @@ def widened(start: int, length: int) -> tuple[int, int]:
 
 
 def read_stretch(data: Store, stream: Stream, start: int, length: int) -> Tokens:
-    if not length:
-        return Tokens.join([])
-    first, count = widened(start, length)
     with closing(BlockReader(data, stream)) as reader:
-        reader.prefetch([first], count)
-        return reader.read(first, count)[start - first : start - first + length]
+        return reader.read_stretch(start, length)

@@ -7,8 +7,11 @@ from typing import NamedTuple
 from ...core.config import Config
 from ...core.config.recipe import LengthStage
 from ...core.errors import BadInputError
+from ..corpus.rules import CURRENT_RULES, Rules
+from . import shards
+from .manifest import WHOLE
 from .order import Ancestry, Segment, Segments, extended, first_step_with, spans
-from .shuffle import Order
+from .shuffle import Handover, Order, Recut
 from .skips import Skips, next_skip, past_skips
 
 _DECIDE_THE_BATCHES = ("streams", "seed", "seq_len", "batch_rows", "weights", "whole_epochs")
@@ -35,6 +38,7 @@ def continued(
     streams: Sequence[Ancestry] = (),
     skips: Skips = (),
     by_length: Mapping[int, Sequence[int]] = {},
+    rules: Rules = CURRENT_RULES,
 ) -> Segments:
     """The segments with which `config` goes on after `step`. Without `streams`, parts are known by their number.
 
@@ -57,12 +61,21 @@ def continued(
         segments = segments[:-1]
         while next_skip(segments[-1], step, skips) == step:
             segments = extended(segments, past_skips(segments[-1], step, skips))
-    segments = _joined(segments, fresh(step, seq_len))
+
+    def joined(segments: Segments, new: Segment) -> Segments:
+        result = _joined(segments, new, rules)
+        has_new_rows = not segments or segments[-1].seq_len != new.seq_len
+        # An offset counts on the order that an earlier run had.
+        if has_new_rows and stages and rules >= Rules.V3 and not config.data.offset_tokens:
+            return (*result[:-1], _with_handovers(result, stages))
+        return result
+
+    segments = joined(segments, fresh(step, seq_len))
     while True:
         step = max(step, segments[-1].after_step)
         due = next_skip(segments[-1], step, skips)
         if stages and (start := _start_of(stages[0], segments, step)) <= (start if due is None else due):
-            segments = _joined(segments, fresh(start, stages.pop(0).seq_len))
+            segments = joined(segments, fresh(start, stages.pop(0).seq_len))
         elif due is not None:
             segments = extended(segments, past_skips(segments[-1], due, skips))
         else:
@@ -143,7 +156,7 @@ def _alike(one: Segment, other: Segment, names: Sequence[str] = ("dataset", *_DE
     return all(getattr(one, name) == getattr(other, name) for name in names)
 
 
-def _joined(segments: Segments, fresh: Segment) -> Segments:
+def _joined(segments: Segments, fresh: Segment, rules: Rules) -> Segments:
     """Has each part of `fresh` take up where it has got to."""
     if not segments:
         return (fresh,)
@@ -155,20 +168,67 @@ def _joined(segments: Segments, fresh: Segment) -> Segments:
     most_epochs = max(last.most_epochs, float(last.epochs_after(step)))
     fresh = fresh.replace(tokens_before=last.tokens_after(step), most_epochs=most_epochs)
     if any(found := places(segments, step, fresh.streams)):
-        orders, positions = zip(*(_taken_up(fresh, part, place) for part, place in enumerate(found)), strict=True)
+        taken_up = [_taken_up(fresh, part, place, rules) for part, place in enumerate(found)]
+        orders, positions = zip(*taken_up, strict=True)
         fresh = fresh.replace(orders=orders, positions=positions, skipped_rows=0)
     return extended(segments, fresh)
 
 
-def _taken_up(fresh: Segment, part: int, place: Place | None) -> tuple[Order, int]:
+def _taken_up(fresh: Segment, part: int, place: Place | None, rules: Rules) -> tuple[Order, int]:
     new = fresh.order_of(part)
     if not place:
         return new, 0
     before, position = place.segment, place.position
     order = before.order_of(place.part)
     key = order.key if before.seed == fresh.seed else new.key
-    if before.seq_len != fresh.seq_len:
+    if before.seq_len != fresh.seq_len and can_recut(place.ancestry, rules):
+        return _recut(place, fresh, part, key)
+    if before.seq_len != fresh.seq_len:  # The epoch goes on from the same share, so some of its text repeats.
         epoch, row = divmod(position, order.rows)
-        return new.replace(key=key), epoch * new.rows + min(new.rows, -(-row * before.seq_len // fresh.seq_len))
+        if rules >= Rules.V3 and place.ancestry == fresh.streams[part]:
+            rows_done = -(-row * new.rows // order.rows)  # Each length has its own share of padding.
+        else:
+            rows_done = min(new.rows, -(-row * before.seq_len // fresh.seq_len))
+        return new.replace(key=key), epoch * new.rows + rows_done
     order, position = order.grown(position, new.rows)
     return (order.seen_from(position) if before.seed == fresh.seed else order.reshuffled(position, key)), position
+
+
+def can_recut(ancestry: Ancestry, rules: Rules) -> bool:
+    """Says whether a stream's unseen text can be cut into rows of another length.
+
+    Whole documents are grouped into rows in another way at each length, so theirs cannot.
+    """
+    return rules >= Rules.V3 and WHOLE not in ancestry[0]
+
+
+def _recut(place: Place, fresh: Segment, part: int, key: str) -> tuple[Order, int]:
+    """Goes on with the unseen text at a new length. Rows that the same amendment adds are mixed into that."""
+    before, all_rows = place.segment, fresh.epoch_rows[part]
+    order = before.order_of(place.part)
+    rows = all_rows
+    if place.ancestry != fresh.streams[part]:
+        rows = min(all_rows, -(-order.rows * before.seq_len // fresh.seq_len))
+    recut = Recut(
+        seq_len=fresh.seq_len,
+        earlier_seq_len=before.seq_len,
+        earlier_position=place.position,
+        earlier_rows_per_block=max(1, shards.BLOCK_TOKENS // before.seq_len),
+    )
+    order, position = order.cut_anew(key, rows, recut)
+    return order.grown(position, all_rows)
+
+
+def _with_handovers(segments: Segments, stages: Sequence[LengthStage]) -> Segment:
+    """Returns the last segment, which no step has used, with orders that leave long stretches for longer rows."""
+    segment = segments[-1]
+    longest = max(stage.seq_len for stage in stages)
+    if longest <= segment.seq_len:
+        return segment
+    orders = []
+    for part, position in enumerate(segment.positions_after(_start_of(stages[0], segments, segment.after_step))):
+        order = segment.order_of(part)
+        if position % order.rows and can_recut(segment.streams[part], Rules.V3):
+            order = order.replace(handover=Handover(position=position, seq_len=segment.seq_len, longer_seq_len=longest))
+        orders.append(order)
+    return segment.replace(orders=tuple(orders))

@@ -28,6 +28,9 @@ class Copies:
     def __contains__(self, number: int) -> bool:
         return number >> 3 < len(self._bits) and bool(self._bits[number >> 3] >> (number & 7) & 1)
 
+    def __len__(self) -> int:
+        return int.from_bytes(self._bits).bit_count()
+
     def flags(self, first: int, count: int) -> NDArray[np.bool_]:
         packed = np.frombuffer(self._bits[first >> 3 : (first + count >> 3) + 1].ljust(count // 8 + 2, b"\0"), np.uint8)
         return np.unpackbits(packed, bitorder="little")[first & 7 :][:count].view(bool)

@@ -51,7 +51,8 @@ def encode(items: Iterable[Item], tokenizer: Tokenizer | None, counter: SkipCoun
 def encode_groups(groups: Sequence[tuple[list[Item], SkipCounter]], tokenizer: Tokenizer | None) -> list[Tokens]:
     """The tokens of each group of items. Each document ends with the end-of-text token.
 
-    Text is encoded across the groups, so that small files too keep every core busy.
+    Text is encoded across the groups, so that small files too keep every core busy. A conversation that the template
+    refuses is counted as a bad record, and taken out of its group.
     """
     passages = [item for items, _ in groups for item in items if type(item) is Passage]
     text, edges = _passage_tokens(passages, tokenizer) if tokenizer else (Tokens.join([]), [0])
@@ -59,6 +60,7 @@ def encode_groups(groups: Sequence[tuple[list[Item], SkipCounter]], tokenizer: T
 
     def tokens_of(items: list[Item], counter: SkipCounter) -> Iterator[Tokens]:
         nonlocal taken
+        refused: set[int] = set()
         for kind, some in itertools.groupby(items, type):
             if kind is ForeignTokens:
                 yield from (_checked(cast(ForeignTokens, run), tokenizer, counter.url) for run in some)
@@ -68,12 +70,14 @@ def encode_groups(groups: Sequence[tuple[list[Item], SkipCounter]], tokenizer: T
                     "Set `tokenizer` to the one that made its files of tokens.",
                 )
             elif kind is Conversation:
-                yield from _conversations(cast(Iterator[Conversation], some), tokenizer, counter)
+                yield from _conversations(cast(Iterator[Conversation], some), tokenizer, counter, refused)
             elif kind is MarkedPassage:
                 yield from _marked_passages(cast(Iterator[MarkedPassage], some), tokenizer, counter.url)
             else:
                 first, taken = taken, taken + sum(1 for _ in some)
                 yield text[edges[first] : edges[taken]]
+        if refused:
+            items[:] = [item for item in items if id(item) not in refused]
 
     return [Tokens.join(list(tokens_of(*group))) for group in groups]
 
@@ -124,7 +128,7 @@ def _marked_passages(passages: Iterator[MarkedPassage], tokenizer: Tokenizer, ur
 
 
 def _conversations(
-    conversations: Iterator[Conversation], tokenizer: Tokenizer, counter: SkipCounter
+    conversations: Iterator[Conversation], tokenizer: Tokenizer, counter: SkipCounter, refused: set[int]
 ) -> Iterator[Tokens]:
     for batch in in_batches(conversations, _BATCH_CHARACTERS):
         rendered = []
@@ -133,6 +137,7 @@ def _conversations(
                 rendered.append(chat.render(tokenizer, conversation, counter.skipped))
             except BadRecordError as error:
                 counter.bad_record(conversation.number, error)
+                refused.add(id(conversation))
         for ids, targets in chat.encode(tokenizer, rendered):
             yield Tokens(ids, np.arange(len(ids)) == len(ids) - 1, targets)
 

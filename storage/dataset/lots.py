@@ -1,5 +1,6 @@
 """Arranges a changed corpus so that as much as possible of what a run trains on keeps its rows."""
 
+import itertools
 import logging
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -9,10 +10,11 @@ import numpy as np
 
 from ...core.config import Data
 from ..corpus.file_lists import Files, keys_of, without
-from ..corpus.files import some_names
+from ..corpus.files import CorpusFile, some_names
 from ..corpus.inventory import Corpus, StandIn
 from ..corpus.reading import read_file, skip_counter_for
-from ..store import Store, StoredFile, urls
+from ..corpus.rules import Rules
+from ..store import Store, StoredFile, digest_of, urls
 from ..tokenizer.tokenizer import Tokenizer
 from .encoding import encode
 from .pieces import Pieces
@@ -54,6 +56,7 @@ def with_stand_ins(wanted: Corpus, stored: Corpus, same_documents: SameDocuments
 
 def in_lots(wanted: Corpus, data: Data, stored: Corpus, stored_share: float) -> Corpus:
     """A part that has all the files of an earlier one is packed as that one was, with its new files after them."""
+    stored = _with_validation_noted(stored, wanted)
     present = _with_shares(stored, stored_share)
     earlier = [*present, *stored.retired]
 
@@ -63,21 +66,50 @@ def in_lots(wanted: Corpus, data: Data, stored: Corpus, stored_share: float) -> 
             earlier.remove(packed)
         found = {file.key: file for file in files}
         kept = (
-            replace(found[file.key], lot=file.lot, held_out=file.held_out if data.validation_sources else 0.0)
+            replace(
+                found[file.key],
+                lot=file.lot,
+                held_out=file.held_out if data.validation_sources else 0.0,
+                earlier_validation=file.earlier_validation,
+            )
             for file in packed
         )
         # Of two copies the one in the older lot stays, so new files must be younger than those of every part.
         older = stored.files if data.deduplicate else packed
         lot = 1 + max((file.lot for file in older), default=-1)
-        return Files(kept) + Files(replace(file, lot=lot, held_out=0.0) for file in without(files, packed))
+        return Files(kept) + _in_lot(without(files, packed), lot)
 
     # A part that is unchanged chooses first, or one that has its files among others could take its lots.
     unchanged = [keys_of(part) for part in present]
     turns = sorted(enumerate(wanted.train), key=lambda numbered: keys_of(numbered[1]) not in unchanged)
     train = {number: arranged(files) for number, files in turns}
-    validation = tuple(Files(replace(file, lot=0, held_out=0.0) for file in part) for part in wanted.validation)
+    in_use = {file.earlier_validation for part in (*train.values(), *earlier) for file in part}
     return wanted.replace(
-        train=tuple(train[number] for number in sorted(train)), validation=validation, retired=tuple(earlier)
+        train=tuple(train[number] for number in sorted(train)),
+        validation=tuple(_in_lot(part, 0) for part in wanted.validation),
+        retired=tuple(earlier),
+        earlier_validation={key: files for key, files in stored.earlier_validation.items() if key in in_use},
+    )
+
+
+def _in_lot(files: Files, lot: int) -> Files:
+    return Files(replace(file, lot=lot, held_out=0.0, earlier_validation="") for file in files)
+
+
+def _with_validation_noted(stored: Corpus, wanted: Corpus) -> Corpus:
+    """Where the validation sources change, each stored file notes those whose copies it has been leaving out."""
+    before, after = (digest_of(sorted(itertools.chain(*corpus.keys[1]))) for corpus in (stored, wanted))
+    if before == after or stored.rules < Rules.V3:
+        return stored
+
+    def noted(file: CorpusFile) -> CorpusFile:
+        key = file.earlier_validation or before
+        return replace(file, earlier_validation="" if key == after else key)
+
+    return stored.replace(
+        train=tuple(Files(map(noted, part)) for part in stored.train),
+        retired=tuple(Files(map(noted, part)) for part in stored.retired),
+        earlier_validation=stored.earlier_validation | {before: sum(stored.validation, Files())},
     )
 
 
@@ -111,10 +143,10 @@ def hold_same_documents(
     )
 
     def hashes(runs: Iterable[Tokens]) -> Iterator[int]:
-        for number, (_, _, digest) in enumerate(documents_in(runs)):
+        for number, document in enumerate(documents_in(runs)):
             if number % 1000 == 0:
                 raise_if_stopped()
-            yield digest % (1 << 64)
+            yield document.digest % (1 << 64)
 
     stored = np.sort(array("Q", hashes(run for _, run in pieces.runs(span for some in spans for span in some or ()))))
     found = array("Q")

@@ -1,21 +1,27 @@
 """A dataset: packed streams of tokens, and their identity."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from pydantic import Field
 
-from ...core.config import Config, Data
+from ...core.config import Config, Data, Source
 from ...core.errors import DamagedError
 from ...core.records import DatasetSummary, Record
 from ..corpus.files import CorpusFile
 from ..corpus.inventory import Corpus
-from ..store import Store, StoredFile, digest_of
+from ..corpus.rules import Rules
+from ..store import Store, StoredFile, digest_of, urls
 from .order import Ancestry
 from .shards import Stream, stored_shards
 
 EARLIER_SPLIT = "documents of the earlier validation split"
 COPIES = "copies of documents"
+COPIES_OF_VALIDATION = "copies of validation documents"
+TRAINED_ON = "validation documents that are trained on"
 WHOLE = " whole"
+
+# A longer list of sources without weights or names is taken for the shards of one corpus.
+_MOST_UNNAMED_SOURCES = 20
 
 
 class Packing(Record):
@@ -28,16 +34,38 @@ class Packing(Record):
     seq_lens: tuple[int, ...] = ()
     """Such rows are packed for each of these lengths."""
     cuts_text: bool = False
-    """A document of plain text that is too long for such a row is cut, and not left out."""
+    """A document that is too long for such a row is cut, and not left out."""
+    pooled_sources: int = 0
+    """This many sources share one part, and each gets a validation stream of its own."""
 
     @classmethod
     def of(cls, config: Config, corpus: Corpus) -> "Packing":
         data = config.data
         packing = cls(validation_share=data.validation_share, deduplicate=data.deduplicate)
-        if not any(whole := tuple(packs_whole(data, part) for part in corpus.train + corpus.validation)):
+        if corpus.rules >= Rules.V3 and _scores_pooled_sources_apart(data):
+            # Files that stand in for others keep the number that their source had then.
+            last_source = max(file.source for file in corpus.train[0])
+            packing = packing.replace(pooled_sources=len(data.train) if last_source < len(data.train) else 0)
+        whole = tuple(packs_whole(data, part) for part in corpus.train + corpus.validation)
+        if not any(whole):
             return packing
         seq_lens = tuple(sorted(set(config.train.seq_lens)))
         return packing.replace(whole=whole, seq_lens=seq_lens, cuts_text=data.packing == "auto")
+
+
+def _scores_pooled_sources_apart(data: Data) -> bool:
+    is_pooled = len(data.parts) < len(data.train)
+    are_told_apart = len(data.train) <= _MOST_UNNAMED_SOURCES or any(source.name for source in data.train)
+    return bool(is_pooled and are_told_apart and data.validation_share)
+
+
+def source_names(sources: Sequence[Source]) -> list[str]:
+    """A source without a `name` is called after its path, and numbered if that does not tell it from another."""
+    names = [source.name or urls.basename(source.path) for source in sources]
+    if len(set(names)) == len(names):
+        return names
+    numbered = enumerate(zip(sources, names, strict=True), 1)
+    return [source.name or f"{number}: {name}" for number, (source, name) in numbered]
 
 
 def packs_whole(data: Data, files: Iterable[CorpusFile]) -> bool:
@@ -50,19 +78,23 @@ class Rows(Record):
     train: tuple[Stream, ...]
     validation: tuple[Stream, ...]
     too_long: int
+    shortened: int = 0
+    """This many conversations lost their last turns."""
     cut: tuple[bool, ...]
     """For each part, this says whether long text was cut to fit."""
     padding_tokens: int
 
 
 class Dataset(Record):
+    rules: Rules = Rules.V2
+    """These are its corpus's. The first two versions pack and order a dataset alike."""
     tokenizer: StoredFile | None
     tokenizer_sha256: str | None
     vocabulary: int
     train: tuple[Stream, ...]
     """There is a stream for each part of the mixture."""
     validation: tuple[Stream, ...]
-    """There is a stream for each part, or for each validation source."""
+    """There is a stream for each validation source, or else for each source of the training text."""
     validation_share: float
     contents: tuple[str, ...]
     """A hash of the documents of each part and validation source, in any order."""
@@ -121,8 +153,12 @@ class Dataset(Record):
 
 def summarise(dataset: Dataset, passed_over: dict[str, int], seq_len: int) -> DatasetSummary:
     """The fingerprint covers the documents, the tokenizer and the split, but no file's name, time or format."""
-    too_long = {f"documents too long for a row of {length:,}": it.too_long for length, it in dataset.rows.items()}
-    skipped = dataset.skipped | passed_over | {reason: count for reason, count in too_long.items() if count}
+    skipped = dataset.skipped | passed_over
+    for length, its in dataset.rows.items():
+        if its.too_long:
+            skipped[f"documents too long for a row of {length:,}"] = its.too_long
+        if its.shortened:
+            skipped[f"ends of conversations too long for a row of {length:,}"] = its.shortened
     rows, row_tokens = dataset.rows.get(seq_len), sum(stream.tokens for stream in dataset.at(seq_len).train)
     identity: list[object] = [dataset.tokenizer_sha256, dataset.contents, len(dataset.train), dataset.validation_share]
     return DatasetSummary(
@@ -142,6 +178,12 @@ def manifest_path(corpus: Corpus, tokenizer_sha256: str | None, packing: Packing
     inputs: list[object] = [corpus.keys, tokenizer_sha256, packing.validation_share, *corpus.lots]
     inputs += ["deduplicate"] * packing.deduplicate
     inputs += [packing.whole, packing.seq_lens, packing.cuts_text] if packing.whole else []
+    if packing.pooled_sources:
+        inputs += [packing.pooled_sources, sorted((file.key, file.source) for file in corpus.train[0])]
+    if corpus.earlier_validation:
+        for parts in (corpus.train, corpus.retired):
+            noted = (file for part in parts for file in part if file.earlier_validation)
+            inputs.append(sorted((file.key, file.lot, file.earlier_validation) for file in noted))
     return f"datasets/{digest_of(inputs)}.json"
 
 

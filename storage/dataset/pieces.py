@@ -4,12 +4,13 @@ import hashlib
 import itertools
 import json
 import sqlite3
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ...core.errors import DamagedError
+from ...core.errors import BadInputError, DamagedError
 from ...core.records import Record
 from ..corpus import ranges
 from ..corpus.documents import BAD_RECORDS
@@ -61,7 +62,10 @@ class Pieces:
         self._half_deleted: dict[str, Piece] = {}
         # A corpus may have millions of files, so their spans are listed in a temporary database on disk.
         self._index = sqlite3.connect("", check_same_thread=False)
-        self._index.execute("CREATE TABLE spans (file, start, stop, number, last, tokens, skipped, packed, holder, at)")
+        self._index_lock = threading.Lock()  # Packing reads ahead in a thread.
+        self._index.execute(
+            "CREATE TABLE spans (file, start, stop, number, last, tokens, skipped, texts, packed, holder, at)"
+        )
         self._index.execute("CREATE INDEX by_range ON spans (file, start)")
         weakref.finalize(self, self._index.close)
 
@@ -100,6 +104,17 @@ class Pieces:
             found += [spans[number] for number in range(len(spans))]
             start = found[-1].span.portion.stop
         return found
+
+    def of_files(self, files: Iterable[CorpusFile]) -> Iterator[StoredSpan]:
+        """Gives the spans of files that must all be tokenized."""
+        for file in files:
+            spans = self.of_file(file)
+            if spans is None:
+                raise BadInputError(
+                    f"{self._data.url} lacks the tokens of {file.blob.url}, so it is an incomplete copy.",
+                    "Finish copying it, or run its config where the corpus is.",
+                )
+            yield from spans
 
     def runs(self, spans: Iterable[StoredSpan]) -> Iterator[tuple[list[Span], Tokens]]:
         """Yields the tokens of one large span, or of many small ones, at a time."""
@@ -191,22 +206,22 @@ class Pieces:
     ) -> None:
         *places, total = itertools.accumulate((span.tokens for span in piece.spans), initial=0)
         where = bool(streams), len(self._holders)
-        self._index.executemany(
-            "INSERT INTO spans VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            (
-                (span.file, *span.portion, span.number, span.last, span.tokens, json.dumps(span.skipped), *where, at)
-                for span, at in zip(piece.spans, places, strict=True)
-            ),
-        )
+        rows = [
+            (it.file, *it.portion, it.number, it.last, it.tokens, json.dumps(it.skipped), it.texts, *where, at)
+            for it, at in zip(piece.spans, places, strict=True)
+        ]
+        with self._index_lock:
+            self._index.executemany("INSERT INTO spans VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
         self._holders.append(Holder(path, file, total, len(piece.spans), piece.largest_id, dtype, streams))
         self._known.add(path)
 
     def _spans(self, key: str, start: int) -> Iterator[StoredSpan]:
         """Packed spans come last, and so are preferred."""
-        query = "SELECT stop, number, last, tokens, skipped, holder, at FROM spans WHERE file = ? AND start = ?"
-        rows = self._index.execute(f"{query} ORDER BY packed, holder", (key, start)).fetchall()
-        for stop, number, last, tokens, skipped, holder, at in rows:
-            span = Span(key, FileRange(start, stop), number, bool(last), tokens, json.loads(skipped))
+        query = "SELECT stop, number, last, tokens, skipped, texts, holder, at FROM spans WHERE file = ? AND start = ?"
+        with self._index_lock:
+            rows = self._index.execute(f"{query} ORDER BY packed, holder", (key, start)).fetchall()
+        for stop, number, last, tokens, skipped, texts, holder, at in rows:
+            span = Span(key, FileRange(start, stop), number, bool(last), tokens, json.loads(skipped), texts)
             yield StoredSpan(span, self._holders[holder], at)
 
     def _fetch(self, stored: StoredSpan) -> tuple[StoredSpan, Tokens]:

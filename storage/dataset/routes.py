@@ -1,6 +1,7 @@
 """Sends each token to the stream that it belongs in, and notes the way, so that packing can be undone."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -34,20 +35,21 @@ class Route(Record):
 
 
 def route_of(
-    run: Tokens, offset: int, held_out: NDArray[np.int64], is_copy: NDArray[np.bool_], *, validates: bool
+    run: Tokens, offset: int, held_out: NDArray[np.int64], is_left_out: NDArray[np.bool_], *, validates: bool
 ) -> Route:
     """`held_out` has the edges of the split in a lot, where `run` starts at `offset`.
 
-    `is_copy` has a flag for each document that the run touches. Unless the lot `validates`, its split is left out.
+    `is_left_out` has a flag for each document that the run touches.
+    Unless the lot `validates`, its split is left out too.
     """
     first, last = np.searchsorted(held_out, (offset, offset + len(run)), side="right")
     edges, document_stops = held_out[first:last] - offset, np.flatnonzero(run.ends) + 1
-    changes = document_stops[np.flatnonzero(np.diff(is_copy))]
+    changes = document_stops[np.flatnonzero(np.diff(is_left_out))]
     stops = np.setdiff1d(np.concatenate([edges, changes, [len(run)]]), [0])
     starts = np.concatenate([[0], stops])[:-1]
     is_held = np.searchsorted(held_out, starts + offset, side="right") % 2 == 1
     streams = np.where(is_held, HELD_OUT if validates else LEFT_OUT, KEPT)
-    streams[is_copy[np.searchsorted(document_stops, starts, side="right")]] = LEFT_OUT
+    streams[is_left_out[np.searchsorted(document_stops, starts, side="right")]] = LEFT_OUT
     cuts = edges[~run.ends[edges - 1]] - 1
     return Route(stops=tuple(stops.tolist()), streams=tuple(streams.tolist()), cuts=tuple(cuts.tolist()))
 
@@ -68,3 +70,25 @@ def rejoin(divided: Sequence[Tokens], route: Route) -> Tokens:
     ends = (whole := Tokens.join(parts)).ends.copy()
     ends[list(route.cuts)] = False
     return Tokens(whole.ids, ends, whole.targets)
+
+
+class HeldOutBySource:
+    """Sources without weights share one held-out stream. This notes which of its tokens each of them gave."""
+
+    def __init__(self) -> None:
+        self.ranges: defaultdict[int, list[range]] = defaultdict(list)
+        self._tokens = 0
+
+    def add(self, route: Route, spans: Sequence[tuple[int, int]]) -> None:
+        """`spans` has the source and the number of tokens of each span that took this route."""
+        is_held = np.repeat(np.array(route.streams) == HELD_OUT, np.diff((0, *route.stops)))
+        first = 0
+        for source, tokens in spans:
+            start = self._tokens
+            self._tokens += int(np.count_nonzero(is_held[first : first + tokens]))
+            first += tokens
+            ranges = self.ranges[source]
+            if ranges and ranges[-1].stop == start:
+                start = ranges.pop().start
+            if start < self._tokens:
+                ranges.append(range(start, self._tokens))

@@ -13,13 +13,23 @@ _WINDOW_ROWS = 1024
 class RowPacker:
     """Gathers documents for about a thousand rows, and puts each, longest first, in the fullest row that has room."""
 
-    def __init__(self, seq_len: int, padding: int, emit: Callable[[Tokens], None], *, cuts_text: bool) -> None:
-        """With `cuts_text`, a long document of plain text is cut into rows. Otherwise it is left out too."""
-        self._width, self._padding, self._emit, self._cuts_text = seq_len + 1, padding, emit, cuts_text
+    def __init__(
+        self, seq_len: int, padding: int, emit: Callable[[Tokens], None], *, cuts_text: bool, cuts_at_turns: bool
+    ) -> None:
+        """A document that is longer than a row is left out, unless it can be cut.
+
+        With `cuts_text`, plain text is cut into several rows. With `cuts_at_turns`, a conversation keeps the answers
+        that fit, and loses the rest: its later turns would make no sense without its start.
+        """
+        self._width = seq_len + 1
+        self._padding = padding
+        self._emit = emit
+        self._cuts_text = cuts_text
+        self._cuts_at_turns = cuts_at_turns
         self._begun = Tokens.join([])
         self._passing_over = self.has_cut = False
         self._window: list[Tokens] = []
-        self._window_tokens = self.too_long = self.padding_tokens = 0
+        self._window_tokens = self.too_long = self.shortened = self.padding_tokens = 0
 
     def add(self, run: Tokens) -> None:
         start = 0
@@ -50,11 +60,22 @@ class RowPacker:
         self._begun = Tokens.join([self._begun, tokens])
         while len(self._begun) > self._width:
             if not (self._cuts_text and self._begun.targets[1 : self._width + 1].all()):
-                self._begun, self._passing_over, self.too_long = Tokens.join([]), True, self.too_long + 1
+                self._keep_first_turns(self._begun[: self._width + 1])
+                self._begun = Tokens.join([])
+                self._passing_over = True
                 return
             self._keep(self._begun[: self._width])
             self.has_cut = True
             self._begun = self._begun[self._width - 1 :]  # The last token is the next row's first input.
+
+    def _keep_first_turns(self, start: Tokens) -> None:
+        """`start` has one token more than a row, which shows whether an answer ends with the row."""
+        answer_stops = np.flatnonzero(start.targets[:-1] & ~start.targets[1:]) + 1
+        if self._cuts_at_turns and len(answer_stops):
+            self._keep(start[: answer_stops[-1]])
+            self.shortened += 1
+        else:
+            self.too_long += 1
 
     def _keep(self, document: Tokens) -> None:
         if len(document):
@@ -75,11 +96,11 @@ def whole_rows(
     runs: Iterable[Tokens], seq_len: int, on_too_long: Callable[[int], None], *, cuts_text: bool
 ) -> Iterator[Tokens]:
     rows: list[Tokens] = []
-    packer = RowPacker(seq_len, 0, rows.append, cuts_text=cuts_text)
+    packer = RowPacker(seq_len, 0, rows.append, cuts_text=cuts_text, cuts_at_turns=cuts_text)
     for run in runs:
         packer.add(run)
         yield from rows
         rows.clear()
     packer.flush()
-    on_too_long(packer.too_long)
+    on_too_long(packer.too_long + packer.shortened)
     yield from rows

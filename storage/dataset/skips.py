@@ -93,7 +93,8 @@ def _taken_over_after(order: Order, skip: Skip) -> bool:
     if not order.earlier:
         return False
     epoch, place = divmod(order.since, order.rows)
-    from_here = order.earlier.seen_from(skip.start) == skip.order and epoch * order.earlier.rows + place >= skip.stop
+    position = order.recut.earlier_position if order.recut else epoch * order.earlier.rows + place
+    from_here = order.earlier.seen_from(skip.start) == skip.order and position >= skip.stop
     return from_here or _taken_over_after(order.earlier, skip)
 
 

@@ -28,6 +28,8 @@ class Span:
     """This says whether it is the last span of its range."""
     tokens: int
     skipped: dict[str, int]
+    texts: str = ""
+    """A hash and a size for each of its documents, as `texts.describe_texts` writes them."""
 
 
 class Piece(Record):

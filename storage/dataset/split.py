@@ -1,31 +1,47 @@
-"""Chooses the validation tokens by the content of each document."""
+"""Chooses the documents that are held out for validation.
+
+Each document draws a number from a hash of its content, and is held out if that falls within the share. So its side
+depends on no other document, and its copies all land on one side. The hash is that of its text, so that runs with
+different tokenizers are validated on the same text. Tokens that were made elsewhere, and runs under the first two
+versions of the rules, draw by their tokens.
+
+A very long document gives only its tail. A corpus of few documents, in which the draw may take far too little or too
+much, gives the documents with the lowest draws, or else every document's tail.
+"""
 
 import hashlib
 import itertools
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .tokens import Tokens
 
-LONG_TOKENS = 1 << 20
-"""A document longer than this gives its tail to validation, rather than all of itself or nothing."""
+LONG_DOCUMENT = 1 << 20
+"""A document of a larger `size` gives its tail to validation, rather than all of itself or nothing."""
 
-_DRAWS = 1 << 64
+DRAWS = 1 << 64
 _RESERVES = 64
 _HASHED_TOKENS = 1 << 16  # So many stay in the processor's cache.
-
-Edges: TypeAlias = "array[int]"
 
 
 class Document(NamedTuple):
     start: int
     stop: int
     digest: int
-    """This is the hash of its tokens and its loss mask."""
+    """The hash of its tokens and its loss mask."""
+    draw: int
+    """A number below DRAWS that decides its side."""
+    size: int
+    """Its length: in bytes if `draw` comes from its text, else in tokens."""
+
+
+FindTail = Callable[[Document, int], int]
+"""Given a document and the size of its tail, returns the token at which the tail starts."""
 
 
 class SplitStats(NamedTuple):
@@ -38,72 +54,112 @@ class SplitStats(NamedTuple):
     """The start and stop of each stretch of validation tokens, in one ascending list."""
 
 
+@dataclass
+class _Stretches:
+    """Some stretches of tokens, and their total size."""
+
+    edges: "array[int]" = field(default_factory=lambda: array("q"))
+    size: int = 0
+
+    def add(self, start: int, stop: int, size: int) -> None:
+        self.edges.extend((start, stop))
+        self.size += size
+
+    def __add__(self, other: "_Stretches") -> "_Stretches":
+        return _Stretches(array("q", sorted(self.edges + other.edges)), self.size + other.size)
+
+
 class _Reserves:
     """The documents with the lowest draws, each with its copies."""
 
     def __init__(self) -> None:
-        self._by_draw: dict[int, Edges] = {}
-        self._ceiling = _DRAWS
+        self._by_draw: dict[int, _Stretches] = {}
+        self._ceiling = DRAWS
 
-    def offer(self, draw: int, start: int, stop: int) -> None:
-        if draw < self._ceiling:
-            self._by_draw.setdefault(draw, array("q")).extend((start, stop))
+    def offer(self, document: Document) -> None:
+        if document.draw < self._ceiling:
+            self._by_draw.setdefault(document.draw, _Stretches()).add(document.start, document.stop, document.size)
             if len(self._by_draw) > _RESERVES:
                 self._ceiling = max(self._by_draw)
                 del self._by_draw[self._ceiling]
 
-    def added_to(self, edges: Edges) -> Iterator[Edges]:
-        """With one more document each time."""
+    def added_to(self, stretches: _Stretches) -> Iterator[_Stretches]:
+        """Yields `stretches` with one more document each time."""
         for draw in sorted(self._by_draw):
-            edges = array("q", sorted(edges + self._by_draw[draw]))
-            yield edges
+            stretches = stretches + self._by_draw[draw]
+            yield stretches
 
 
 def documents_in(runs: Iterable[Tokens]) -> Iterator[Document]:
-    """The runs in which a document arrives make no difference."""
-    digest, start, offset = hashlib.sha256(), 0, 0
+    """Finds and hashes the documents. The runs in which one arrives make no difference."""
+    digest = hashlib.sha256()
+    start = offset = 0
     for run in (long[at : at + _HASHED_TOKENS] for long in runs for at in range(0, len(long), _HASHED_TOKENS)):
-        content, hashed = (run.ids.astype("<u4") << 1 | run.targets).data, 0
+        content = (run.ids.astype("<u4") << 1 | run.targets).data
+        hashed = 0
         for stop in (np.flatnonzero(run.ends) + 1).tolist():
             digest.update(content[hashed:stop])
-            yield Document(start, offset + stop, int.from_bytes(digest.digest()))
-            digest, start, hashed = hashlib.sha256(), offset + stop, stop
+            number = int.from_bytes(digest.digest())
+            yield Document(start, offset + stop, number, number % DRAWS, offset + stop - start)
+            digest = hashlib.sha256()
+            start = offset + stop
+            hashed = stop
         digest.update(content[hashed:])
         offset += len(run)
 
 
-def split_stats_of(documents: Callable[[], Iterable[Document]], share: float, *, may_cut: bool = True) -> SplitStats:
-    """A document is held out if its hash falls within the share, so its copies all land on one side.
+def tail_in_tokens(document: Document, size: int) -> int:
+    return document.stop - size
 
-    A conversation must keep its end, so without `may_cut` one whole document is the last resort.
-    """
 
-    def tail(start: int, stop: int) -> tuple[int, int]:
-        return max(start + 1, stop - max(2, round(share * (stop - start)))), stop
+def split_stats_of(
+    documents: Callable[[], Iterable[Document]],
+    share: float,
+    find_tail: FindTail = tail_in_tokens,
+    *,
+    may_cut: bool = True,
+) -> SplitStats:
+    """A conversation must keep its end, so without `may_cut` one whole document is the last resort."""
 
-    count = content = tokens = 0
-    drawn, tails, reserves = array("q"), array("q"), _Reserves()
-    for start, stop, digest in documents():
-        count, content, tokens = count + 1, content + digest, tokens + stop - start
-        if share and stop - start > LONG_TOKENS:
-            drawn.extend(tail(start, stop))
-            tails.extend(tail(start, stop))
+    def tail(document: Document) -> tuple[int, int, int]:
+        size = min(document.size - 1, max(2, round(share * document.size)))
+        return find_tail(document, size), document.stop, size
+
+    count = content = total = 0
+    drawn, tails, reserves = _Stretches(), _Stretches(), _Reserves()
+    for document in documents():
+        count += 1
+        content += document.digest
+        total += document.size
+        if share and document.size > LONG_DOCUMENT:
+            its_tail = tail(document)
+            drawn.add(*its_tail)
+            tails.add(*its_tail)
         elif share:
-            if (draw := digest % _DRAWS) < share * _DRAWS:
-                drawn.extend((start, stop))
-            reserves.offer(draw, start, stop)
+            if document.draw < share * DRAWS:
+                drawn.add(document.start, document.stop, document.size)
+            reserves.offer(document)
 
-    # With few documents the draw may take far too little or too much. Then take the lowest draws, or every tail.
-    least, most = tokens * share / 5, tokens * min(max(5 * share, 0.1), (1 + share) / 2)
-    held_out, held = array("q"), 0
-    for edges in itertools.chain([drawn], reserves.added_to(tails)):
-        if held < (size := sum(edges[1::2]) - sum(edges[::2])) <= most:
-            held_out, held = edges, size
-            if held >= least:
-                break
-    if share and not held_out and not may_cut:
+    held = _near_the_share(itertools.chain([drawn], reserves.added_to(tails)), share, total)
+    if share and not held.edges and may_cut:
+        for document in documents():
+            held.add(*tail(document))
+    elif share and not held.edges:
         lowest = next(reserves.added_to(tails), tails)
-        held_out = lowest if sum(lowest[1::2]) - sum(lowest[::2]) < tokens else held_out
-    elif share and not held_out:
-        held_out.extend(edge for start, stop, _ in documents() for edge in tail(start, stop))
-    return SplitStats(count, content % (1 << 256), np.array(held_out, np.int64))
+        if lowest.size < total:
+            held = lowest
+    return SplitStats(count, content % (1 << 256), np.array(held.edges, np.int64))
+
+
+def _near_the_share(choices: Iterable[_Stretches], share: float, total: int) -> _Stretches:
+    """Takes the first choice that is within a factor of five of the share, or else the largest that is below it."""
+    least = total * share / 5
+    # A tenth is always allowed, and never more than half of what was meant for training.
+    most = total * min(max(5 * share, 0.1), (1 + share) / 2)
+    held = _Stretches()
+    for choice in choices:
+        if held.size < choice.size <= most:
+            held = choice
+            if held.size >= least:
+                break
+    return held

@@ -4,13 +4,13 @@ import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from ...core.allocator import release_freed_memory
 from ...core.errors import BadInputError, MilepostError
-from ..corpus.documents import SkipCounter
+from ..corpus.documents import Conversation, Passage, SkipCounter
 from ..corpus.files import Blob
 from ..corpus.listing import is_unchanged
 from ..corpus.reading import Item, read_file, skip_counter_for
@@ -23,6 +23,7 @@ from .assignments import Assignment, WorkItem
 from .encoding import encode_groups, in_batches, size_of
 from .pieces import Pieces
 from .spans import Span
+from .texts import describe_texts
 from .tokens import Tokens
 
 _SMALL_FILE_BYTES = 1 << 18
@@ -63,12 +64,14 @@ def tokenize(data: Store, tokenizer: Tokenizer | None, assignment: Assignment, o
 
 
 def _span(read: _ReadSpan, run: Tokens, tokenizer: Tokenizer | None) -> Span:
-    file, skipped = read.work.file, dict(read.counter.skipped)
-    is_counted = file.rules >= Rules.V3 and not file.holds_tokens
-    unknown = tokenizer.unknown if tokenizer and is_counted else None
-    if unknown is not None and (count := int(np.count_nonzero(run.ids == unknown))):
-        skipped[_UNKNOWN] = count
-    return Span(file.tokens_key, read.work.file_range, read.number, read.last, len(run), skipped)
+    file = read.work.file
+    skipped = dict(read.counter.skipped)
+    texts = ""
+    if tokenizer and file.rules >= Rules.V3 and not file.holds_tokens:
+        texts = describe_texts(cast(list[Passage | Conversation], read.items))
+        if tokenizer.unknown is not None and (count := int(np.count_nonzero(run.ids == tokenizer.unknown))):
+            skipped[_UNKNOWN] = count
+    return Span(file.tokens_key, read.work.file_range, read.number, read.last, len(run), skipped, texts)
 
 
 def _read_all(work_items: Iterable[WorkItem]) -> Iterator[_ReadSpan]:

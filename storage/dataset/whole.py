@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import NamedTuple
 
+from ..corpus.rules import Rules
 from ..store import Store
 from ..tokenizer.tokenizer import Tokenizer
 from .blocks import read_stretch
@@ -13,7 +14,7 @@ from .rows import RowPacker
 from .shards import Stream, StreamWriter, stored_shards
 from .words import WordCounter
 
-_READ_TOKENS = 1 << 20
+READ_TOKENS = 1 << 20
 
 
 class _Packed(NamedTuple):
@@ -21,6 +22,7 @@ class _Packed(NamedTuple):
     too_long: int = 0
     padding_tokens: int = 0
     cut: bool = False
+    shortened: int = 0
 
 
 def with_whole_rows(
@@ -29,25 +31,26 @@ def with_whole_rows(
     if not packing.whole:
         return dataset
     stored, words = stored_shards(data), WordCounter(tokenizer.spellings) if tokenizer else None
+    cuts_at_turns = packing.cuts_text and dataset.rules >= Rules.V3
 
     def packed(stream: Stream, whole: bool, seq_len: int) -> _Packed:
         if not whole or stream.tokens < 2:
             return _Packed(stream)
         with closing(StreamWriter(data, stream.dtype, stored, None if stream.words is None else words)) as writer:
             padding = tokenizer.end_of_text if tokenizer else 0
-            packer = RowPacker(seq_len, padding, writer.add, cuts_text=packing.cuts_text)
+            packer = RowPacker(seq_len, padding, writer.add, cuts_text=packing.cuts_text, cuts_at_turns=cuts_at_turns)
             # Files that joined later get rows of their own, so the earlier rows stay what they were.
             for first, stop in itertools.pairwise((0, *stream.prefix_tokens, stream.tokens)):
-                for start in range(first, stop, _READ_TOKENS):
+                for start in range(first, stop, READ_TOKENS):
                     raise_if_stopped()
-                    packer.add(read_stretch(data, stream, start, min(_READ_TOKENS, stop - start)))
+                    packer.add(read_stretch(data, stream, start, min(READ_TOKENS, stop - start)))
                 packer.flush()
             rows = writer.finish().replace(row_tokens=seq_len + 1)
-        return _Packed(rows, packer.too_long, packer.padding_tokens, packer.has_cut)
+        return _Packed(rows, packer.too_long, packer.padding_tokens, packer.has_cut, packer.shortened)
 
     def rows_at(seq_len: int) -> Rows:
         # Without validation sources, each part has a split that is packed as it is.
-        of_validation = packing.whole[len(dataset.train) :] or packing.whole
+        of_validation = packing.whole[len(dataset.train) :] or packing.whole * max(1, packing.pooled_sources)
         train, validation = (
             [packed(stream, whole, seq_len) for stream, whole in zip(streams, flags, strict=False)]
             for streams, flags in ((dataset.train, packing.whole), (dataset.validation, of_validation))
@@ -56,6 +59,7 @@ def with_whole_rows(
             train=tuple(part.stream for part in train),
             validation=tuple(part.stream for part in validation),
             too_long=sum(part.too_long for part in train + validation),
+            shortened=sum(part.shortened for part in train + validation),
             cut=tuple(part.cut for part in train),
             padding_tokens=sum(part.padding_tokens for part in train),
         )

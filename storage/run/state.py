@@ -148,6 +148,8 @@ class Spending(Record):
 
 class RunState(Record):
     config: StoredConfig
+    chooses_seq_len: bool = False
+    """Until there is a plan, this says that `train.seq_len` was left to the data, and is only the least."""
     phase: Phase = "stopped"
     """The run is in this phase when nobody holds it."""
     claim: Claim | None = None

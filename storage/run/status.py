@@ -6,7 +6,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from ...core.records import DatasetSummary, Machine, Record, TaskScores
+from ...core.config import Data
+from ...core.records import DatasetSummary, Evaluation, Machine, Record, TaskScores
+from ..dataset.manifest import source_names
 from ..store import Store
 from . import control, layout, liveness
 from .control import Controls
@@ -36,6 +38,8 @@ class Status(Record):
     weights_sha256: str | None
     validation_loss: float | None
     """This is the loss of the newest checkpoint that is evaluated."""
+    validation_loss_by_source: dict[str, float] = Field(default_factory=dict)
+    """This is its loss on each source, by name."""
     dataset: DatasetSummary | None
     lineage: tuple[Origin, ...]
     """This says where its first weights came from, then where those came from."""
@@ -110,6 +114,7 @@ def status_of(store: Store, head: Head, state: RunState, folders: Container[str]
 def released_status(url: str, state: RunState, activity: Activity = Activity()) -> Status:  # noqa: B008
     latest, plan, spending = state.latest, state.plan, state.spending
     best = best_of(state.checkpoints)
+    evaluation = next((kept.evaluation for kept in reversed(state.checkpoints) if kept.evaluation), None)
     return Status(
         run=url,
         state=state.phase,
@@ -119,7 +124,8 @@ def released_status(url: str, state: RunState, activity: Activity = Activity()) 
         tokens=latest.tokens if latest else 0,
         checkpoints=tuple(checkpoint.step for checkpoint in state.checkpoints),
         weights_sha256=latest.weights_sha256 if latest else None,
-        validation_loss=next((kept.evaluation.loss for kept in reversed(state.checkpoints) if kept.evaluation), None),
+        validation_loss=evaluation.loss if evaluation else None,
+        validation_loss_by_source=_loss_by_source(evaluation, state.config.data) if evaluation else {},
         dataset=plan.dataset if plan else None,
         lineage=state.origins,
         holder=None,
@@ -141,6 +147,12 @@ def released_status(url: str, state: RunState, activity: Activity = Activity()) 
         unpriced_seconds=round(max(0.0, state.time.total - spending.priced_seconds), 3),
         cost_of_preemptions=None if spending.cost is None else spending.preempted_cost,
     )
+
+
+def _loss_by_source(evaluation: Evaluation, data: Data) -> dict[str, float]:
+    """An evaluation names its sources only where there are several."""
+    names = source_names(data.validation_sources or data.train)
+    return evaluation.loss_by_source or ({names[0]: evaluation.loss} if len(names) == 1 else {})
 
 
 def damaged_status(url: str, error: str) -> Status:

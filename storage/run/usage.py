@@ -29,7 +29,8 @@ def usage_of(opened: OpenedCheckpoint, source: SourceFiles, tokenizer: Tokenizer
 
 
 def usage_in(data: Store, plan: Plan, config: Config, source: SourceFiles, tokenizer: Tokenizer | None) -> Usage:
-    theirs, context = _text_config(source), _context_of(config, source)
+    theirs = _text_config(source)
+    context = max(context_of(source), *config.train.seq_lens)
     end = tokenizer.end_of_text if tokenizer else None
     if not (generation := source.parsed("generation_config.json")):
         ours: dict[str, Any] = {
@@ -48,10 +49,11 @@ def usage_in(data: Store, plan: Plan, config: Config, source: SourceFiles, token
     return Usage(context, generation)
 
 
-def _context_of(config: Config, source: SourceFiles) -> int:
+def context_of(source: SourceFiles) -> int:
+    """Returns the context that a model came with, or 0."""
     theirs = _text_config(source)
     published = theirs.get("max_position_embeddings") or theirs.get("n_positions") or 0
-    return max(int(published), source.context, *config.train.seq_lens)
+    return max(int(published), source.context)
 
 
 def _text_config(source: SourceFiles) -> dict[str, Any]:

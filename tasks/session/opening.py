@@ -129,7 +129,8 @@ def _claimed(state: RunState, request: Request, setup: Setup, slot: int) -> RunS
     if not state.checkpoints:
         state = state.replace(origins=setup.origins)
     if not state.plan:
-        state = state.replace(config=setup.config)  # Preparation can then go on from the run's URL.
+        # Preparation can then go on from the run's URL.
+        state = state.replace(config=setup.config, chooses_seq_len=len(setup.seq_lens) > 1)
     if request.purpose != "prepare":
         state = state.replace(advanced_slot=slot) if state.is_left_alone else state
         # Under a launcher each retry is a new start, so a failure that may pass keeps the count going.

@@ -15,6 +15,7 @@ from ...storage.corpus.selection import Selection
 from ...storage.dataset.lots import restarting
 from ...storage.dataset.manifest import Dataset, Packing, manifest_path
 from ...storage.dataset.order import total_steps
+from ...storage.dataset.pieces import Pieces
 from ...storage.dataset.preview import preview
 from ...storage.pretrained import MODEL_FILES, SourceFiles
 from ...storage.run import layout
@@ -24,6 +25,7 @@ from ...storage.tokenizer.loading import is_path, load_tokenizer, no_bos_token, 
 from ...storage.tokenizer.tokenizer import Tokenizer
 from ..tracking.loggers import require_extras
 from .amending import amended
+from .conversations import fitted, seq_lens_to_choose_from, with_isolation
 from .effects import part_names
 from .init_from import init_change
 from .planning import require_future, upgraded
@@ -53,6 +55,8 @@ class Setup(NamedTuple):
     tasks: ChosenTasks
     has_its_data: bool
     """The run is bound to the very tokens and rows that `config` asks for."""
+    seq_lens: tuple[int, ...]
+    """`train.seq_len` will be one of these. There are several while conversations that decide it are not tokenized."""
 
 
 def check(target: Target, request: Request, raise_if_stopped: Callable[[], None]) -> Setup:
@@ -65,7 +69,7 @@ def check(target: Target, request: Request, raise_if_stopped: Callable[[], None]
     origins = _origins(target, request)
     plan = state.plan if state else None
     bound = state if state and state.checkpoints else None
-    changes = differences(bound.config, config) if bound else []
+    changes: list[Difference] = []
     if bound and bound.config.data.store != config.data.store:
         changes.append(Difference("data.store", f"{bound.config.data.store} -> {config.data.store}"))
 
@@ -92,6 +96,14 @@ def check(target: Target, request: Request, raise_if_stopped: Callable[[], None]
 
     corpus, assumed = find_sources(target, stored, raise_if_stopped, on_selection, amend=amend)
     previews.sort(key=lambda source: source.use)
+    config = with_isolation(config, corpus)
+    seq_lens = (config.train.seq_len,) if request.origin else seq_lens_to_choose_from(target, corpus)
+    if state and plan and corpus == stored and len(seq_lens) > 1 and _has_tokenizer(state, config, tokenizer):
+        config = fitted(config, seq_lens, corpus, Pieces(data, plan.tokenizer_sha256).refresh(), raise_if_stopped)
+        seq_lens = (config.train.seq_len,)
+    target = target._replace(config=config)
+    if bound:
+        changes = differences(bound.config, config) + changes
     if bound and stored and (described := describe_change(stored, corpus)):
         changes.append(Difference("data", described))
     if amend and assumed and not changes:
@@ -112,19 +124,32 @@ def check(target: Target, request: Request, raise_if_stopped: Callable[[], None]
     files = None if bound or not (tokenizer or target.start) else _source_files(target, request)
     has_its_data = bool(state and not changes and corpus == stored and _makes_the_same_rows(state, config, tokenizer))
     return Setup(
-        config, corpus, tokenizer, changes, effects, origins, source, files, tuple(previews), tasks, has_its_data
+        config=config,
+        corpus=corpus,
+        tokenizer=tokenizer,
+        changes=changes,
+        effects=effects,
+        origins=origins,
+        network_source=source,
+        source_files=files,
+        previews=tuple(previews),
+        tasks=tasks,
+        has_its_data=has_its_data,
+        seq_lens=seq_lens,
     )
 
 
 def _makes_the_same_rows(state: RunState, config: Config, tokenizer: Tokenizer | None) -> bool:
     stored = state.config
+    same_rows = stored.data == config.data and stored.train.seq_lens == config.train.seq_lens
+    return same_rows and _has_tokenizer(state, config, tokenizer)
+
+
+def _has_tokenizer(state: RunState, config: Config, tokenizer: Tokenizer | None) -> bool:
+    """Says whether the run's tokens were made by the tokenizer that `config` asks for."""
     if not state.plan or (tokenizer and tokenizer.sha256 != state.plan.tokenizer_sha256):
         return False
-    return (stored.data, stored.tokenizer, stored.train.seq_lens) == (
-        config.data,
-        config.tokenizer,
-        config.train.seq_lens,
-    )
+    return state.config.tokenizer == config.tokenizer
 
 
 def _require_scorable(config: Config) -> None:

@@ -43,7 +43,7 @@ def costly_length_changes(config: Config, segments: Segments, total_steps: int) 
             continue
         for part, position in enumerate(earlier.positions_after(later.after_step)):
             to_come = (total - later.tokens_before) * later.weights[part] / sum(later.weights)
-            repeated = _repeated_tokens(Place(earlier, part, position), later, to_come=to_come)
+            repeated = _repeated_tokens(Place(earlier, part, position), later, part, to_come=to_come)
             if repeated > _REPEATS_THAT_MATTER * total:
                 yield (
                     f"After step {later.after_step:,}, {names[part]} is cut into rows of {later.seq_len:,} tokens. "
@@ -76,7 +76,8 @@ def _on_the_data(before: Terms, after: Terms, step: int) -> Iterator[str]:
         is_new = earlier.seq_len != later.seq_len and (later.after_step, later.seq_len) not in planned
         if is_new and step < later.after_step < after.plan.total_steps:
             for part, position in enumerate(earlier.positions_after(later.after_step)):
-                yield f"After step {later.after_step:,}, {_recut(names[part], Place(earlier, part, position), later)}"
+                effect = _recut(names[part], Place(earlier, part, position), later, part)
+                yield f"After step {later.after_step:,}, {effect}"
     if lapsed(after.plan.segments, after.plan.skips) - lapsed(before.plan.segments, before.plan.skips):
         yield SKIPS_LAPSE
 
@@ -108,7 +109,7 @@ def _on_a_part(name: str, now: Segment, part: int, place: Place | None, left_beh
     grew = place.ancestry != now.streams[part]
     overlap = overlap if grew or not present else ""
     if before.seq_len != now.seq_len:
-        return _recut(name, place, now, grew=grew) + overlap
+        return _recut(name, place, now, part, grew=grew) + overlap
     epoch, row = divmod(now.positions_after(now.after_step)[part], rows)
     text = f"{name} goes on from where it stood, {row / rows:.0%} into epoch {epoch + 1}."
     if grew:
@@ -119,15 +120,20 @@ def _on_a_part(name: str, now: Segment, part: int, place: Place | None, left_beh
     return text + overlap
 
 
-def _recut(name: str, place: Place, now: Segment, *, grew: bool = False) -> str:
+def _recut(name: str, place: Place, now: Segment, part: int, *, grew: bool = False) -> str:
     text = f"{name} is cut into rows of {now.seq_len:,} tokens."
-    if not (repeated := _repeated_tokens(place, now, grew=grew)):
-        return f"{text} None repeats."
-    return f"{text} About {repeated:,} tokens of this epoch will repeat, and as many are passed over."
+    if repeated := _repeated_tokens(place, now, part, grew=grew):
+        return f"{text} About {repeated:,} tokens of this epoch will repeat, and as many are passed over."
+    is_unplanned = not place.segment.order_of(place.part).handover
+    if now.order_of(part).earlier and now.seq_len > place.segment.seq_len and is_unplanned:
+        return f"{text} None repeats. Text between rows that are trained on is joined into the epoch's last rows."
+    return f"{text} None repeats."
 
 
-def _repeated_tokens(place: Place, now: Segment, *, grew: bool = False, to_come: float = math.inf) -> int:
+def _repeated_tokens(place: Place, now: Segment, part: int, *, grew: bool = False, to_come: float = math.inf) -> int:
     """Where both lengths divide a block, the blocks keep their order, and only the present window is mixed anew."""
+    if now.order_of(part).earlier:
+        return 0  # It goes on with the text that the earlier order had left.
     before, order = place.segment, place.segment.order_of(place.part).seen_from(place.position)
     trained, stretch = place.position % order.rows, order.rows
     aligned = not (shards.BLOCK_TOKENS % before.seq_len or shards.BLOCK_TOKENS % now.seq_len)
@@ -135,7 +141,10 @@ def _repeated_tokens(place: Place, now: Segment, *, grew: bool = False, to_come:
     if aligned and not is_whole and not grew and not order.earlier and before.seed == now.seed:
         window = Shuffle(order.key, order.rows, shards.BLOCK_TOKENS // before.seq_len).window_rows
         trained, stretch = trained % window, min(window, order.rows - trained // window * window)
-    return round(trained * min(stretch - trained, to_come / before.seq_len) / stretch) * before.seq_len
+    repeated_rows = trained * min(stretch - trained, to_come / before.seq_len) / stretch
+    if is_whole and not grew:  # The new rows have another share of padding.
+        return round(repeated_rows * now.epoch_rows[part] / order.rows) * now.seq_len
+    return round(repeated_rows) * before.seq_len
 
 
 def _on_validation(before: Terms, after: Terms, step: int) -> Iterator[str]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ...core.config import Config
 from ...core.config.contract import resolve, with_batch
 from ...core.errors import BadInputError
+from ...storage.corpus.rules import Rules
 from ...storage.dataset.continuation import continued, numbered_streams
 from ...storage.dataset.manifest import Dataset
 from ...storage.dataset.order import Ancestry, Segments, total_steps
@@ -32,10 +33,12 @@ def resolve_plan(
     streams: Sequence[Ancestry] = (),
     skips: Skips = (),
     by_length: Mapping[int, Sequence[int]] = {},
+    *,
+    rules: Rules,
 ) -> ResolvedPlan:
     """The steps after `step`, on a dataset of that size. Those up to it keep their `earlier` segments."""
     config = with_batch(config, sum(part_tokens), words)
-    segments = continued(earlier, step, config, manifest, part_tokens, streams, skips, by_length)
+    segments = continued(earlier, step, config, manifest, part_tokens, streams, skips, by_length, rules)
     total = total_steps(config, segments, step, words)
     return ResolvedPlan(resolve(config, vocabulary=vocabulary, total_steps=total), segments, total)
 
@@ -55,6 +58,7 @@ def planned(config: Config, plan: Plan, step: int, manifest: str, dataset: Datas
         dataset.streams,
         plan.skips,
         by_length,
+        rules=dataset.rules,
     )
     require_future(total, step)
     return config, plan.replace(

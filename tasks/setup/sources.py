@@ -58,7 +58,7 @@ def find_sources(
     earlier = dict(zip(state.config.data.all_parts, stored.train + stored.validation, strict=True))
     kept = _stored_files(listing, earlier, by_name=bool(state.checkpoints))
     # Without a checkpoint, what amendments have arranged is undone, which takes a new look at the files.
-    may_stay = bool(state.checkpoints) or not (stored.lots or stored.stand_ins)
+    may_stay = bool(state.checkpoints) or not (stored.lots or stored.stand_ins or stored.earlier_validation)
     if may_stay and stored.listing_digest and stored.listing_digest == listing.digest():
         kept = earlier
     absent = [source for source in named if not listing.found[source]]
@@ -162,7 +162,7 @@ def _twin(part: Part, earlier: list[Part], *, by_name: bool) -> Part | None:
 
 def _likeness(one: Source, other: Source) -> int:
     """Counts the last names in their paths that are equal. None count if the two are read differently."""
-    place = {"path", "mask", "weight", "storage_options"}
+    place = {"name", "path", "mask", "weight", "storage_options"}
     if one.model_dump(exclude=place) != other.model_dump(exclude=place):
         return 0
     if (one.path, one.mask) == (other.path, other.mask):

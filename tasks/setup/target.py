@@ -40,6 +40,8 @@ class Target(NamedTuple):
     """This says whether `model.factory` stands in a config file on this machine."""
     names_own_tasks: bool = False
     """This says the same of `evaluate.tasks`."""
+    chooses_seq_len: bool = False
+    """`train.seq_len` is a default, which may still be raised to fit the data."""
 
 
 def open_target(
@@ -58,13 +60,16 @@ def open_target(
         settings = merge(state.config.model_dump(mode="json"), given, resolved=True) | {"run": store.url}
         config = validate(settings, f"The config of {target}")
         start = _start(config.init_from, head) if config.init_from and not state.checkpoints else None
-        return Target(config, store, head, given, start)
+        is_open = state.chooses_seq_len and not state.plan and _setting(given, "train", "seq_len") in (None, "auto")
+        return Target(config, store, head, given, start, chooses_seq_len=is_open)
 
     own_code, own_tasks = (
         written.is_own and _setting(written.settings, *key) is not None and _setting(given, *key) is None
         for key in (("model", "factory"), ("evaluate", "tasks"))
     )
     given = merge(written.settings, given)
+    if _setting(given, "train", "seq_len") == "auto":  # The default that it asks for may come with the weights.
+        given = given | {"train": {key: value for key, value in given["train"].items() if key != "seq_len"}}
     if not isinstance(given.get("run"), str) or not given["run"]:
         validate(given, target)
     head = read_head(store := open_store(given["run"]))
@@ -85,7 +90,8 @@ def open_target(
     config = validate(settings, target)
     if not head.state:
         require_unused(store)
-    return Target(config, store, head, given, start, own_code, own_tasks)
+    is_open = _setting(given, "train", "seq_len") is None and not (head.state and head.state.checkpoints)
+    return Target(config, store, head, given, start, own_code, own_tasks, chooses_seq_len=is_open)
 
 
 def _chunk_defaults(stored: Settings) -> Settings:

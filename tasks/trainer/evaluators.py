@@ -10,12 +10,13 @@ from ...core.errors import BadInputError, DivergedError
 from ...core.records import IGNORE, Evaluation, Sample, Sampling, TaskScores, perplexity
 from ...model.network.generation import generate
 from ...model.training.language_model import LanguageModel
+from ...storage.corpus.rules import Rules
 from ...storage.dataset.batches import Batch, validation_rows
 from ...storage.dataset.blocks import BlockReader, cache_for
-from ...storage.dataset.manifest import Dataset
+from ...storage.dataset.manifest import Dataset, source_names
 from ...storage.dataset.tokens import Tokens
 from ...storage.run.usage import Usage
-from ...storage.store import Store, urls
+from ...storage.store import Store
 from ...storage.tokenizer.tokenizer import Tokenizer
 from ..scoring.batching import Batcher
 from ..scoring.evaluator import TaskSources, score_tasks
@@ -115,15 +116,15 @@ def validation_sources(
     data: Store, dataset: Dataset, config: Config, seq_len: int, most_tokens: int | None
 ) -> dict[str, Iterator[Tokens]]:
     """The rows of each source. A limit is shared in proportion to their sizes."""
-    paths = [source.path for source in config.data.validation_sources or (part[0] for part in config.data.parts)]
-    names = [urls.basename(path) for path in paths]
-    if len(set(names)) < len(names):
-        names = [f"{number}: {name}" for number, name in enumerate(names, 1)]
+    sources = config.data.validation_sources or config.data.train
+    names = source_names(sources)[: len(dataset.validation)]  # Pooled sources may share one stream.
     dataset = dataset.at(seq_len)
     total = sum(stream.tokens for stream in dataset.validation) or 1
 
     def rows(reader: BlockReader) -> Iterator[Tokens]:
-        share = None if most_tokens is None else max(1, most_tokens * reader.stream.tokens // total)
+        # The start of a conversation has no target, so at least one row of whole documents is scored.
+        least = seq_len if reader.stream.row_tokens and dataset.rules >= Rules.V3 else 1
+        share = None if most_tokens is None else max(least, most_tokens * reader.stream.tokens // total)
         try:
             yield from validation_rows(reader, seq_len, share)
         finally:

@@ -83,18 +83,29 @@ def test_plan_prices_the_steps_that_are_left_with_their_overheads(cli, probe_her
     assert "cost" in cli("plan", config).out
 
 
-@pytest.mark.parametrize(("epochs", "is_costly"), [(1, True), (0.6, True), (0.03, False)])
-def test_a_new_run_is_told_how_much_its_growing_rows_repeat(quick, probe_here, tmp_path, caplog, epochs, is_costly):
+@pytest.mark.parametrize(
+    ("epochs", "packing", "is_costly"), [(1, "whole", True), (0.03, "whole", False), (1, "stream", False)]
+)
+def test_a_new_run_is_told_if_its_growing_rows_repeat(quick, probe_here, tmp_path, caplog, epochs, packing, is_costly):
+    write_jsonl(tmp_path / "corpus.jsonl", [f"document {number:06}" for number in range(2000)])  # 16 tokens each
+    settings = {"train.steps": None, "train.epochs": epochs, "data.packing": packing}
     stages = [{"seq_len": 64, "after_epochs": epochs / 2}]
-    config = write_config(tmp_path, {"train.steps": None, "train.epochs": epochs, "train.seq_len_schedule": stages})
-    assert any("will repeat" in warning for warning in api.plan(config).warnings) == is_costly
+    config = write_config(tmp_path, settings | {"train.seq_len_schedule": stages})
     steps = api.prepare(config).status.total_steps
-    rows = [row for step in range(1, steps + 1) for row in api.batch(config, step).rows]
-    pieces = [tuple(row[first : first + 32]) for row in rows for first in range(0, len(row) - 1, 32)]
-    repeated = 32 * (len(pieces) - len(set(pieces)))
     told = [int(count.replace(",", "")) for count in re.findall(r"About ([\d,]+) tokens", caplog.text)]
+    assert any("will repeat" in warning for warning in api.plan(config).warnings) == is_costly
+    rows = [row for step in range(1, steps + 1) for row in api.batch(config, step).rows]
+    documents = [tuple(row[first : first + 16]) for row in rows for first in range(0, len(row) - 1, 16)]
+    repeated = 16 * (len(documents) - len(set(documents)))
     assert told == [pytest.approx(repeated, rel=0.2)] * is_costly
-    assert (repeated > 0.02 * 32 * len(pieces)) == is_costly
+    assert (repeated > 0.02 * 16 * len(documents)) == is_costly
+
+
+def test_a_first_config_and_its_plan_leave_the_length_to_the_conversations(quick, probe_here, tmp_path):
+    chats = [{"prompt": f"{number} {'x' * 400}", "completion": "Yes."} for number in range(20)]
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    config = api.init(tmp_path / "first.yaml", data=tmp_path / "chats.jsonl", tokenizer="bytes")
+    assert api.plan(config).machine.seq_len == 512
 
 
 def test_plan_counts_words_and_measures_the_longest_rows(quick, probe_here, tmp_path):

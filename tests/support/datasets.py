@@ -1,6 +1,7 @@
 """Prepares a corpus, and reads back what was packed."""
 
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from milepost.core.config import Data
 from milepost.storage.corpus.documents import Conversation
 from milepost.storage.corpus.inventory import Corpus, list_sources, survey
 from milepost.storage.corpus.reading import read_file, skip_counter_for
-from milepost.storage.corpus.rules import CURRENT_RULES
+from milepost.storage.corpus.rules import CURRENT_RULES, Rules
 from milepost.storage.dataset.blocks import BlockReader
 from milepost.storage.dataset.manifest import Dataset, read_manifest
 from milepost.storage.dataset.tokens import Tokens
@@ -69,6 +70,10 @@ def opened(target):
 def prepare(folder, train="corpus.jsonl", overrides=None, **top_level):
     api.prepare(config := write_config(folder, {"data.train": train} | (overrides or {}), **top_level))
     return opened(config)
+
+
+def as_the_last_release():
+    return patch("milepost.tasks.setup.sources.CURRENT_RULES", Rules.V2)
 
 
 def read_source(path, rules=CURRENT_RULES, **options):

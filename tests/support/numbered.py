@@ -26,8 +26,9 @@ def numbered(folder, *sizes):
     return data
 
 
-def segments_for(sizes, seq_len=8, rows=4, *, weights=(1,), offset=0, seed=0, earlier=(), step=0, skips=()):
+def segments_for(sizes, seq_len=8, rows=4, *, weights=(1,), offset=0, seed=0, earlier=(), step=0, skips=(), stages=()):
     sources = [{"path": f"/part-{number}", "weight": weight} for number, weight in enumerate(weights)]
-    train = {"steps": 1, "seq_len": seq_len, "batch_tokens": rows * seq_len}
+    train = {"steps": 1, "seq_len": seq_len, "batch_tokens": rows * seq_len, "seq_len_schedule": stages}
     config = Config(run="/run", seed=seed, data={"train": sources, "offset_tokens": offset}, train=train)
-    return continued(earlier, step, config, "manifest", sizes, skips=skips)
+    with patch.object(shards, "BLOCK_TOKENS", 64):
+        return continued(earlier, step, config, "manifest", sizes, skips=skips)

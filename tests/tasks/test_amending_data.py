@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 
 from milepost import api
@@ -204,20 +205,36 @@ def test_another_seed_shuffles_the_rows_that_are_left(halfway):
 
 
 @pytest.mark.parametrize("seq_len", [16, 64])
-def test_another_seq_len_says_how_much_will_repeat_before_it_is_applied(halfway, cli, seq_len):
+@pytest.mark.parametrize("more", [{}, {"data.train": ["a.jsonl", "b.jsonl"]}, {"seed": 1}], ids=str)
+def test_another_seq_len_goes_on_with_unseen_text(halfway, cli, seq_len, more):
     run = halfway({"train.epochs": 1})
-    message = refused(cli, run.folder, "train", run.config({"train.seq_len": seq_len}))
-    said = re.search(r"About ([\d,]+) tokens of this epoch will repeat", message)
-    assert said[0] in run.amend()
-    later = words_in(run.rest(21, api.status(run.url).total_steps))
-    whole_words = len(later) / (len(run.rest(21, api.status(run.url).total_steps)) * seq_len)
-    repeated = len(set(later) & set(words_in(run.seen))) / whole_words * 32 / 26  # rows cut some words in two
-    assert int(said[1].replace(",", "")) == pytest.approx(repeated, rel=0.2)
+    refusal = refused(cli, run.folder, "train", run.config({"train.seq_len": seq_len} | more))
+    assert ("None repeats" in refusal) == ("data.train" not in more)  # New files are not tokenized yet.
+    assert "None repeats" in run.amend()
+    status = api.status(run.url)
+    batches = [api.batch(run.url, step) for step in range(21, status.total_steps + 1)]
+    # Where two stretches are joined, a space keeps their halves from spelling a word.
+    later = [
+        np.where([True, *is_target], row, 32)
+        for it in batches
+        for row, is_target in zip(it.rows, it.is_target, strict=True)
+    ]
+    words = words_in(run.seen + [row.tolist() for row in later])
+    assert len(set(words)) == len(words)
+    assert 20 * 128 + len(later) * seq_len == pytest.approx(status.dataset.train_tokens, abs=3 * 64)
 
 
-def test_a_later_length_that_is_added_says_what_it_will_repeat(halfway):
+def test_a_later_length_that_is_added_says_what_it_does(halfway):
     printed = halfway().amend({"train.seq_len_schedule": [{"after_steps": 30, "seq_len": 64}]})
-    assert re.search(r"After step 30, a.jsonl is cut into rows of 64 tokens. About [\d,]+ tokens", printed)
+    assert "After step 30, a.jsonl is cut into rows of 64 tokens. None repeats. Text between rows" in printed
+
+
+def test_whole_documents_at_another_seq_len_say_how_much_will_repeat(halfway, cli):
+    run = halfway({"train.epochs": 1, "data.packing": "whole", "train.seq_len": 128, "train.batch_tokens": 512})
+    said = re.search(r"About ([\d,]+) tokens of this epoch will repeat", run.amend({"train.seq_len": 256}))
+    later = run.rest(21, api.status(run.url).total_steps)
+    repeated_share = len(set(words_in(later)) & set(words_in(run.seen))) / len(words_in(later))
+    assert int(said[1].replace(",", "")) == pytest.approx(repeated_share * len(later) * 256, rel=0.3)
 
 
 def test_another_validation_share_says_what_will_repeat(halfway, cli):
@@ -270,4 +287,4 @@ def test_a_missing_bucket_as_data_store_makes_no_run(cli, tmp_path, bucket):
 def test_a_plan_says_what_an_amendment_would_do(halfway):
     run = halfway()
     warnings = json.dumps(api.plan(run.config({"train.seq_len": 64})).warnings)
-    assert "will repeat" in warnings
+    assert "a.jsonl is cut into rows of 64 tokens. None repeats." in warnings

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from milepost import api
-from support.datasets import opened, prepare
+from support.datasets import as_the_last_release, opened, prepare
 from support.runs import DOCUMENTS, rows_of, write_config, write_jsonl
 
 ON = {"data.deduplicate": True}
@@ -62,10 +62,12 @@ def test_switching_it_is_an_amendment_that_needs_no_corpus(cli, tmp_path):
 
 
 @pytest.mark.parametrize("deduplicate", [False, True])
-def test_prepare_counts_the_validation_documents_that_training_has_too(cli, tmp_path, deduplicate):
+def test_a_run_of_the_last_release_counts_the_validation_documents_that_it_trains_on(cli, tmp_path, deduplicate):
     write_jsonl(tmp_path / "corpus.jsonl", DOCUMENTS + DOCUMENTS[:2])
     write_jsonl(tmp_path / "held.jsonl", [*DOCUMENTS[:3], DOCUMENTS[0], "Only here."])
     config = write_config(tmp_path, {"data.validation": "held.jsonl", "data.deduplicate": deduplicate})
+    with as_the_last_release():
+        api.prepare(config)
     assert "4 validation documents also in training" in cli("prepare", config).out
     assert cli("prepare", config, "--json").json["validation_documents_in_training"] == 4
 
@@ -77,7 +79,9 @@ def test_an_earlier_split_does_not_count_as_training(quick, tmp_path):
         tmp_path / "held.jsonl", before.texts(before.dataset.validation) + before.texts(before.dataset.train)[:1]
     )
     api.prepare(write_config(tmp_path, {"data.validation": "held.jsonl"}), amend=True)
-    assert opened(config).summary.validation_documents_in_training == 1
+    after = opened(config)
+    assert after.summary.skipped_by_reason["validation documents that are trained on"] == 1
+    assert after.texts(after.dataset.validation) == before.texts(before.dataset.validation)
 
 
 @pytest.mark.parametrize("deduplicate", [False, True])

@@ -52,7 +52,8 @@ def test_a_corpus_of_one_document_is_split_too(tmp_path):
     (tmp_path / "book.txt").write_bytes(book := "\n".join(DOCUMENTS).encode())
     train, validation = prepare(tmp_path, "book.txt").documents()
     assert train + validation == [*book, 256]
-    assert len(validation) == round(0.05 * (len(book) + 1))
+    share = round(0.05 * (len(book) + 1))
+    assert bytes(validation[:-1]) == book[book.rindex(b" ", 0, len(book) + 2 - share) :]  # It starts at a word.
 
 
 def test_validation_sources_are_kept_apart_and_nothing_else_is_held_out(tmp_path):

@@ -8,15 +8,11 @@ import pytest
 
 from milepost import api
 from milepost.storage.corpus.rules import CURRENT_RULES, Rules
-from support.datasets import opened, prepare
+from support.datasets import as_the_last_release, opened, prepare
 from support.formats import jsonl, write
 from support.runs import DOCUMENTS, rows_of, write_config, write_jsonl
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-
-
-def as_the_last_release():
-    return patch("milepost.tasks.setup.sources.CURRENT_RULES", Rules.V2)
 
 
 def write_shards(folder):
@@ -37,7 +33,7 @@ def test_a_released_run_keeps_its_rules_when_it_starts_over_with_another_data_st
 
 def test_runs_with_different_rules_share_no_tokens_and_order_an_ordinary_corpus_alike(quick, tmp_path):
     write_shards(tmp_path / "set")
-    settings = {"data.store": "tokens", "tokenizer": {"vocab_size": 300}}
+    settings = {"data.store": "tokens", "tokenizer": {"vocab_size": 300}, "data.validation": 0}
     with as_the_last_release():
         old = prepare(tmp_path, "set", settings, run="old")
     with patch("milepost.storage.dataset.tokenizing.read_file", side_effect=LookupError), pytest.raises(LookupError):

@@ -23,7 +23,7 @@ def small(monkeypatch):
         (pieces, "_RUN_TOKENS", 2000),
         (shards, "BLOCK_TOKENS", 500),
         (shards, "SHARD_BLOCKS", 12),
-        (split, "LONG_TOKENS", 2000),
+        (split, "LONG_DOCUMENT", 2000),
     ]:
         monkeypatch.setattr(module, name, value)
 

@@ -46,7 +46,7 @@ def test_conversations_are_kept_whole_by_default_and_those_too_long_are_counted(
     assert questions_in(config, 1, status.total_steps) == list(range(60))
     assert "Assistant:⟦ A" in cli("batch", config, 1).out
     with pytest.raises(BadInputError, match=r"Every document of .* is too long for a row of 16"):
-        api.prepare(config, {"train.seq_len": 16})
+        api.prepare(config, {"train.seq_len": 16, "data.max_lost_targets": 1})
 
 
 def test_a_run_of_whole_rows_resumes_exactly_and_scores_every_answer(tmp_path):

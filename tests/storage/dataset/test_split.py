@@ -49,7 +49,7 @@ def test_one_document_gives_its_tail():
 
 
 def test_a_long_document_among_short_ones_gives_its_tail(monkeypatch):
-    monkeypatch.setattr(split, "LONG_TOKENS", 500)
+    monkeypatch.setattr(split, "LONG_DOCUMENT", 500)
     _, train, validation = divided([*MANY[:300], range(1, 1000), *MANY[300:600]], 0.1, run_length=64)
     assert tuple(range(1, 901)) in train
     assert (*range(901, 1000), 0) in validation
