@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_SCORING_VERSION = 2
+"""Raise this when the same checkpoint and task would get another score, so that a stored one is not reused."""
+
 TaskSources = Mapping[str, Callable[[], "Fetched"]]
 
 
@@ -63,7 +66,7 @@ def score_once(
 ) -> TaskScores:
     """Scores a stored checkpoint, and keeps the result beside it. The same task and data are not scored again."""
     inputs = [task.definition.model_dump(), hashlib.sha256(task.data).hexdigest(), version("lm_eval")]
-    key = digest_of([*inputs, settings.task_examples, settings.task_shots, batcher.precision])
+    key = digest_of([*inputs, settings.task_examples, settings.task_shots, batcher.precision, _SCORING_VERSION])
     path = None if opened.reference.average else scores_path(opened.checkpoint.id, key)
     if path and (stored := opened.store.read_record(path, Scored)):
         return stored.tasks

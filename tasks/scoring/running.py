@@ -21,7 +21,10 @@ _RATIOS = ("bits_per_byte", "byte_perplexity", "word_perplexity")
 
 
 class _Model(TemplateLM):  # type: ignore[misc]
-    """It cuts and joins text as the harness's own `hf` model does, so the two give the same scores."""
+    """It cuts and joins text as the harness's own `hf` model does, so the two give the same scores.
+
+    The one exception is an answer that shares a token with its context, of which the harness leaves that part unscored.
+    """
 
     def __init__(self, batcher: Batcher) -> None:
         super().__init__()
@@ -39,8 +42,30 @@ class _Model(TemplateLM):  # type: ignore[misc]
         begin = () if add_special_tokens is False else self._tokenizer.begin
         return [*begin, *self._tokenizer.encode_by_reference([string]).ids.tolist()]
 
-    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> Any:
-        return super().loglikelihood(requests, disable_tqdm=True)
+    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
+        """Scoring starts at the first token that an answer changes: "The ott" and "er" are scored on " otter".
+
+        All the choices of a question start at the same token, so that they compete on the same text.
+        """
+        encoded = []
+        starts: dict[tuple[Any, ...], int] = {}
+        for request in requests:
+            context, answer = request.args
+            alone, whole = self._alone_and_with(context, answer)
+            if whole == alone:
+                raise ValueError(f"the answer {answer!r} of document {request.doc_id} has no token to score")
+            question = request.task_name, request.doc_id, context
+            starts[question] = min(starts.get(question, len(alone)), _shared_length(alone, whole))
+            encoded.append((question, whole))
+        return self._loglikelihood_tokens(
+            [(question, whole[: starts[question]], whole[starts[question] :]) for question, whole in encoded]
+        )
+
+    def _alone_and_with(self, context: str, answer: str) -> tuple[list[int], list[int]]:
+        """Returns the ids of the context, and of both. White space that ends the context belongs to the answer."""
+        if not context:
+            return [], self.tok_encode(answer, add_special_tokens=False)
+        return self.tok_encode(context.rstrip()), self.tok_encode(context + answer)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         if (longest := max((len(continuation) for _, _, continuation in requests), default=0)) > self._context:
@@ -86,6 +111,12 @@ class _Model(TemplateLM):  # type: ignore[misc]
         return Prompt(
             self.tok_encode(text)[most - self._context :] or [self.prefix_token_id], options["until"], sampling
         )
+
+
+def _shared_length(alone: list[int], whole: list[int]) -> int:
+    """Counts the ids with which both begin. The last id of `whole` is always left to be scored."""
+    most = min(len(alone), len(whole) - 1)
+    return next((place for place in range(most) if alone[place] != whole[place]), most)
 
 
 def score(fetched: Fetched, batcher: Batcher, examples: int | None, shots: int | None) -> TaskScores:

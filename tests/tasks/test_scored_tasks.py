@@ -1,9 +1,12 @@
 import json
+import math
 import shutil
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch
+import transformers
 from ruamel.yaml import YAML
 
 from milepost import api
@@ -50,6 +53,44 @@ def test_scores_equal_those_of_the_harness_on_the_export(cli, trained, tmp_path,
             assert ours[kind][metric] == pytest.approx(theirs[kind][f"{metric},none"], rel=1e-4), (kind, metric)
     assert ours["choice"]["acc_stderr"] == pytest.approx(theirs["choice"]["acc_stderr,none"])
     assert ours["writing"]["chrf"] > 0
+
+
+def write_questions(folder, name, rows, **settings):
+    (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    task = {"task": name, "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": f"{name}.jsonl"}}}
+    task |= {"test_split": "test", "doc_to_text": "q", "doc_to_target": "a", "target_delimiter": ""}
+    task |= {"output_type": "loglikelihood", "metric_list": [{"metric": "perplexity"}]}
+    (folder / f"{name}.yaml").write_text(json.dumps(task | settings))
+    return folder / f"{name}.yaml"
+
+
+def test_an_answer_that_merges_into_its_context_is_scored_from_the_shared_token(quick, trained, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    out = api.export(run, tmp_path / "out").folder
+    model = transformers.AutoModelForCausalLM.from_pretrained(out)
+    encode = transformers.AutoTokenizer.from_pretrained(out).encode
+    assert len(encode("in the")) == len(encode("in th")) == len(encode("in")) + 1
+
+    def after_in(text):
+        ids = torch.tensor(encode(text))
+        return float(model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None]).sum().detach())
+
+    assert len(encode("in")) == 1
+    for name, answer in {"whole": "e", "part": "e class"}.items():
+        found = api.evaluate(run, tasks=[write_questions(tmp_path, name, [{"q": "in th", "a": answer}] * 2)]).tasks
+        assert found[name]["perplexity"] == pytest.approx(math.exp(-after_in(f"in th{answer}")), rel=1e-4)
+
+    # The second choice leaves " th" as it is, and must pay for that token too.
+    choices = {"output_type": "multiple_choice", "doc_to_choice": ["e", ","], "metric_list": [{"metric": "acc"}]}
+    with patch.object(Batcher, "log_likelihoods", autospec=True, side_effect=Batcher.log_likelihoods) as asked:
+        api.evaluate(run, tasks=[write_questions(tmp_path, "pick", [{"q": "in th", "a": 0}], **choices)])
+    assert asked.call_args.args[1] == [(encode("in the"), 1), (encode("in th,"), 2)]
+
+
+@pytest.mark.parametrize("context", ["in the", ""])
+def test_an_answer_without_a_token_fails_its_task(cli, trained, tmp_path, context):
+    result = cli("evaluate", trained, "--tasks", write_questions(tmp_path, "empty", [{"q": context, "a": ""}]))
+    assert (result.code, "has no token to score" in result.err) == (3, True)
 
 
 def test_a_checkpoint_is_scored_once_and_the_scores_are_shown_with_error_and_chance(cli, trained, tmp_path):
