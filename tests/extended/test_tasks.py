@@ -1,4 +1,7 @@
-"""Scores GPT-2 on LAMBADA, against the figures that lm-evaluation-harness publishes for it."""
+"""Scores GPT-2 on LAMBADA, here and with the harness's own `hf` model.
+
+The copy of LAMBADA has lost its line breaks, so published figures do not apply to it. Both sides read the same copy.
+"""
 
 import gzip
 import json
@@ -15,7 +18,6 @@ from milepost import api
 from support.runs import write_config
 
 GPT2 = "openai-community/gpt2"
-ACCURACY, PERPLEXITY = 0.3256, 40.055
 EXAMPLES = int(os.environ.get("CHECK_EXAMPLES", "1000"))
 
 
@@ -46,19 +48,11 @@ def our_scores(folder, task, examples):
 
 
 def test_gpt2_has_the_scores_that_the_harness_gives_it_on_this_copy(quick, tmp_path):
-    found = our_scores(tmp_path, task := lambada(tmp_path), 100)
+    found = our_scores(tmp_path, task := lambada(tmp_path), EXAMPLES)
     command = [sys.executable, "-m", "lm_eval", "--model", "hf", "--model_args", f"pretrained={GPT2},dtype=float32"]
-    options = ["--tasks", task, "--limit", "100", "--device", "cpu", "--output_path", "theirs.json"]
+    options = ["--tasks", task, "--limit", str(EXAMPLES), "--device", "cpu", "--output_path", "theirs.json"]
     subprocess.run([*command, *options], cwd=tmp_path, check=True)
     [theirs] = json.loads(next(tmp_path.glob("theirs*.json")).read_text())["results"].values()
-    print(f"\n{found}")
+    print(f"\nOurs: {found}\nThe harness's: {theirs}")
     assert found["acc"] == theirs["acc,none"]
     assert found["perplexity"] == pytest.approx(theirs["perplexity,none"], rel=1e-4)
-
-
-def test_gpt2_has_its_published_scores(quick, tmp_path):
-    found = our_scores(tmp_path, lambada(tmp_path), EXAMPLES)
-    print(f"\n{found}")
-    assert abs(found["acc"] - ACCURACY) <= found["acc_stderr"]
-    # The published figure is for all 5,153 examples, with line breaks that this copy has lost.
-    assert abs(found["perplexity"] - PERPLEXITY) <= found["perplexity_stderr"]
