@@ -179,6 +179,7 @@ def answer(loaded: LoadedCheckpoint, messages: Sequence[Mapping[str, str]], samp
         sampling,
         context=usage.context,
         vocabulary=tokenizer.vocabulary,
+        gaps=tokenizer.gaps,
         new_caches=loaded.model.network.new_caches,
         repetition_penalty=usage.generation.get("repetition_penalty") or 1.0,
     )

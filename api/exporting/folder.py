@@ -1,4 +1,7 @@
-"""Writes a checkpoint as a Hugging Face folder. It keeps all that the model came with and training did not change."""
+"""Writes a checkpoint as a Hugging Face folder. It keeps all that the model came with and training did not change.
+
+The rows that only pad the vocabulary are left out. They stand for no token, and other programs would sample them.
+"""
 
 import json
 import pathlib
@@ -11,13 +14,15 @@ from torch import Tensor
 
 from ...core.config import Model
 from ...model.network.build import network_class
+from ...model.network.hf_architecture import with_ids_below
 from ...model.network.hf_config import OWN_FAMILY, OWN_MODULE, changed_from
 from ...storage.pretrained import SourceFiles
 from ...storage.run.reader import OpenedCheckpoint
 from ...storage.run.scores import scores_of
 from ...storage.run.usage import Usage, usage_of
+from ...storage.tokenizer.tokenizer import Tokenizer
 from .model_card import model_card
-from .tokenizer_files import tokenizer_files
+from .tokenizer_files import checked_tokenizer_files, tokenizer_files
 
 SHARD_BYTES = 2 * 10**9
 
@@ -30,7 +35,7 @@ def write_folder(opened: OpenedCheckpoint, folder: pathlib.Path, dtype: str, *, 
     tensors: Iterable[tuple[str, Tensor]] = ((name, torch.from_numpy(array)) for name, array in opened.weights())
     evaluation = None if opened.reference.average else opened.checkpoint.evaluation
     scores = {} if opened.reference.average else scores_of(opened.store, [opened.checkpoint])
-    texts: dict[str, Any] = tokenizer_files(tokenizer, source, usage.context, raw=raw) if tokenizer else {}
+    texts: dict[str, Any] = {}
     if (code := opened.network_source()) and model.transformers:
         texts |= {pathlib.Path(name).name: text for name, text in json.loads(code).items()}
     elif code:
@@ -38,17 +43,24 @@ def write_folder(opened: OpenedCheckpoint, folder: pathlib.Path, dtype: str, *, 
     if raw:
         texts["milepost.json"] = model.model_dump(mode="json")
     else:
+        if tokenizer and tokenizer.vocabulary < (model.vocab_size or 0):
+            model, tensors = network_class(model).without_padding(model, tensors, tokenizer.vocabulary)
         end = tokenizer.end_of_text if tokenizer else None
         config, tensors = network_class(model).to_transformers(
             model, tensors, context=usage.context, end_of_text=end, dtype=dtype
         )
         texts["config.json"] = _config(config, model, source, usage, dtype)
-        texts["generation_config.json"] = usage.generation
+        texts["generation_config.json"] = _generation_config(usage, model, tokenizer)
         if config.get("model_type") == OWN_FAMILY and not model.transformers:
             texts[f"{OWN_MODULE}.py"] = pathlib.Path(__file__).with_name(f"{OWN_MODULE}.py").read_bytes()
     tasks, has_code = scores.get(opened.checkpoint.id, {}), any(name.endswith(".py") for name in texts)
+    if tokenizer and raw:
+        texts |= tokenizer_files(tokenizer, source, usage.context, raw=True)
+    elif tokenizer:
+        texts |= checked_tokenizer_files(tokenizer, source, usage.context, texts["config.json"])
+    padding = range(tokenizer.vocabulary, model.vocab_size or 0) if tokenizer else range(0)
     texts["README.md"] = model_card(
-        folder.name, manifest, evaluation, tasks, opened.run.origins, raw=raw, has_code=has_code
+        folder.name, manifest, evaluation, tasks, opened.run.origins, raw=raw, has_code=has_code, padding=padding
     )
     typed = ((name, each.to(getattr(torch, dtype)) if each.is_floating_point() else each) for name, each in tensors)
     folder.mkdir()
@@ -68,7 +80,17 @@ def _config(ours: dict[str, Any], model: Model, source: SourceFiles, usage: Usag
         }
     if "max_position_embeddings" in config:
         config["max_position_embeddings"] = max(config["max_position_embeddings"], usage.context)
+    config = with_ids_below(config, model.vocab_size or 0)
     return config | dict.fromkeys({"dtype", "torch_dtype"} & config.keys(), dtype)
+
+
+def _generation_config(usage: Usage, model: Model, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """Suppresses the ids without a token that could not be cut off, such as those in a gap of the vocabulary."""
+    rows = model.vocab_size or 0
+    generation = with_ids_below(usage.generation, rows)
+    if tokenizer and (unused := [*tokenizer.gaps, *range(tokenizer.vocabulary, rows)]):
+        generation["suppress_tokens"] = sorted({*unused, *(generation.get("suppress_tokens") or ())})
+    return generation
 
 
 def _write_weights(folder: pathlib.Path, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Any]:

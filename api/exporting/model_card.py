@@ -19,7 +19,9 @@ def model_card(
     *,
     raw: bool,
     has_code: bool,
+    padding: range,
 ) -> str:
+    """`padding` has the ids that only pad the vocabulary, where the export still has their rows."""
     config, dataset = manifest.config, manifest.plan.dataset
     facts = {
         "Steps": f"{manifest.step:,} of {manifest.plan.total_steps:,}",
@@ -43,6 +45,8 @@ def model_card(
     lines += [f"# {_plain(name)}", "", "A language model trained with Milepost."]
     if has_code and not raw:
         lines += ["Its network is the Python code in this folder, so load it with `trust_remote_code=True`."]
+    if padding:
+        lines += [f"The ids from {padding.start:,} up only pad the vocabulary. Never sample them."]
     lines += ["", "| | |", "|---|---|"]
     lines += [f"| {label} | {value} |" for label, value in facts.items()]
     return "\n".join([*lines, "", "## Recipe", "", "```json", json.dumps(recipe, indent=2), "```", ""])

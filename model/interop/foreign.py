@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...core.errors import BadInputError
 from ..network.hf_config import model_settings
-from .weight_files import load_pickle, read_weight_files
+from .weight_files import as_loaded, load_pickle, read_weight_files
 
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module)\.")
 
@@ -72,7 +72,7 @@ def _from_state(state: dict[str, Any], sha256: str) -> Foreign:
             "rms_norm_eps": 1e-5,
             "rope_theta": (state.get("training_config") or {}).get("rope_theta", 10_000.0),
         }
-        model = model_settings(implied | config, "the checkpoint")
+        model = _settings(implied | config, weights, "the checkpoint")
     tokens = state.get("token_count", state.get("tokens_seen"))
     return Foreign(
         step=int(state["step"]),
@@ -86,18 +86,24 @@ def _from_state(state: dict[str, Any], sha256: str) -> Foreign:
 
 
 def _from_folder(folder: Path, optimizer: dict[str, Any], step: int, tokens: int | None) -> Foreign:
-    model = model_settings(json.loads((folder / "config.json").read_bytes()), str(folder))
+    config = json.loads((folder / "config.json").read_bytes())
     files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    weights = _unwrapped(read_weight_files(map(str, files)))
     has_tokenizer = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model"))
     return Foreign(
         step=int(step),
         tokens=tokens or None,
-        weights=_unwrapped(read_weight_files(map(str, files))),
+        weights=weights,
         optimizer=optimizer,
-        model=model,
+        model=_settings(config, weights, str(folder)),
         sha256=hashlib.sha256("".join(map(_sha256, files)).encode()).hexdigest(),
         tokenizer=folder if has_tokenizer else None,
     )
+
+
+def _settings(config: dict[str, Any], weights: dict[str, Tensor], origin: str) -> dict[str, Any]:
+    settings = model_settings(config, origin)  # It refuses any family but our own.
+    return settings | {"tie_embeddings": bool(as_loaded(config, weights, origin).get("tie_word_embeddings"))}
 
 
 def _unwrapped(weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,7 +1,9 @@
 """Reads the weight files of other trainers. A file from `torch.save` is read without running any code that it names."""
 
+import itertools
+import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,14 @@ import torch
 from torch import Tensor
 
 from ...core.errors import BadInputError
+from ..network.hf_architecture import has_own_code, settings_for, with_text_settings
+from ..network.wrapped import is_untied_by_loading
+
+log = logging.getLogger(__name__)
 
 # Plain data that trainers keep beside their tensors. Any other part of the standard library is there to act.
 _STANDARD_DATA = ("argparse.Namespace", "types.SimpleNamespace", "pathlib.", "datetime.", "builtins.slice")
+_HEAD = "lm_head.weight"
 
 
 class _Inert:
@@ -68,3 +75,36 @@ def read_weight_files(paths: Iterable[str]) -> dict[str, Tensor]:
         except safetensors.SafetensorError as error:
             raise BadInputError(f"{path} is truncated or damaged: {error}", "Download or copy it again.") from None
     return tensors
+
+
+def as_loaded(config: Mapping[str, Any], tensors: Mapping[str, Tensor], origin: str) -> dict[str, Any]:
+    """Returns the `config.json` of the model that transformers makes of these weights.
+
+    A config may say that the head is tied to the embedding while the files hold two that differ. Both are then kept.
+    """
+    settings = settings_for(config, origin)
+    if not settings.get("transformers"):
+        is_untied = settings["tie_embeddings"] and _has_own_head(tensors)
+    elif has_own_code(config):  # Its code is not trusted yet. Such a class is tied by default.
+        is_untied = config.get("tie_word_embeddings", True) and _has_own_head(tensors)
+    else:
+        # Each family has its own names and default, so transformers is asked. That loads the model, and is rare.
+        tables = [tensor for tensor in tensors.values() if tensor.ndim == 2 and len(tensor) == settings["vocab_size"]]
+        may_be_untied = any(_differ(*pair) for pair in itertools.combinations(tables, 2))
+        is_untied = may_be_untied and is_untied_by_loading(config, tensors)
+    if not is_untied:
+        return dict(config)
+    log.warning("%s says that its head is tied, but has a different one. Both are kept, as in transformers.", origin)
+    return with_text_settings(config, tie_word_embeddings=False)
+
+
+def _has_own_head(tensors: Mapping[str, Tensor]) -> bool:
+    if (head := tensors.get(_HEAD)) is None:
+        return False
+    alike = [tensor for name, tensor in tensors.items() if name != _HEAD and tensor.shape == head.shape]
+    return bool(alike) and all(_differ(tensor, head) for tensor in alike)
+
+
+def _differ(one: Tensor, other: Tensor) -> bool:
+    """Says whether two tensors of one shape have different values."""
+    return one.shape == other.shape and not torch.equal(one, other)

@@ -11,7 +11,7 @@ from ...core.records import Machine
 from . import hf_weights
 from .attention import KVCache, kept_probabilities
 from .hf_config import config_json
-from .interface import Cache, NamedTensors, Network
+from .interface import Cache, NamedTensors, Network, cut_to
 from .loss import piece_tokens
 from .short_conv import KERNEL
 from .transformer import Transformer
@@ -115,6 +115,12 @@ class BuiltInNetwork(Network):
 
     def from_foreign(self, tensors: Mapping[str, Tensor], origin: str) -> NamedTensors:
         return hf_weights.to_ours(tensors, self.config.model, origin)
+
+    @classmethod
+    def without_padding(cls, model: Model, tensors: NamedTensors, vocabulary: int) -> tuple[Model, NamedTensors]:
+        model = model.model_copy(update={"vocab_size": vocabulary})
+        shapes = {name: weight.shape for name, weight in Transformer.empty(model, "meta").named_parameters()}
+        return model, cut_to(tensors, shapes)
 
     @classmethod
     def to_transformers(

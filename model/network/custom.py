@@ -64,6 +64,14 @@ class CustomNetwork(Network):
     def from_foreign(self, tensors: Mapping[str, Tensor], origin: str) -> NamedTensors:
         first_names = {name for name, _ in (*self.module.named_parameters(), *self.module.named_buffers())}
         second_names = self.module.state_dict().keys() - first_names  # A tied weight has two.
+        first_name_of = {id(weight): name for name, weight in self.module.named_parameters()}
+        for name, weight in self.module.named_parameters(remove_duplicate=False):
+            first = first_name_of[id(weight)]
+            if name != first and {name, first} <= tensors.keys() and not torch.equal(tensors[name], tensors[first]):
+                raise BadInputError(
+                    f"{name} and {first} differ in {origin}, and the network ties them.",
+                    "Give each a weight of its own in the network.",
+                )
         return ((name, tensor) for name, tensor in tensors.items() if name not in second_names)
 
     @classmethod

@@ -1,5 +1,6 @@
 """Continues a prompt, one token at a time."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -18,8 +19,12 @@ def generate(
     vocabulary: int,
     new_caches: Callable[[int], list[Cache]],
     repetition_penalty: float = 1.0,
+    gaps: Sequence[int] = (),
 ) -> Iterator[int]:
-    """`context` is the length that the network was trained on. Ids from `vocabulary` up are only padding."""
+    """`context` is the length that the network was trained on.
+
+    Ids from `vocabulary` up are only padding, and `gaps` have no token either. Neither is ever drawn.
+    """
     generator = torch.Generator().manual_seed(sampling.seed)
     ids, context = list(prompt), min(context, len(prompt) + sampling.max_tokens)
     unread, caches = ids[-context:], new_caches(context)
@@ -28,6 +33,7 @@ def generate(
             # Positions past the context were never trained, so start again from its later half.
             unread, caches = ids[-max(1, context // 2) :], new_caches(context)
         scores = logits(torch.tensor([unread]), caches=caches)[0, -1, :vocabulary].float().cpu()
+        scores[list(gaps)] = -math.inf
         if repetition_penalty != 1:
             scores[ids] = torch.where((seen := scores[ids]) > 0, seen / repetition_penalty, seen * repetition_penalty)
         ids.append(choose(scores, sampling, generator))

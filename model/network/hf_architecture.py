@@ -7,6 +7,7 @@ from ...core.errors import BadInputError, missing_extra
 from .hf_config import NotImplementedHereError, model_settings
 
 _SIZES = {"layers": "num_hidden_layers", "hidden": "hidden_size", "heads": "num_attention_heads"}
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "suppress_tokens", "begin_suppress_tokens")
 
 
 def import_transformers(purpose: str) -> Any:
@@ -40,6 +41,39 @@ def has_own_code(config: Mapping[str, Any]) -> bool:
     if "AutoModelForCausalLM" not in (config.get("auto_map") or ()):
         return False
     return config.get("model_type") not in import_transformers("A model with its own code").CONFIG_MAPPING
+
+
+def with_text_settings(config: Mapping[str, Any], **settings: Any) -> dict[str, Any]:
+    """A model that also sees or hears keeps its language model's settings in `text_config`, and may repeat some."""
+    if not isinstance(text := config.get("text_config"), dict):
+        return dict(config) | settings
+    repeated = {key: value for key, value in settings.items() if key in config}
+    return dict(config) | repeated | {"text_config": text | settings}
+
+
+def with_vocabulary(config: Mapping[str, Any], vocabulary: int) -> dict[str, Any]:
+    """Returns the config of the same model with only the first `vocabulary` ids."""
+    config = with_ids_below(with_text_settings(config, vocab_size=vocabulary), vocabulary)
+    if not has_own_code(config):
+        # The embedding must have a row for the padding id, also where that is the family's default.
+        parsed = _parsed(import_transformers("This model"), config, "the model").get_text_config()
+        if (getattr(parsed, "pad_token_id", None) or 0) >= vocabulary:
+            return with_text_settings(config, pad_token_id=None)
+    return config
+
+
+def with_ids_below(settings: Mapping[str, Any], vocabulary: int) -> dict[str, Any]:
+    """Takes the ids that no longer exist out of a config or a generation config."""
+    result = dict(settings)
+    for key in _TOKEN_IDS:
+        ids = settings.get(key)
+        if isinstance(ids, list):
+            result[key] = [token for token in ids if token < vocabulary] or None
+        elif isinstance(ids, int) and ids >= vocabulary:
+            result[key] = None
+    if isinstance(text := settings.get("text_config"), dict):
+        result["text_config"] = with_ids_below(text, vocabulary)
+    return result
 
 
 def _parsed(transformers: Any, config: Mapping[str, Any], origin: str) -> Any:

@@ -14,6 +14,12 @@ from ...core.records import Machine
 NamedTensors = Iterable[tuple[str, Tensor]]
 
 
+def cut_to(tensors: NamedTensors, shapes: Mapping[str, torch.Size]) -> Iterator[tuple[str, Tensor]]:
+    """Keeps the start of each tensor, as far as its shape in `shapes`. A tensor that has none there stays whole."""
+    for name, tensor in tensors:
+        yield name, tensor[tuple(map(slice, shapes.get(name, tensor.shape)))].contiguous()
+
+
 class Cache(Protocol):
     """Holds what a network has computed for the tokens so far, while it generates."""
 
@@ -132,6 +138,11 @@ class Network(nn.Module, ABC):
     @abstractmethod
     def from_foreign(self, tensors: Mapping[str, Tensor], origin: str) -> NamedTensors:
         """Translates another trainer's weights, which come from `origin`."""
+
+    @classmethod
+    def without_padding(cls, model: Model, tensors: NamedTensors, vocabulary: int) -> tuple[Model, NamedTensors]:
+        """Returns the same network with only the first `vocabulary` ids, or as it is if it cannot be cut safely."""
+        return model, tensors
 
     @classmethod
     @abstractmethod

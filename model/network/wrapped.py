@@ -3,6 +3,7 @@
 import copy
 import inspect
 import json
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -18,11 +19,12 @@ from ...core.caches import cache_folder
 from ...core.config import Config, Model
 from ...core.errors import BadInputError
 from ...core.records import Machine
-from .hf_architecture import has_own_code, import_transformers
-from .interface import Cache, NamedTensors, Network
+from .hf_architecture import has_own_code, import_transformers, with_vocabulary
+from .interface import Cache, NamedTensors, Network, cut_to
 from .loss import capped, piece_tokens, summed_loss
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+_IN_A_BLOCK = re.compile(r"\.\d+\.")
 
 
 class _Past:
@@ -38,7 +40,7 @@ class WrappedNetwork(Network):
 
     def __init__(self, config: Config, device: str, source: bytes | None) -> None:
         super().__init__(config, device, source)
-        self.module = _build(config.model, source, config.seed, on_meta=device == "meta").eval()
+        self.module = _build(config.model.transformers, source, config.seed, on_meta=device == "meta").eval()
         self._settings = settings = self.module.config.get_text_config()
         self.width = getattr(settings, "hidden_size", None)
         self._softcap = getattr(settings, "final_logit_softcapping", None)
@@ -141,21 +143,35 @@ class WrappedNetwork(Network):
 
     def from_foreign(self, tensors: Mapping[str, Tensor], origin: str) -> NamedTensors:
         """transformers itself renames the weights, and joins those of experts."""
-        loaded, report = _class_of(self.module).from_pretrained(
-            None,
-            config=copy.deepcopy(self.module.config),
-            state_dict=dict(tensors),
-            dtype=torch.float32,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
+        loaded, report = _loaded(self.module, tensors)
         if wrong := sorted([*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])]):
             raise BadInputError(
                 f"{origin} lacks {wrong[0]}, or has it in another shape than its config says.",
                 "Download or copy all of it, and leave the model's shape out of your config.",
             )
+        if _is_tied(self.module) and not _is_tied(loaded):
+            raise BadInputError(
+                f"{origin} has a head of its own, and its config ties the head to the embedding.",
+                "Set tie_word_embeddings to false in its config.json.",
+            )
         own_names = {name for name, _ in (*loaded.named_parameters(), *loaded.named_buffers())}
         return ((name, tensor) for name, tensor in loaded.state_dict().items() if name in own_names)
+
+    @classmethod
+    def without_padding(cls, model: Model, tensors: NamedTensors, vocabulary: int) -> tuple[Model, NamedTensors]:
+        """The smaller model is built without weights, to learn which of its tensors follow the vocabulary."""
+        assert model.transformers
+        settings = with_vocabulary(model.transformers, vocabulary)
+        smaller = model.model_copy(update={"vocab_size": vocabulary, "transformers": settings})
+        if has_own_code(settings):
+            whole = dict(tensors)
+            if not (tables := _vocabulary_tables(model, whole)):
+                return model, whole.items()
+            return smaller, cut_to(whole.items(), {name: whole[name][:vocabulary].shape for name in tables})
+        module = _build(settings, None, 0, on_meta=True)
+        if len(module.get_output_embeddings().weight) != vocabulary:  # The family pads its head by itself.
+            return model, tensors
+        return smaller, cut_to(tensors, {name: tensor.shape for name, tensor in module.state_dict().items()})
 
     @classmethod
     def to_transformers(
@@ -221,9 +237,32 @@ def _class_of(module: nn.Module) -> Any:
     return next(kind for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP"))
 
 
-def _build(model: Model, source: bytes | None, seed: int, *, on_meta: bool) -> Any:
+def _loaded(module: Any, tensors: Mapping[str, Tensor]) -> tuple[Any, dict[str, Any]]:
+    """Returns another model like `module` with these weights, and transformers' report on them."""
+    model, report = _class_of(module).from_pretrained(
+        None,
+        config=copy.deepcopy(module.config),
+        state_dict=dict(tensors),
+        dtype=torch.float32,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+    )
+    return model, report
+
+
+def _is_tied(module: Any) -> bool:
+    return module.get_output_embeddings().weight is module.get_input_embeddings().weight
+
+
+def is_untied_by_loading(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> bool:
+    """Says whether the config ties the head to the embedding, and transformers parts them for these weights."""
+    module = _build(config, None, 0, on_meta=True)
+    return _is_tied(module) and not _is_tied(_loaded(module, tensors)[0])
+
+
+def _build(published: Mapping[str, Any] | None, source: bytes | None, seed: int, *, on_meta: bool) -> Any:
     """`source` has the files of a model with its own code, which the caller has decided to trust."""
-    transformers, settings = import_transformers("This model"), copy.deepcopy(model.transformers or {})
+    transformers, settings = import_transformers("This model"), copy.deepcopy(dict(published or {}))
     with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]):
         if source:
             for name, code in (json.loads(source) | {"config.json": json.dumps(settings)}).items():
@@ -248,9 +287,23 @@ def _require_positions(module: Any, seq_len: int) -> None:
         )
 
 
+def _vocabulary_tables(model: Model, tensors: Mapping[str, Tensor]) -> list[str]:
+    """Finds the embedding and the head by their shapes, since an export never runs a model's own code.
+
+    It finds none where another size equals the vocabulary's, or where the code may work out a padded size by itself.
+    """
+    others = {key: value for key, value in (model.transformers or {}).items() if key != "vocab_size"}
+    if any("vocab" in key or value == model.vocab_size for key, value in others.items()):
+        return []
+    names = [name for name, tensor in tensors.items() if model.vocab_size in tensor.shape]
+    if any(_IN_A_BLOCK.search(name) or model.vocab_size in tensors[name].shape[1:] for name in names):
+        return []
+    return names
+
+
 def _as_saved(model: Model, tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
     """Published files name some weights otherwise than a loaded model does, and other tools expect those names."""
-    module = _build(model, None, 0, on_meta=True)
+    module = _build(model.transformers, None, 0, on_meta=True)
     module.load_state_dict(dict(tensors), strict=False, assign=True)
     module.tie_weights()
     module.generation_config = import_transformers("This model").GenerationConfig()  # The source's may not pass.

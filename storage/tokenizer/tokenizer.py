@@ -51,6 +51,11 @@ class Tokenizer:
         return max(self._engine.pieces) + 1
 
     @cached_property
+    def gaps(self) -> list[int]:
+        """These ids are below the largest, and have no token."""
+        return sorted(set(range(self.vocabulary)) - self._engine.pieces.keys())
+
+    @cached_property
     def special_tokens(self) -> dict[str, int]:
         return self._engine.special_tokens()
 

@@ -87,11 +87,14 @@ class Batcher:
             raise CutShortError
 
     def _score(self, batch: list[Continuation]) -> list[list[float]]:
-        """Padding goes on the right, where no earlier token can see it."""
+        """Padding goes on the right, where no earlier token can see it.
+
+        Rows that only pad the vocabulary take no part, as in an export.
+        """
         inputs = [torch.tensor(request.ids[:-1]) for request in batch]
         logits, answers = self._model.logits(torch.nn.utils.rnn.pad_sequence(inputs, batch_first=True)), []
         for row, (ids, scored) in zip(logits, batch, strict=True):
-            scores = row[len(ids) - 1 - scored : len(ids) - 1].float().log_softmax(-1)
+            scores = row[len(ids) - 1 - scored : len(ids) - 1, : self.tokenizer.vocabulary].float().log_softmax(-1)
             targets = torch.tensor(ids[len(ids) - scored :], device=scores.device, dtype=torch.long)
             answers.append(
                 torch.stack([scores.gather(1, targets[:, None]).sum(), (scores.argmax(-1) == targets).all()])
@@ -115,6 +118,7 @@ class Batcher:
                 continue
             ids = torch.tensor([(row + [0] * (length - len(row)))[read:length] for row in rows])
             scores = self._model.logits(ids, caches=caches)[:, -1, : self.tokenizer.vocabulary].float().cpu()
+            scores[:, self.tokenizer.gaps] = -torch.inf
             for index, (row, prompt) in enumerate(zip(rows, batch, strict=True)):
                 if len(row) == length and not ended[index]:
                     row.append(choose(scores[index], prompt.sampling, generators[index]))

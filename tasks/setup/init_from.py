@@ -102,6 +102,8 @@ def open_origin(origin: Origin) -> Start:
 def _from_pretrained(name: str, config_file: str = "config.json", *, with_weights: bool = True) -> Start:
     if (config := pretrained.read_json(name, config_file)) is None:
         raise BadInputError(f"{name} has no config.json.", "Name a Hugging Face model, its folder, or a run.")
+    if with_weights and not pretrained.has_no_weights(name):
+        config = _as_loaded(config, name)
     model = validate_part(Model, settings_for(config, name), f"The config of {name}")
     code = pretrained.own_code(name, config) if model.transformers and has_own_code(config) else None
     files = pretrained.model_files(name, config)
@@ -116,6 +118,13 @@ def _from_pretrained(name: str, config_file: str = "config.json", *, with_weight
             hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
     origin = Origin(kind="init", source=name, step=0, sha256=digest_of(hashes))
     return Start((origin,), model, name, seq_len=seq_len, network_source=code, files=files)
+
+
+def _as_loaded(config: dict[str, Any], name: str) -> dict[str, Any]:
+    from ...model.interop.weight_files import as_loaded, read_weight_files
+
+    settings_for(config, name)  # A model that cannot be trained is refused before its weights are downloaded.
+    return as_loaded(config, read_weight_files(pretrained.weight_files(name)), name)
 
 
 def _from_run(name: str) -> Start:

@@ -145,7 +145,9 @@ def continuation(
     """The text after the prompt, up to the end of its document or any of `stops`. An empty prompt starts a new one."""
     ids = [*tokenizer.begin, *tokenizer.encode([prompt])[0].tolist()] or [tokenizer.end_of_text]
     vocabulary, caches = tokenizer.vocabulary, model.network.new_caches
-    tokens = generate(model.logits, ids, sampling, context=context, vocabulary=vocabulary, new_caches=caches)
+    tokens = generate(
+        model.logits, ids, sampling, context=context, vocabulary=vocabulary, gaps=tokenizer.gaps, new_caches=caches
+    )
     new = list(itertools.takewhile(lambda token: token != tokenizer.end_of_text and token not in stops, tokens))
     # Decoded together, since some tokenizers drop the space that starts a text.
     return tokenizer.decode(ids + new).removeprefix(tokenizer.decode(ids))

@@ -89,8 +89,8 @@ def test_an_export_keeps_what_training_did_not_change_also_through_other_runs(qu
     for folder in ("first", "second"):
         shutil.rmtree(tmp_path / folder)
     api.export(tmp_path / "third", out := tmp_path / "out")
-    for name in ("config.json", "generation_config.json"):
-        assert read(out, name) == read(source, name)
+    assert read(out, "config.json") == read(source, "config.json") | {"vocab_size": 500}  # The rest was padding.
+    assert read(out, "generation_config.json") == read(source, "generation_config.json")
     assert read(out, "tokenizer_config.json").items() >= read(source, "tokenizer_config.json").items()
     assert transformers.AutoTokenizer.from_pretrained(out)("a").input_ids[0] == 1
 

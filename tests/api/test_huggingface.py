@@ -6,12 +6,13 @@ import pytest
 import sentencepiece
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from milepost import api
 from milepost.api.exporting import folder as exporting
 from milepost.storage.tokenizer.loading import load_tokenizer
 from milepost.tasks.inference import load_checkpoint
-from support.families import continuing
+from support.families import continuing, publish
 from support.runs import DOCUMENTS, files_of, write_config
 
 TEXT = "Naïve tëxt,  with\ttabs\n\nand 数字 123."
@@ -37,7 +38,8 @@ def test_an_export_gives_our_logits_and_ids_in_transformers(cli, tmp_path, monke
     ours = load_checkpoint(str(tmp_path / "run"))
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
     assert not any(loading.values())
-    torch.testing.assert_close(model(IDS).logits, ours.model.logits(IDS), atol=1e-5, rtol=1e-5)
+    size = options.get("tokenizer", {"vocab_size": 257})["vocab_size"]
+    torch.testing.assert_close(model(IDS).logits, ours.model.logits(IDS)[..., :size], atol=1e-5, rtol=1e-5)
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
     assert tokenizer(TEXT).input_ids == ours.tokenizer.encode([TEXT])[0].tolist()
     assert tokenizer.eos_token_id == model.generation_config.eos_token_id == ours.tokenizer.end_of_text
@@ -159,3 +161,27 @@ def test_init_from_a_checkpoint_takes_weights_only_and_allows_a_longer_context(c
     assert start.weights_sha256 == api.status(tmp_path / "first/run").weights_sha256
     assert api.batch(config, 1).texts[0].split("<|endoftext|>")[0] in "".join(DOCUMENTS)
     assert files_of(tmp_path / "run/data/tokenizers").keys() <= files_of(tmp_path / "first/run/data/tokenizers").keys()
+
+
+@pytest.mark.parametrize("head", ["different", "equal"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "gemma3_text"])
+def test_a_model_that_says_it_is_tied_loads_as_in_transformers(quick, tmp_path, family, head):
+    publish(source := tmp_path / "source", family, tie_word_embeddings=False)
+    settings = json.loads((source / "config.json").read_text()) | {"tie_word_embeddings": True}
+    if family == "gpt2":
+        del settings["tie_word_embeddings"]  # It is tied by default.
+    (source / "config.json").write_text(json.dumps(settings))
+    if head == "equal":
+        weights = load_file(source / "model.safetensors")
+        first, second = (name for name, weight in weights.items() if len(weight) == 512)
+        save_file(weights | {first: weights[second].clone()}, source / "model.safetensors", {"format": "pt"})
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(source)
+    assert (theirs.get_output_embeddings().weight is theirs.get_input_embeddings().weight) == (head == "equal")
+
+    api.train(continuing(tmp_path, source, {"keep.milestones": 0, "train.steps": 1}))
+    ours = load_checkpoint(f"{tmp_path}/run@0").model
+    assert ours.network.parameter_count == theirs.num_parameters()
+    torch.testing.assert_close(ours.logits(IDS), theirs(IDS).logits, atol=2e-5, rtol=1e-5)
+    back = transformers.AutoModelForCausalLM.from_pretrained(api.export(f"{tmp_path}/run@0", tmp_path / "out").folder)
+    assert back.config.tie_word_embeddings == (head == "equal")
+    torch.testing.assert_close(back(IDS).logits, theirs(IDS).logits[..., :500])

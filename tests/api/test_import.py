@@ -79,6 +79,13 @@ def with_manifest(folder):
     return model, optimizer, folder, 777
 
 
+def wrongly_called_tied(folder):
+    found = with_model_folder(folder)
+    config = folder / "model/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    return found
+
+
 def with_model_folder(folder):
     model, optimizer = trained(llama(tied=False), grouped=True)
     model.save_pretrained(folder / "model")
@@ -141,7 +148,9 @@ def source(tmp_path):
     return tmp_path / "theirs"
 
 
-@pytest.mark.parametrize("write", [with_manifest, with_model_folder, from_trainer, with_scaler, with_pickled_config])
+@pytest.mark.parametrize(
+    "write", [with_manifest, with_model_folder, wrongly_called_tied, from_trainer, with_scaler, with_pickled_config]
+)
 def test_our_next_update_equals_theirs(cli, tmp_path, source, write):
     model, optimizer, path, tokens = write(source)
     config = config_for(tmp_path, own := isinstance(model, torch.nn.Sequential))
@@ -152,11 +161,24 @@ def test_our_next_update_equals_theirs(cli, tmp_path, source, write):
     api.train(config, stop_after_steps=1)
     update(model, optimizer, torch.tensor(api.batch(config, 4).rows))
     ours = load_file(f"{api.export(config, tmp_path / 'out', raw=own).folder}/model.safetensors")
-    torch.testing.assert_close(ours, dict(model.named_parameters()), atol=2e-6, rtol=0)
+    tables = () if own else ("model.embed_tokens.weight", "lm_head.weight")  # An export has the tokenizer's 257 rows.
+    expected = {name: weight[:257] if name in tables else weight for name, weight in model.named_parameters()}
+    torch.testing.assert_close(ours, expected, atol=2e-6, rtol=0)
     assert [(row.step, row.tokens) for row in api.metrics(config)] == [(4, tokens + 128)]
     before = files_of(tmp_path / "run")
     assert [cli("import", path, config, *other).code for other in ([], ["--set", "seed=1"])] == [0, 2]
     assert files_of(tmp_path / "run") == before
+
+
+def test_a_network_that_ties_what_the_checkpoint_keeps_apart_is_refused(cli, tmp_path, source):
+    *_, path, _ = with_scaler(source)
+    config = config_for(tmp_path, own=True)
+    tying = (
+        OWN_NETWORK.replace("return", "network =") + "    network[3].weight = network[0].weight\n    return network\n"
+    )
+    (tmp_path / "net.py").write_text(tying)
+    result = cli("import", path, config)
+    assert (result.code, "3.weight and 0.weight differ" in result.err) == (2, True)
 
 
 class Payload:

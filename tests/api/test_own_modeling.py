@@ -56,7 +56,8 @@ def test_an_export_gives_our_logits_and_ids(quick, tmp_path, options):
     out = api.export(tmp_path / "run", tmp_path / "out").folder
     ours, (theirs, loading) = load_checkpoint(str(tmp_path / "run")), load(out, output_loading_info=True)
     assert not any(loading.values())
-    torch.testing.assert_close(theirs(IDS).logits, ours.model.logits(IDS), **CLOSE)
+    size = options.get("tokenizer", {"vocab_size": 257})["vocab_size"]
+    torch.testing.assert_close(theirs(IDS).logits, ours.model.logits(IDS)[..., :size], **CLOSE)
     tokenizer = transformers.AutoTokenizer.from_pretrained(out, trust_remote_code=True)
     assert tokenizer("Naïve  text\n").input_ids == ours.tokenizer.encode(["Naïve  text\n"])[0].tolist()
     assert "trust_remote_code=True" in (tmp_path / "out/README.md").read_text()

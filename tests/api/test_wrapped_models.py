@@ -52,11 +52,12 @@ def test_a_family_has_the_logits_loss_and_gradients_of_transformers_and_comes_ba
     back, report = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
     assert (type(back), any(report.values())) == (type(theirs), False)
     assert load_file(out / "model.safetensors").keys() == load_file(source / "model.safetensors").keys()
-    assert json.loads((out / "config.json").read_text()) == json.loads((source / "config.json").read_text())
-    torch.testing.assert_close(back(IDS).logits, loaded(tmp_path / "run").logits(IDS))
+    published = json.loads((source / "config.json").read_text())
+    assert json.loads((out / "config.json").read_text()) == published | {"vocab_size": 500}  # The rest was padding.
+    torch.testing.assert_close(back(IDS).logits, loaded(tmp_path / "run").logits(IDS)[..., :500])
 
     prompt = (tokenizer := transformers.AutoTokenizer.from_pretrained(out))("The class", return_tensors="pt")
-    written = back.generate(prompt.input_ids, max_new_tokens=12, do_sample=False, suppress_tokens=range(500, 512))
+    written = back.generate(prompt.input_ids, max_new_tokens=12, do_sample=False)
     expected = tokenizer.decode(written[0, prompt.input_ids.shape[1] :]).removesuffix("</s>")
     assert api.sample(tmp_path / "run", "The class", max_tokens=12, temperature=0) == expected
 
