@@ -14,6 +14,7 @@ from ..core.config.loading import parse_overrides
 from ..core.errors import BadInputError
 from ..core.units import counted, format_bytes, format_duration
 from ..storage.run.ledger import sweep_definitions
+from ..storage.run.status import tokenizers_differ
 from ..storage.store import open_store, urls
 from .options import Json, Set
 from .output import say, show_fields, show_json, show_table
@@ -38,8 +39,12 @@ def list_(prefix: str = ".", /, *, as_json: Json = False) -> None:
     if not runs:
         return say(f"There is no run under {root}.")
     names = [run.run.removeprefix(root).lstrip("/") or os.path.basename(root) for run in runs]
-    header = ("Run", "State", "Step", "Done", "Loss", "Validation", "Left", "Last active", "Health")
-    show_table(header, [(name, *_cells(run)) for name, run in zip(names, runs, strict=True)])
+    in_bits = tokenizers_differ(runs)
+    losses = ("Bits per byte",) if in_bits else ("Loss", "Validation")
+    header = ("Run", "State", "Step", "Done", *losses, "Left", "Last active", "Health")
+    show_table(header, [(name, *_cells(run, in_bits)) for name, run in zip(names, runs, strict=True)])
+    if in_bits:
+        say("\nThe tokenizers differ, so the validation loss is shown in bits per byte.")
     for name, run in zip(names, runs, strict=True):
         if notes := [*filter(None, [run.error]), *(finding.message for finding in run.health)]:
             say(f"\n{name}:")
@@ -47,15 +52,16 @@ def list_(prefix: str = ".", /, *, as_json: Json = False) -> None:
                 say("  " + note.replace("\n", " "))
 
 
-def _cells(run: api.Status) -> tuple[str, ...]:
+def _cells(run: api.Status, in_bits: bool) -> tuple[str, ...]:
+    losses = (run.bits_per_byte,) if in_bits else (run.training_loss, run.validation_loss)
     if run.state == "damaged":
-        return (run.state, *["-"] * 7)
+        return (run.state, *["-"] * (5 + len(losses)))
     step, ago = run.live_step or run.step, max(0, round(time.time() - (run.last_activity or 0)))
     return (
         run.state,
         f"{step:,}" + (f"/{run.total_steps:,}" if run.total_steps else ""),
         f"{100 * step // run.total_steps}%" if run.total_steps else "-",
-        *("-" if loss is None else f"{loss:.4f}" for loss in (run.training_loss, run.validation_loss)),
+        *("-" if loss is None else f"{loss:.4f}" for loss in losses),
         format_duration(run.seconds_left) if run.seconds_left else "-",
         "now" if ago < 10 else f"{ago // 86_400}d ago" if ago >= 2 * 86_400 else f"{format_duration(ago)} ago",
         ", ".join(finding.kind for finding in run.health) or "ok",

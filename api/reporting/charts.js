@@ -6,7 +6,8 @@ const control = (id) => document.getElementById(id);
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 5 });
 const precise = (value) => (value >= 1e4 ? compact.format(value) : String(+value.toPrecision(5)));
-const SMOOTHED = ["loss", "grad_norm", "tokens_per_second"];
+// Where tokenizers differ, the training loss has a numbered chart for each.
+const SMOOTHED = /^(loss( \d+)?|grad_norm|tokens_per_second)$/;
 const MOST_DOTS = 60;
 
 function unpack(text, size) {
@@ -96,7 +97,7 @@ class Chart {
       this.plot.varea({ x, y1: low, y2: high, source, fill_color: run.colour, fill_alpha: 0.16 }),
       this.plot.line({ x, y, source, line_color: run.colour, line_width: 1.5 }),
     ];
-    const hasDots = curve.size <= (SMOOTHED.includes(this.key) || this.key === "lr" ? 1 : MOST_DOTS);
+    const hasDots = curve.size <= (SMOOTHED.test(this.key) || this.key === "lr" ? 1 : MOST_DOTS);
     if (hasDots) parts.push(this.plot.scatter({ x, y, source, size: 5, color: run.colour }));
     for (const mark of run.marks) {
       const line_dash = ["amendment", "rollback"].includes(mark.kind) ? "dashed" : "dotted";
@@ -111,7 +112,7 @@ class Chart {
   }
 
   update() {
-    const strength = SMOOTHED.includes(this.key) ? control("smoothing").value / 100 : 0;
+    const strength = SMOOTHED.test(this.key) ? control("smoothing").value / 100 : 0;
     // A logarithmic axis has no place for zero.
     const placed = (values) => (this.isLog ? values.map((value) => (value > 0 ? value : NaN)) : values);
     for (const { run, curve, source, parts } of this.series) {

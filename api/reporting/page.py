@@ -18,6 +18,7 @@ from ...core.config.contract import flatten
 from ...core.records import shown_tasks
 from ...core.text import printable
 from ...core.units import format_cost, format_count, format_duration
+from ...storage.run.status import tokenizers_differ
 from ...tasks.tracking import curves
 from ...tasks.tracking.names import label
 from .story import Stint, Story
@@ -34,6 +35,8 @@ _CHARTS = {
     "grad_norm": "Gradient norm",
     "tokens_per_second": "Tokens a second",
 }
+_LOSSES_BY_SOURCE = ("loss/", "validation/")
+"""The curve of one source's loss has a key that starts so."""
 _LIBRARY = ("bokeh.min.js", "bokeh-api.min.js")
 # The library takes 1.4 MB, and a point of all five curves about 100 bytes.
 _POINTS_IN_ALL, _MOST_POINTS, _FEWEST_POINTS = 9000, 6000, 200
@@ -85,6 +88,10 @@ def render(stories: Sequence[Story], by: str, sweep: "SweepSection | None" = Non
         "cut": lambda text: text[:_LONGEST_TEXT] + "…" * (len(text) > _LONGEST_TEXT),
     }
     labels = [label(story.status.run) for story in stories]
+    titles = _CHARTS | {key: key for story in stories for key in story.curves if key not in _CHARTS}
+    in_bits = tokenizers_differ(story.status for story in stories)
+    if in_bits:
+        stories, titles = _across_tokenizers(stories, labels, titles)
     runs = [
         {
             "name": name if labels.count(name) == 1 else story.status.run,
@@ -100,10 +107,14 @@ def render(stories: Sequence[Story], by: str, sweep: "SweepSection | None" = Non
         }
         for story, name, colour in zip(stories, labels, cycle(curves.COLOURS))
     ]
-    titles = _CHARTS | {key: key for story in stories for key in story.curves if key not in _CHARTS}
     charts = [
-        {"key": key, "title": title, "is_empty": not any(key in it.curves and len(it.curves[key].x) for it in stories)}
-        for key, title in titles.items()
+        {
+            "id": key if key in _CHARTS else f"chart-{number}",
+            "key": key,
+            "title": title,
+            "is_empty": not any(key in it.curves and len(it.curves[key].x) for it in stories),
+        }
+        for number, (key, title) in enumerate(titles.items(), 1)
     ]
     return environment.from_string(_own_file("page.html")).render(
         mark=MARK,
@@ -111,12 +122,45 @@ def render(stories: Sequence[Story], by: str, sweep: "SweepSection | None" = Non
         sweep=sweep,
         charts=charts,
         by=by,
+        in_bits=in_bits,
         differences=_differences(stories),
         data={"by": by, "runs": [_drawn(run) for run in runs]},
         style=Markup(_own_file("page.css")),
         scripts=[Markup(script.replace("</script", "<\\/script")) for script in (*_library(), _own_file("charts.js"))],
         now=datetime.now(UTC).timestamp(),
     )
+
+
+def _across_tokenizers(
+    stories: Sequence[Story], labels: Sequence[str], titles: dict[str, str]
+) -> tuple[list[Story], dict[str, str]]:
+    """Shows validation in bits per byte. Every other loss is known only per token, and gets a chart for each tokenizer.
+
+    The key of such a chart is the curve's, a space and the tokenizer's number.
+    """
+    users: dict[str | None, list[str]] = {}
+    for story, name in zip(stories, labels, strict=True):
+        if story.status.dataset:
+            users.setdefault(story.status.tokenizer_sha256, []).append(name)
+    numbers = {tokenizer: number for number, tokenizer in enumerate(users, 1)}
+
+    def is_per_token(key: str) -> bool:
+        return key == "loss" or key.startswith(_LOSSES_BY_SOURCE)
+
+    def converted(story: Story) -> Story:
+        number = numbers.get(story.status.tokenizer_sha256, 0)
+        own = {f"{key} {number}" if is_per_token(key) else key: curve for key, curve in story.curves.items()}
+        return story._replace(curves=own | {"validation": story.bits_per_byte})
+
+    separate = {}
+    for key, title in (titles | {"validation": "Validation loss, in bits per byte"}).items():
+        if not is_per_token(key):
+            separate[key] = title
+            continue
+        for tokenizer, (first, *others) in users.items():
+            owners = f"{first} and {len(others)} more" if others else first
+            separate[f"{key} {numbers[tokenizer]}"] = f"{title}, per token of {owners}"
+    return list(map(converted, stories)), separate
 
 
 def _own_file(name: str) -> str:

@@ -55,6 +55,8 @@ class Story(NamedTuple):
     stints: list[Stint]
     skipped_steps: int
     marks: list[Mark]
+    bits_per_byte: Curve
+    """This stands in for the `validation` curve beside a run with another tokenizer."""
 
 
 def read_story(store: Store, by: str, points: int = 600) -> Story:
@@ -84,7 +86,17 @@ def read_story(store: Store, by: str, points: int = 600) -> Story:
         reducers[name].add(list(values), list(values.values()))
 
     curves = {name: each.curve() for name, each in reducers.items()}
-    return Story(status, state, curves, _samples(chunks), stints, skipped, _marks(status, state, changes, by))
+    marks = _marks(status, state, changes, by)
+    return Story(
+        status, state, curves, _samples(chunks), stints, skipped, marks, _bits_per_byte(chunks, by, last, points)
+    )
+
+
+def _bits_per_byte(chunks: list[Checkpoint], by: str, last: int, points: int) -> Curve:
+    scores = {getattr(chunk, by): chunk.evaluation.bits_per_byte for chunk in chunks if chunk.evaluation}
+    reducer = Reducer(last, points)
+    reducer.add(list(scores), list(scores.values()))
+    return reducer.curve()
 
 
 def _losses_by_source(chunk: Checkpoint) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """A run at a glance."""
 
 import time
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Literal
 
 from pydantic import Field
@@ -76,6 +76,15 @@ class Status(Record):
     """`validation_loss` is above `best_validation_loss` by more than noise."""
     set_aside: tuple[int, ...] = ()
     """Rollbacks have left the checkpoints of these steps behind. They stay until `prune`."""
+    bits_per_byte: float | None = None
+    """This is `validation_loss` for each byte of text, which compares across tokenizers."""
+    tokenizer_sha256: str | None = None
+    """Losses per token compare only between runs that agree in this. Tokens made elsewhere have none."""
+
+
+def tokenizers_differ(statuses: Iterable[Status]) -> bool:
+    """Says whether these runs must be compared in bits per byte. One that is not prepared has no tokenizer yet."""
+    return len({status.tokenizer_sha256 for status in statuses if status.dataset}) > 1
 
 
 def status_of(store: Store, head: Head, state: RunState, folders: Container[str] = layout.FOLDERS) -> Status:
@@ -143,6 +152,8 @@ def released_status(url: str, state: RunState, activity: Activity = Activity()) 
         best_validation_loss=best.evaluation.loss if best and best.evaluation else None,
         last_is_worse=last_is_clearly_worse(state.checkpoints),
         set_aside=tuple(sorted(checkpoint.step for checkpoint in state.set_aside)),
+        bits_per_byte=next((it.evaluation.bits_per_byte for it in reversed(state.checkpoints) if it.evaluation), None),
+        tokenizer_sha256=plan.tokenizer_sha256 if plan else None,
         cost=spending.cost,
         unpriced_seconds=round(max(0.0, state.time.total - spending.priced_seconds), 3),
         cost_of_preemptions=None if spending.cost is None else spending.preempted_cost,

@@ -94,7 +94,6 @@ def _arm(standing: Standing, failure: MilepostError | None) -> Arm:
     if not state:
         return arm.replace(state="damaged" if standing.error else "new")
     status = status_of(standing.store, standing.head, state)
-    evaluation = next((kept.evaluation for kept in reversed(state.checkpoints) if kept.evaluation), None)
     ended_diverged = status.state == "complete" and any(it.kind == "diverged" for it in status.health)
     has_diverged = ended_diverged or (standing.has_diverged and status.state == "failed")
     return arm.replace(
@@ -103,7 +102,7 @@ def _arm(standing: Standing, failure: MilepostError | None) -> Arm:
         tokens=status.tokens,
         parameters=state.parameters,
         validation_loss=status.validation_loss,
-        bits_per_byte=evaluation.bits_per_byte if evaluation else None,
+        bits_per_byte=status.bits_per_byte,
         seconds=status.seconds.total,
         error=status.error or error,
         health=status.health,
@@ -190,6 +189,8 @@ def _on_comparing(standings: Sequence[Standing], metric: str) -> Iterator[str]:
         yield "Arms for which no text was held out have no loss to be ranked by. Give data.validation a file."
     if metric != "loss":
         yield "The tokenizers differ, so the arms are ranked in bits per byte."
+        if any(plan.tokenizer_sha256 is None for plan in plans):
+            yield "Arms on tokens that were made elsewhere have no bits per byte, and come last. Set their `tokenizer`."
         limits = [(it.state.config.evaluate.tokens, it.state.plan) for it in standings if it.state and it.state.plan]
         if any(most != "all" and most < plan.dataset.validation_tokens for most, plan in limits):
             yield "They are scored on different stretches of the validation text. Set evaluate.tokens to all."
@@ -212,13 +213,14 @@ def table_of(result: SweepResult) -> list[tuple[str, ...]]:
         return "-" if value is None else f"{value:.4f}"
 
     has_seeds = any(arm.spread is not None for arm in result.arms)
-    rows = [("Rank", "Arm", "State", "Step", "Loss", "Bits per byte", *["Over seeds"] * has_seeds)]
+    has_loss = result.metric == "loss"  # Beside another tokenizer's, a loss per token would only mislead.
+    rows = [("Rank", "Arm", "State", "Step", *["Loss"] * has_loss, "Bits per byte", *["Over seeds"] * has_seeds)]
     for place, arm in enumerate(result.arms, 1):
         mean = (
             figure(arm.mean)
             + f" ± {figure(arm.spread)}" * (arm.spread is not None)
             + " (noise)" * bool(arm.within_noise)
         )
-        losses = figure(arm.validation_loss), figure(arm.bits_per_byte)
+        losses = *[figure(arm.validation_loss)] * has_loss, figure(arm.bits_per_byte)
         rows.append((str(place), arm.name, arm.state, f"{arm.step:,}", *losses, *[mean] * has_seeds))
     return rows

@@ -1,4 +1,7 @@
+import base64
 import io
+import json
+import math
 import os
 import random
 import re
@@ -57,6 +60,19 @@ def test_the_curves_are_the_runs_metrics(runs):
     assert stints == [("spot-1", 0, 20, "interrupted"), ("spot-2", 20, 40, "complete")]
 
 
+def test_runs_with_different_tokenizers_share_no_chart_of_a_loss_per_token(quick, runs, tmp_path):
+    api.train(write_config(tmp_path, {"train.steps": 4, "tokenizer": {"vocab_size": 400}}))
+    page = Path(api.report([*runs, tmp_path / "run"], tmp_path / "report.html").path).read_text()
+    drawn = [run["curves"] for run in json.loads(re.search('id="data">(.*?)</script>', page)[1])["runs"]]
+    assert [[key for key in curves if key.startswith("loss")] for curves in drawn] == [["loss 1"]] * 2 + [["loss 2"]]
+    assert re.findall('data-curve="(loss.*?)"', page) == ["loss 1", "loss 2"]
+    in_bytes, _, in_bpe = (np.frombuffer(base64.b64decode(it["validation"]["mean"]), "<f4")[-1] for it in drawn)
+    # With `bytes`, every token but the end of a document is one byte.
+    assert in_bytes == pytest.approx(api.status(runs[0]).validation_loss / math.log(2), rel=0.02)
+    assert in_bpe == pytest.approx(api.evaluate(tmp_path / "run").bits_per_byte)
+    assert "bits per byte" not in Path(api.report(runs, tmp_path / "alike.html").path).read_text()
+
+
 def test_a_reduced_curve_keeps_means_and_extremes_and_passes_over_gaps():
     reducer = Reducer(last_x=8, points=2)
     reducer.add([1, 2, 3], [1.0, None, 9.0])
@@ -105,6 +121,14 @@ def pixels_of(page, colour):
 def place_of(page, step):
     box = page.locator("#loss .plot").bounding_box()
     return box["x"] + page.evaluate(f"views[0].frame.x_scale.compute({step})"), box["y"] + 100
+
+
+@pytest.mark.slow
+def test_each_tokenizers_training_loss_is_drawn_in_a_chart_of_its_own(quick, runs, browse, tmp_path):
+    api.train(write_config(tmp_path, {"train.steps": 4, "tokenizer": {"vocab_size": 400}}))
+    page = browse(api.report([*runs, tmp_path / "run"], tmp_path / "report.html").path)
+    charts = page.evaluate("charts.map((chart) => [chart.key, chart.series.length, SMOOTHED.test(chart.key)])")
+    assert charts[:3] == [["loss 1", 2, True], ["loss 2", 1, True], ["validation", 3, False]]
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 import json
 import shlex
 import shutil
+import re
 from pathlib import Path
 from unittest.mock import patch
 
@@ -64,6 +65,9 @@ def test_named_arms_with_other_tokenizers_are_ranked_in_bits_per_byte(cli, tmp_p
     assert (best.bits_per_byte < worst.bits_per_byte, best.validation_loss > worst.validation_loss) == (True, True)
     page = Path(api.report(result.sweep, tmp_path / "report.html").path).read_text()
     assert "Bits per byte by tokenizer.vocab_size" in page
+    for shown in (page, cli("sweep", result.sweep).out, cli("list", result.sweep).out):
+        assert all(f"{arm.bits_per_byte:.4f}" in shown for arm in result.arms)
+        assert not any(re.search(rf"[> ]{arm.validation_loss:.4f}[< ]", shown) for arm in result.arms)
 
 
 @pytest.mark.parametrize(
