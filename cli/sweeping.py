@@ -132,11 +132,13 @@ def predict(
         sizes = found.parameters_interval
         fields |= {
             "parameters": format_count(found.parameters)
-            + (f" (95%: {' to '.join(map(format_count, sizes))})" if sizes else ""),
+            + (f" (range: {' to '.join(map(format_count, sizes))})" if sizes else ""),
             "tokens": f"{format_count(found.tokens)}, {found.tokens / found.parameters:.3g} for each parameter",
             "operations": f"{found.operations:.2g}",
-            "loss": f"{found.loss:.3f} (95%: {found.interval[0]:.3f} to {found.interval[1]:.3f})",
+            "loss": f"{found.loss:.3f} (range: {found.interval[0]:.3f} to {found.interval[1]:.3f})",
         }
+    if found.drift:
+        fields["range"] = f"noise, and {found.drift:.1%} more on each side for the errors on held-out arms"
     show_fields(fields)
     for note in found.notes:
         say(note)

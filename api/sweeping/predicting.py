@@ -33,9 +33,11 @@ class Prediction(Record):
     tokens: int | None = None
     loss: float | None = None
     interval: tuple[float, float] | None = None
-    """The loss of one such run lies in it 95 times in 100, if the law's form holds that far."""
+    """The loss of one such run is likely to lie in it. It covers noise and `drift`, and has no stated probability."""
+    drift: float | None = None
+    """The interval is wider by this share on each side, for the errors of laws on arms that they have not seen."""
     parameters_interval: tuple[float, float] | None = None
-    """For a budget, the best size lies in this, with the same confidence."""
+    """For a budget, the best size is likely to lie in this."""
     operations: float | None = None
     notes: tuple[str, ...] = ()
 
@@ -53,7 +55,6 @@ def predict(
     With only `overrides`, the target is the sweep's own config. A budget is operations, or a time such as "10h".
     """
     from ...tasks.sweeping.ladder import ladder_of
-    from ...tasks.sweeping.scaling import central
 
     if budget is not None and (target or overrides):
         raise BadInputError("Both a budget and a target were given.", "Give one or the other.")
@@ -64,7 +65,7 @@ def predict(
         operations = _operations(budget, ladder, notes)
         parameters = fit.law.best_parameters(operations)
         tokens = operations / 6 / parameters
-        found = found.replace(parameters_interval=central([law.best_parameters(operations) for law in fit.others]))
+        found = found.replace(parameters_interval=fit.parameters_interval(operations))
     elif target or overrides:
         parameters, tokens = _size_of(opened, ladder, target, overrides or {}, trust_code, notes)
     else:
@@ -75,6 +76,7 @@ def predict(
         operations=6 * parameters * tokens,
         loss=float(fit.law.loss(parameters, tokens)),
         interval=fit.interval(parameters, tokens),
+        drift=math.expm1(fit.drift(parameters, tokens)),
         notes=(*notes, *_cautions(ladder, parameters, tokens)),
     )
 
@@ -147,7 +149,7 @@ def _cautions(ladder: "Ladder", parameters: float, tokens: float) -> Iterator[st
     if (reach := 6 * parameters * tokens / max(point.operations for point in ladder.fit.points)) > 1:
         yield (
             f"That is {reach:,.1f} times the largest arm's compute. "
-            "The interval covers noise, but the curve may bend by several percent more."
+            "The range covers noise and the law's errors on held-out arms, but the curve may bend more sharply."
         )
     if (plan := ladder.largest.plan) and (epochs := tokens / plan.dataset.train_tokens) > _MANY_EPOCHS:
         yield f"That is {epochs:,.0f} epochs of the sweep's data. The law assumes fresh tokens, so expect worse."

@@ -2,6 +2,10 @@
 
 A few arms cannot fix all six numbers. So two forms of five compete: a sum, where gamma is 1, and a coupled one, where
 E is 0. In the second a larger model gains more from more tokens, as small models do.
+
+Noise is only part of a prediction's error, since a real curve bends away from either form. So the law is also fitted
+without its largest size, and without its longest length, and an interval grows at the rate at which those laws miss
+the arms that they have not seen. That is an estimate, with no stated probability.
 """
 
 import itertools
@@ -16,7 +20,10 @@ from ...core.errors import BadInputError
 
 Array = NDArray[np.float64]
 
-CONFIDENCE = 0.95
+_NOISE_SHARE = 0.95
+"""An interval starts from this central share of the refits with fresh noise."""
+_SAME_VALUE = 0.05
+"""Sizes or lengths whose logarithms are this close count as one, since a length is rounded to whole batches."""
 _UNKNOWNS = 5
 _LEAST_POINTS, _LEAST_VALUES, _LEAST_SPAN = 7, 3, 2.0
 _EXPONENTS = 0.02, 2.0
@@ -68,6 +75,16 @@ class Law(NamedTuple):
         return f"{self.floor:.3f} + {terms}" if self.gamma == 1 else f"({terms})^{self.gamma:.3f}"
 
 
+class HeldOut(NamedTuple):
+    """A law that has not seen the arms of the largest size, or those of the longest length."""
+
+    law: Law
+    error: float
+    """This is its worst error on those arms, as the logarithm of a ratio of losses."""
+    distance: float
+    """They lie this far beyond the arms that it has seen, also as a logarithm."""
+
+
 class Fit(NamedTuple):
     law: Law
     points: tuple[Point, ...]
@@ -78,15 +95,39 @@ class Fit(NamedTuple):
     noises: tuple[float, ...]
     """Each of them comes with the noise of one more run."""
 
-    def interval(self, parameters: float, tokens: float) -> tuple[float, float]:
+    held_out: tuple[HeldOut, HeldOut]
+    """The first is for size, and the second for length."""
+
+    def noise_interval(self, parameters: float, tokens: float) -> tuple[float, float]:
+        """Noise alone moves the loss of one such run this far, if the law's form holds."""
         losses = [
             law.loss(parameters, tokens) * np.exp(noise) for law, noise in zip(self.others, self.noises, strict=True)
         ]
-        return central(losses)
+        return _central(losses)
+
+    def drift(self, parameters: float, tokens: float) -> float:
+        """Carries the errors on held-out arms as far as this run lies outside the arms. The result is a logarithm."""
+        total = 0.0
+        sizes, lengths, _ = np.array(self.points, float).T
+        for held_out, values, target in zip(self.held_out, (sizes, lengths), (parameters, tokens), strict=True):
+            outside = max(0.0, np.log(target / values.max()), np.log(values.min() / target))
+            total += held_out.error * outside / held_out.distance
+        return float(total)
+
+    def interval(self, parameters: float, tokens: float) -> tuple[float, float]:
+        low, high = self.noise_interval(parameters, tokens)
+        factor = float(np.exp(self.drift(parameters, tokens)))
+        return low / factor, high * factor
+
+    def parameters_interval(self, operations: float) -> tuple[float, float]:
+        """Spans the best sizes that noise allows, and those that the held-out laws choose."""
+        sizes = [*_central([law.best_parameters(operations) for law in self.others])]
+        sizes += [each.law.best_parameters(operations) for each in self.held_out]
+        return min(sizes), max(sizes)
 
 
-def central(values: Sequence[float]) -> tuple[float, float]:
-    low, high = np.quantile(values, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+def _central(values: Sequence[float]) -> tuple[float, float]:
+    low, high = np.quantile(values, [(1 - _NOISE_SHARE) / 2, (1 + _NOISE_SHARE) / 2])
     return float(low), float(high)
 
 
@@ -116,7 +157,17 @@ def fit(points: Sequence[Point], resamples: int = RESAMPLES) -> Fit:
     for sigma in misfit * np.sqrt(freedom / random.chisquare(freedom, resamples)):
         others.append(_best_of(starts, sizes, lengths, expected * np.exp(random.normal(0, sigma, len(points)))))
         noises.append(random.normal(0, sigma))
-    return Fit(law, tuple(points), misfit, tuple(others), tuple(noises))
+    held_out = _hold_out(points, sizes), _hold_out(points, lengths)
+    return Fit(law, tuple(points), misfit, tuple(others), tuple(noises), held_out)
+
+
+def _hold_out(points: Sequence[Point], values: Array) -> HeldOut:
+    """Leaves out the points with the largest of `values`, which are their sizes or their lengths."""
+    is_seen = np.log(values.max() / values) > _SAME_VALUE
+    law = fit_law(list(itertools.compress(points, is_seen)))
+    sizes, lengths, losses = np.array(points, float)[~is_seen].T
+    error = np.abs(np.log(law.loss(sizes, lengths) / losses)).max()
+    return HeldOut(law, float(error), float(np.log(values.max() / values[is_seen].max())))
 
 
 def fit_law(points: Sequence[Point]) -> Law:
@@ -164,7 +215,7 @@ def _require_spread(points: Sequence[Point]) -> None:
         )
     sizes, lengths, _ = np.log(np.array(points, float).T)
     for what, values in (("sizes", sizes), ("lengths", lengths)):
-        if 1 + (np.diff(np.sort(values)) > 0.05).sum() < _LEAST_VALUES or np.ptp(values) < np.log(_LEAST_SPAN):
+        if 1 + (np.diff(np.sort(values)) > _SAME_VALUE).sum() < _LEAST_VALUES or np.ptp(values) < np.log(_LEAST_SPAN):
             raise _refusal(f"a fit needs {_LEAST_VALUES} {what}, the largest at least twice the smallest", remedy)
     if abs(np.corrcoef(sizes, lengths)[0, 1]) > _MOST_CORRELATION:
         raise _refusal("size and length change together, so their effects cannot be told apart", remedy)

@@ -36,15 +36,56 @@ def test_a_coupled_law_is_recovered_too():
 
 
 @pytest.mark.slow
-def test_the_intervals_hold_a_run_of_ten_times_the_compute_about_as_often_as_they_say():
+def test_the_part_for_noise_holds_a_run_of_ten_times_the_compute_where_the_form_is_right():
     random, target, inside, widths = np.random.default_rng(1), (1e9, 1.5e10), 0, []
     for _ in range(60):
-        low, high = fit(noisy(random, 0.005), resamples=80).interval(*target)
+        low, high = fit(noisy(random, 0.005), resamples=80).noise_interval(*target)
         inside += low <= noisy(random, 0.005, [target])[0].loss <= high
         widths.append((high - low) / chinchilla(*target))
     print(inside, np.median(widths))
     assert inside >= 52  # An honest interval holds fewer less than once in a hundred.
     assert np.median(widths) < 0.08
+
+
+# Validation losses of real runs: 2 layers at widths of 16, 24, 40 and 64, a BPE of 384, and steps of 16 rows of 64
+# tokens. A row of the table is one length. The texts are WikiText-2's validation split and Tiny Shakespeare.
+REAL_SIZES, REAL_LENGTHS = (19_056, 33_576, 72_600, 156_096), (50_176, 100_352, 200_704, 400_384)
+REAL_LOSSES = {
+    "wikitext": (
+        [4.1035, 3.8734, 3.6613, 3.5496],
+        [3.6994, 3.5726, 3.4381, 3.3206],
+        [3.4766, 3.326, 3.1577, 3.0051],
+        [3.3067, 3.094, 2.8523, 2.6864],
+    ),
+    "shakespeare": (
+        [4.1386, 3.8845, 3.6451, 3.5147],
+        [3.6637, 3.5122, 3.381, 3.2609],
+        [3.4229, 3.2807, 3.1335, 2.9939],
+        [3.2532, 3.0815, 2.8572, 2.704],
+    ),
+}
+AT_WIDTH_96 = {"wikitext": Point(314_016, 600_064, 2.4472), "shakespeare": Point(314_016, 600_064, 2.4891)}
+
+
+@pytest.mark.parametrize("text", REAL_LOSSES)
+def test_the_errors_on_held_out_arms_cover_the_errors_on_larger_real_runs(text):
+    table = zip(REAL_LENGTHS, REAL_LOSSES[text], strict=True)
+    runs = [Point(size, length, loss) for length, row in table for size, loss in zip(REAL_SIZES, row, strict=True)]
+    arms = [run for run in runs if run.parameters < REAL_SIZES[-1] and run.tokens < REAL_LENGTHS[-1]]
+    found = fit(arms, resamples=10)
+    for parameters, tokens, loss in {*runs, AT_WIDTH_96[text]} - set(arms):
+        assert abs(np.log(found.law.loss(parameters, tokens) / loss)) < found.drift(parameters, tokens)
+    assert found.drift(REAL_SIZES[1], REAL_LENGTHS[1]) == 0
+
+
+def test_the_range_holds_a_run_on_a_curve_that_bends_away_from_both_forms():
+    def bending(parameters, tokens):
+        return chinchilla(parameters, tokens) * np.exp(-0.004 * np.log(tokens / LENGTHS[0]) ** 2)
+
+    found = fit([Point(size, length, bending(size, length)) for size in SIZES for length in LENGTHS], resamples=40)
+    target = 1e9, 5e10
+    assert bending(*target) < found.noise_interval(*target)[0]
+    assert found.interval(*target)[0] < bending(*target)
 
 
 @pytest.mark.parametrize(
@@ -73,6 +114,8 @@ def test_a_ladder_predicts_a_target_and_a_budget_and_its_report_plots_the_fit(cl
     assert (found["parameters"], found["tokens"]) == (api.plan(larger).parameters, 120 * 128)
     assert found == cli("predict", config, "--set", "model.hidden=24", "--set", "train.steps=120", "--json").json
     assert found["interval"][0] < found["loss"] < found["interval"][1]
+    shown = cli("predict", config, larger).out
+    assert ("held-out arms" in shown, "95%:" in shown) == (True, False)
     best = api.predict(config, budget=found["operations"])
     assert (best.loss <= found["loss"], best.operations) == (True, pytest.approx(found["operations"]))
     assert api.predict(config, budget="2m").operations == pytest.approx(2 * api.predict(config, budget="1m").operations)
