@@ -35,7 +35,7 @@ _CHARTS = {
     "grad_norm": "Gradient norm",
     "tokens_per_second": "Tokens a second",
 }
-_LOSSES_BY_SOURCE = ("loss/", "validation/")
+_LOSS_ON_A_SOURCE = "Validation loss on "
 """The curve of one source's loss has a key that starts so."""
 _LIBRARY = ("bokeh.min.js", "bokeh-api.min.js")
 # The library takes 1.4 MB, and a point of all five curves about 100 bytes.
@@ -145,7 +145,7 @@ def _across_tokenizers(
     numbers = {tokenizer: number for number, tokenizer in enumerate(users, 1)}
 
     def is_per_token(key: str) -> bool:
-        return key == "loss" or key.startswith(_LOSSES_BY_SOURCE)
+        return key == "loss" or key.startswith(_LOSS_ON_A_SOURCE)
 
     def converted(story: Story) -> Story:
         number = numbers.get(story.status.tokenizer_sha256, 0)

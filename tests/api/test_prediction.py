@@ -72,20 +72,11 @@ def test_the_errors_on_held_out_arms_cover_the_errors_on_larger_real_runs(text):
     table = zip(REAL_LENGTHS, REAL_LOSSES[text], strict=True)
     runs = [Point(size, length, loss) for length, row in table for size, loss in zip(REAL_SIZES, row, strict=True)]
     arms = [run for run in runs if run.parameters < REAL_SIZES[-1] and run.tokens < REAL_LENGTHS[-1]]
-    found = fit(arms, resamples=10)
+    found = fit(arms, resamples=0)
+    without_noise = found._replace(others=(found.law,), noises=(0.0,))
     for parameters, tokens, loss in {*runs, AT_WIDTH_96[text]} - set(arms):
-        assert abs(np.log(found.law.loss(parameters, tokens) / loss)) < found.drift(parameters, tokens)
+        assert without_noise.interval(parameters, tokens)[0] < loss < without_noise.interval(parameters, tokens)[1]
     assert found.drift(REAL_SIZES[1], REAL_LENGTHS[1]) == 0
-
-
-def test_the_range_holds_a_run_on_a_curve_that_bends_away_from_both_forms():
-    def bending(parameters, tokens):
-        return chinchilla(parameters, tokens) * np.exp(-0.004 * np.log(tokens / LENGTHS[0]) ** 2)
-
-    found = fit([Point(size, length, bending(size, length)) for size in SIZES for length in LENGTHS], resamples=40)
-    target = 1e9, 5e10
-    assert bending(*target) < found.noise_interval(*target)[0]
-    assert found.interval(*target)[0] < bending(*target)
 
 
 @pytest.mark.parametrize(

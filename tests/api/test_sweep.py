@@ -1,7 +1,7 @@
 import json
+import re
 import shlex
 import shutil
-import re
 from pathlib import Path
 from unittest.mock import patch
 
