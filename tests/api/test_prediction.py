@@ -1,4 +1,5 @@
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -105,7 +106,8 @@ def test_a_ladder_predicts_a_target_and_a_budget_and_its_report_plots_the_fit(cl
     assert (found["parameters"], found["tokens"]) == (api.plan(larger).parameters, 120 * 128)
     assert found == cli("predict", config, "--set", "model.hidden=24", "--set", "train.steps=120", "--json").json
     assert found["interval"][0] < found["loss"] < found["interval"][1]
-    shown = cli("predict", config, larger).out
+    with patch.object(api, "predict", return_value=api.Prediction.model_validate(found)):  # Each fit takes seconds.
+        shown = cli("predict", config, larger).out
     assert ("held-out arms" in shown, "95%:" in shown) == (True, False)
     best = api.predict(config, budget=found["operations"])
     assert (best.loss <= found["loss"], best.operations) == (True, pytest.approx(found["operations"]))
