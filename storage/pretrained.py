@@ -15,6 +15,16 @@ from .store import urls
 
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", TOOL_TEMPLATE_FILE)
+VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "tekken.json",
+    "vocab.json",
+    "vocab.txt",
+)
+"""A tokenizer has one of these. The first that is there counts."""
 MODEL_FILES = ("config.json", "generation_config.json")
 
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pth?|ckpt|gguf|h5|msgpack|onnx|incomplete)")
@@ -27,6 +37,8 @@ class SourceFiles(Record):
     files: dict[str, str] = Field(default_factory=dict)
     context: int = 0
     """A run that supplied the weights had reached this context."""
+    is_chat_model: bool | None = None
+    """Whether the weights were trained on conversations before this run. Earlier releases did not record it."""
 
     def parsed(self, name: str) -> dict[str, Any]:
         return dict(json.loads(self.files.get(name, "{}")))
@@ -61,7 +73,7 @@ def has_no_weights(name: str) -> bool:
 
 
 def has_tokenizer(name: str) -> bool:
-    return any(_file(name, file) for file in ("tokenizer.json", "tokenizer.model", "spiece.model"))
+    return any(_file(name, file) for file in VOCABULARY_FILES)
 
 
 def own_code(name: str, config: dict[str, Any]) -> bytes:

@@ -137,8 +137,12 @@ def _spell_piece(piece: str) -> bytes:
 
 
 def open_sentencepiece(model: bytes) -> Any:
+    return require_sentencepiece().SentencePieceProcessor(model_proto=model)
+
+
+def require_sentencepiece() -> Any:
     try:
         import sentencepiece
     except ImportError:
         raise missing_extra("sentencepiece", "A SentencePiece tokenizer") from None
-    return sentencepiece.SentencePieceProcessor(model_proto=model)
+    return sentencepiece

@@ -4,11 +4,13 @@ import json
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import fastokens
 import numpy as np
 from numpy.typing import NDArray
+
+from .engines import BYTE_LETTERS
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +62,9 @@ class FastEncoder:
 
     def _proven_on(self, texts: Sequence[str]) -> fastokens.Tokenizer | None:
         parsed = json.loads(self._definition) | {"post_processor": None, "decoder": None}  # Neither plays a part.
+        if _lacks_bytes(parsed):
+            # Its quickest way through a lone ByteLevel fails on a byte that has no token. A sequence takes another.
+            parsed["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [parsed["pre_tokenizer"]]}
         try:
             engine = fastokens.Tokenizer.from_json_str(json.dumps(parsed))
         except ValueError:  # It knows only some kinds of BPE.
@@ -71,6 +76,11 @@ class FastEncoder:
     def _agrees(self, engine: fastokens.Tokenizer, texts: Sequence[str]) -> bool:
         ours, right = _encode(engine, texts), self._reference(texts)
         return ours is not None and np.array_equal(ours.ids, right.ids) and np.array_equal(ours.stops, right.stops)
+
+
+def _lacks_bytes(definition: dict[str, Any]) -> bool:
+    is_byte_level = (definition.get("pre_tokenizer") or {}).get("type") == "ByteLevel"
+    return is_byte_level and not all(letter in definition["model"]["vocab"] for letter in BYTE_LETTERS)
 
 
 def _encode(engine: fastokens.Tokenizer, texts: Sequence[str]) -> Encoded | None:

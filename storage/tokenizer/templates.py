@@ -37,6 +37,11 @@ def template_of(tokenizer: Tokenizer, tools: Sequence[Any] = ()) -> str:
     return tokenizer.record.chat_template or "{{ bos_token }}" * bool(tokenizer.begin) + PLAIN_TEMPLATE
 
 
+def has_own_template(tokenizer: Tokenizer) -> bool:
+    """An export may hold our plain one, which says nothing about its model."""
+    return not (tokenizer.record.chat_template or PLAIN_TEMPLATE).endswith(PLAIN_TEMPLATE)
+
+
 def apply_template(
     tokenizer: Tokenizer, messages: Sequence[Message], tools: Sequence[Any] = (), *, prompts: bool = False
 ) -> str:
@@ -49,6 +54,7 @@ def apply_template(
             documents=None,
             bos_token=tokenizer.bos_name or "",
             eos_token=tokenizer.name_of(tokenizer.end_of_text),
+            **tokenizer.record.template_tokens or {},
         )
     except (TemplateSyntaxError, SecurityError) as error:
         raise BadInputError(

@@ -3,10 +3,11 @@
 from array import array
 from collections.abc import Sequence, Sized
 from functools import cached_property, lru_cache
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from ...core.records import Record
 from ..store import Store, StoredFile, digest_of, seal
@@ -30,6 +31,19 @@ class TokenizerRecord(Record):
     """A few tokenizers have a second template, for conversations with tools."""
     begin: tuple[int, ...] = ()
     """Each document of text starts with this id, if there is one."""
+    template_tokens: dict[str, str] | None = None
+    """The other tokens that a template mentions by their role, such as `pad_token`."""
+    files_sha256: str | None = None
+    """This identifies the files from which transformers made the definition."""
+
+    def __hash__(self) -> int:
+        return hash((self.definition, self.end_of_text))
+
+    @model_serializer(mode="wrap")
+    def _as_first_stored(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A tokenizer without the later fields keeps its bytes, since its runs' checkpoints hold their hash."""
+        later = ("template_tokens", "files_sha256")
+        return {key: value for key, value in serialize(self).items() if value is not None or key not in later}
 
 
 class Tokenizer:
@@ -69,6 +83,11 @@ class Tokenizer:
         """Text that has no token gets this id. Some byte-level BPEs name the end-of-text token, and never use it."""
         token = self._engine.unknown()
         return None if token == self.end_of_text else token
+
+    @property
+    def pieces(self) -> dict[int, str]:
+        """The name of each id in the vocabulary."""
+        return self._engine.pieces
 
     @property
     def bos_name(self) -> str | None:

@@ -96,10 +96,10 @@ def read_source(path, rules=CURRENT_RULES, **options):
 def hub_tokenizer(name):
     """Ours, and the one that transformers makes of the same files."""
     from huggingface_hub import hf_hub_download
-    from transformers import PreTrainedTokenizerFast
+    from transformers import AutoTokenizer
 
     try:
         hf_hub_download(name, "tokenizer.json")
     except Exception as error:
         pytest.skip(f"the Hugging Face Hub cannot be reached ({type(error).__name__})")
-    return load_tokenizer(name), PreTrainedTokenizerFast.from_pretrained(name)
+    return load_tokenizer(name), AutoTokenizer.from_pretrained(name)
