@@ -11,7 +11,7 @@ from ..corpus.documents import Conversation, Passage
 from ..corpus.files import CorpusFile
 from ..corpus.ranges import WHOLE, FileRange, ranges_of
 from ..corpus.reading import read_file, skip_counter_for
-from ..corpus.rules import Rules
+from ..corpus.rules import CURRENT_RULES, Rules
 from .engines import BYTE_LETTERS
 from .tokenizer import END_OF_TEXT, Tokenizer, TokenizerRecord
 
@@ -23,6 +23,15 @@ _READ_FOR_EACH_TAKEN = 8
 """At most this many times the sample is read, since a compressed file can only be read from its start."""
 _LONGEST_WORD = 256  # training is quadratic in a word's length
 
+WORD_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+"""Qwen3.5's pattern, which keeps combining marks with their letters. GPT-2's cuts an Indic word at every vowel sign.
+
+llama.cpp knows patterns only by name, so this one must not be edited. GPT-4o's keeps marks too, but not in llama.cpp.
+"""
+
 
 def bytes_tokenizer() -> Tokenizer:
     """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a document."""
@@ -32,20 +41,28 @@ def bytes_tokenizer() -> Tokenizer:
 
 
 def train_bpe(files: Iterable[CorpusFile], vocab_size: int, between_files: Callable[[], None]) -> Tokenizer:
+    chosen = heapq.nsmallest(_SAMPLE_FILES, files, key=lambda file: file.order_key)
+    rules = max((file.rules for file in chosen), default=CURRENT_RULES)
     tokenizer = _byte_level(models.BPE())
-    words = tokenizer.pre_tokenizer
     short = pre_tokenizers.Split(tokenizers.Regex(f".{{1,{_LONGEST_WORD}}}"), "isolated")
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, short])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([_word_splitter(rules), short])
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         special_tokens=[END_OF_TEXT],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator(list(_sample(files, between_files)), trainer)
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.train_from_iterator(list(_sample(chosen, between_files)), trainer)
+    tokenizer.pre_tokenizer = _word_splitter(rules)
     end_of_text = tokenizer.token_to_id(END_OF_TEXT)
     return Tokenizer(TokenizerRecord(kind="tokenizers", definition=tokenizer.to_str(), end_of_text=end_of_text))
+
+
+def _word_splitter(rules: Rules) -> pre_tokenizers.PreTokenizer:
+    if rules < Rules.V3:
+        return pre_tokenizers.ByteLevel(add_prefix_space=False)  # It has GPT-2's pattern built in.
+    words = pre_tokenizers.Split(tokenizers.Regex(WORD_PATTERN), "isolated")
+    return pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
 def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
@@ -55,9 +72,8 @@ def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def _sample(files: Iterable[CorpusFile], between_files: Callable[[], None]) -> Iterator[str]:
+def _sample(chosen: list[CorpusFile], between_files: Callable[[], None]) -> Iterator[str]:
     """Small files come first, and leave the rest of their share to larger ones."""
-    chosen = heapq.nsmallest(_SAMPLE_FILES, files, key=lambda file: file.order_key)
     left = SAMPLE_CHARACTERS
     for done, file in enumerate(sorted(chosen, key=lambda file: file.blob.size)):
         between_files()

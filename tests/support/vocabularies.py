@@ -8,6 +8,9 @@ import tokenizers
 
 from .runs import DOCUMENTS
 
+MARKED_WORDS = ["किताबें", "विद्यालय", "தமிழ்நாடு", "বাংলাদেশ", "తెలుగు", "สวัสดี", "كَتَبَ", "שָׁלוֹם", "tie\u0302\u0301ng"]
+"""Each has combining marks between its letters."""
+
 
 def byte_level(special_tokens=("<|endoftext|>",)):
     tokenizer = tokenizers.ByteLevelBPETokenizer()

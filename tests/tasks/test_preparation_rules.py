@@ -33,7 +33,7 @@ def test_a_released_run_keeps_its_rules_when_it_starts_over_with_another_data_st
 
 def test_runs_with_different_rules_share_no_tokens_and_order_an_ordinary_corpus_alike(quick, tmp_path):
     write_shards(tmp_path / "set")
-    settings = {"data.store": "tokens", "tokenizer": {"vocab_size": 300}, "data.validation": 0}
+    settings = {"data.store": "tokens", "tokenizer": "bytes", "data.validation": 0}
     with as_the_last_release():
         old = prepare(tmp_path, "set", settings, run="old")
     with patch("milepost.storage.dataset.tokenizing.read_file", side_effect=LookupError), pytest.raises(LookupError):
