@@ -50,7 +50,8 @@ def import_checkpoint(
     foreign = read_foreign(path := pathlib.Path(urls.absolute(os.fspath(source))))
     origin = Origin(kind="import", source=str(path), step=foreign.step, sha256=foreign.sha256)
     defaults: dict[str, Any] = {"model": foreign.model or {}, "train": {"optimizer": {"name": "adamw"}}}
-    defaults |= {"tokenizer": str(foreign.tokenizer)} if foreign.tokenizer else {}
+    if own_tokenizer := _folder_of_tokenizer(path):
+        defaults["tokenizer"] = own_tokenizer
     request = Request.of({"target": config, "overrides": overrides}, origin=origin, trust_code=trust_code)
     for folder in map(str, (path, path / "model")):
         if foreign.model and (published := pretrained.read_json(folder, "config.json")):
@@ -109,6 +110,11 @@ def import_checkpoint(
     state = state.replace(config=resolved, plan=plan, origins=(origin,))
     status = commit_initial_checkpoint(target.store, state, foreign.step, trainer.machine, upload)
     return outcome.replace(status=status)
+
+
+def _folder_of_tokenizer(checkpoint: pathlib.Path) -> str | None:
+    folders = (checkpoint / "model", checkpoint, checkpoint / "tokenizer")
+    return next(filter(pretrained.has_tokenizer, map(str, folders)), None)
 
 
 def _is_imported(state: RunState | None, origin: Origin) -> bool:

@@ -26,7 +26,6 @@ class Foreign:
     """Our settings, for a Llama. None for a network of its author's own."""
     sha256: str
     loss_scale: float | None = None
-    tokenizer: Path | None = None
 
 
 def read_foreign(source: Path) -> Foreign:
@@ -89,7 +88,6 @@ def _from_folder(folder: Path, optimizer: dict[str, Any], step: int, tokens: int
     config = json.loads((folder / "config.json").read_bytes())
     files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
     weights = _unwrapped(read_weight_files(map(str, files)))
-    has_tokenizer = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model"))
     return Foreign(
         step=int(step),
         tokens=tokens or None,
@@ -97,7 +95,6 @@ def _from_folder(folder: Path, optimizer: dict[str, Any], step: int, tokens: int
         optimizer=optimizer,
         model=_settings(config, weights, str(folder)),
         sha256=hashlib.sha256("".join(map(_sha256, files)).encode()).hexdigest(),
-        tokenizer=folder if has_tokenizer else None,
     )
 
 

@@ -15,7 +15,6 @@ from ..store import urls
 from ..tokenizer.bpe import bytes_tokenizer
 from ..tokenizer.tokenizer import Tokenizer
 from .encoding import encode
-from .suitability import require_tokenizer_suits
 from .tokens import Tokens
 
 _NAMES = 5
@@ -24,12 +23,7 @@ _TOKENS = 2000
 
 
 def preview(selection: Selection, tokenizer: Tokenizer | None) -> SourcePreview:
-    """`tokenizer` is None where one is still to be trained. Bytes then stand in, and give the same text.
-
-    A source that the tokenizer would spoil is refused here, where the two first meet.
-    """
-    if tokenizer:
-        require_tokenizer_suits(selection, tokenizer)
+    """`tokenizer` is None where one is still to be trained. Bytes then stand in, and give the same text."""
     source = selection.source
     by_reading: dict[Reading, list[CorpusFile]] = {}
     for file in selection.files:

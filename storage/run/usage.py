@@ -3,12 +3,13 @@
 from typing import Any, NamedTuple
 
 from ...core.config import Config
+from ...core.errors import BadInputError
 from ..corpus.inventory import Corpus
 from ..corpus.rules import Rules
 from ..dataset.manifest import read_manifest
 from ..pretrained import SourceFiles
 from ..store import Store
-from ..tokenizer.templates import closing_token
+from ..tokenizer.templates import closing_token, has_own_template, turn_markers
 from ..tokenizer.tokenizer import Tokenizer
 from .reader import OpenedCheckpoint
 from .state import Plan
@@ -64,7 +65,35 @@ def _text_config(source: SourceFiles) -> dict[str, Any]:
 def handed_on(opened: OpenedCheckpoint) -> SourceFiles:
     """Returns what a run that starts from this checkpoint keeps of it."""
     usage = usage_of(opened, source := opened.source_files(), opened.tokenizer())
-    return source.with_json("generation_config.json", usage.generation).replace(context=usage.context)
+    files = source.with_json("generation_config.json", usage.generation)
+    return files.replace(context=usage.context, is_chat_model=is_chat_model(opened))
+
+
+def is_chat_model(opened: OpenedCheckpoint) -> bool:
+    """Tells whether the weights were trained on conversations, in this run or before it."""
+    source, tokenizer = opened.source_files(), opened.tokenizer()
+    if not tokenizer:
+        return False
+    is_preformatted = any(it.special_tokens for it in opened.manifest.config.data.train) and turn_markers(tokenizer)
+    if is_preformatted or _has_conversations(opened.data, opened.manifest.plan):
+        return True
+    if source.is_chat_model is not None:
+        return source.is_chat_model
+    has_brought_weights = any(origin.kind != "branch" for origin in opened.run.origins)
+    return has_brought_weights and is_published_for_chat(source, tokenizer)
+
+
+def is_published_for_chat(source: SourceFiles, tokenizer: Tokenizer) -> bool:
+    """Some base models come with a chat template too, but only a chat model stops where that closes a turn."""
+    if not has_own_template(tokenizer):
+        return False
+    try:
+        closing = closing_token(tokenizer)
+    except BadInputError:  # The template does not work.
+        return False
+    published = (source.parsed("generation_config.json"), _text_config(source))
+    stops = [tokenizer.end_of_text, *(token for it in published for token in _listed(it.get("eos_token_id")))]
+    return closing is None or tokenizer.added_tokens[closing] in stops
 
 
 def _has_conversations(data: Store, plan: Plan) -> bool:

@@ -11,27 +11,30 @@ from ...core.errors import BadInputError
 from ...core.records import SourcePreview
 from ...storage.corpus.inventory import Corpus, describe_change, not_found
 from ...storage.corpus.listing import find_files
+from ...storage.corpus.rules import Rules
 from ...storage.corpus.selection import Selection
 from ...storage.dataset.lots import restarting
 from ...storage.dataset.manifest import Dataset, Packing, manifest_path
 from ...storage.dataset.order import total_steps
 from ...storage.dataset.pieces import Pieces
 from ...storage.dataset.preview import preview
-from ...storage.pretrained import MODEL_FILES, SourceFiles
+from ...storage.dataset.suitability import require_tokenizer_suits
+from ...storage.pretrained import MODEL_FILES, SourceFiles, is_pretrained
 from ...storage.run import layout
 from ...storage.run.state import Origin, Plan, RunState
+from ...storage.run.usage import is_published_for_chat
 from ...storage.store import Store, urls
 from ...storage.tokenizer.loading import is_path, load_tokenizer, no_bos_token, settings_beside
-from ...storage.tokenizer.tokenizer import Tokenizer
+from ...storage.tokenizer.tokenizer import Tokenizer, TokenizerRecord, tokenizer_of
 from ..tracking.loggers import require_extras
 from .amending import amended
 from .conversations import fitted, seq_lens_to_choose_from, with_isolation
 from .effects import part_names
-from .init_from import init_change
+from .init_from import init_change, published_tokenizer, require_related
 from .planning import require_future, upgraded
 from .request import Request
 from .scored_tasks import ChosenTasks, choose_tasks
-from .sources import find_sources
+from .sources import find_sources, rules_of
 from .target import Target, located
 from .trust import network_source, require_same_code
 
@@ -76,25 +79,33 @@ def check(target: Target, request: Request, raise_if_stopped: Callable[[], None]
     if bound and (change := init_change(bound, config, located)):
         changes.append(change)
 
-    if target.start:
-        target.start.require_fit(config)
-    tokenizer = target.start.tokenizer_for(config) if target.start else _tokenizer(config, state)
-    if bound and plan and (change := _tokenizer_change(bound, plan, config, tokenizer)):
-        changes.append(change)
-
     data = _data_store(target)
     stored = None
     if state and plan and state.config.data.store == config.data.store:
         stored = data.fetch_record(plan.corpus, Corpus)
+    rules = rules_of(target, stored)
+
+    if target.start:
+        target.start.require_fit(config)
+    tokenizer = _tokenizer(target, rules)
+    if bound and plan and (change := _tokenizer_change(bound, plan, config, tokenizer)):
+        changes.append(change)
+    own = None if bound or rules < Rules.V3 else _tokenizer_of_weights(target, request, tokenizer)
+    if tokenizer and own and own is not tokenizer:
+        require_related(tokenizer, own, str(config.tokenizer), config.init_from or "the checkpoint")
+
     previews: list[SourcePreview] = []
 
     def on_selection(selection: Selection) -> None:
         if request.purpose == "prepare" or amend or not plan:
-            previews.append(
-                preview(selection, tokenizer or Tokenizer.fetch(data, plan.tokenizer if stored and plan else None))
-            )
+            chosen = tokenizer or Tokenizer.fetch(data, plan.tokenizer if stored and plan else None)
+            if chosen:
+                require_tokenizer_suits(selection, chosen)
+            previews.append(preview(selection, chosen))
 
     corpus, assumed = find_sources(target, stored, raise_if_stopped, on_selection, amend=amend)
+    if target.start and target.start.has_weights and not tokenizer and rules >= Rules.V3:
+        _refuse_new_tokenizer(config, corpus)
     previews.sort(key=lambda source: source.use)
     config = with_isolation(config, corpus)
     seq_lens = (config.train.seq_len,) if request.origin else seq_lens_to_choose_from(target, corpus)
@@ -121,7 +132,7 @@ def check(target: Target, request: Request, raise_if_stopped: Callable[[], None]
         require_same_code(bound, source)
     _require_scorable(config)
     tasks = choose_tasks(target, trust_code=request.trust_code, will_run=request.purpose != "prepare")
-    files = None if bound or not (tokenizer or target.start) else _source_files(target, request)
+    files = None if bound or not (tokenizer or target.start) else _source_files(target, request, own)
     has_its_data = bool(state and not changes and corpus == stored and _makes_the_same_rows(state, config, tokenizer))
     return Setup(
         config=config,
@@ -160,11 +171,13 @@ def _require_scorable(config: Config) -> None:
         )
 
 
-def _source_files(target: Target, request: Request) -> SourceFiles:
+def _source_files(target: Target, request: Request, weights_tokenizer: Tokenizer | None) -> SourceFiles:
     start, name = target.start, target.config.tokenizer
     source, own = (
         (start.files, start.tokenizer_setting) if start else (request.imported, request.defaults.get("tokenizer"))
     )
+    if weights_tokenizer and source.is_chat_model is None:
+        source = source.replace(is_chat_model=is_published_for_chat(source, weights_tokenizer))
     is_its_own = target.config.model_dump(mode="json")["tokenizer"] == own
     if start and start.stored_tokenizer and is_its_own:
         return source
@@ -237,8 +250,10 @@ def require_allowed(changes: list[Difference], effects: list[str], state: RunSta
     raise BadInputError(f"This differs from what {state.config.run} has trained with so far:{listed}", remedy)
 
 
-def _tokenizer(config: Config, state: RunState | None) -> Tokenizer | None:
-    name = config.tokenizer
+def _tokenizer(target: Target, rules: Rules) -> Tokenizer | None:
+    config, state, name = target.config, target.head.state, target.config.tokenizer
+    if target.start:
+        return target.start.tokenizer_for(config, rules, _stored_tokenizer(target))
     if isinstance(name, TrainedTokenizer):
         if config.data.bos is True:
             raise no_bos_token()
@@ -251,7 +266,36 @@ def _tokenizer(config: Config, state: RunState | None) -> Tokenizer | None:
             return None
         if is_path(name) and not find_files(name) and (state.checkpoints or name == state.config.tokenizer):
             return None
-    return load_tokenizer(name, config.data.bos)
+    return load_tokenizer(name, config.data.bos, rules, _stored_tokenizer(target))
+
+
+def _stored_tokenizer(target: Target) -> Tokenizer | None:
+    state = target.head.state
+    if not (state and state.plan and state.plan.tokenizer and state.config.data.bos == target.config.data.bos):
+        return None
+    record = layout.data_store(target.store, state.config).read_record(state.plan.tokenizer.path, TokenizerRecord)
+    return tokenizer_of(record) if record else None
+
+
+def _tokenizer_of_weights(target: Target, request: Request, chosen: Tokenizer | None) -> Tokenizer | None:
+    """Returns None if the run starts from no weights, or from some that came without their tokenizer."""
+    start, name = target.start, request.defaults.get("tokenizer")
+    if start and start.stored_tokenizer:
+        return start.stored_tokenizer
+    if start and start.has_weights and is_pretrained(start.origins[0].source):
+        name = start.tokenizer_setting
+    if not name:
+        return None
+    return chosen if name == target.config.tokenizer else published_tokenizer(name)
+
+
+def _refuse_new_tokenizer(config: Config, corpus: Corpus) -> None:
+    """Weights that were trained on files of tokens come with no tokenizer, and text would get a BPE of its own."""
+    if not any(file.holds_tokens for file in corpus.files):
+        raise BadInputError(
+            f"{config.init_from} has no tokenizer, and a new one would give its ids other meanings.",
+            "Set `tokenizer` to the one that made the tokens that it was trained on.",
+        )
 
 
 def _tokenizer_change(state: RunState, plan: Plan, config: Config, tokenizer: Tokenizer | None) -> Difference | None:

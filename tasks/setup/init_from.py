@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,6 +14,7 @@ from ...core.config.loading import Settings, validate_part
 from ...core.errors import BadInputError
 from ...model.network.hf_architecture import has_own_code, settings_for
 from ...storage import pretrained
+from ...storage.corpus.rules import Rules
 from ...storage.pretrained import SourceFiles
 from ...storage.run.reader import open_checkpoint
 from ...storage.run.state import Origin, RunState
@@ -28,6 +30,9 @@ _GENTLE = {
     "adamw": {"name": "adamw", "lr": 1e-4, "weight_decay": 0.01},
     "muon": {"name": "muon", "lr": 1e-3, "embedding_lr": 1e-4, "head_lr": 1e-4},
 }
+
+_SPARE_TOKEN = re.compile(r"[<\[].*(unused|reserved|extra|control|placeholder|dummy).*[>\]]", re.IGNORECASE)
+"""Publishers leave such tokens for later use, and not all of them mark those as special."""
 
 
 class Start(NamedTuple):
@@ -71,15 +76,57 @@ class Start(NamedTuple):
                 "Leave those settings out: `init_from` supplies them.",
             )
 
-    def tokenizer_for(self, config: Config) -> "Tokenizer | None":
+    def tokenizer_for(self, config: Config, rules: Rules, stored: "Tokenizer | None") -> "Tokenizer | None":
+        """`stored` is the one that the new run has so far."""
         from ...storage.tokenizer.loading import load_tokenizer, no_bos_token, with_bos
 
         if isinstance(config.tokenizer, TrainedTokenizer):
             if config.data.bos is True:
                 raise no_bos_token()
             return self.stored_tokenizer
-        supplied = self.stored_tokenizer if config.tokenizer == self.tokenizer_setting else None
-        return with_bos(supplied, config.data.bos) if supplied else load_tokenizer(config.tokenizer, config.data.bos)
+        if self.stored_tokenizer and config.tokenizer == self.tokenizer_setting:
+            return with_bos(self.stored_tokenizer, config.data.bos)
+        return load_tokenizer(config.tokenizer, config.data.bos, rules, stored)
+
+
+def published_tokenizer(name: str) -> "Tokenizer | None":
+    """Returns the tokenizer that came with a model's weights, if there is one."""
+    from ...storage.tokenizer.loading import load_tokenizer
+
+    try:
+        return load_tokenizer(name, "auto") if pretrained.has_tokenizer(name) else None
+    except BadInputError as error:
+        log.warning("The tokenizer cannot be compared with the one that the weights came with. %s", error.cause)
+        return None
+
+
+def require_related(tokenizer: "Tokenizer", own: "Tokenizer", name: str, weights: str) -> None:
+    """Refuses a tokenizer in which an id of `own`, which the weights were trained with, stands for other text.
+
+    It may add tokens, and give names to spare ones, as the tokenizer of a chat model does to that of its base model.
+    """
+    from ...storage.tokenizer.tokenizer import END_OF_TEXT
+
+    ids = {piece: token for token, piece in tokenizer.pieces.items()}
+    special = set(own.special_tokens.values())
+
+    def keeps_its_meaning(token: int, piece: str) -> bool:
+        if tokenizer.pieces.get(token) == piece:
+            return True
+        if token in special or _SPARE_TOKEN.fullmatch(piece):
+            is_ours = piece == END_OF_TEXT and token == own.vocabulary - 1  # We add it last where there is none.
+            return is_ours or piece not in ids
+        return token in tokenizer.pieces and tokenizer.spellings[token] == own.spellings[token]
+
+    if changed := sorted(token for token, piece in own.pieces.items() if not keeps_its_meaning(token, piece)):
+        token = changed[0]
+        here = repr(tokenizer.pieces[token]) if token in tokenizer.pieces else "missing"
+        raise BadInputError(
+            f"The weights of {weights} were not trained with the tokenizer {name}. It changes the meaning of "
+            f"{len(changed):,} of their {len(own.pieces):,} ids: {token} was {own.pieces[token]!r}, and is {here}.",
+            "Leave `tokenizer` out to use their own, or give one that only adds tokens to that. "
+            "Another tokenizer needs a model that is trained from scratch.",
+        )
 
 
 def open_start(name: str) -> Start:

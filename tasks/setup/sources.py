@@ -50,7 +50,7 @@ def find_sources(
         *(config.data.validation_sources if "validation" in given or not stored else ()),
     ]
     outside = tuple(filter(None, (config.run, config.data.store, *folders_around(config.run))))
-    rules = _rules_of(target, stored)
+    rules = rules_of(target, stored)
     listing = list_sources(config.data, outside, only=named, rules=rules)
     if not (stored and state and state.plan):
         return Sources(_surveyed(listing, None, {}, on_selection, rules))
@@ -80,7 +80,7 @@ def find_sources(
     return Sources(corpus, assumed)
 
 
-def _rules_of(target: Target, stored: Corpus | None) -> Rules:
+def rules_of(target: Target, stored: Corpus | None) -> Rules:
     state = target.head.state
     if not (state and state.plan):
         return _rules_of_sweep(target) or CURRENT_RULES

@@ -13,9 +13,10 @@ import torch
 import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from milepost import api
-from support.runs import files_of, write_config
+from support.runs import files_of, refused, write_config
 
 SHAPE = {"vocab_size": 260, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 SHAPE |= {"num_key_value_heads": 2, "max_position_embeddings": 64}
@@ -240,6 +241,15 @@ def test_other_weights_are_not_imported_into_a_run(cli, tmp_path, source):
     torch.manual_seed(2)
     with_manifest(source)
     assert "There is a run at" in cli("import", source, config).err
+
+
+def test_a_checkpoint_that_has_its_tokenizer_refuses_another(cli, tmp_path, source):
+    with_model_folder(source)
+    backwards = {letter: token for token, letter in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet())[::-1])}
+    Tokenizer(models.BPE(backwards, [])).save(str(source / "model/tokenizer.json"))
+    config = config_for(tmp_path)
+    assert "were not trained with the tokenizer bytes" in refused(cli, tmp_path, "import", source, config)
+    assert cli("import", source, config, "--set", f"tokenizer={source}/model/tokenizer.json").code == 0
 
 
 def cosine(step):
