@@ -14,7 +14,8 @@ from ...core.errors import BadInputError, missing_extra
 from ...model.network.attention import rope_frequencies
 from ...model.network.builtin import BuiltInNetwork
 from ...storage.run.reader import OpenedCheckpoint
-from ...storage.run.usage import usage_of
+from ...storage.run.usage import is_chat_model, usage_of
+from ...storage.tokenizer.templates import template_of
 from .gguf_vocabulary import add_vocabulary
 
 _TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "q8_0": "Q8_0"}
@@ -36,6 +37,8 @@ def write_gguf(opened: OpenedCheckpoint, path: pathlib.Path, dtype: str) -> None
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, model, usage.context)
     add_vocabulary(writer, tokenizer, usage)
+    if is_chat_model(opened):  # Ollama wraps every prompt in a template that it finds, which spoils a base model's.
+        writer.add_chat_template(template_of(tokenizer))
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], model.layers)
     for name, array in _arrays(opened, tokenizer.vocabulary):

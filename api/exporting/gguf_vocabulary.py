@@ -1,15 +1,24 @@
-"""Describes a tokenizer to llama.cpp, which knows a few ways to split text, each by a name."""
+"""Describes a tokenizer to llama.cpp, which knows a few ways to split text, each by a name.
+
+llama.cpp has no normalizers. A tokenizer is refused if it would get other ids there on ordinary text. Some that are
+widely used in llama.cpp differ only on rare text, as Qwen's does. For those, a warning says which text that is.
+"""
 
 import json
+import logging
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from ...core.errors import BadInputError
 from ...storage.run.usage import Usage
-from ...storage.tokenizer.templates import template_of
+from ...storage.tokenizer.bpe import WORD_PATTERN
 from ...storage.tokenizer.tokenizer import Tokenizer
 from .tokenizer_files import definition_of
 
+log = logging.getLogger(__name__)
+
+_SPACE = "▁"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _BYTE_LEVEL = {
@@ -17,19 +26,28 @@ _BYTE_LEVEL = {
     ("digits", "words"): "smollm",
     (_WORDS % r"\p{N}{1,3}", "bytes"): "llama-bpe",
     (_WORDS % r"\p{N}", "bytes"): "qwen2",
+    (WORD_PATTERN, "bytes"): "qwen35",
 }
+_PREPEND = {"type": "Prepend", "prepend": _SPACE}
+_MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+_NFC = {"type": "NFC"}
 
 
 def add_vocabulary(writer: Any, tokenizer: Tokenizer, usage: Usage) -> None:
     definition = definition_of(tokenizer)
     model, splitter = definition["model"], _BYTE_LEVEL.get(tuple(map(_step_name, _steps(definition, "pre_tokenizer"))))
-    normalizers = [step["type"] for step in _steps(definition, "normalizer")]
-    is_sentencepiece = model.get("byte_fallback") and set(normalizers) <= {"Prepend", "Replace"}
-    if model.get("type", "BPE") != "BPE" or not (is_sentencepiece or (splitter and set(normalizers) <= {"NFC"})):
+    has_affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
+    is_plain_bpe = model.get("type", "BPE") == "BPE" and not has_affixes
+    is_sentencepiece = is_plain_bpe and _splits_as_sentencepiece(definition)
+    if not (is_sentencepiece or (is_plain_bpe and splitter)):
         raise BadInputError(
             "Milepost knows no way to make llama.cpp split text as this run's tokenizer does.",
             "Export to a folder, and try llama.cpp's converter on that: convert_hf_to_gguf.py FOLDER",
         )
+    _require_known_normalizers(definition, [_NFC, _PREPEND, _MARK_SPACES] if is_sentencepiece else [_NFC])
+    for difference in _rare_differences(definition):
+        log.warning("llama.cpp gives other ids than training did for %s.", difference)
+
     pieces = {token: (piece, _kind_of(piece, model)) for piece, token in model["vocab"].items()}
     for added in definition.get("added_tokens") or ():
         kind = (
@@ -56,6 +74,45 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer, usage: Usage) -> None:
     _add_special_tokens(writer, tokenizer, usage)
 
 
+def _splits_as_sentencepiece(definition: dict[str, Any]) -> bool:
+    """llama.cpp then marks each space, and joins pieces all over the text."""
+    model, steps = definition["model"], _steps(definition, "pre_tokenizer")
+    if not model.get("byte_fallback"):
+        return False
+    marks_spaces = _MARK_SPACES in _steps(definition, "normalizer")
+    for step in steps:
+        if step["type"] == "Metaspace" and step["replacement"] == _SPACE:
+            marks_spaces = True
+            # A cut before each space changes nothing if no piece reaches over one.
+            if step.get("split", True) and any(_SPACE in piece[1:] for piece in model["vocab"]):
+                return False
+        elif not (marks_spaces and step.get("pattern") == {"String": " "}):  # Gemma's cuts at spaces that are gone.
+            return False
+    return marks_spaces
+
+
+def _require_known_normalizers(definition: dict[str, Any], known: list[Any]) -> None:
+    if lacking := [step["type"] for step in _steps(definition, "normalizer") if step not in known]:
+        raise BadInputError(
+            f"This run's tokenizer changes text with a normalizer that llama.cpp lacks ({', '.join(lacking)}), "
+            "so a GGUF file would give other ids than training did.",
+            "Export to a folder, and run that with transformers or a server that reads tokenizer.json.",
+        )
+
+
+def _rare_differences(definition: dict[str, Any]) -> Iterator[str]:
+    if _NFC in _steps(definition, "normalizer"):
+        yield "text that is not in Unicode's NFC form, since it lacks that normalizer. Normalize your prompts to NFC"
+    schemes = {step.get("prepend_scheme") for step in _steps(definition, "pre_tokenizer")}
+    if schemes & {"first", "always"}:
+        yield "text that starts with a space, since it puts another before that"
+    if "first" in schemes:
+        yield "text that follows a special token, since it puts a space between the two"
+    added = definition.get("added_tokens") or ()
+    if stripping := [it["content"] for it in added if it["lstrip"] or it["rstrip"] or it["single_word"]]:
+        yield f"text around {stripping[0]}, since it has no rules for what stands beside a token"
+
+
 def _add_special_tokens(writer: Any, tokenizer: Tokenizer, usage: Usage) -> None:
     writer.add_add_bos_token(bool(tokenizer.begin))
     writer.add_add_eos_token(False)
@@ -68,12 +125,15 @@ def _add_special_tokens(writer: Any, tokenizer: Tokenizer, usage: Usage) -> None
         (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False
     ):
         add(token)
-    writer.add_chat_template(template_of(tokenizer))
 
 
 def _steps(definition: dict[str, Any], part: str) -> list[dict[str, Any]]:
     step = definition.get(part)
-    return list(step.get("pretokenizers", step.get("normalizers", [step]))) if step else []
+    if not step or step["type"] != "Sequence":
+        return [step] if step else []
+    return [
+        each for inner in step.get("pretokenizers", step.get("normalizers")) for each in _steps({part: inner}, part)
+    ]
 
 
 def _step_name(step: dict[str, Any]) -> str:
@@ -81,7 +141,10 @@ def _step_name(step: dict[str, Any]) -> str:
         return "words" if step.get("use_regex", True) else "bytes"
     if step["type"] == "Digits" and step.get("individual_digits"):
         return "digits"
-    return str(step.get("pattern", {}).get("Regex") or json.dumps(step))
+    keeps_matches = (step.get("behavior"), step.get("invert")) in (("Isolated", False), ("Removed", True))
+    if keeps_matches and "Regex" in step["pattern"]:
+        return str(step["pattern"]["Regex"])
+    return json.dumps(step)
 
 
 def _prepends(definition: dict[str, Any]) -> bool:

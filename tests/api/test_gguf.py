@@ -1,23 +1,29 @@
 """GGUF exports, read by the `gguf` library and run by llama.cpp."""
 
+import json
+import random
 import sys
 from contextlib import contextmanager, suppress
+from unittest.mock import patch
 
 import gguf
 import httpx
 import pytest
 import torch
+from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 
 from milepost import api
+from milepost.storage.corpus.rules import Rules
+from milepost.storage.tokenizer.conversion import sentencepiece_as_json
 from milepost.tasks.inference import load_checkpoint
 from support.families import continuing, publish
-from support.formats import jsonl, write
+from support.formats import TEXTS, jsonl, write
 from support.processes import Command, wait_until
-from support.runs import DOCUMENTS, write_config
+from support.runs import DOCUMENTS, write_config, write_jsonl
 from support.servers import free_port
 from support.stores import require
 from support.templates import TEMPLATES, write_tokenizer
-from support.vocabularies import sentencepiece_model
+from support.vocabularies import MARKED_WORDS, byte_level, sentencepiece_model
 
 TEXT = "It's 12345 o'clock,  naïve 漢字 🙂\n\n\tdef f(x):  return  9"
 PROMPT = "The class is"
@@ -123,3 +129,118 @@ def test_what_has_no_gguf_is_refused_with_the_way_that_works(cli, tmp_path, monk
     monkeypatch.setitem(sys.modules, "gguf", None)
     assert "`gguf` extra" in cli("export", config, tmp_path / "out/a.gguf").err
     assert not list((tmp_path / "out").iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rules", [Rules.V2, Rules.V3])
+def test_our_bpe_has_the_same_ids_in_all_three_engines_in_any_script(quick, tmp_path, rules):
+    parts = [
+        *MARKED_WORDS,
+        *TEXT,
+        "\u0301",
+        "\u093e",
+        "\u200d",
+        "\ufe0f",
+        "।",
+        "१२",
+        "'LL",
+        " ",
+        " ",
+        "\r\n",
+        "...",
+        "a",
+    ]
+    chance = random.Random(0)
+    texts = ["".join(chance.choices(parts, k=200)) for _ in range(600)]
+    write_jsonl(tmp_path / "corpus.jsonl", texts[:300])
+    with patch("milepost.tasks.setup.sources.CURRENT_RULES", rules):
+        api.train(config := write_config(tmp_path, {"train.steps": 1, "tokenizer": {"vocab_size": 2000}}))
+    api.export(config, file := tmp_path / "model.gguf")
+    tokenizer, texts = load_checkpoint(str(config)).tokenizer, [*texts, *TEXTS, *DOCUMENTS]
+    expected = [it.ids for it in Tokenizer.from_str(tokenizer.record.definition).encode_batch(texts)]
+    assert [ids.tolist() for ids in tokenizer.encode(texts * 2)] == expected * 2
+    assert tokenizer.fast_encoder.in_use
+    with llama_server(file) as ask:
+        assert [ask("/tokenize", content=text)["tokens"] for text in texts] == expected
+
+
+def exported_with(cli, folder, tokenizer):
+    write(folder, {"tokenizer.json": tokenizer.to_str()})
+    api.train(config := write_config(folder, {"train.steps": 1}, tokenizer="tokenizer.json"))
+    return cli("export", config, folder / "a.gguf")
+
+
+@pytest.mark.parametrize(
+    ("is_bytes", "step"),
+    [
+        (True, normalizers.NFKC()),
+        (True, normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase()])),
+        (False, normalizers.Replace(Regex(" {2,}"), " ")),
+        (False, normalizers.Prepend("\n")),
+    ],
+    ids=["NFKC", "Lowercase", "Replace", "Prepend"],
+)
+def test_a_normalizer_that_llama_cpp_lacks_is_refused_by_name(cli, tmp_path, request, is_bytes, step):
+    tokenizer = byte_level() if is_bytes else Tokenizer.from_str(sentencepiece_as_json(sentencepiece_model()))
+    tokenizer.normalizer = normalizers.Sequence([step] if is_bytes else [step, tokenizer.normalizer])
+    result = exported_with(cli, tmp_path, tokenizer)
+    assert (result.code, (tmp_path / "a.gguf").exists()) == (2, False)
+    assert f"llama.cpp lacks ({request.node.callspec.id})" in result.err
+
+
+def test_pieces_that_are_split_into_words_first_are_refused(cli, tmp_path):
+    tokenizer = Tokenizer.from_str(sentencepiece_as_json(sentencepiece_model()))
+    tokenizer.pre_tokenizer = pre_tokenizers.Punctuation()
+    assert "split text" in exported_with(cli, tmp_path, tokenizer).err
+
+
+def test_a_tokenizer_that_differs_only_on_rare_text_is_exported_and_names_that_text(cli, tmp_path, caplog):
+    tokenizer = byte_level()
+    tokenizer.normalizer = normalizers.NFC()
+    result = exported_with(cli, tmp_path, tokenizer)
+    assert (result.code, "not in Unicode's NFC form" in result.err + caplog.text) == (0, True)
+
+
+def template_after(folder, init_from=None, **settings):
+    """Trains a step in `folder`, and returns the chat template of its GGUF file."""
+    write(folder, {"chats.jsonl": jsonl([{"prompt": "Why?", "completion": "So."}] * 9)})
+    config = continuing(folder, init_from) if init_from else write_config(folder)
+    api.train(config, settings | {"train.steps": 1})
+    api.export(folder / "run", folder / "a.gguf")
+    field = gguf.GGUFReader(folder / "a.gguf").fields.get("tokenizer.chat_template")
+    return field.contents() if field else None
+
+
+@pytest.mark.parametrize("has_template", [True, False])
+def test_a_model_has_a_chat_template_once_it_is_trained_on_conversations(quick, tmp_path, has_template):
+    write_tokenizer(tmp_path / "own", eos_token="<end>")
+    tokenizer = str(tmp_path / "own") if has_template else "bytes"
+    assert template_after(tmp_path / "base", tokenizer=tokenizer) is None
+    assert template_after(tmp_path / "longer", tmp_path / "base/run") is None
+    chats = {"data.train": str(tmp_path / "chat/chats.jsonl")}
+    template = template_after(tmp_path / "chat", tmp_path / "longer/run", **chats)
+    assert template == TEMPLATES["turns"] if has_template else "Assistant:" in template
+    assert template_after(tmp_path / "later", tmp_path / "chat/run") == template
+
+
+def test_text_that_is_already_in_the_template_counts_as_conversations(quick, tmp_path):
+    write_tokenizer(tmp_path / "own")
+    write_jsonl(tmp_path / "a.jsonl", [f"<start>user\n{text}<end>" for text in DOCUMENTS])
+    data = {"data.train": {"path": str(tmp_path / "a.jsonl"), "special_tokens": True}}
+    assert template_after(tmp_path, tokenizer=str(tmp_path / "own"), **data) == TEMPLATES["turns"]
+
+
+@pytest.mark.parametrize("rules", [Rules.V2, Rules.V3])
+@pytest.mark.parametrize(("stops", "template"), [([2, 4], TEMPLATES["turns"]), (2, None)], ids=["chat", "base"])
+def test_a_published_model_keeps_its_template_if_it_stops_at_the_end_of_a_turn(quick, tmp_path, rules, stops, template):
+    publish(tmp_path / "source", "llama")
+    write(tmp_path, {"source/generation_config.json": json.dumps({"eos_token_id": stops})})
+    with patch("milepost.tasks.setup.sources.CURRENT_RULES", rules):
+        assert template_after(tmp_path, tmp_path / "source") == template
+
+
+def test_a_base_model_gets_no_template_from_the_tokenizer_of_its_chat_model(quick, tmp_path):
+    publish(tmp_path / "source", "llama")
+    write_tokenizer(tmp_path / "source", None)
+    write_tokenizer(tmp_path / "chat", eos_token="<end>")
+    assert template_after(tmp_path, tmp_path / "source", tokenizer=str(tmp_path / "chat")) is None
