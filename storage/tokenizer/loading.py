@@ -209,6 +209,24 @@ def with_bos(tokenizer: Tokenizer, bos: bool | Literal["auto"]) -> Tokenizer:
     return tokenizer_of(record.replace(begin=begin))
 
 
+def within_rows(tokenizer: Tokenizer, rows: int) -> Tokenizer:
+    """Drops the ids from `rows` up if all are special tokens that no document or template gives.
+
+    A class adds its family's default tokens, and publishers add one for padding, without a row in the model for them.
+    """
+    record = tokenizer.record
+    if tokenizer.vocabulary <= rows or record.kind != "tokenizers":
+        return tokenizer
+    templates = f"{record.chat_template} {record.tool_template} {record.template_tokens} {record.begin_of_text}"
+    needed = (tokenizer.end_of_text, *tokenizer.begin)
+    unused = {it for name, it in tokenizer.special_tokens.items() if it not in needed and name not in templates}
+    definition = json.loads(record.definition)
+    if len(definition["model"]["vocab"]) > rows or not unused.issuperset(range(rows, tokenizer.vocabulary)):
+        return tokenizer
+    definition["added_tokens"] = [added for added in definition["added_tokens"] if added["id"] < rows]
+    return tokenizer_of(record.replace(definition=json.dumps(definition, ensure_ascii=False, separators=(",", ":"))))
+
+
 def no_bos_token() -> BadInputError:
     return BadInputError("data.bos is true, and the tokenizer has no BOS token.", "Leave data.bos out.")
 

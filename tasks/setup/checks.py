@@ -24,7 +24,7 @@ from ...storage.run import layout
 from ...storage.run.state import Origin, Plan, RunState
 from ...storage.run.usage import is_published_for_chat
 from ...storage.store import Store, urls
-from ...storage.tokenizer.loading import is_path, load_tokenizer, no_bos_token, settings_beside
+from ...storage.tokenizer.loading import is_path, load_tokenizer, no_bos_token, settings_beside, within_rows
 from ...storage.tokenizer.tokenizer import Tokenizer, TokenizerRecord, tokenizer_of
 from ..tracking.loggers import require_extras
 from .amending import amended
@@ -88,6 +88,9 @@ def check(target: Target, request: Request, raise_if_stopped: Callable[[], None]
     if target.start:
         target.start.require_fit(config)
     tokenizer = _tokenizer(target, rules)
+    supplied = target.start.tokenizer_setting if target.start else request.defaults.get("tokenizer")
+    if tokenizer and config.tokenizer == supplied and config.model.vocab_size and rules >= Rules.V3:
+        tokenizer = within_rows(tokenizer, config.model.vocab_size)
     if bound and plan and (change := _tokenizer_change(bound, plan, config, tokenizer)):
         changes.append(change)
     own = None if bound or rules < Rules.V3 else _tokenizer_of_weights(target, request, tokenizer)
@@ -286,7 +289,7 @@ def _tokenizer_of_weights(target: Target, request: Request, chosen: Tokenizer | 
         name = start.tokenizer_setting
     if not name:
         return None
-    return chosen if name == target.config.tokenizer else published_tokenizer(name)
+    return chosen if name == target.config.tokenizer else published_tokenizer(name, target.config.model.vocab_size)
 
 
 def _refuse_new_tokenizer(config: Config, corpus: Corpus) -> None:

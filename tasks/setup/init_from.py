@@ -89,15 +89,18 @@ class Start(NamedTuple):
         return load_tokenizer(config.tokenizer, config.data.bos, rules, stored)
 
 
-def published_tokenizer(name: str) -> "Tokenizer | None":
+def published_tokenizer(name: str, rows: int | None) -> "Tokenizer | None":
     """Returns the tokenizer that came with a model's weights, if there is one."""
-    from ...storage.tokenizer.loading import load_tokenizer
+    from ...storage.tokenizer.loading import load_tokenizer, within_rows
 
     try:
-        return load_tokenizer(name, "auto") if pretrained.has_tokenizer(name) else None
+        if not pretrained.has_tokenizer(name):
+            return None
+        tokenizer = load_tokenizer(name, "auto")
     except BadInputError as error:
         log.warning("The tokenizer cannot be compared with the one that the weights came with. %s", error.cause)
         return None
+    return within_rows(tokenizer, rows) if rows else tokenizer
 
 
 def require_related(tokenizer: "Tokenizer", own: "Tokenizer", name: str, weights: str) -> None:

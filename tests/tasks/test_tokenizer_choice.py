@@ -17,7 +17,7 @@ from milepost.tasks.inference import load_checkpoint
 from support.families import continuing, publish
 from support.formats import write
 from support.runs import refused, rows_of, write_config, write_jsonl
-from support.templates import definition
+from support.templates import TEMPLATES, definition
 from support.vocabularies import MARKED_WORDS, byte_level, sentencepiece_model
 
 ONE_STEP = {"train.steps": 1}
@@ -129,6 +129,17 @@ def test_trained_weights_accept_their_tokenizer_in_another_layout(quick, tmp_pat
     api.train(write_config(tmp_path, ONE_STEP, name="first.yaml", run="first", tokenizer="a.model"))
     api.train(config := continuing(tmp_path, tmp_path / "first", ONE_STEP), {"tokenizer": str(tmp_path / "b.json")})
     assert tokenizer_of(config).record.kind == "tokenizers"
+
+
+def test_a_token_that_has_no_row_in_its_model_is_dropped_unless_the_template_needs_it(cli, tmp_path):
+    publish(tmp_path / "source", "llama", vocab_size=500)
+    settings = {"eos_token": "</s>", "pad_token": "<pad>", "chat_template": TEMPLATES["turns"]}
+    write(tmp_path, {"source/tokenizer_config.json": json.dumps(settings | {"chat_template": "{{ pad_token }}"})})
+    config = continuing(tmp_path, tmp_path / "source", ONE_STEP)
+    assert "the tokenizer has 501 ids" in refused(cli, tmp_path, "train", config)
+    write(tmp_path, {"source/tokenizer_config.json": json.dumps(settings)})
+    api.train(config)
+    assert tokenizer_of(config).vocabulary == 500
 
 
 def test_a_network_without_weights_takes_any_tokenizer(quick, tmp_path):
