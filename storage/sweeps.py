@@ -38,6 +38,8 @@ class Definition(Record):
     halve_at: tuple[int, ...] = ()
     arms: tuple[ArmDefinition, ...] = ()
     removed: tuple[ArmDefinition, ...] = ()
+    scores_all_text: bool = False
+    """Its tokenizers differ, so `evaluate.tokens` defaults to `all`. Under a limit each would score other text."""
     deleted: bool = False
     """Its files are being deleted."""
 

@@ -49,6 +49,8 @@ class Sweep(NamedTuple):
 
     def settings_of(self, arm: Values, run: str) -> Settings:
         shared = {"data": {"store": f"{self.store.url}/{DATA}"}}
+        if self.definition.scores_all_text:
+            shared["evaluate"] = {"tokens": "all"}
         return merge(merge(merge(shared, self.definition.base), self.machine), nest(arm)) | {"run": run}
 
     def draft(self, arm: Values, overrides: Mapping[str, Any]) -> Target:
@@ -98,6 +100,9 @@ def define(
         if sweep.definition == stored:
             return sweep
         definition = sweep.definition.replace(number=stored.number + 1 if stored else 0, arms=_arms(sweep, before))
+        if not stored:  # Later arms must be scored as the first ones were.
+            tokenizers = {_config_of(sweep, arm.settings, arm.name).tokenizer for arm in definition.arms}
+            definition = definition.replace(scores_all_text=len(tokenizers) > 1)
         if publish_definition(store, definition):
             return sweep._replace(definition=definition)
 

@@ -14,8 +14,19 @@ from milepost.tasks.session.opening import open_session
 from milepost.tasks.session.session import Session
 from milepost.tasks.setup.request import Request
 from milepost.tasks.sweeping.ranking import notes_on, with_statistics
+from support.datasets import opened
 from support.poison import poisoned
-from support.runs import DOCUMENTS, copy_files, files_of, refused, result_of, unbroken, write_config, write_jsonl
+from support.runs import (
+    DOCUMENTS,
+    copy_files,
+    entries_of,
+    files_of,
+    refused,
+    result_of,
+    unbroken,
+    write_config,
+    write_jsonl,
+)
 from support.stored_runs import write_chats
 
 SHORT = {"train.steps": 12, "train.optimizer.name": "adamw"}
@@ -68,6 +79,15 @@ def test_named_arms_with_other_tokenizers_are_ranked_in_bits_per_byte(cli, tmp_p
     for shown in (page, cli("sweep", result.sweep).out, cli("list", result.sweep).out):
         assert all(f"{arm.bits_per_byte:.4f}" in shown for arm in result.arms)
         assert not any(re.search(rf"[> ]{arm.validation_loss:.4f}[< ]", shown) for arm in result.arms)
+
+
+def test_arms_with_other_tokenizers_are_scored_on_all_of_the_same_text(tmp_path):
+    config = write_config(tmp_path, {"train.steps": 1, "tokenizer": {"vocab_size": 300}})
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"evaluate": {}}))
+    arms = api.sweep(config, vary={"tokenizer.vocab_size": [300, 900]}).arms
+    assert [entries_of(arm.run)[-1].state.config.evaluate.tokens for arm in arms] == ["all", "all"]
+    one, other = (prepared.texts(prepared.dataset.validation) for prepared in (opened(arm.run) for arm in arms))
+    assert one == other
 
 
 @pytest.mark.parametrize(
