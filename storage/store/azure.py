@@ -1,4 +1,8 @@
-"""A store in a container of Azure Blob Storage. Every blob goes up in one request."""
+"""A store in a container of Azure Blob Storage.
+
+It uses Azure's own client, which is in the `azure` extra. Every blob goes up in one request, so a kill leaves no
+uncommitted blocks behind. Accounts with a hierarchical namespace have real folders, which appear as marked blobs.
+"""
 
 import os
 from contextlib import suppress
@@ -14,6 +18,7 @@ from .backend import Retention
 from .buckets import READ_SECONDS, Bucket
 
 _LARGEST_REQUEST_BYTES = 5000 << 20  # This is the service's own limit.
+_FOLDER_MARK = "hdi_isfolder"  # The metadata key of a blob that is a folder.
 _OPTIONS: dict[str, Any] = {
     "retry_total": 0,
     "connection_timeout": READ_SECONDS,  # The client also sends under this limit, so a short one would end uploads.
@@ -25,88 +30,102 @@ _OPTIONS: dict[str, Any] = {
 
 
 class AzureContainer(Bucket):
-    variables, endpoint = ("AZURE_",), "AZURE_STORAGE_CONNECTION_STRING"
-    on_credentials = (
+    variable_prefixes = ("AZURE_",)
+    endpoint_variable = "AZURE_STORAGE_CONNECTION_STRING"
+    credentials_remedy = (
         "Check AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT_NAME with AZURE_STORAGE_ACCOUNT_KEY, "
         "AZURE_STORAGE_SAS_TOKEN or the machine's identity."
     )
 
     def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
-        part = {"offset": start or 0, "length": end and end - (start or 0)} if start or end else {}
-        with self._asking(path) as client:
-            return bytes(self._blob(client, path).download_blob(**part).readall())
+        byte_range = {}
+        if start or end:
+            byte_range["offset"] = start or 0
+        if end:
+            byte_range["length"] = end - byte_range["offset"]
+        with self._client(path) as client:
+            download = self._blob(client, path).download_blob(**byte_range)
+            return bytes(download.readall())
 
     def write(self, path: str, data: bytes) -> None:
-        with self._asking(path) as client:
+        with self._client(path) as client:
             self._blob(client, path).upload_blob(data, overwrite=True)
 
     def create(self, path: str, data: bytes) -> None:
-        with self._asking(path) as client:
+        with self._client(path) as client:
             self._blob(client, path).upload_blob(data, overwrite=False)
 
     def names(self, folder: str) -> list[str]:
         prefix = self._folder_key(folder)
-        with self._asking(folder) as client:
-            found = [item.name for item in client.get_container_client(self._bucket).walk_blobs(prefix or None)]
-        return [key.removeprefix(prefix) for key in found if key != prefix]
+        with self._client(folder) as client:
+            container = client.get_container_client(self._bucket)
+            keys = [item.name for item in container.walk_blobs(prefix or None)]
+        return [key.removeprefix(prefix) for key in keys if key != prefix]
 
     def sizes(self, folder: str) -> dict[str, int]:
-        with self._asking(folder) as client:
-            blobs = client.get_container_client(self._bucket).list_blobs(self._folder_key(folder) or None, ["metadata"])
-            return self._files_below(
-                folder, {it.name: it.size for it in blobs if "hdi_isfolder" not in (it.metadata or {})}
-            )
+        prefix = self._folder_key(folder)
+        with self._client(folder) as client:
+            blobs = client.get_container_client(self._bucket).list_blobs(prefix or None, ["metadata"])
+            sizes = {blob.name: blob.size for blob in blobs if _FOLDER_MARK not in (blob.metadata or {})}
+        return self._files_below(folder, sizes)
 
     def delete(self, path: str) -> None:
-        with suppress(FileNotFoundError, FileExistsError), self._asking(path) as client:
+        # FileExistsError stands for a folder that is not empty.
+        with suppress(FileNotFoundError, FileExistsError), self._client(path) as client:
             blob = self._blob(client, path.removesuffix("/"))
-            # Only an account with a hierarchical namespace has folders, as blobs with this mark.
-            if not path.endswith("/") or blob.get_blob_properties().metadata.get("hdi_isfolder"):
+            # Without the mark, a blob that has a folder's name is a file, and must stay.
+            if not path.endswith("/") or blob.get_blob_properties().metadata.get(_FOLDER_MARK):
                 blob.delete_blob()
 
     def age(self, path: str) -> float:
         replies: list[Any] = []
-        with self._asking(path) as client:
-            written = self._blob(client, path).get_blob_properties(raw_response_hook=replies.append).last_modified
-        return float((parsedate_to_datetime(replies[-1].http_response.headers["Date"]) - written).total_seconds())
+        with self._client(path) as client:
+            properties = self._blob(client, path).get_blob_properties(raw_response_hook=replies.append)
+        now = parsedate_to_datetime(replies[-1].http_response.headers["Date"])
+        return float((now - properties.last_modified).total_seconds())
 
     def retention(self, path: str) -> Retention | None:
         remedy = "Switch it off under Data protection, in the storage account's settings."
-        with self._asking(path) as client:
-            # Only Azure's management API shows this setting, and its lifecycle rules. A blob's version gives it away.
+        with self._client(path) as client:
+            # Only the management API shows versioning and its lifecycle rules, but a blob's version id gives it away.
             if self._blob(client, path).get_blob_properties().version_id:
                 return Retention("versioning", None, remedy)
             policy = client.get_service_properties()["delete_retention_policy"]
-        return Retention("soft delete", policy.days, remedy) if policy and policy.enabled else None
+        if policy and policy.enabled:
+            return Retention("soft delete", policy.days, remedy)
+        return None
 
     def _blob(self, client: Any, path: str) -> Any:
         return client.get_blob_client(self._bucket, self._prefix + path)
 
     def _connect(self) -> Any:
-        """These are the variables that adlfs reads for a corpus."""
-        if text := os.environ.get(self.endpoint):
-            return BlobServiceClient.from_connection_string(text, **_OPTIONS)
-        if not (account := os.environ.get("AZURE_STORAGE_ACCOUNT_NAME")):
-            raise BadInputError(f"Nothing says which storage account has {self._url}.", self.on_credentials)
+        """Reads the same variables as adlfs does for a corpus, so that one set of credentials serves both."""
+        connection_string = os.environ.get(self.endpoint_variable)
+        if connection_string:
+            return BlobServiceClient.from_connection_string(connection_string, **_OPTIONS)
+        account = os.environ.get("AZURE_STORAGE_ACCOUNT_NAME")
+        if not account:
+            raise BadInputError(f"Nothing says which storage account has {self._url}.", self.credentials_remedy)
         secret = os.environ.get("AZURE_STORAGE_ACCOUNT_KEY") or os.environ.get("AZURE_STORAGE_SAS_TOKEN")
-        return BlobServiceClient(
-            f"https://{account}.blob.core.windows.net", secret or DefaultAzureCredential(), **_OPTIONS
-        )
+        credential = secret or DefaultAzureCredential()
+        return BlobServiceClient(f"https://{account}.blob.core.windows.net", credential, **_OPTIONS)
 
     def _translate(self, error: Exception, path: str) -> Exception:
-        """No text of the client's is passed on, since it may hold a SAS token."""
+        """Passes on none of the client's own text, since it may hold a SAS token."""
         if isinstance(error, BadInputError):
             return error
         if isinstance(error, ValueError):
-            return BadInputError(f"The name or the credentials of {self._url} are malformed.", self.on_credentials)
+            return BadInputError(f"The name or the credentials of {self._url} are malformed.", self.credentials_remedy)
         if not isinstance(error, HttpResponseError) or not error.status_code:
-            unsigned = isinstance(error, ClientAuthenticationError)
-            return self._no_credentials() if unsigned else self._no_answer(type(error).__name__)
-        code = getattr(given := getattr(error, "error_code", None), "value", given) or type(error).__name__
+            if isinstance(error, ClientAuthenticationError):
+                return self._no_credentials_error()
+            return self._transient_error(type(error).__name__)
+        error_code = getattr(error, "error_code", None)  # An enum, a string or None.
+        code = getattr(error_code, "value", error_code) or type(error).__name__
         if code in ("ContainerNotFound", "InvalidResourceName"):
-            return self._no_bucket("container")
+            return self._no_bucket_error("container")
         if code == "BlobNotFound":
             return FileNotFoundError(path)
         if code in ("BlobAlreadyExists", "DirectoryIsNotEmpty"):
             return FileExistsError(path)
-        return self._for_status(error.status_code, code, path)
+        return self._error_for_status(error.status_code, code, path)

@@ -1,4 +1,9 @@
-"""The store seam: the few operations that a store is built from."""
+"""The interface that each kind of store implements.
+
+A back end offers a few file operations and never retries. It raises `TransientError` where another try may succeed, and
+`Store` does the retrying. The operation that needs most care is `create`: of two writers exactly one must win, because
+that is all that keeps two processes from forking a run.
+"""
 
 from typing import NamedTuple, Protocol
 
@@ -6,13 +11,14 @@ from ...core.errors import MilepostError
 
 
 class TransientError(Exception):
-    """The request failed in a way that may pass. It may or may not have taken effect."""
+    """A request failed, and another try may succeed. The failed request may still have taken effect."""
 
     what_to_check = "that it is mounted"
+    """Completes the remedy "Check ..." if the retries fail too."""
 
 
 UNANSWERED = (MilepostError, TransientError, OSError, NotImplementedError)
-"""A question about a bucket's settings may end in these. Training needs no permission to ask, and no answer."""
+"""Errors to ignore when asking for a bucket's settings. Training needs neither the answer nor permission to ask."""
 
 
 class Retention(NamedTuple):
@@ -21,7 +27,7 @@ class Retention(NamedTuple):
     feature: str
     """The provider's name for it."""
     days: float | None
-    """This is None if no rule that we can see removes them."""
+    """How long deleted files are kept. None if no rule that we can see ever removes them."""
     remedy: str
 
 
@@ -29,15 +35,18 @@ class Backend(Protocol):
     """Paths are relative to the store. A file is visible whole or not at all."""
 
     def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
-        """Raises FileNotFoundError only when the store itself says so."""
+        """Returns the bytes from `start` up to, but not including, `end`.
+
+        Raises FileNotFoundError only when the store itself says that there is no such file.
+        """
 
     def write(self, path: str, data: bytes) -> None: ...
 
     def create(self, path: str, data: bytes) -> None:
-        """Raises FileExistsError if `path` is taken."""
+        """Writes a new file. Raises FileExistsError if `path` is taken."""
 
     def copy(self, url: str, path: str) -> bool:
-        """Has the server copy the file at `url`. False if it cannot."""
+        """Asks the server to copy the file at `url` to `path`. Returns False if it cannot."""
 
     def names(self, folder: str) -> list[str]:
         """Lists what is directly inside `folder`. The names of folders end in a slash."""
@@ -51,7 +60,8 @@ class Backend(Protocol):
     def age(self, path: str) -> float:
         """Seconds since `path` was written, by the store's clock."""
 
-    def discard_partial_writes(self) -> None: ...
+    def discard_partial_writes(self) -> None:
+        """Deletes the temporary files of writes that were interrupted."""
 
     def free_bytes(self) -> int | None:
         """Returns None where the store has no known limit."""

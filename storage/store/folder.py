@@ -1,4 +1,9 @@
-"""A store in a folder. fsspec's local writes are neither atomic, exclusive nor synced, so this uses `os`."""
+"""A store in a folder, on a local disk or a network share.
+
+A kill or a power cut must never leave half a file under its final name. So each file is written under a temporary name,
+synced, and then renamed or hard-linked into place. fsspec's local writes are neither atomic, exclusive nor synced, so
+this uses `os`. On a file system without hard links, a kill can still tear a file that `create` is writing.
+"""
 
 import errno
 import os
@@ -16,8 +21,10 @@ from .backend import TransientError
 PARTIAL = ".partial"
 """Files are written here, and given their name once they are whole."""
 
-_TRANSIENT = {errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EAGAIN, errno.EHOSTDOWN}
-_UNSUPPORTED = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EINVAL}
+# A network share reports these while its server is away.
+_TRANSIENT_ERRNOS = {errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EAGAIN, errno.EHOSTDOWN}
+# A file system reports one of these if it cannot make hard links, or cannot sync a folder.
+_UNSUPPORTED_ERRNOS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EINVAL}
 
 
 class DiskFullError(StoreError):
@@ -25,25 +32,30 @@ class DiskFullError(StoreError):
 
 
 class Folder:
+    """The `Backend` for a path."""
+
     def __init__(self, root: str) -> None:
         self._root = Path(root)
 
     def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
-        with self._errors(), open(self._root / path, "rb") as file:
-            file.seek(start or 0)
-            return file.read(-1 if end is None else end - (start or 0))
+        with self._translating_errors(), open(self._root / path, "rb") as file:
+            start = start or 0
+            file.seek(start)
+            if end is None:
+                return file.read()
+            return file.read(end - start)
 
     def write(self, path: str, data: bytes) -> None:
-        with self._errors(), self._staged(data, self._root / path) as staged:
+        with self._translating_errors(), self._staged(data, self._root / path) as staged:
             os.replace(staged, self._root / path)
 
     def create(self, path: str, data: bytes) -> None:
         target = self._root / path
-        with self._errors(), self._staged(data, target) as staged:
+        with self._translating_errors(), self._staged(data, target) as staged:
             try:
-                os.link(staged, target)
+                os.link(staged, target)  # Unlike a rename, this fails if the name is taken.
             except OSError as error:
-                if error.errno not in _UNSUPPORTED:
+                if error.errno not in _UNSUPPORTED_ERRNOS:
                     raise
                 # Without hard links, O_EXCL still picks one winner. A kill can leave its file torn,
                 # which readers notice from the hash that every such file carries.
@@ -51,42 +63,44 @@ class Folder:
                 _write_new(target, data)
 
     def copy(self, url: str, path: str) -> bool:
-        return False  # a hard link would share any later damage
+        return False  # A hard link would share any later damage with its source.
 
     def free_bytes(self) -> int:
-        return shutil.disk_usage(next(folder for folder in (self._root, *self._root.parents) if folder.is_dir())).free
+        nearest_existing = next(folder for folder in (self._root, *self._root.parents) if folder.is_dir())
+        return shutil.disk_usage(nearest_existing).free
 
     def retention(self, path: str) -> None:
         return None
 
     def names(self, folder: str) -> list[str]:
-        with self._errors():
+        with self._translating_errors():
             try:
                 with os.scandir(self._root / folder) as entries:
-                    return [entry.name + "/" * entry.is_dir() for entry in entries]
+                    return [f"{entry.name}/" if entry.is_dir() else entry.name for entry in entries]
             except (FileNotFoundError, NotADirectoryError):
                 return []
 
     def sizes(self, folder: str) -> dict[str, int]:
-        found = {}
-        with self._errors():
-            for parent, _, names in os.walk(root := self._root / folder):
-                below = "" if parent == str(root) else f"{os.path.relpath(parent, root)}/"
+        root = self._root / folder
+        sizes = {}
+        with self._translating_errors():
+            for parent, _, names in os.walk(root):
+                prefix = "" if parent == str(root) else f"{os.path.relpath(parent, root)}/"
                 for name in names:
                     with suppress(FileNotFoundError):  # A live run deletes files.
-                        found[below + name] = os.lstat(f"{parent}/{name}").st_size
-        return found
+                        sizes[prefix + name] = os.lstat(f"{parent}/{name}").st_size
+        return sizes
 
     def delete(self, path: str) -> None:
-        with self._errors(), suppress(FileNotFoundError):
-            if not path.endswith("/"):
+        with self._translating_errors(), suppress(FileNotFoundError):
+            if path.endswith("/"):
+                with suppress(OSError):  # A folder that still holds someone else's files stays.
+                    os.rmdir(self._root / path)
+            else:
                 os.unlink(self._root / path)
-                return
-            with suppress(OSError):  # it still holds files that are not ours
-                os.rmdir(self._root / path)
 
     def age(self, path: str) -> float:
-        with self._errors():
+        with self._translating_errors():
             written = os.stat(self._root / path).st_mtime
         return self._now() - written
 
@@ -96,18 +110,19 @@ class Folder:
                 self.delete(f"{PARTIAL}/{name}")
 
     def _now(self) -> float:
-        """A network mount stamps files with the server's clock, so a new file tells the time."""
+        """Reads the file system's clock from a new file. A network share stamps files with the server's time."""
         probe = self._root / PARTIAL / secrets.token_hex(16)
         try:
             probe.touch(exist_ok=False)
             now = probe.stat().st_mtime
             probe.unlink()
-        except OSError:  # read-only
+        except OSError:  # The folder is read-only.
             return time.time()
         return now
 
     @contextmanager
     def _staged(self, data: bytes, target: Path) -> Iterator[Path]:
+        """Yields a synced temporary file that holds `data`, for the block to move or link to `target`."""
         staged = self._root / PARTIAL / secrets.token_hex(16)
         try:
             _make_folder(staged.parent)
@@ -122,13 +137,13 @@ class Folder:
                 staged.unlink()
 
     @contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except (FileNotFoundError, FileExistsError):
             raise
         except OSError as error:
-            if error.errno in _TRANSIENT:
+            if error.errno in _TRANSIENT_ERRNOS:
                 raise TransientError(str(error)) from error
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise DiskFullError(
@@ -162,7 +177,7 @@ def _sync_folder(folder: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in _UNSUPPORTED:
+        if error.errno not in _UNSUPPORTED_ERRNOS:
             raise
     finally:
         os.close(descriptor)

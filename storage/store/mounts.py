@@ -1,7 +1,8 @@
-"""Tells a run, or data that it needs, that was deleted from one whose network share is not mounted.
+"""Tells a deleted run, or deleted data, from one whose network share is not mounted.
 
-Both look like a path with nothing at it. So this machine notes which folder it saw each in, by its inode.
-Deleting a run leaves that folder. Without the share, the path leads to another folder, or to none.
+Both look like a path with nothing at it, but a schedule should end for the first and wait for the second. So whenever
+this machine sees a run, it notes the inode of the run's parent folder in its cache. Deleting the run leaves that folder
+in place. Without the share, the parent's path leads to another folder or to none.
 """
 
 import os
@@ -16,18 +17,20 @@ from .sealed import digest_of
 
 
 def note_mounted(url: str) -> None:
-    """Call this when a run, a sweep or its data is at `url`."""
-    if urls.is_local(url):
-        with suppress(OSError):  # Without a note, a schedule only stays on for longer.
-            note = _note_for(url)
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(_parent_inode(url))
+    """Remembers the parent folder of `url`. Call it after finding a run, a sweep or its data there."""
+    if not urls.is_local(url):
+        return
+    with suppress(OSError):  # Without the note, the worst case is that a schedule stays on for longer.
+        note = _note_path(url)
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(_parent_inode(url))
 
 
 def require_mounted(url: str, *, is_scheduled: bool = False) -> None:
-    """Refuses a path with nothing at it, if its share may be missing.
+    """Raises UnreachableError if nothing is at `url` and its share may be missing.
 
-    A path that this machine has never seen may well be mistyped. But a run that `is_scheduled` was there once.
+    A path that this machine has never seen passes, since it may just be mistyped. With `is_scheduled` it does not,
+    because a run that has a schedule was there once.
     """
     if not urls.is_local(url):
         return
@@ -35,12 +38,13 @@ def require_mounted(url: str, *, is_scheduled: bool = False) -> None:
     if os.path.exists(url) and not is_empty:
         return
     try:
-        noted = _note_for(url).read_text()
+        noted_inode = _note_path(url).read_text()
     except OSError:
         if not is_scheduled:
             return
     else:
-        if noted == _parent_inode(url) and not is_empty:
+        # The parent is the same folder as before, so the share is mounted and the run was deleted.
+        if noted_inode == _parent_inode(url) and not is_empty:
             return
     remedy = "Mount it, and the run can go on."
     if is_scheduled:
@@ -48,7 +52,7 @@ def require_mounted(url: str, *, is_scheduled: bool = False) -> None:
     raise UnreachableError(f"Nothing is at {url} now, and its disk or network share may not be mounted.", remedy)
 
 
-def _note_for(url: str) -> Path:
+def _note_path(url: str) -> Path:
     return cache_folder() / "mounts" / digest_of(url)
 
 

@@ -1,12 +1,14 @@
-"""A store in an S3 bucket.
+"""A store in an S3 bucket, or on any server with an S3 interface.
 
-Every object goes up in one request. There is never a multipart upload for a kill to leave behind.
+It calls botocore directly, with `If-None-Match: *` for create-if-absent. Every object goes up in one request, so a kill
+never leaves a multipart upload behind. That limits an object to 5 GB, which is far more than any file of a run.
 """
 
 import re
 from contextlib import suppress
 from datetime import datetime
 from email.utils import parsedate_to_datetime
+from http import HTTPStatus
 from typing import Any
 
 from botocore import exceptions as boto
@@ -16,11 +18,19 @@ from botocore.utils import parse_timestamp
 
 from ...core.errors import BadInputError, StoreError
 from .backend import UNANSWERED, Retention
-from .buckets import CONNECT_SECONDS, CONNECTIONS, READ_SECONDS, Bucket
+from .buckets import CONNECT_SECONDS, CONNECTIONS, READ_SECONDS, Bucket, split_bucket_url
 
-_FULL = {"XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "InsufficientStorage"}
-_RETRY = {"RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch", "ClientDisconnect"}
-_RETRY |= {"ExpiredToken", "KMS.ThrottlingException"}
+# Error codes that mean "out of space" or "try again", whatever HTTP status comes with them.
+_FULL_CODES = {"XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "InsufficientStorage"}
+_TRANSIENT_CODES = {
+    "RequestTimeout",
+    "IncompleteBody",
+    "BadDigest",
+    "XAmzContentSHA256Mismatch",
+    "ClientDisconnect",
+    "ExpiredToken",
+    "KMS.ThrottlingException",
+}
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+Z")
 _MISCONFIGURED = (
     boto.PartialCredentialsError,
@@ -32,8 +42,10 @@ _MISCONFIGURED = (
 
 
 def _parse_time(text: str) -> Any:
-    """botocore's own parser takes half the time of listing a long ledger."""
-    return datetime.fromisoformat(text) if _ISO_TIME.fullmatch(text) else parse_timestamp(text)
+    """A fast path for the usual timestamps. botocore's own parser takes half the time of listing a long ledger."""
+    if _ISO_TIME.fullmatch(text):
+        return datetime.fromisoformat(text)
+    return parse_timestamp(text)
 
 
 def _expiry_days(rule: dict[str, Any], key: str) -> float | None:
@@ -48,13 +60,18 @@ def _expiry_days(rule: dict[str, Any], key: str) -> float | None:
 
 
 class S3Bucket(Bucket):
-    variables, endpoint = ("AWS_",), "AWS_ENDPOINT_URL"
-    on_credentials = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, and AWS_ENDPOINT_URL."
+    variable_prefixes = ("AWS_",)
+    endpoint_variable = "AWS_ENDPOINT_URL"
+    credentials_remedy = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, and AWS_ENDPOINT_URL."
 
     def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
-        part = {"Range": f"bytes={start or 0}-{'' if end is None else end - 1}"} if start or end else {}
-        with self._asking(path) as s3:
-            return bytes(s3.get_object(Bucket=self._bucket, Key=self._prefix + path, **part)["Body"].read())
+        options = {}
+        if start or end:
+            last_byte = "" if end is None else end - 1  # An HTTP range includes its end.
+            options["Range"] = f"bytes={start or 0}-{last_byte}"
+        with self._client(path) as s3:
+            reply = s3.get_object(Bucket=self._bucket, Key=self._prefix + path, **options)
+            return bytes(reply["Body"].read())
 
     def write(self, path: str, data: bytes) -> None:
         self._call("put_object", path, Body=data)
@@ -63,32 +80,42 @@ class S3Bucket(Bucket):
         self._call("put_object", path, Body=data, IfNoneMatch="*")
 
     def copy(self, url: str, path: str) -> bool:
-        if url.startswith("s3://"):
-            bucket, _, key = url.removeprefix("s3://").partition("/")
-            with suppress(FileNotFoundError, NotImplementedError, BadInputError, StoreError):
-                self._call("copy_object", path, CopySource={"Bucket": bucket, "Key": key})
-                return True
-        return False
+        if not url.startswith("s3://"):
+            return False
+        bucket, key = split_bucket_url(url)
+        try:
+            self._call("copy_object", path, CopySource={"Bucket": bucket, "Key": key})
+        except (FileNotFoundError, NotImplementedError, BadInputError, StoreError):
+            return False
+        return True
 
     def names(self, folder: str) -> list[str]:
-        prefix, found = self._folder_key(folder), []
-        with self._asking(folder) as s3:
+        prefix = self._folder_key(folder)
+        keys = []
+        with self._client(folder) as s3:
             for page in s3.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix, Delimiter="/"):
-                found += [item["Key"] for item in page.get("Contents", ())]
-                found += [item["Prefix"] for item in page.get("CommonPrefixes", ())]
-        return [key.removeprefix(prefix) for key in found if key != prefix]
+                keys += [item["Key"] for item in page.get("Contents", ())]
+                keys += [item["Prefix"] for item in page.get("CommonPrefixes", ())]
+        return [key.removeprefix(prefix) for key in keys if key != prefix]
 
     def sizes(self, folder: str) -> dict[str, int]:
-        with self._asking(folder) as s3:
-            pages = s3.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=self._folder_key(folder))
-            return self._files_below(
-                folder, {it["Key"]: it["Size"] for page in pages for it in page.get("Contents", ())}
-            )
+        prefix = self._folder_key(folder)
+        sizes = {}
+        with self._client(folder) as s3:
+            for page in s3.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix):
+                for item in page.get("Contents", ()):
+                    sizes[item["Key"]] = item["Size"]
+        return self._files_below(folder, sizes)
 
     def delete(self, path: str) -> None:
-        # Some stores refuse a key that ends in a slash, and so hold none.
-        with suppress(FileNotFoundError, *[StoreError] * path.endswith("/")):
+        try:
             self._call("delete_object", path)
+        except FileNotFoundError:
+            pass
+        except StoreError:
+            # Some servers refuse any key that ends in a slash. They hold no such key, so nothing is left to delete.
+            if not path.endswith("/"):
+                raise
 
     def age(self, path: str) -> float:
         reply = self._call("head_object", path)
@@ -96,18 +123,19 @@ class S3Bucket(Bucket):
         return float((now - reply["LastModified"]).total_seconds())
 
     def retention(self, path: str) -> Retention | None:
-        with self._asking(path) as s3:
+        with self._client(path) as s3:
             if s3.get_bucket_versioning(Bucket=self._bucket).get("Status") != "Enabled":
                 return None
         rules = []
-        with suppress(*UNANSWERED), self._asking(path) as s3:  # A bucket without rules answers 404.
+        with suppress(*UNANSWERED), self._client(path) as s3:  # A bucket without rules answers 404.
             rules = s3.get_bucket_lifecycle_configuration(Bucket=self._bucket).get("Rules", [])
-        limits = [days for rule in rules if (days := _expiry_days(rule, self._prefix + path))]
+        expiries = [_expiry_days(rule, self._prefix + path) for rule in rules]
+        soonest = min((days for days in expiries if days), default=None)
         remedy = "Suspend it, or have a lifecycle rule expire noncurrent versions after a day."
-        return Retention("versioning", min(limits, default=None), remedy)
+        return Retention("versioning", soonest, remedy)
 
     def _call(self, method: str, path: str, **arguments: Any) -> Any:
-        with self._asking(path) as s3:
+        with self._client(path) as s3:
             return getattr(s3, method)(Bucket=self._bucket, Key=self._prefix + path, **arguments)
 
     def _connect(self) -> Any:
@@ -126,17 +154,22 @@ class S3Bucket(Bucket):
 
     def _translate(self, error: Exception, path: str) -> Exception:
         if isinstance(error, _MISCONFIGURED):
-            return BadInputError(f"Cannot open {self._url}: {error}", self.on_credentials)
+            return BadInputError(f"Cannot open {self._url}: {error}", self.credentials_remedy)
         if isinstance(error, boto.NoCredentialsError):
-            return self._no_credentials()
+            return self._no_credentials_error()
         if not isinstance(error, boto.ClientError):
-            return self._no_answer(str(error) or type(error).__name__)
-        code, message = (error.response.get("Error", {}).get(key, "") for key in ("Code", "Message"))
+            return self._transient_error(str(error) or type(error).__name__)
+        details = error.response.get("Error", {})
+        code = details.get("Code", "")
+        message = details.get("Message", "")
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
         if code in ("NoSuchBucket", "InvalidBucketName"):
-            return self._no_bucket()
-        if code == "NoSuchKey" or (status == 404 and message == "Not Found"):
+            return self._no_bucket_error()
+        # The reply to a HEAD request has no body, and so no error code.
+        if code == "NoSuchKey" or (status == HTTPStatus.NOT_FOUND and message == "Not Found"):
             return FileNotFoundError(path)
-        if code in _RETRY:
-            return self._no_answer(f"{status} {code}")
-        return self._for_status(507 if code in _FULL else status, code, path)
+        if code in _TRANSIENT_CODES:
+            return self._transient_error(f"{status} {code}")
+        if code in _FULL_CODES:
+            status = HTTPStatus.INSUFFICIENT_STORAGE
+        return self._error_for_status(status, code, path)

@@ -1,4 +1,8 @@
-"""Stored JSON. Every file names its format version and carries the hash of its own content."""
+"""Records as JSON files that can be checked when they are read.
+
+`seal` adds the format version and the SHA-256 of the content, and `unseal` checks both. That tells apart two cases that
+need opposite treatment: a damaged file may be passed over, but a file from a newer release must stop this one.
+"""
 
 import hashlib
 import json
@@ -10,14 +14,15 @@ from ...core.errors import BadInputError, DamagedError
 from ...core.records import Record
 
 FORMAT_VERSION = 3
-"""The newest that this release reads."""
+"""The newest format that this release can read."""
 
 R = TypeVar("R", bound=Record)
 
 
 def digest_of(value: Any) -> str:
     """SHA-256 of a JSON value, whatever the order of its keys."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+    canonical = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(canonical.encode()).hexdigest()
 
 
 def seal(record: Record) -> bytes:
@@ -26,6 +31,7 @@ def seal(record: Record) -> bytes:
 
 
 def unseal(data: bytes, kind: type[R], url: str) -> R:
+    """Parses what `seal` wrote. `url` names the file in errors."""
     damaged = DamagedError(f"{url} is damaged: it fails its own hash.", "Restore it from a copy.")
     try:
         content = json.loads(data)
@@ -34,14 +40,17 @@ def unseal(data: bytes, kind: type[R], url: str) -> R:
     if not isinstance(content, dict):
         raise damaged
     # The version comes first: refusing a damaged file loses nothing, but passing over a newer one would.
-    if isinstance(version := content.get("format_version"), int) and version > FORMAT_VERSION:
+    version = content.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise _too_new(url, f"has format version {version}, and this Milepost reads up to {FORMAT_VERSION}")
-    if content.pop("content_sha256", None) != digest_of(content):
+    stored_digest = content.pop("content_sha256", None)
+    if stored_digest != digest_of(content):
         raise damaged
     try:
         return kind.model_validate(content)
     except ValidationError as error:
-        key = ".".join(map(str, error.errors()[0]["loc"]))
+        location = error.errors()[0]["loc"]
+        key = ".".join(str(part) for part in location)
         raise _too_new(url, f"is intact, but this Milepost does not understand its `{key}`") from None
 
 

@@ -1,4 +1,8 @@
-"""Paths and URLs as users write them."""
+"""Paths and URLs as users write them.
+
+A location is a plain string: a URL if it contains `://`, and a local path otherwise. Locations are copied into the
+store and the logs, so one that holds a password or a token is refused when it is first resolved.
+"""
 
 import os
 import posixpath
@@ -12,12 +16,13 @@ def is_local(url: str) -> bool:
 
 
 def refuse_secrets(text: str) -> None:
-    """Checks each URL that stands in `text`."""
+    """Raises BadInputError if any URL in `text` can carry a secret."""
     if redact_text(text) != text:
         raise secret_in("A URL")
 
 
 def secret_in(what: str) -> BadInputError:
+    """Returns the error for a URL with a secret. `what` is shown, so it must not hold the secret itself."""
     return BadInputError(
         f"{what} holds a password, a token or a query, which would be copied into the store and the logs.",
         "Remove that part. A bucket takes credentials from the environment, such as AWS_ACCESS_KEY_ID. "
@@ -28,9 +33,10 @@ def secret_in(what: str) -> BadInputError:
 
 
 def absolute(path: str, base: str | None = None) -> str:
-    """`path` as an absolute path or a URL. A relative one starts at `base`, else the working folder."""
-    if (shown := redact_url(path)) != path:
-        raise secret_in(shown)
+    """Returns `path` as an absolute path or a URL. A relative one starts at `base`, or else at the working folder."""
+    redacted = redact_url(path)
+    if redacted != path:
+        raise secret_in(redacted)
     if "\0" in path:
         raise BadInputError(f"{path!r} is not a path.", "Remove the NUL character from it.")
     path = os.path.expanduser(path.removeprefix("file://"))
