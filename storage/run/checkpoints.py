@@ -1,4 +1,9 @@
-"""A checkpoint's manifest."""
+"""A checkpoint's manifest, and how a checkpoint is completed, copied and checked.
+
+A checkpoint is a folder of tensor files with a manifest, `checkpoint.json`. The manifest holds the hash of each tensor
+file, and the ledger holds the hash of the manifest, so every byte is checked when it is read. An uploaded folder counts
+for nothing until a ledger entry commits it.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,8 +12,8 @@ from ...core.config.schema import StoredConfig
 from ...core.errors import DamagedCheckpointError, DamagedError
 from ...core.records import Machine, Record, StepRow, StepState
 from ..dataset.order import segment_of
-from ..store import Store, StoredFile, digest_of, seal
-from ..store.transfers import overlapped
+from ..store import Store, StoredFile, digest_of, seal, urls
+from ..store.transfers import LARGE_FILES_AT_ONCE, overlapped
 from . import layout
 from .history import save_rows
 from .state import Checkpoint, Plan, RunState
@@ -16,14 +21,14 @@ from .vitals import Vitals
 
 
 class Saved(Record):
-    """What the trainer uploaded."""
+    """The tensor files that the trainer uploaded, and the rest of its state."""
 
     weights: tuple[StoredFile, ...]
     optimizer: tuple[StoredFile, ...]
     average: tuple[StoredFile, ...] = ()
     weights_sha256: str
     carried: StepState
-    """The trainer's `step_state`. This name is stored."""
+    """The trainer's `step_state`. The field keeps this name because stored runs have it."""
 
     @property
     def files(self) -> tuple[StoredFile, ...]:
@@ -35,7 +40,7 @@ class Saved(Record):
 
 
 class Manifest(Record):
-    """`checkpoint.json`. The ledger has its hash, and it has the hash of every other file."""
+    """The content of `checkpoint.json`."""
 
     format_version = 3
 
@@ -44,13 +49,13 @@ class Manifest(Record):
     step: int
     tokens: int
     data_position: tuple[int, ...]
-    """This many rows have been taken from each part of the mixture."""
+    """Number of rows taken so far from each part of the mixture."""
     config: StoredConfig
     model_sha256: str
     plan: Plan
     machine: Machine
     step_seconds: float
-    """All the steps up to this one took this long."""
+    """Total time of all the steps up to this one."""
     saved: Saved
     vitals: Vitals | None = None
 
@@ -64,7 +69,7 @@ def complete_upload(
     machine: Machine,
     rows: Sequence[StepRow],
 ) -> Checkpoint:
-    """Uploads the manifest and the metrics, which with the tensors make the checkpoint whole."""
+    """Uploads the manifest and the metrics after the tensors. Returns the checkpoint, ready to be committed."""
     assert state.plan
     segment = segment_of(state.plan.segments, step)
     manifest = Manifest(
@@ -95,26 +100,32 @@ def complete_upload(
 
 
 def copy_checkpoint(parent: Store, saved: Saved, store: Store, checkpoint_id: str) -> Saved:
+    """Copies the tensor files of `saved` from the run `parent` into a new checkpoint folder in `store`."""
+    folder = layout.checkpoint_folder(checkpoint_id)
+
     def copy(file: StoredFile) -> StoredFile:
-        path = f"{layout.checkpoint_folder(checkpoint_id)}/{file.path.rpartition('/')[2]}"
-        store.fetch(copied := store.copy(parent, file, path))  # a server's copy is only trusted once it is hashed
+        copied = store.copy(parent, file, f"{folder}/{urls.basename(file.path)}")
+        store.fetch(copied)  # A copy that the server made is trusted only once it has passed its hash.
         return copied
 
-    parts = {
-        name: tuple(overlapped(copy, getattr(saved, name), at_once=4)) for name in ("weights", "optimizer", "average")
-    }
-    return saved.replace(**parts)
+    def copy_all(files: Sequence[StoredFile]) -> tuple[StoredFile, ...]:
+        return tuple(overlapped(copy, files, LARGE_FILES_AT_ONCE))
+
+    return saved.replace(
+        weights=copy_all(saved.weights), optimizer=copy_all(saved.optimizer), average=copy_all(saved.average)
+    )
 
 
 @contextmanager
 def reading(store: Store, checkpoint: Checkpoint) -> Iterator[Manifest]:
+    """Yields the checkpoint's manifest. Damage found in the block is reported as damage to this checkpoint."""
     with blaming(store, checkpoint):
         yield store.fetch_record(checkpoint.manifest, Manifest)
 
 
 @contextmanager
 def blaming(store: Store, checkpoint: Checkpoint) -> Iterator[None]:
-    """Damage found inside is reported as damage to this checkpoint."""
+    """Turns a DamagedError in the block into a DamagedCheckpointError, so that callers can try an earlier step."""
     try:
         yield
     except DamagedError as error:
@@ -125,8 +136,12 @@ def blaming(store: Store, checkpoint: Checkpoint) -> Iterator[None]:
 
 
 def check_intact(store: Store, checkpoint: Checkpoint, *, with_optimizer: bool = True) -> Manifest:
+    """Downloads and hashes the checkpoint's files. Raises DamagedCheckpointError if one is missing or damaged."""
+
+    def check(file: StoredFile) -> None:
+        store.fetch(file)
+
     with reading(store, checkpoint) as manifest:
         files = manifest.saved.files if with_optimizer else manifest.saved.files_to_export
-        for _ in overlapped(lambda file: len(store.fetch(file)), files, at_once=4):
-            pass
+        list(overlapped(check, files, LARGE_FILES_AT_ONCE))
     return manifest

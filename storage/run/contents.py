@@ -1,4 +1,9 @@
-"""Which of the files in a run's folder are the run's own, and which of those it can do without."""
+"""Decides which files `prune` and `delete` may remove from a run's folder.
+
+The folder may also hold a user's own files, and its tokens may be in use by other runs. So a file counts as the run's
+only if its whole path matches a name that Milepost writes. The catch is that a new kind of file must be added to the
+patterns here, or it is never deleted.
+"""
 
 import itertools
 import re
@@ -7,7 +12,7 @@ from contextlib import suppress
 
 from ...core.errors import MilepostError
 from ..store import Store, open_store, urls
-from ..store.transfers import overlapped
+from ..store.transfers import SMALL_FILES_AT_ONCE, overlapped
 from . import layout
 from .checkpoints import Manifest
 from .ledger import raw_head, read_entry
@@ -15,110 +20,165 @@ from .retention import best_of, retained_in
 from .state import Checkpoint, Plan, RunState
 
 Sizes = dict[str, int]
+"""File sizes in bytes, by path within the run."""
 
-_SHA256, _UPLOAD = "[0-9a-f]{64}", r"\d{12}-[0-9a-f]{12}"
-_TOKENS = re.compile(
-    rf"{layout.DATA}/(shards/{_SHA256}\.bin|(corpora|datasets)/{_SHA256}\.json|tokenizers/(trained-)?{_SHA256}\.json"
-    rf"|pieces/{_SHA256}/((parts|routes)/)?{_SHA256}\.(bin|json))"
+
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns))
+
+
+_SHA256 = "[0-9a-f]{64}"
+_CHECKPOINT_ID = r"\d{12}-[0-9a-f]{12}"
+_PARTIAL_WRITE = r"\.partial/[0-9a-f]{32}"
+
+_TOKEN_FILE = _any_of(
+    rf"{layout.DATA}/shards/{_SHA256}\.bin",
+    rf"{layout.DATA}/(corpora|datasets)/{_SHA256}\.json",
+    rf"{layout.DATA}/tokenizers/(trained-)?{_SHA256}\.json",
+    rf"{layout.DATA}/pieces/{_SHA256}/((parts|routes)/)?{_SHA256}\.(bin|json)",
 )
-_MARKS = re.compile(rf"{layout.DATA}/(leases/(lent|shared|{_SHA256})|\.partial/[0-9a-f]{{32}})")
-_OTHERS = re.compile(
-    rf"{layout.LEDGER}/{layout.ENTRY_NAME.pattern}|{layout.HEARTBEATS}/{layout.HEARTBEAT_NAME.pattern}"
-    rf"|{layout.CHECKPOINTS}/{_UPLOAD}/({layout.CHECKPOINT_FILE_NAME.pattern})|{layout.METRICS}/{_UPLOAD}\.json"
-    rf"|{layout.CONTROL}/({layout.PAUSE_NAME.pattern}|schedule\.json)|{layout.ALERTS}/[a-z]+-[\d-]+\.\d+"
-    rf"|{layout.DATA}/(networks/{_SHA256}\.py|sources/{_SHA256}\.json|tasks/{_SHA256}\.(json|zip))"
-    rf"|{layout.SCORES}/{_UPLOAD}-{_SHA256}\.json|\.partial/[0-9a-f]{{32}}"
-    rf"|{layout.TENSORBOARD}/events\.out\.tfevents\.{_UPLOAD}\.(train|validation)|wandb\.json"
+_SHARING_MARK = _any_of(
+    rf"{layout.DATA}/leases/(lent|shared|{_SHA256})",
+    rf"{layout.DATA}/{_PARTIAL_WRITE}",
+)
+_RUN_FILE = _any_of(
+    rf"{layout.LEDGER}/{layout.ENTRY_NAME.pattern}",
+    rf"{layout.HEARTBEATS}/{layout.HEARTBEAT_NAME.pattern}",
+    rf"{layout.CHECKPOINTS}/{_CHECKPOINT_ID}/({layout.CHECKPOINT_FILE_NAME.pattern})",
+    rf"{layout.METRICS}/{_CHECKPOINT_ID}\.json",
+    rf"{layout.CONTROL}/({layout.PAUSE_NAME.pattern}|schedule\.json)",
+    rf"{layout.ALERTS}/[a-z]+-[\d-]+\.\d+",
+    rf"{layout.DATA}/networks/{_SHA256}\.py",
+    rf"{layout.DATA}/sources/{_SHA256}\.json",
+    rf"{layout.DATA}/tasks/{_SHA256}\.(json|zip)",
+    rf"{layout.SCORES}/{_CHECKPOINT_ID}-{_SHA256}\.json",
+    rf"{layout.TENSORBOARD}/events\.out\.tfevents\.{_CHECKPOINT_ID}\.(train|validation)",
+    r"wandb\.json",
+    _PARTIAL_WRITE,
 )
 
 
 def own_files(sizes: Sizes, state: RunState, *, lent: bool = False) -> Sizes:
-    """Leaves out what Milepost did not write, and tokens that other runs may use. Leases mark those."""
-    if lent or state.config.data.store or any(path.startswith(f"{layout.DATA}/leases/") for path in sizes):
+    """Picks the files that are this run's alone. Tokens that other runs may use are left out."""
+    has_leases = any(path.startswith(f"{layout.DATA}/leases/") for path in sizes)  # Runs that share tokens leave these.
+    if lent or state.config.data.store or has_leases:
         return run_files(sizes)
     return run_files(sizes) | token_files(sizes)
 
 
 def run_files(sizes: Sizes) -> Sizes:
     """Picks what a run writes besides its tokens."""
-    return {path: size for path, size in sizes.items() if _OTHERS.fullmatch(path)}
+    return {path: size for path, size in sizes.items() if _RUN_FILE.fullmatch(path)}
 
 
 def token_files(sizes: Sizes) -> Sizes:
-    return {path: size for path, size in sizes.items() if _TOKENS.fullmatch(path)}
+    return {path: size for path, size in sizes.items() if _TOKEN_FILE.fullmatch(path)}
 
 
 def sharing_marks(sizes: Sizes) -> Sizes:
-    """Picks what runs leave among tokens that they name as their `data.store`."""
-    return {path: size for path, size in sizes.items() if _MARKS.fullmatch(path)}
+    """Picks the files that other runs leave beside the tokens when their `data.store` points here."""
+    return {path: size for path, size in sizes.items() if _SHARING_MARK.fullmatch(path)}
 
 
 def borrowers(store: Store, own_arms: Container[str] = ()) -> list[str]:
-    """Lists the runs nearby that use the tokens of this run or sweep. A mark names nobody, and format 1 left none.
+    """Lists the URLs of the nearby runs that use the tokens of this run or sweep.
 
-    Nearby means in the same parent folder, or in the `arms` folder of anything there.
+    It has to search, because a sharing mark does not say which run left it, and format 1 left none. Nearby means in
+    the same parent folder, or in the `arms` folder of anything there.
     """
-    tokens = store.below(layout.DATA).url
+    tokens_url = store.below(layout.DATA).url
 
     def borrows(other: Store) -> bool:
-        with suppress(MilepostError):
+        try:
             state = raw_head(other).state
-            return bool(state and state.config.data.store and layout.data_store(other, state.config).url == tokens)
-        return False
+            if not state or not state.config.data.store:
+                return False
+            return layout.data_store(other, state.config).url == tokens_url
+        except MilepostError:
+            return False
 
-    beside = [store]
-    with suppress(MilepostError):  # The run may be a whole bucket, or all that we may list.
-        beside = _folders_in(open_store(urls.parent(store.url))) or beside
-    arms = overlapped(lambda folder: _folders_in(folder.below(layout.ARMS)), beside, at_once=8)
-    nearby = [it for it in itertools.chain(beside, *arms) if it.url != store.url and it.url not in own_arms]
-    return [it.url for it, does in zip(nearby, overlapped(borrows, nearby, at_once=8), strict=True) if does]
+    nearby = [other for other in _nearby_folders(store) if other.url != store.url and other.url not in own_arms]
+    answers = overlapped(borrows, nearby, SMALL_FILES_AT_ONCE)
+    return [other.url for other, is_borrower in zip(nearby, answers, strict=True) if is_borrower]
 
 
-def _folders_in(store: Store) -> list[Store]:
-    with suppress(MilepostError):
-        return [store.below(name[:-1]) for name in store.names() if name.endswith("/")]
-    return []
+def _nearby_folders(store: Store) -> list[Store]:
+    siblings = [store]
+    with suppress(MilepostError):  # The run may be a whole bucket, or the only place that we may list.
+        parent = open_store(urls.parent(store.url))
+        siblings = _subfolders(parent) or [store]
+    arms = overlapped(lambda sibling: _subfolders(sibling.below(layout.ARMS)), siblings, SMALL_FILES_AT_ONCE)
+    return list(itertools.chain(siblings, *arms))
+
+
+def _subfolders(store: Store) -> list[Store]:
+    try:
+        names = store.names()
+    except MilepostError:
+        return []
+    return [store.below(name.removesuffix("/")) for name in names if name.endswith("/")]
 
 
 def pruned(state: RunState, *, for_export: bool) -> RunState:
-    """Returns the state with only the checkpoints that its `keep` asks for, or that are worth exporting."""
+    """Returns the state with only the checkpoints that `keep` asks for.
+
+    With `for_export`, only those worth exporting stay: the latest, the best, and the last healthy one if the loss is
+    high now.
+    """
     kept = retained_in(state)
     state = state.replace(checkpoints=kept, left_histories=(), can_undo=False)
     if not for_export:
         return state
-    wanted = [state.latest, best_of(kept) if state.config.keep.best else None]
+    wanted = [state.latest]
+    if state.config.keep.best:
+        wanted.append(best_of(kept))
     if state.vitals and state.vitals.stability.is_high:
         wanted.append(state.last_healthy)
-    return state.replace(checkpoints=tuple(each for each in kept if each in wanted), reduced=True)
+    return state.replace(checkpoints=tuple(checkpoint for checkpoint in kept if checkpoint in wanted), reduced=True)
 
 
 def spare_files(store: Store, files: Sizes, state: RunState, next_slot: int) -> Sizes:
     """Returns those of the run's `files` that `state` does not need."""
-    kept, spare = {checkpoint.id for checkpoint in state.checkpoints}, list[str]()
-    uploads = {path.split("/")[1] for path in files if path.startswith(f"{layout.CHECKPOINTS}/")}
+    kept = {checkpoint.id for checkpoint in state.checkpoints}
+    uploads = {path.split("/")[1] for path in _below(files, layout.CHECKPOINTS)}
+    spare = []
     for upload in sorted(uploads - kept):
-        read = read_entry(store, slot) if (slot := layout.slot_of(upload)) < next_slot else None
-        committed = read.entry.checkpoint and read.entry.checkpoint.id == upload if read else slot < next_slot
-        spare += [layout.metrics_path(upload)] * (not committed) + _below(files, layout.checkpoint_folder(upload))
+        if not _may_be_committed(store, upload, next_slot):  # Committed metrics outlive their checkpoint.
+            spare.append(layout.metrics_path(upload))
+        spare += _below(files, layout.checkpoint_folder(upload))
     if state.reduced:
         spare += [path for path in _below(files, layout.CHECKPOINTS) if "/optimizer-" in path]
-    if state.plan and state.checkpoints and any(map(_TOKENS.fullmatch, files)):
+    if state.plan and state.checkpoints and token_files(files):
         spare += _spare_tokens(store, files, state, state.plan)
     return {path: files[path] for path in spare if path in files}
 
 
-def _spare_tokens(store: Store, files: Sizes, state: RunState, plan: Plan) -> list[str]:
-    """A dataset that was prepared and never trained on is spare. A reduced run needs only its validation text."""
-    from ..dataset.manifest import read_manifest  # `milepost status` would wait for NumPy.
+def _may_be_committed(store: Store, upload: str, next_slot: int) -> bool:
+    slot = layout.slot_of(upload)
+    if slot >= next_slot:
+        return False
+    read = read_entry(store, slot)
+    if read is None:  # The entry is damaged, so nobody can tell.
+        return True
+    return read.entry.checkpoint is not None and read.entry.checkpoint.id == upload
 
-    data, plans = store.below(layout.DATA), [plan, *_plans_of(store, state.checkpoints)]
-    paths = {segment.dataset for each in plans for segment in each.segments}
-    needed = set(paths)
-    for dataset in (read_manifest(data, path) for path in paths):
-        needed |= {shard.path for shard in (dataset.validation_shards if state.reduced else dataset.shards)}
-    folders = ("datasets", "shards", *["pieces"] * state.reduced)
-    found = [path for folder in folders for path in _below(files, f"{layout.DATA}/{folder}")]
-    return [path for path in found if path.removeprefix(f"{layout.DATA}/") not in needed]
+
+def _spare_tokens(store: Store, files: Sizes, state: RunState, plan: Plan) -> list[str]:
+    """Lists the datasets and shards that no plan uses. A run pruned for export needs only its validation shards."""
+    from ..dataset.manifest import read_manifest  # Imported late, or `milepost status` would wait for NumPy.
+
+    plans = [plan, *_plans_of(store, state.checkpoints)]
+    dataset_paths = {segment.dataset for each in plans for segment in each.segments}
+    needed = set(dataset_paths)
+    for path in dataset_paths:
+        dataset = read_manifest(store.below(layout.DATA), path)
+        shards = dataset.validation_shards if state.reduced else dataset.shards
+        needed.update(shard.path for shard in shards)
+
+    candidates = _below(files, f"{layout.DATA}/datasets") + _below(files, f"{layout.DATA}/shards")
+    if state.reduced:
+        candidates += _below(files, f"{layout.DATA}/pieces")
+    return [path for path in candidates if path.removeprefix(f"{layout.DATA}/") not in needed]
 
 
 def _plans_of(store: Store, checkpoints: Iterable[Checkpoint]) -> list[Plan]:

@@ -1,4 +1,8 @@
-"""What others tell a run through its store without holding it: to pause, and that it has a schedule."""
+"""Messages to a run from processes that do not hold it: a request to pause, and a note that it has a schedule.
+
+Only the holder may write to the ledger, so these are small files under `control/`. Nothing is pushed: the holder sees
+a request only when it next looks.
+"""
 
 from typing import NamedTuple
 
@@ -8,14 +12,15 @@ from . import layout
 from .ledger import Head
 from .state import RunState
 
-_SCHEDULE = "schedule.json"
+_SCHEDULE_NAME = "schedule.json"
+_SCHEDULE_PATH = f"{layout.CONTROL}/{_SCHEDULE_NAME}"
 
 
 class Scheduled(Record):
     run: str
-    """A copy of the run, which has another URL, has no schedule."""
+    """The URL that was scheduled. A copy of the run has this file too, but another URL, and so no schedule."""
     gap_seconds: float
-    """This is the longest time between two ticks."""
+    """The longest time between two ticks of the schedule."""
 
 
 class Controls(NamedTuple):
@@ -25,45 +30,54 @@ class Controls(NamedTuple):
 
 def read_controls(store: Store, head: Head) -> Controls:
     names = store.names(layout.CONTROL)
-    schedule = read_schedule(store) if _SCHEDULE in names else None
-    return Controls(bool(head.newest and _pause_name(head.newest.entry.writer) in names), schedule)
+    pause_asked = head.newest is not None and _pause_name(head.newest.entry.writer) in names
+    schedule = read_schedule(store) if _SCHEDULE_NAME in names else None
+    return Controls(pause_asked, schedule)
 
 
 def _pause_name(token: str) -> str:
     return f"pause-{token}"
 
 
+def _pause_path(token: str) -> str:
+    return f"{layout.CONTROL}/{_pause_name(token)}"
+
+
 def ask_to_pause(store: Store, token: str) -> None:
-    """The request names one writer. It lapses at the next claim, so it never stops a later start."""
-    store.write(f"{layout.CONTROL}/{_pause_name(token)}", b"")
+    """Asks the writer with this token to pause. The next holder has another token, so a later start is not stopped."""
+    store.write(_pause_path(token), b"")
 
 
 def is_asked_to_pause(store: Store, token: str) -> bool:
-    return store.age(f"{layout.CONTROL}/{_pause_name(token)}") is not None
+    return store.age(_pause_path(token)) is not None
 
 
 def with_pause(store: Store, head: Head, state: RunState) -> RunState:
-    """Honours a request that the last holder did not live to see."""
-    asked = head.newest and not state.finished and is_asked_to_pause(store, head.newest.entry.writer)
-    return state.replace(phase="paused") if asked else state
+    """Marks the state as paused if the last holder was asked to pause, and died before it could."""
+    if head.newest and not state.finished and is_asked_to_pause(store, head.newest.entry.writer):
+        return state.replace(phase="paused")
+    return state
 
 
 def withdraw_request(store: Store, token: str) -> None:
-    store.delete(f"{layout.CONTROL}/{_pause_name(token)}")
+    store.delete(_pause_path(token))
 
 
 def read_schedule(store: Store) -> Scheduled | None:
-    schedule = store.read_record(f"{layout.CONTROL}/{_SCHEDULE}", Scheduled)
-    return schedule if schedule and schedule.run == store.url else None
+    schedule = store.read_record(_SCHEDULE_PATH, Scheduled)
+    if schedule and schedule.run == store.url:
+        return schedule
+    return None
 
 
 def note_schedule(store: Store, gap_seconds: float) -> None:
-    store.write(f"{layout.CONTROL}/{_SCHEDULE}", seal(Scheduled(run=store.url, gap_seconds=gap_seconds)))
+    store.write(_SCHEDULE_PATH, seal(Scheduled(run=store.url, gap_seconds=gap_seconds)))
 
 
 def schedule_age(store: Store) -> float:
-    return store.age(f"{layout.CONTROL}/{_SCHEDULE}") or 0.0
+    """Returns the seconds since the schedule was set, or 0 if there is none."""
+    return store.age(_SCHEDULE_PATH) or 0.0
 
 
 def forget_schedule(store: Store) -> None:
-    store.delete(f"{layout.CONTROL}/{_SCHEDULE}")
+    store.delete(_SCHEDULE_PATH)

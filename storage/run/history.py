@@ -1,4 +1,9 @@
-"""The chunks that led to the latest checkpoint, and their metrics. These outlive the checkpoints themselves."""
+"""A run's history: the chunks that led to its latest checkpoint, and the metrics of their steps.
+
+Each commit stores its metrics in a file of their own, which stays when the checkpoint is deleted. The ledger also holds
+commits that a rollback has undone, so the history is found by following each checkpoint's `parent` back from the
+latest. That needs old ledger entries, which training itself never does.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,21 +15,24 @@ from pydantic_core import from_json
 from ...core.errors import DamagedError
 from ...core.records import Record, StepRow
 from ..store import Store, StoredFile, seal
-from ..store.transfers import overlapped
+from ..store.transfers import SMALL_FILES_AT_ONCE, overlapped
 from . import layout
 from .ledger import Head, Read, entries, read_entry
 from .skimming import notable_entries
-from .state import Checkpoint, RunState
+from .state import Checkpoint, Entry, RunState
 from .vitals import Vitals, afresh, after_chunk, after_evaluation
 
-Part = TypeVar("Part")
+T = TypeVar("T")
 Columns = dict[str, list[Any]]
 
-_RECALLED_ENTRIES = 64
+# A run of format 1 has its summary rebuilt from this many of its latest entries, which keeps `status` quick.
+_REPLAYED_ENTRIES = 64
+# One column of a metrics file, as in "loss":[3.1,null,2.9].
+_COLUMN = re.compile(r'"(\w+)":\[([^]]+)]')
 
 
 class Metrics(Record):
-    """A chunk's rows, by column."""
+    """The metrics of a chunk's steps, stored by column."""
 
     columns: Columns
 
@@ -35,80 +43,108 @@ def save_rows(store: Store, checkpoint_id: str, rows: Sequence[StepRow]) -> Stor
 
 
 def lineage(store: Store, head: Head, reads: Iterable[Read | None] | None = None) -> list[Checkpoint]:
-    """Lists the committed chunks, oldest first. Following parents leaves out whatever a rollback dropped."""
-    return _along_parents(store, head, notable_entries(store, head) if reads is None else reads, lambda chunk: chunk)
+    """Lists the checkpoints that led to the latest, oldest first. Pass `reads` if the entries are already at hand."""
+    if reads is None:
+        reads = notable_entries(store, head)
+    return _follow_parents(store, head, reads, lambda checkpoint: checkpoint)
 
 
-def _along_parents(
-    store: Store, head: Head, reads: Iterable[Read | None], part: Callable[[Checkpoint], Part], after: str | None = None
-) -> list[Part]:
-    """A part of each checkpoint that leads to the latest, from the first or from the one after the id `after`."""
-    known: dict[str, tuple[str | None, Part]] = {}
-    for read in filter(None, reads):
+def _follow_parents(
+    store: Store, head: Head, reads: Iterable[Read | None], pick: Callable[[Checkpoint], T], after: str | None = None
+) -> list[T]:
+    """Returns `pick` of each checkpoint that leads to the latest, oldest first.
+
+    Only what `pick` returns is held in memory. With `after`, the list starts after the checkpoint with that id.
+    """
+    parents: dict[str, str | None] = {}
+    picked: dict[str, T] = {}
+    for read in reads:
+        if read is None:
+            continue
         # The entry after a commit repeats its checkpoint, so one unreadable entry loses nothing.
-        for checkpoint in filter(None, (*read.entry.state.checkpoints, read.entry.checkpoint)):
-            known[checkpoint.id] = checkpoint.parent, part(checkpoint)
-    chain = []
-    wanted = head.state.latest.id if head.state and head.state.latest else None
-    while wanted and wanted != after:
-        if wanted not in known:
+        for checkpoint in (*read.entry.state.checkpoints, read.entry.checkpoint):
+            if checkpoint:
+                parents[checkpoint.id] = checkpoint.parent
+                picked[checkpoint.id] = pick(checkpoint)
+
+    newest_first = []
+    current = head.state.latest.id if head.state and head.state.latest else None
+    while current and current != after:
+        if current not in parents:
             raise DamagedError(
-                f"{store.url}/{layout.entry_path(layout.slot_of(wanted))} and the entries after it are damaged.",
+                f"{store.url}/{layout.entry_path(layout.slot_of(current))} and the entries after it are damaged.",
                 "Restore them from a copy to see the whole history. Training does not need them.",
             )
-        wanted, found = known[wanted]
-        chain.append(found)
-    return chain[::-1]
+        newest_first.append(picked[current])
+        current = parents[current]
+    return newest_first[::-1]
 
 
 def state_after(store: Store, head: Head, checkpoint: Checkpoint) -> RunState | None:
     """Returns the state under which the run went on from `checkpoint`, with what was amended or skipped there."""
     if head.state and head.state.latest == checkpoint:
         return head.state
-    since = entries(store, head, layout.slot_of(checkpoint.id))
-    successor, *_ = _along_parents(store, head, since, lambda later: later.id, after=checkpoint.id)
-    read = read_entry(store, layout.slot_of(successor))
-    return read.entry.state if read else None
+    later_entries = entries(store, head, layout.slot_of(checkpoint.id))
+    later_ids = _follow_parents(store, head, later_entries, lambda later: later.id, after=checkpoint.id)
+    return _state_at_commit(store, later_ids[0])
 
 
 def state_at_first_commit(store: Store, head: Head) -> RunState | None:
-    """Returns None without a commit, or where damaged entries hide it."""
+    """Returns None if there is no commit, or if damaged entries hide the first."""
     with suppress(DamagedError):
-        ids = _along_parents(store, head, notable_entries(store, head), lambda checkpoint: checkpoint.id)
-        if ids and (read := read_entry(store, layout.slot_of(ids[0]))):
-            return read.entry.state
+        ids = _follow_parents(store, head, notable_entries(store, head), lambda checkpoint: checkpoint.id)
+        if ids:
+            return _state_at_commit(store, ids[0])
     return None
 
 
+def _state_at_commit(store: Store, checkpoint_id: str) -> RunState | None:
+    read = read_entry(store, layout.slot_of(checkpoint_id))
+    return read.entry.state if read else None
+
+
 def with_vitals(store: Store, head: Head, state: RunState) -> RunState:
-    """Gives a run of format 1 the vitals of its latest chunks."""
+    """Makes sure that `state` has a health summary. Format 1 stored none, so there the latest chunks are replayed."""
     if state.vitals or not state.checkpoints:
         return state.replace(vitals=state.vitals or Vitals())
     vitals = None
-    for read in filter(None, entries(store, head, max(0, head.next_slot - _RECALLED_ENTRIES))):
-        kind, checkpoint, then = read.entry.kind, read.entry.checkpoint, read.entry.state
-        if vitals is None or kind in ("amend", "rollback"):
-            vitals = afresh(vitals if kind == "amend" else None, then.step)
-        if checkpoint and kind == "commit" and then.machine:
-            with suppress(DamagedError):
-                vitals = after_chunk(vitals, list(rows(store, [checkpoint])), then.machine, then.scale)
-        elif checkpoint and checkpoint.evaluation and checkpoint.step == then.step:
-            vitals = after_evaluation(vitals, checkpoint.step, checkpoint.evaluation, checkpoint.validation_text)
+    for read in entries(store, head, max(0, head.next_slot - _REPLAYED_ENTRIES)):
+        if read:
+            vitals = _replay_entry(store, vitals, read.entry)
     return state.replace(vitals=vitals or Vitals())
 
 
+def _replay_entry(store: Store, vitals: Vitals | None, entry: Entry) -> Vitals:
+    state = entry.state
+    if entry.kind == "amend":
+        vitals = afresh(vitals, state.step)
+    elif vitals is None or entry.kind == "rollback":
+        vitals = afresh(None, state.step)
+
+    checkpoint = entry.checkpoint
+    if not checkpoint:
+        return vitals
+    if entry.kind == "commit" and state.machine:
+        with suppress(DamagedError):
+            vitals = after_chunk(vitals, list(rows(store, [checkpoint])), state.machine, state.scale)
+    elif checkpoint.evaluation and checkpoint.step == state.step:
+        vitals = after_evaluation(vitals, checkpoint.step, checkpoint.evaluation, checkpoint.validation_text)
+    return vitals
+
+
 def chunk_columns(store: Store, files: Iterable[StoredFile]) -> Iterator[Columns]:
-    """A file that has passed the ledger's hash needs no check of its own."""
-    return (from_json(data)["columns"] for data in overlapped(store.fetch, files, at_once=8))
+    """Yields the columns of each metrics file. They skip `unseal`, since `fetch` has checked the file's hash."""
+    for data in overlapped(store.fetch, files, SMALL_FILES_AT_ONCE):
+        yield from_json(data)["columns"]
 
 
 def chunk_cells(store: Store, files: Iterable[StoredFile]) -> Iterator[dict[str, list[str]]]:
-    """Yields each chunk's columns as they are spelled, with "" for null. Parsing and printing floats is far slower.
+    """Yields the columns of each metrics file as text, with "" for null. Parsing and printing floats is far slower.
 
     Every value is a number or one of the trainer's own reasons for a skip, so none holds a comma or a bracket.
     """
-    for data in overlapped(store.fetch, files, at_once=8):
-        columns = re.findall(r'"(\w+)":\[([^]]+)]', data.decode())
+    for data in overlapped(store.fetch, files, SMALL_FILES_AT_ONCE):
+        columns = _COLUMN.findall(data.decode())
         yield {name: cells.replace("null", "").replace('"', "").split(",") for name, cells in columns}
 
 
@@ -117,7 +153,8 @@ def rows(store: Store, chunks: Iterable[Checkpoint]) -> Iterator[StepRow]:
 
 
 def metrics_files(store: Store, head: Head) -> list[StoredFile]:
-    return _along_parents(store, head, notable_entries(store, head), lambda checkpoint: checkpoint.metrics)
+    """Lists the metrics files of the chunks that led to the latest checkpoint, oldest first."""
+    return _follow_parents(store, head, notable_entries(store, head), lambda checkpoint: checkpoint.metrics)
 
 
 def rows_in(chunks: Iterable[Columns]) -> Iterator[StepRow]:

@@ -1,4 +1,9 @@
-"""The names of a run's files. Whatever does not match one of these, Milepost did not write."""
+"""The names of the folders and files in a run.
+
+A ledger entry is named by its slot, which is its number. A checkpoint's id is `<slot>-<random>`, with the slot of the
+entry that is meant to commit it. A run's folder may also hold a user's files, so whatever does not match a name here
+is never deleted. Stored runs have these names, and they cannot change.
+"""
 
 import re
 
@@ -6,14 +11,23 @@ from ...core.config import Config
 from ..store import Store, open_store, urls
 from .state import Entry
 
-LEDGER, CHECKPOINTS, METRICS, HEARTBEATS, DATA = "ledger", "checkpoints", "metrics", "heartbeats", "data"
-CONTROL, ALERTS, SCORES, TENSORBOARD = "control", "alerts", "scores", "tensorboard"
+LEDGER = "ledger"
+CHECKPOINTS = "checkpoints"
+METRICS = "metrics"
+HEARTBEATS = "heartbeats"
+DATA = "data"
+CONTROL = "control"
+ALERTS = "alerts"
+SCORES = "scores"
+TENSORBOARD = "tensorboard"
 FOLDERS = {LEDGER, CHECKPOINTS, METRICS, HEARTBEATS, DATA, CONTROL, ALERTS, SCORES, TENSORBOARD}
+"""The folders at the top of a run."""
 SWEEP = "sweep"
 """A prefix that has this folder is a sweep."""
 ARMS = "arms"
 """A sweep's runs are in this folder."""
 DATA_FOLDERS = {"corpora", "datasets", "leases", "pieces", "shards", "tokenizers"}
+"""The folders at the top of a store of tokens."""
 
 ENTRY_NAME = re.compile(r"(\d{12})\.json")
 UPLOAD_NAME = re.compile(r"(\d{12})-[0-9a-f]{12}/")
@@ -43,25 +57,32 @@ def slot_of(checkpoint_id: str) -> int:
 
 
 def sweep_around(run: str) -> str | None:
-    """The URL of the sweep that `run` would be an arm of, going by its path alone."""
+    """Returns the URL of the sweep that `run` would be an arm of, going by its path alone."""
     root, _, folder = urls.parent(run).rpartition("/")
     return root if folder == ARMS else None
 
 
 def data_store(run: Store, config: Config) -> Store:
+    """Returns the store that holds the run's tokens: `data.store` if that is set, or else its own `data` folder."""
     if not config.data.store:
         return run.below(DATA)
-    return open_store(_tokens_of_copied_sweep(run, config.data.store) or config.data.store, run.patience)
+    url = _tokens_of_copied_sweep(run, config.data.store) or config.data.store
+    return open_store(url, run.patience)
 
 
-def _tokens_of_copied_sweep(run: Store, named: str) -> str | None:
-    """An arm names its sweep's tokens by the URL at which it began. In a copy of the sweep it uses the copy's."""
+def _tokens_of_copied_sweep(run: Store, configured_url: str) -> str | None:
+    """If `run` is an arm of a sweep that was copied, returns the URL of the copy's tokens.
+
+    An arm's `data.store` is an absolute URL, so after a copy it still points into the original sweep.
+    """
     sweep = sweep_around(run.url)
-    if not sweep or named == f"{sweep}/{DATA}" or urls.basename(named) != DATA:
+    if not sweep or configured_url == f"{sweep}/{DATA}" or urls.basename(configured_url) != DATA:
         return None
-    # Both of these entries are from the arm's first start, so one of them may be damaged.
+    # Both entries are from the arm's first start, so either will do if the other is damaged.
     first = run.read_record(entry_path(0), Entry) or run.read_record(entry_path(1), Entry)
-    began_in = sweep_around(first.state.config.run) if first else None
-    if named != f"{began_in}/{DATA}" or not open_store(sweep, run.patience).names(SWEEP):
+    original_sweep = sweep_around(first.state.config.run) if first else None
+    if configured_url != f"{original_sweep}/{DATA}":
+        return None
+    if not open_store(sweep, run.patience).names(SWEEP):  # The arm was copied without its sweep.
         return None
     return f"{sweep}/{DATA}"

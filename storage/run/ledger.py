@@ -1,4 +1,9 @@
-"""Reads the ledger: numbered entries, each created once and never changed."""
+"""Reads a run's ledger: numbered entries, each created once and never changed.
+
+Every entry holds the run's whole state, so opening a run means listing the entries and reading the newest. An entry's
+number is called its slot. A damaged entry is passed over, but keeps its slot. A gap in the slots is refused, because it
+means an unfinished copy of the run, and writing to that would fork the history.
+"""
 
 import hashlib
 from collections.abc import Iterator
@@ -7,20 +12,28 @@ from typing import NamedTuple
 from ...core.errors import BadInputError, DamagedError
 from ..store import Store, unseal, urls
 from ..store.folder import PARTIAL
-from ..store.transfers import overlapped
+from ..store.store import FETCH_ATTEMPTS
+from ..store.transfers import SMALL_FILES_AT_ONCE, overlapped
 from . import layout
 from .state import Entry, RunState
 
 # What operating systems and notebooks drop into any folder.
 CLUTTER = {".DS_Store", ".ipynb_checkpoints/", "desktop.ini", "lost+found/", "Thumbs.db", f"{PARTIAL}/"}
 
+# An error names this many of the files that are in the way, which is enough to recognise the folder.
+_FOREIGN_NAMES_SHOWN = 5
+
 
 class Read(NamedTuple):
+    """An entry, with the hash of its stored bytes."""
+
     entry: Entry
     sha256: str
 
 
 class Head(NamedTuple):
+    """The end of the ledger."""
+
     next_slot: int
     newest: Read | None
     """The newest entry that is readable. An unreadable one after it still keeps its slot."""
@@ -31,14 +44,17 @@ class Head(NamedTuple):
 
     @property
     def unreadable(self) -> range:
-        return range(self.newest.entry.slot + 1 if self.newest else 0, self.next_slot)
+        """The slots after the newest readable entry."""
+        first = self.newest.entry.slot + 1 if self.newest else 0
+        return range(first, self.next_slot)
 
 
 def read_entry(store: Store, slot: int) -> Read | None:
     """Returns None if the entry is missing, or is damaged in two fetches."""
     path = layout.entry_path(slot)
-    for _ in range(2):
-        if (data := store.read(path)) is None:
+    for _ in range(FETCH_ATTEMPTS):
+        data = store.read(path)
+        if data is None:
             return None
         try:
             entry = unseal(data, Entry, f"{store.url}/{path}")
@@ -50,52 +66,66 @@ def read_entry(store: Store, slot: int) -> Read | None:
 
 
 def uploads(store: Store) -> list[str]:
-    """The ids of the checkpoint folders, committed or not."""
-    return [name[:-1] for name in store.names(layout.CHECKPOINTS) if layout.UPLOAD_NAME.fullmatch(name)]
+    """Lists the ids of the checkpoint folders, committed or not, in the order of their slots."""
+    return [name.removesuffix("/") for name in store.names(layout.CHECKPOINTS) if layout.UPLOAD_NAME.fullmatch(name)]
 
 
 def unlisted_uploads(store: Store, state: RunState) -> set[str]:
-    """A kill leaves these behind, and the next holder deletes them."""
+    """Returns the checkpoint folders that `state` lacks. A kill leaves these, and the next holder deletes them."""
     return set(uploads(store)) - {checkpoint.id for checkpoint in state.stored_checkpoints}
 
 
 def read_head(store: Store) -> Head:
-    """Refuses an incomplete copy, on which a writer would fork the history and delete good checkpoints."""
+    """Reads the head, and checks it against the checkpoint folders. Use this before writing to a run.
+
+    It refuses an incomplete copy, on which a writer would fork the history and delete good checkpoints.
+    """
     # Uploads are listed first. A live writer then cannot have one beyond the slot after the head we see.
     uploaded = uploads(store)
     head = newest_head(store)
-    if uploaded and (layout.slot_of(uploaded[-1]) > head.next_slot or not head.next_slot):
+    if not uploaded:
+        return head
+    if head.next_slot == 0 or layout.slot_of(uploaded[-1]) > head.next_slot:
         raise _incomplete(store, f"its ledger ends before {layout.checkpoint_folder(uploaded[-1])} was written")
-    if uploaded and not head.newest:
+    if not head.newest:
         raise DamagedError(f"No entry of {store.url}/{layout.LEDGER} is readable.", "Restore it from a copy.")
     return head
 
 
 def newest_head(store: Store) -> Head:
-    """Reads the ledger alone, which is enough for looking at a run."""
-    slots = _slots(store)
+    """Reads the head from the ledger alone, which is enough for looking at a run."""
+    slots = _list_slots(store)
     if slots and slots[-1] != len(slots) - 1:
-        slots = sorted({*slots, *_slots(store)} & {*range(slots[-1] + 1)})  # a listing can miss a new file
+        # A listing can miss a file that was created while it ran, so a second one may fill the gap.
+        last = slots[-1]
+        listed_twice = set(slots) | set(_list_slots(store))
+        slots = sorted(slot for slot in listed_twice if slot <= last)
     head = _head_of(store, slots)
     if head.state and head.state.deleted:
         raise BadInputError(f"{store.url} is partly deleted.", f"Finish that with: milepost delete {store.url}")
-    if (gap := next((slot for slot, found in enumerate(slots) if slot != found), None)) is not None:
-        raise _incomplete(store, f"{layout.entry_path(gap)} is missing, though later entries are there")
+    for expected, slot in enumerate(slots):
+        if slot != expected:
+            raise _incomplete(store, f"{layout.entry_path(expected)} is missing, though later entries are there")
     return head
 
 
 def raw_head(store: Store) -> Head:
-    """Takes the ledger as it is, with any gaps, so no training may go on from this head."""
-    return _head_of(store, _slots(store))
+    """Reads the head without any check for gaps, so no training may go on from it."""
+    return _head_of(store, _list_slots(store))
 
 
 def _head_of(store: Store, slots: list[int]) -> Head:
-    newest = next(filter(None, (read_entry(store, slot) for slot in reversed(slots))), None)
-    return Head(slots[-1] + 1 if slots else 0, newest)
+    next_slot = slots[-1] + 1 if slots else 0
+    for slot in reversed(slots):
+        read = read_entry(store, slot)
+        if read:
+            return Head(next_slot, read)
+    return Head(next_slot, None)
 
 
-def _slots(store: Store) -> list[int]:
-    return [int(match[1]) for name in store.names(layout.LEDGER) if (match := layout.ENTRY_NAME.fullmatch(name))]
+def _list_slots(store: Store) -> list[int]:
+    matches = [layout.ENTRY_NAME.fullmatch(name) for name in store.names(layout.LEDGER)]
+    return [int(match[1]) for match in matches if match]
 
 
 def _incomplete(store: Store, evidence: str) -> BadInputError:
@@ -112,8 +142,8 @@ def open_run(store: Store) -> tuple[Head, RunState]:
 
 
 def sweep_definitions(store: Store) -> list[str]:
-    """Lists their names, oldest first. A place that has any is a sweep, and no run."""
-    return list(filter(layout.ENTRY_NAME.fullmatch, store.names(layout.SWEEP)))
+    """Lists the names of a sweep's stored definitions, oldest first. A place that has any is a sweep, not a run."""
+    return [name for name in store.names(layout.SWEEP) if layout.ENTRY_NAME.fullmatch(name)]
 
 
 def no_run(store: Store) -> BadInputError:
@@ -132,25 +162,28 @@ def _is_a_sweep(store: Store) -> BadInputError:
 
 
 def require_unused(store: Store) -> None:
-    """A new run needs a place of its own. It may hold what a start that was killed early left behind."""
+    """Refuses to start a new run in a place that holds anything but the leftovers of a start that was killed early."""
     if urls.is_local_file(store.url):
         raise BadInputError(f"{store.url} is a file.", "Set `run` to a new or empty folder. Nothing was changed.")
     if sweep_definitions(store):
         raise _is_a_sweep(store)
-    ours = {f"{layout.LEDGER}/": layout.ENTRY_NAME, f"{layout.HEARTBEATS}/": layout.HEARTBEAT_NAME}
-    foreign = [
-        name
-        for name in store.names()
-        if name not in CLUTTER and not (name in ours and all(map(ours[name].fullmatch, store.names(name))))
-    ]
-    # Another starter may have got in first, and then these are its files.
+    foreign = [name for name in store.names() if name not in CLUTTER and not _is_left_by_a_start(store, name)]
+    # Another process may have started the run first, and then these are its files.
     if foreign and store.read(layout.entry_path(0)) is None:
+        shown = ", ".join(foreign[:_FOREIGN_NAMES_SHOWN])
         raise BadInputError(
-            f"{store.url} is not a run, and holds other files: {', '.join(foreign[:5])}.",
+            f"{store.url} is not a run, and holds other files: {shown}.",
             "Set `run` to a new or empty folder. If this is a copy of a run, finish copying it. Nothing was changed.",
         )
 
 
+def _is_left_by_a_start(store: Store, name: str) -> bool:
+    patterns = {f"{layout.LEDGER}/": layout.ENTRY_NAME, f"{layout.HEARTBEATS}/": layout.HEARTBEAT_NAME}
+    if name not in patterns:
+        return False
+    return all(patterns[name].fullmatch(file) for file in store.names(name))
+
+
 def entries(store: Store, head: Head, first: int = 0) -> Iterator[Read | None]:
-    """Every slot in order, with None for those that are unreadable."""
-    return overlapped(lambda slot: read_entry(store, slot), range(first, head.next_slot), at_once=8)
+    """Yields the entry in every slot from `first` on, with None for those that are unreadable."""
+    return overlapped(lambda slot: read_entry(store, slot), range(first, head.next_slot), SMALL_FILES_AT_ONCE)

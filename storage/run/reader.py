@@ -1,4 +1,8 @@
-"""Opens a checkpoint by its name, for whoever reads a run without holding it."""
+"""Opens a checkpoint by a name such as `RUN@best`, for commands that read a run without holding it.
+
+Opening reads only the ledger's head and the manifest. The weights and the tokenizer are fetched when they are asked
+for. Nothing is locked, so a run that is training may delete the checkpoint meanwhile.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,7 +36,7 @@ class OpenedCheckpoint(NamedTuple):
 
     @property
     def weight_files(self) -> tuple[StoredFile, ...]:
-        """These hold the average, if the reference names that."""
+        """The files of the weights, or of their average if the reference names that."""
         return self.reference.weights_in(self.manifest)
 
     @property
@@ -40,7 +44,7 @@ class OpenedCheckpoint(NamedTuple):
         return digest_of([file.sha256 for file in self.weight_files])
 
     def weights(self, on_file: Callable[[], None] = lambda: None) -> Iterator[tuple[str, "Array"]]:
-        from .tensors import fetch_tensors  # `milepost status` would wait for NumPy.
+        from .tensors import fetch_tensors  # Imported late, or `milepost status` would wait for NumPy.
 
         return fetch_tensors(self.store, self.weight_files, on_file)
 
@@ -54,14 +58,18 @@ class OpenedCheckpoint(NamedTuple):
         return self.store.fetch_record(file, SourceFiles) if file else SourceFiles()
 
     def network_source(self) -> bytes | None:
-        return self.store.fetch(file) if (file := self.manifest.plan.network_source) else None
+        file = self.manifest.plan.network_source
+        return self.store.fetch(file) if file else None
 
 
 @contextmanager
 def open_checkpoint(name: str, store_of: Callable[[str], Store] = open_store) -> Iterator[OpenedCheckpoint]:
     """`name` is as in `RUN@best`. Damage that is found inside the block is reported as this checkpoint's."""
     reference = Reference.parse(name)
-    head, run = open_run(store := store_of(reference.run))
-    store.patience = run.config.chunk.outage_minutes * 60  # The store has answered, and a download may be long.
-    with reading(store, checkpoint := reference.choose(store, head)) as manifest:
+    store = store_of(reference.run)
+    head, run = open_run(store)
+    # The store has answered, so its URL is right. A long download should now outlast an outage.
+    store.patience = run.config.chunk.outage_minutes * 60
+    checkpoint = reference.choose(store, head)
+    with reading(store, checkpoint) as manifest:
         yield OpenedCheckpoint(reference, store, head, run, checkpoint, manifest)

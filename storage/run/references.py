@@ -1,4 +1,8 @@
-"""How people name a checkpoint."""
+"""Parses the names that people give to checkpoints, such as `RUN@1200` and `RUN@best`, and finds the checkpoint.
+
+A name is resolved against the checkpoints that the run keeps now. So `RUN@best` is the best of those, and it warns if a
+better one has been deleted. A path may hold an `@` too, so any other ending is taken as part of the run's path.
+"""
 
 import logging
 import re
@@ -16,22 +20,29 @@ from .state import Checkpoint, LeftHistory, RunState
 
 log = logging.getLogger(__name__)
 
+_REFERENCE = re.compile(r"(?P<run>.+)@(?:(?P<step>\d[\d_]*)(?P<average>:average)?|(?P<word>best|latest|average))")
+
 
 class Reference(NamedTuple):
     """`RUN`, `RUN@1200`, `RUN@best`, `RUN@average` or `RUN@1200:average`."""
 
     run: str
     which: str | None
+    """A step in digits, `best`, `latest` or `average`. None if the name is only the run."""
     average: bool = False
 
     @classmethod
     def parse(cls, text: str) -> "Reference":
-        if not (match := re.fullmatch(r"(.+)@(?:(\d[\d_]*)(:average)?|(best|latest|average))", text)):
+        match = _REFERENCE.fullmatch(text)
+        if not match:
             return cls(text, None)
-        which = str(int(match[2].replace("_", ""))) if match[2] else match[4]
-        return cls(match[1], which, average=bool(match[3]) or which == "average")
+        if match["step"]:
+            step = int(match["step"].replace("_", ""))
+            return cls(match["run"], str(step), average=bool(match["average"]))
+        return cls(match["run"], match["word"], average=match["word"] == "average")
 
     def choose(self, store: Store, head: Head) -> Checkpoint:
+        """Returns the checkpoint that is meant. Raises BadInputError if the run keeps no such checkpoint."""
         kept = head.state.checkpoints if head.state else ()
         if head.state and self.history_in(head.state):
             raise BadInputError(
@@ -45,21 +56,24 @@ class Reference(NamedTuple):
         if self.which == "average":
             return self._newest_average(kept)
         if self.which == "best":
-            matches = list(filter(None, [best_of(kept)]))
-        else:
-            matches = [checkpoint for checkpoint in kept if str(checkpoint.step) == self.which]
-        if not matches:
-            what = "no evaluated checkpoint" if self.which == "best" else f"no checkpoint at step {self.which}"
-            raise BadInputError(
-                f"{self.run} keeps {what}.", f"Choose one of the steps {', '.join(str(each.step) for each in kept)}."
-            )
-        if self.which == "best":
-            with suppress(DamagedError):  # the kept checkpoints serve without the old entries
-                _mention_better(matches[0], rankings(lineage(store, head))[0][0])
-        return matches[0]
+            best = best_of(kept)
+            if not best:
+                raise self._not_kept("no evaluated checkpoint", kept)
+            with suppress(DamagedError):  # The warning needs old entries, and the checkpoint does not.
+                best_ever = rankings(lineage(store, head))[0][0]
+                _warn_if_better(best, best_ever)
+            return best
+        for checkpoint in kept:
+            if str(checkpoint.step) == self.which:
+                return checkpoint
+        raise self._not_kept(f"no checkpoint at step {self.which}", kept)
+
+    def _not_kept(self, what: str, kept: tuple[Checkpoint, ...]) -> BadInputError:
+        steps = ", ".join(str(checkpoint.step) for checkpoint in kept)
+        return BadInputError(f"{self.run} keeps {what}.", f"Choose one of the steps {steps}.")
 
     def history_in(self, state: RunState) -> LeftHistory | None:
-        """Finds the latest history that was left with this step, unless the run keeps such a step itself."""
+        """Finds the latest history that a rollback left and that has this step. None if the run keeps the step."""
 
         def has_the_step(checkpoints: tuple[Checkpoint, ...]) -> bool:
             return any(str(checkpoint.step) == self.which for checkpoint in checkpoints)
@@ -69,12 +83,14 @@ class Reference(NamedTuple):
         return next((left for left in reversed(state.left_histories) if has_the_step(left.checkpoints)), None)
 
     def _newest_average(self, kept: tuple[Checkpoint, ...]) -> Checkpoint:
-        """An extended run has no average for a while, and then that of its earlier end serves."""
-        earlier = [each for each in kept if each.finished and each.has_average is not False]
-        if kept[-1].has_average is not False or not earlier:
-            return kept[-1]
-        log.warning("Step %d has no average, so this is the average of step %d.", kept[-1].step, earlier[-1].step)
-        return earlier[-1]
+        """A run that was extended has no average until it nears its new end. That of its earlier end is used then."""
+        latest = kept[-1]
+        # `has_average` is None in format 1, which may have one.
+        earlier_ends = [each for each in kept if each.finished and each.has_average is not False]
+        if latest.has_average is not False or not earlier_ends:
+            return latest
+        log.warning("Step %d has no average, so this is the average of step %d.", latest.step, earlier_ends[-1].step)
+        return earlier_ends[-1]
 
     def weights_in(self, manifest: Manifest) -> tuple[StoredFile, ...]:
         if not self.average:
@@ -94,12 +110,15 @@ class Reference(NamedTuple):
             )
 
 
-def _mention_better(chosen: Checkpoint, best: Checkpoint) -> None:
+def _warn_if_better(chosen: Checkpoint, best: Checkpoint) -> None:
     assert chosen.evaluation
     assert best.evaluation
     if best.evaluation.loss < chosen.evaluation.loss:
         log.warning(
             "The best step was %d, with validation loss %.4f, but its checkpoint is no longer kept. This is step %d, "
             "with %.4f. Set keep.best: 1 to keep the best checkpoint.",
-            *(best.step, best.evaluation.loss, chosen.step, chosen.evaluation.loss),
+            best.step,
+            best.evaluation.loss,
+            chosen.step,
+            chosen.evaluation.loss,
         )

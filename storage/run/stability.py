@@ -13,14 +13,27 @@ from ...core.records import Record
 
 WINDOW_STEPS = 10
 """The loss is judged by the median of this many steps, which passes over a spike of a step or two."""
+FEWEST_JUDGED_STEPS = WINDOW_STEPS // 2
+"""The median of fewer steps than this is too noisy to judge by."""
 DIVERGED_RISE = 1.5
+"""A rise of this many nats multiplies the perplexity by 4.5, which is far beyond a sound run's ups and downs."""
+CLEAR_EXCESS = 1
+"""A loss that is this many nats above a blind guess, or above the first loss, is not there by chance."""
 
-# A small model that collapses to guessing rises by less than DIVERGED_RISE, so the limit is lower there.
+# A rise of up to this many standard deviations of a step's loss is noise.
+_NOISE_SIGMAS = 3
+# A sound run also drifts with its data, by up to this many nats or this share of its loss.
+_ORDINARY_RISE = 0.25
+_ORDINARY_RISE_SHARE = 0.1
+
+# A small model that collapses to guessing rises by less than DIVERGED_RISE. So the limit is also passed when the run
+# loses this share of what it had gained over guessing, as long as that is at least the smallest rise.
 _SHARE_OF_GAIN_LOST = 2 / 3
 _SMALLEST_RISE = 0.5
-_MOST_UNKNOWN_NOISE = 1.0
+# Before the first healthy window, what looks like noise may be a divergence. So it excuses a rise of at most this.
+_LARGEST_EARLY_NOISE_RISE = 1.0
 
-# A long run takes longer to heal, and can afford to wait.
+# A period is this share of the run, within these bounds. A long run takes longer to heal, and can afford to wait.
 _PERIOD_SHARE = 0.01
 _SHORTEST_PERIOD_STEPS = 30
 _LONGEST_PERIOD_STEPS = 500
@@ -30,12 +43,12 @@ _HEALING_SHARE = 0.9
 
 
 class Scale(NamedTuple):
-    """What a run's loss and patience are measured against."""
+    """The reference losses and the length of a run, against which its loss is judged."""
 
     blind_loss: float
-    """A uniform guess has this loss."""
+    """The loss of a uniform guess over the vocabulary."""
     guessing_loss: float
-    """Guessing each token by its frequency has this loss."""
+    """The loss of guessing each token by its frequency."""
     total_steps: int
 
     @property
@@ -45,34 +58,45 @@ class Scale(NamedTuple):
 
 
 def ordinary_rise(level: float, noise: float) -> float:
-    """A sound run stays within this of its lowest loss. `noise` is the standard deviation of one step's loss."""
-    return max(0.25, 0.1 * level, 3 * noise)
+    """Returns how far a sound run may be above its lowest loss. `noise` is the standard deviation of a step's loss."""
+    return max(_ORDINARY_RISE, _ORDINARY_RISE_SHARE * level, _NOISE_SIGMAS * noise)
+
+
+def large_rise(level: float) -> float:
+    """Returns the rise above `level` that suggests a divergence. A high loss needs a larger one."""
+    return max(DIVERGED_RISE, level / 2)
 
 
 class Stability(Record):
+    """The state of the judgement, which each step updates. It is stored in every ledger entry."""
+
     level: float | None = None
-    """This is the healthy loss: the lowest median of a window, or until there is one, the loss of the first step."""
+    """The healthy loss: the lowest median of a window, or until there is one, the loss of the first step."""
     is_measured: bool = False
-    """`level` comes from a window."""
+    """Whether `level` comes from a window, and not from a single step."""
     noise: float = 0.0
-    """This is the standard deviation of one step's loss, as of the last window below the limit."""
+    """The standard deviation of one step's loss, as of the last window below the limit."""
     healthy_step: int = 0
     """The weights after this step are the last that gave an ordinary loss."""
     is_high: bool = False
-    """The median of the latest steps is above the limit."""
+    """Whether the median of the latest steps is above the limit."""
     high_windows: int = 0
+    """Number of windows so far in the present period above the limit."""
     high_total: float = 0.0
-    """The windows of the present period are counted and added up."""
+    """The sum of those windows' losses."""
     earlier_period: float | None = None
-    """This is the mean loss of the period before, if that was above the limit too."""
+    """The mean loss of the period before, if that was above the limit too."""
     diverged_at: int | None = None
 
     def for_other_settings(self) -> "Stability":
-        """A rise gets two more periods to heal in."""
+        """Starts the periods again, so that a rise gets two more in which to heal."""
         return self.replace(high_windows=0, high_total=0.0, earlier_period=None, diverged_at=None)
 
     def for_other_data(self) -> "Stability":
-        """Harder text has a higher loss, so the next step sets the level. That excuses no rise that has begun."""
+        """Lets the next step set a new level, since harder text has a higher loss.
+
+        If the loss is already high, the level stays: a change of data does not excuse a rise that began before it.
+        """
         if self.is_high:
             return self.for_other_settings()
         return Stability(noise=self.noise, healthy_step=self.healthy_step)
@@ -80,7 +104,7 @@ class Stability(Record):
     def after(
         self, step: int, tail: tuple[float, ...], noise: float, scale: Scale, *, ends_window: bool
     ) -> "Stability":
-        """`tail` has the latest losses, and ends with that of `step`. `noise` is the present estimate."""
+        """Judges one step. `tail` has the latest losses, ending with its own. `noise` is the present estimate."""
         level = tail[-1] if self.level is None else self.level
         recent = median(tail)
         is_high = recent > level + self._allowed_rise(level, noise, scale)
@@ -95,18 +119,18 @@ class Stability(Record):
             lowest = min(level, recent) if self.is_measured else recent
             stability = stability.for_other_settings().replace(level=lowest, is_measured=True, noise=noise)
 
-        has_no_time_to_heal = step == scale.total_steps and len(tail) >= WINDOW_STEPS // 2
+        has_no_time_to_heal = step == scale.total_steps and len(tail) >= FEWEST_JUDGED_STEPS
         if is_high and has_no_time_to_heal:
             return stability.replace(diverged_at=stability.diverged_at or step)
         return stability
 
     def _allowed_rise(self, level: float, noise: float, scale: Scale) -> float:
         most_of_the_gain = max(_SHARE_OF_GAIN_LOST * (scale.guessing_loss - level), _SMALLEST_RISE)
-        rise = min(max(DIVERGED_RISE, level / 2), most_of_the_gain)
+        rise = min(large_rise(level), most_of_the_gain)
         if not self.is_measured:
-            # The first step may have been lucky. The noise since then may be that of a divergence, so it is capped.
-            rise = max(rise, min(3 * noise, _MOST_UNKNOWN_NOISE))
-        return max(rise, 3 * self.noise)
+            # The level is that of a single step, which may have been lucky.
+            rise = max(rise, min(_NOISE_SIGMAS * noise, _LARGEST_EARLY_NOISE_RISE))
+        return max(rise, _NOISE_SIGMAS * self.noise)
 
     def _after_high_window(self, step: int, loss: float, scale: Scale) -> "Stability":
         assert self.level is not None
@@ -120,7 +144,8 @@ class Stability(Record):
         if self.earlier_period is None:
             return stability
         # A loss that is still worse than a blind guess may fall fast, but only because the learning rate does.
-        is_worse_than_blind = loss > max(scale.blind_loss, self.level) + 1
+        is_worse_than_blind = loss > max(scale.blind_loss, self.level) + CLEAR_EXCESS
         is_falling = period - self.level <= _HEALING_SHARE * (self.earlier_period - self.level)
-        is_healing = is_falling and not is_worse_than_blind
-        return stability if is_healing else stability.replace(diverged_at=self.diverged_at or step)
+        if is_falling and not is_worse_than_blind:
+            return stability
+        return stability.replace(diverged_at=self.diverged_at or step)

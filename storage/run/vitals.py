@@ -1,6 +1,8 @@
-"""A summary of a run's history that has a fixed size, so that its health is known from the newest entry alone.
+"""A summary of a run's losses, evaluations and speed, from which health.py judges it.
 
-Each commit and evaluation is folded in. An amendment starts it afresh, since what follows is not comparable.
+Reading the metrics of a long run takes thousands of requests. So each step and evaluation is folded into a summary of
+fixed size, which every ledger entry carries. An amendment starts the summary afresh, since the losses that follow it
+are not comparable with those before.
 """
 
 import math
@@ -12,31 +14,55 @@ from typing import Any
 from pydantic import model_validator
 
 from ...core.records import Evaluation, Machine, Record, StepRow
-from .stability import DIVERGED_RISE, WINDOW_STEPS, Scale, Stability, ordinary_rise
+from .stability import CLEAR_EXCESS, DIVERGED_RISE, WINDOW_STEPS, Scale, Stability, ordinary_rise
 
-SLOW_SHARE = 0.6
+# A chunk is slow below this share of the usual speed. A smaller drop is common on shared machines.
+_SLOW_SHARE = 0.6
+# In a chunk of fewer steps, even the median step may be one that included compiling.
+_FEWEST_TIMED_STEPS = 3
+# Speeds are compared only while these fields of `Machine` stay the same.
+_SPEED_DEPENDS_ON = {
+    "device_name",
+    "processes",
+    "precision",
+    "threads",
+    "compile",
+    "parallel",
+    "activation_checkpointing",
+    "micro_batch_rows",
+    "deterministic",
+}
 
-_NOISE_MEMORY = 20
-_MEDIAN_GAP_IN_SIGMAS = 0.954  # Half of all pairs of normal values are this close.
-_SKIPS = 10
+# The noise is a running mean over about this many windows, so that it follows the run as its loss settles.
+_NOISE_MEMORY_WINDOWS = 20
+# Half of all pairs of normally distributed values are this close.
+_MEDIAN_GAP_IN_SIGMAS = 0.954
+# A window must be this far below the best to count as progress, or a flat loss would keep setting records.
+_SMALLEST_GAIN = 0.01
+# Losses are rounded, to keep ledger entries short.
+_LOSS_DECIMALS = 4
+
+# As many as the health rules look at.
+_REMEMBERED_SKIPS = 10
+_REMEMBERED_SCORES = 2
+# Under fp16 the loss scale starts high and finds its level by overflowing, so overflows this early are not counted.
 _SCALE_SETTLING_STEPS = 50
-_HARDWARE = {"device_name", "processes", "precision", "threads", "compile", "parallel"}
-_HARDWARE |= {"activation_checkpointing", "micro_batch_rows", "deterministic"}
 
 
 class Losses(Record):
     """The training loss, as the medians of windows of steps. A median passes over a spike of a step or two."""
 
     count: int = 0
+    """Number of steps that are summarised."""
     first: float | None = None
     tail: tuple[float, ...] = ()
-    """These are the losses of the latest steps."""
+    """The losses of the latest steps, a window's worth."""
     noise: float = 0.0
-    """This is the standard deviation of one step's loss, while the run was sound."""
+    """The standard deviation of one step's loss, measured while the run was sound."""
     worst: float = 0.0
     best: float | None = None
     best_step: int = 0
-    """The loss last made a gain that counts at this step."""
+    """The step at which `best` last improved."""
     above_since: int | None = None
     """Every window from this step on has been well above `best`."""
     windows_above: int = 0
@@ -46,32 +72,44 @@ class Losses(Record):
         return median(self.tail) if self.tail else None
 
     def afresh(self) -> "Losses":
-        """A run that has diverged does not get a new start to compare itself with."""
-        has_risen = self.first is not None and (self.recent or 0) > self.first + 1
-        return Losses(first=self.first if has_risen else None)
+        """Returns an empty summary. A run whose loss has blown up keeps its first loss, or the rise would be hidden."""
+        if self.first is not None and (self.recent or 0) > self.first + CLEAR_EXCESS:
+            return Losses(first=self.first)
+        return Losses()
 
     def after(self, step: int, loss: float, *, warming: bool) -> "Losses":
-        tail = (*self.tail, round(loss, 4))[-WINDOW_STEPS:]
-        losses = self.replace(count=self.count + 1, first=tail[0] if self.first is None else self.first, tail=tail)
-        if losses.count % WINDOW_STEPS:
+        """Adds the loss of one step. `warming` says that the learning rate is rising."""
+        tail = (*self.tail, round(loss, _LOSS_DECIMALS))[-WINDOW_STEPS:]
+        first = tail[0] if self.first is None else self.first
+        losses = self.replace(count=self.count + 1, first=first, tail=tail)
+        if losses.count % WINDOW_STEPS != 0:
             return losses
-        return losses.replace(worst=max(self.worst, median(tail)))._after_window(step, warming)
+        losses = losses.replace(worst=max(self.worst, median(tail)))
+        return losses._after_window(step, warming)
 
     def _after_window(self, step: int, warming: bool) -> "Losses":
-        level, windows = median(self.tail), self.count // WINDOW_STEPS
-        # A trained model's loss rises while its learning rate does.
-        best = None if warming and level < (self.first or 0) + DIVERGED_RISE else self.best
-        # The lowest of very many windows is about two deviations below their usual level.
+        level = median(self.tail)
+        best = self.best
+        if warming and level < (self.first or 0) + DIVERGED_RISE:
+            best = None  # A pretrained model's loss rises during the warm-up, and that is no spike.
         if best is not None and level > best + ordinary_rise(best, self.noise):
             since = self.above_since or step - WINDOW_STEPS + 1
             return self.replace(above_since=since, windows_above=self.windows_above + 1)
-        spread = median(abs(later - earlier) for earlier, later in pairwise(self.tail)) / _MEDIAN_GAP_IN_SIGMAS
-        noise = round(self.noise + (spread - self.noise) / min(windows, _NOISE_MEMORY), 4)
+
+        # The gaps between neighbouring steps measure the noise without the trend.
+        gaps = [abs(later - earlier) for earlier, later in pairwise(self.tail)]
+        window_noise = median(gaps) / _MEDIAN_GAP_IN_SIGMAS
+        windows = min(self.count // WINDOW_STEPS, _NOISE_MEMORY_WINDOWS)
+        noise = round(self.noise + (window_noise - self.noise) / windows, _LOSS_DECIMALS)
         losses = self.replace(noise=noise, above_since=None, windows_above=0)
-        return losses.replace(best=level, best_step=step) if best is None or level < best - 0.01 else losses
+        if best is None or level < best - _SMALLEST_GAIN:
+            return losses.replace(best=level, best_step=step)
+        return losses
 
 
 class Score(Record):
+    """The validation loss and the training loss at one step."""
+
     step: int
     validation: float
     training: float
@@ -80,10 +118,10 @@ class Score(Record):
 
 class Scores(Record):
     text: str | None = None
-    """Losses on different validation texts are never compared."""
+    """Identifies the validation text. Losses on different texts are never compared."""
     best: Score | None = None
     since_best: tuple[Score, ...] = ()
-    """These are the latest two."""
+    """The latest scores after the best one."""
 
 
 class Speed(Record):
@@ -92,6 +130,7 @@ class Speed(Record):
     hardware: str = ""
     usual: float = 0.0
     usual_seconds: float = 0.0
+    """The training time over which `usual` is the mean."""
     latest: float = 0.0
     slow_since: int | None = None
     slow_seconds: float = 0.0
@@ -104,7 +143,7 @@ class Vitals(Record):
     losses: Losses = Losses()
     stability: Stability = Stability()
     skips: tuple[int, ...] = ()
-    """These are the latest steps that were skipped."""
+    """The latest steps that were skipped."""
     skip_reason: str = ""
     scores: Scores = Scores()
     speed: Speed = Speed()
@@ -112,7 +151,10 @@ class Vitals(Record):
     @model_validator(mode="before")
     @classmethod
     def _with_stability(cls, stored: Any) -> Any:
-        """Format 2 has only the windows. They show where a rise began, so the checkpoint before it is kept."""
+        """Fills in `stability` for format 2, which stored only `losses`.
+
+        Those show where a rise began, which is enough to keep the checkpoint before it.
+        """
         if "stability" in stored or not isinstance(stored.get("losses"), dict):
             return stored
         losses = Losses.model_validate(stored["losses"])
@@ -131,7 +173,7 @@ class Vitals(Record):
 
 
 def afresh(vitals: Vitals | None, step: int, *, same_data: bool = False) -> Vitals:
-    """With `same_data`, the losses that follow are still held to the healthy level of those before."""
+    """Starts a new summary after `step`. With `same_data`, later losses are still held to the healthy level so far."""
     before = vitals or Vitals()
     stability = before.stability.for_other_settings() if same_data else before.stability.for_other_data()
     return Vitals(since_step=step, seq_len=before.seq_len, losses=before.losses.afresh(), stability=stability)
@@ -150,8 +192,10 @@ def after_step(vitals: Vitals, row: StepRow, scale: Scale) -> Vitals:
         ends_window = losses.count % WINDOW_STEPS == 0
         stability = vitals.stability.after(row.step, losses.tail, losses.noise, scale, ends_window=ends_window)
         vitals = vitals.replace(losses=losses, stability=stability, lr=row.lr)
-    if row.skipped and not (row.skipped == "fp16 overflow" and row.step <= _SCALE_SETTLING_STEPS):
-        vitals = vitals.replace(skips=(*vitals.skips, row.step)[-_SKIPS:], skip_reason=row.skipped)
+    is_scale_settling = row.skipped == "fp16 overflow" and row.step <= _SCALE_SETTLING_STEPS
+    if row.skipped and not is_scale_settling:
+        skips = (*vitals.skips, row.step)[-_REMEMBERED_SKIPS:]
+        vitals = vitals.replace(skips=skips, skip_reason=row.skipped)
     return vitals
 
 
@@ -159,16 +203,21 @@ def after_chunk(vitals: Vitals, rows: Sequence[StepRow], machine: Machine, scale
     for row in rows:
         vitals = after_step(vitals, row, scale)
     timed = [row for row in rows if row.seq_len == vitals.seq_len]
-    # In a chunk of a few steps, even the median may be one that compiled.
-    return vitals.replace(speed=_speed_after(vitals.speed, timed, machine)) if len(timed) >= 3 else vitals
+    if len(timed) < _FEWEST_TIMED_STEPS:
+        return vitals
+    return vitals.replace(speed=_speed_after(vitals.speed, timed, machine))
 
 
 def _speed_after(speed: Speed, rows: Sequence[StepRow], machine: Machine) -> Speed:
-    hardware = " ".join(map(str, [*machine.model_dump(include=_HARDWARE).values(), rows[-1].seq_len]))
+    settings = [*machine.model_dump(include=_SPEED_DEPENDS_ON).values(), rows[-1].seq_len]
+    hardware = " ".join(str(setting) for setting in settings)
+    if hardware != speed.hardware:
+        speed = Speed(hardware=hardware)
+
     rate = median(row.tokens_per_second for row in rows)
     seconds = len(rows) * median(row.seconds for row in rows)
-    speed = (speed if hardware == speed.hardware else Speed(hardware=hardware)).replace(latest=rate)
-    if rate < SLOW_SHARE * speed.usual:
+    speed = speed.replace(latest=rate)
+    if rate < _SLOW_SHARE * speed.usual:
         return speed.replace(slow_since=speed.slow_since or rows[0].step, slow_seconds=speed.slow_seconds + seconds)
     total = speed.usual_seconds + seconds
     usual = speed.usual + (rate - speed.usual) * seconds / total if total else rate
@@ -176,13 +225,13 @@ def _speed_after(speed: Speed, rows: Sequence[StepRow], machine: Machine) -> Spe
 
 
 def after_evaluation(vitals: Vitals, step: int, evaluation: Evaluation, text: str | None) -> Vitals:
-    """`step` is the latest that is committed, so the training loss is that of the same weights."""
-    if (training := vitals.losses.recent) is None or not math.isfinite(evaluation.loss):
+    """Adds an evaluation. `step` must be the latest commit, so that the training loss is that of the same weights."""
+    training = vitals.losses.recent
+    if training is None or not math.isfinite(evaluation.loss):
         return vitals
-    score, scores = (
-        Score(step=step, validation=evaluation.loss, training=training, tokens=evaluation.tokens),
-        vitals.scores,
-    )
+    score = Score(step=step, validation=evaluation.loss, training=training, tokens=evaluation.tokens)
+    scores = vitals.scores
     if text != scores.text or not scores.best or score.validation <= scores.best.validation:
         return vitals.replace(scores=Scores(text=text, best=score))
-    return vitals.replace(scores=scores.replace(since_best=(*scores.since_best, score)[-2:]))
+    since_best = (*scores.since_best, score)[-_REMEMBERED_SCORES:]
+    return vitals.replace(scores=scores.replace(since_best=since_best))

@@ -1,32 +1,38 @@
-"""Appends to the ledger, and deletes what the ledger has let go of."""
+"""Appends entries to a run's ledger, and deletes the checkpoints that the ledger no longer lists.
 
-import hashlib
+A writer only ever tries to create the slot after the last entry that it knows, and the store lets one creator win. So
+two processes cannot fork a run: the loser is "fenced", and never writes again. Deleting has no such protection, so a
+writer deletes only what no later entry can list, however stale its own view is.
+"""
+
 import secrets
 import time
 
 from ...core.errors import FencedError, StoreError
 from ..store import Store, StoredFile, seal
-from . import layout, ledger
-from .ledger import Head, Read
+from . import layout
+from .ledger import Head, Read, read_entry, uploads
 from .retention import retained_in
 from .state import Checkpoint, Entry, Kind, RunState
 
-_ADVANCES = ("amend", "commit", "evaluation", "rollback")
+# Entries of these kinds are progress. A scheduled run that goes long without one is reported as stalled.
+_PROGRESS_KINDS = ("amend", "commit", "evaluation", "rollback")
 
 
 class Writer:
-    """Only ever writes the slot after its own last entry. If that slot is another's, it is fenced for good."""
+    """One process's handle for appending to a ledger, starting from `head`."""
 
     def __init__(self, store: Store, head: Head) -> None:
         self.store = store
         self.token = secrets.token_hex(16)
         self._next_slot = head.next_slot
         self._newest = head.newest
-        self._before: Read | None = None
+        self._second_newest: Read | None = None
         self._in_doubt = False
+        """True while an entry is being created. It stays true if that fails, for the entry may or may not exist."""
         self._has_committed = False
         self.first_entry: StoredFile | None = None
-        """This is the first entry that this writer made, which is its claim if it has one."""
+        """The first entry that this writer made, which is its claim if it has one."""
 
     @property
     def entry(self) -> Entry:
@@ -39,20 +45,20 @@ class Writer:
 
     @property
     def can_write(self) -> bool:
-        """This is false once the writer is fenced, or does not know whether its last entry landed."""
+        """False once the writer is fenced, or does not know whether its last entry landed."""
         return not self._in_doubt
 
     def append(self, kind: Kind, state: RunState, note: str = "", checkpoint: Checkpoint | None = None) -> None:
+        """Creates the next entry. Raises FencedError if another process has taken its slot."""
         if self._in_doubt:
             raise self.fenced()
         newest = self._newest
         # An unmounted or deleted run looks like an empty folder, in which every slot is free.
         if newest and self.store.age(layout.entry_path(newest.entry.slot)) is None:
             raise StoreError(f"The ledger of {self.store.url} has vanished.", "Check that it is mounted.")
-        has_prepared = (
-            newest and not newest.entry.state.plan and kind in ("plan", "release") and state.phase != "failed"
-        )
-        if kind in _ADVANCES or has_prepared:
+        was_preparing = newest is not None and not newest.entry.state.plan
+        has_prepared = was_preparing and kind in ("plan", "release") and state.phase != "failed"
+        if kind in _PROGRESS_KINDS or has_prepared:
             state = state.replace(advanced_slot=self._next_slot)
         if kind in ("amend", "rollback"):
             state = state.replace(revised_slot=self._next_slot)
@@ -67,20 +73,26 @@ class Writer:
             checkpoint=checkpoint,
             state=state.replace(checkpoints=retained_in(state)),
         )
+        path = layout.entry_path(entry.slot)
         data = seal(entry)
         self._in_doubt = True
         # The entry holds our random token, so the same bytes can only be our own.
-        if self.store.create(layout.entry_path(entry.slot), data) != data:
+        if self.store.create(path, data) != data:
             raise self.fenced()
-        self._before, self._newest = newest, Read(entry, hashlib.sha256(data).hexdigest())
-        self.first_entry = self.first_entry or StoredFile.of(layout.entry_path(entry.slot), data)
+        stored = StoredFile.of(path, data)
+        self._second_newest = newest
+        self._newest = Read(entry, stored.sha256)
+        if self.first_entry is None:
+            self.first_entry = stored
         self._next_slot += 1
         self._in_doubt = False
 
     def new_checkpoint_id(self) -> str:
+        """Returns an id for an upload that the very next entry will commit."""
         return f"{self._next_slot:012}-{secrets.token_hex(6)}"
 
     def commit(self, checkpoint: Checkpoint, state: RunState, note: str = "") -> None:
+        """Appends the entry that makes an uploaded checkpoint count."""
         if layout.slot_of(checkpoint.id) != self._next_slot:
             raise RuntimeError(f"{checkpoint.id} has missed its slot, so its files may have been deleted")
         state = state.replace(checkpoints=(*state.checkpoints, checkpoint), fallback=None)
@@ -89,8 +101,8 @@ class Writer:
         self._has_committed = True
 
     def is_fenced(self, store: Store) -> bool:
-        """Safe to call from another thread while an entry is being appended."""
-        read = ledger.read_entry(store, self._next_slot)
+        """Says whether another process has taken the next slot. Another thread may call it during `append`."""
+        read = read_entry(store, self._next_slot)
         return read is not None and read.entry.writer != self.token
 
     def fenced(self) -> FencedError:
@@ -103,22 +115,25 @@ class Writer:
 
         No later entry can list them either, so this is safe however stale this writer has become.
         """
-        if self._in_doubt or not (self._newest and self._before):
+        if self._in_doubt or not (self._newest and self._second_newest):
             return
-        states = self._newest.entry.state, self._before.entry.state
-        listed = {kept.id for state in states for kept in state.stored_checkpoints}
-        for upload in ledger.uploads(self.store):
-            if upload in listed or (slot := layout.slot_of(upload)) >= self._next_slot:
+        checkpoints = self._newest.entry.state.stored_checkpoints + self._second_newest.entry.state.stored_checkpoints
+        listed = {checkpoint.id for checkpoint in checkpoints}
+        for upload in uploads(self.store):
+            slot = layout.slot_of(upload)
+            if upload in listed or slot >= self._next_slot:
                 continue
-            read = ledger.read_entry(self.store, slot)
-            if read is None and not self._has_committed:
-                continue  # behind a damaged entry, it may be the only good checkpoint left
-            committed = read is None or (read.entry.checkpoint and read.entry.checkpoint.id == upload)
-            self._delete(upload, with_metrics=not committed)
+            read = read_entry(self.store, slot)
+            if read:
+                was_committed = read.entry.checkpoint is not None and read.entry.checkpoint.id == upload
+                self._delete(upload, with_metrics=not was_committed)  # Committed metrics outlive their checkpoint.
+            elif self._has_committed:
+                # Its entry is damaged. Until we had a commit of our own, it may have been the only good checkpoint.
+                self._delete(upload, with_metrics=False)
 
     def abandon(self, upload: str) -> None:
         """Deletes our own upload, if another's entry has taken its slot."""
-        read = ledger.read_entry(self.store, layout.slot_of(upload))
+        read = read_entry(self.store, layout.slot_of(upload))
         if read and read.entry.writer != self.token:
             self._delete(upload, with_metrics=True)
 
@@ -127,6 +142,7 @@ class Writer:
         if with_metrics:
             self.store.delete(layout.metrics_path(upload))
         folder = layout.checkpoint_folder(upload)
-        for name in filter(layout.CHECKPOINT_FILE_NAME.fullmatch, self.store.names(folder)):
-            self.store.delete(f"{folder}/{name}")
+        for name in self.store.names(folder):
+            if layout.CHECKPOINT_FILE_NAME.fullmatch(name):
+                self.store.delete(f"{folder}/{name}")
         self.store.delete(f"{folder}/")
