@@ -1,4 +1,9 @@
-"""AdamW, through torch's fused kernel, which can itself scale the gradients and skip a step."""
+"""AdamW as an `UpdateRule`.
+
+It calls torch's functional `adamw` with state of its own, so that each tensor has a name for the checkpoint. The fused
+kernel can divide the gradients and skip the step by itself, which spares the host a wait for the GPU. Only the CPU's
+and CUDA's kernels can do that, so on other devices the host does wait.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +22,9 @@ class AdamW:
     scratch_bytes = 0
 
     def __init__(self, weights: Mapping[str, Tensor], settings: Settings, network: Network, machine: Machine) -> None:
-        self._weights, self._settings, self._device = weights, settings, machine.device
+        self._weights = weights
+        self._settings = settings
+        self._device = machine.device
         self.state: dict[str, Tensor] = {}
         for name, weight in weights.items():
             self.state[f"{name}.exp_avg"] = torch.zeros_like(weight)
@@ -36,8 +43,9 @@ class AdamW:
                 local(weight.grad).div_(grad_scale)
             self._update(lr, weight_decay)
 
-    def _update(self, lr: float, weight_decay: float, **gates: Any) -> None:
-        weights, on_xla = self._weights, self._device == "xla"  # XLA has no fused kernel, and fuses by itself.
+    def _update(self, lr: float, weight_decay: float, **kernel_options: Any) -> None:
+        weights = self._weights
+        on_xla = self._device == "xla"  # XLA has no fused kernel, and fuses by itself.
         adamw(
             params=[local(weight) for weight in weights.values()],
             grads=[local(weight.grad) for weight in weights.values()],
@@ -55,5 +63,5 @@ class AdamW:
             eps=self._settings.eps,
             lr=lr,
             weight_decay=weight_decay,
-            **gates,
+            **kernel_options,
         )

@@ -1,4 +1,8 @@
-"""The mean of late weights. It is kept in host memory, divided among the ranks."""
+"""The running mean of the weights over the last stretch of a run, for `train.average`.
+
+A second copy of the weights may not fit on the device, so the mean is kept in host memory. Each tensor has one owner
+among the ranks, and the others hold a placeholder on the meta device. Every update copies the weights to the host.
+"""
 
 from collections.abc import Iterator, Mapping
 
@@ -13,17 +17,21 @@ from .state import gathered
 class WeightAverage:
     def __init__(self, weights: Mapping[str, Tensor], distributed: Distributed) -> None:
         self._distributed = distributed
-        # A buffer can differ from rank to rank, and checkpoints hold that of the first.
         trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
-        self._owners = dict.fromkeys(weights, 0) | distributed.divide([trained])
-        places = {name: "cpu" if owner == distributed.rank else "meta" for name, owner in self._owners.items()}
-        self.state = {name: torch.empty(it.shape, dtype=it.dtype, device=places[name]) for name, it in weights.items()}
+        # Rank 0 owns the buffers. They can differ from rank to rank, and checkpoints hold those of rank 0.
+        self._owners = dict.fromkeys(weights, 0)
+        self._owners.update(distributed.divide([trained]))
+        self.state: dict[str, Tensor] = {}
+        for name, weight in weights.items():
+            device = "cpu" if self._owners[name] == distributed.rank else "meta"
+            self.state[name] = torch.empty(weight.shape, dtype=weight.dtype, device=device)
 
     @torch.no_grad()
     def include(self, weights: Mapping[str, Tensor], count: int) -> None:
-        """Makes `weights` the last of `count` copies in the mean."""
+        """Adds `weights` to the mean, which is then over `count` copies."""
         for name, weight in weights.items():
-            mean, values = self.state[name], whole(weight)
+            mean = self.state[name]
+            values = whole(weight)  # Every rank must take part in the gather, even if it is not the owner.
             if mean.is_meta:
                 continue
             if count > 1 and mean.is_floating_point():

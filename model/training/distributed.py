@@ -1,10 +1,15 @@
-"""The ranks that train one run together, a device each. A single rank needs no communication."""
+"""Communication between the ranks that train one run, each on its own device.
+
+`Distributed` wraps torch.distributed, DDP and FSDP so that the same code serves one process or many: with one rank,
+its collectives do nothing. Small values go between CPUs, and tensors on a GPU go through NCCL. Every rank must make the
+same calls in the same order, or the others hang.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -15,13 +20,19 @@ from ...core.errors import MilepostError
 T = TypeVar("T")
 
 PATIENCE = timedelta(days=1)
-"""The others wait while the first rank uploads, or while its flow is busy. It is the client that notices a hang."""
+"""The timeout of a collective.
+
+It is long, because the other ranks wait while rank 0 uploads or its parent process is busy. A real hang is noticed by
+the parent process instead.
+"""
 
 
 @functools.cache
-def _group(device: str) -> Any:
-    """NCCL's group is made on first use, since it reads torch's `deterministic` setting only then."""
-    return dist.new_group(backend="nccl", timeout=PATIENCE) if device == "cuda" else dist.group.WORLD
+def _process_group(device: str) -> Any:
+    if device == "cuda":
+        # Made on first use, since NCCL's group reads torch's `deterministic` setting only when it is created.
+        return dist.new_group(backend="nccl", timeout=PATIENCE)
+    return dist.group.WORLD
 
 
 @dataclass(frozen=True)
@@ -29,11 +40,11 @@ class Distributed:
     rank: int = 0
     size: int = 1
     local_size: int = 1
-    """This many of the ranks are on this machine."""
+    """Number of ranks on this machine."""
     device: str = "cpu"
-    """Large tensors travel between these devices."""
+    """The kind of device through which large tensors are sent."""
     rehearsing: bool = False
-    """A rank that rehearses takes the memory that it will need, and leaves out all communication."""
+    """True in a trial step that tests whether the memory suffices. It allocates as usual, but never communicates."""
 
     @property
     def _connected(self) -> bool:
@@ -42,92 +53,118 @@ class Distributed:
     def all_reduce(self, values: Tensor, operation: Any = None) -> Tensor:
         """Sums over the ranks, unless `operation` is another ReduceOp."""
         if self._connected:
-            dist.all_reduce(values, operation or dist.ReduceOp.SUM, _group(values.device.type))
+            dist.all_reduce(values, operation or dist.ReduceOp.SUM, _process_group(values.device.type))
         return values
 
     def any(self, *flags: bool) -> list[bool]:
         """For each flag, says whether any rank has it set. It travels between CPUs, so no device waits."""
-        return (self.all_reduce(torch.tensor(flags).int()) > 0).tolist() if self._connected else list(flags)
+        if not self._connected:
+            return list(flags)
+        counts = self.all_reduce(torch.tensor(flags).int())
+        return (counts > 0).tolist()
 
     def minimum(self, value: int) -> int:
         return int(self.all_reduce(torch.tensor(value), dist.ReduceOp.MIN))
 
     def broadcast(self, value: T) -> T:
+        """Returns rank 0's `value` on every rank."""
         box = [value]
         if self._connected:
             dist.broadcast_object_list(box, src=0, device=torch.device("cpu"))
         return box[0]
 
     def on_first_rank(self, function: Callable[[], T]) -> T:
-        """Only the first rank calls `function`, and every rank gets its result or its expected error."""
+        """Calls `function` on rank 0 only. Every rank gets its result, or raises its MilepostError."""
         if not self._connected:
             return function()
         outcome: Any = None
-        try:
-            outcome = function() if self.rank == 0 else None
-        except MilepostError as error:
-            outcome, error.on_every_rank = error, True
-        if isinstance(outcome := self.broadcast(outcome), MilepostError):
+        if self.rank == 0:
+            try:
+                outcome = function()
+            except MilepostError as error:
+                error.on_every_rank = True
+                outcome = error
+        outcome = self.broadcast(outcome)
+        if isinstance(outcome, MilepostError):
             raise outcome
-        result: T = outcome
-        return result
+        return cast(T, outcome)
 
     def from_owner(self, tensor: Tensor, owner: int) -> Tensor:
         """Gives every rank the owner's values. The others pass a tensor of the same shape, on the meta device."""
         if not self._connected:
             return tensor
         tensor = tensor.to(self.device) if self.rank == owner else torch.empty_like(tensor, device=self.device)
-        dist.broadcast(tensor := tensor.contiguous(), owner, _group(self.device))
+        tensor = tensor.contiguous()
+        dist.broadcast(tensor, owner, _process_group(self.device))
         return tensor
 
     def from_first_rank(self, arrays: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-        """Only the first rank reads `arrays`. The others get them one at a time."""
+        """Yields named `arrays` on every rank, one at a time. Only rank 0 iterates over them."""
         if not self._connected:
             yield from arrays
             return
-        unread, held = iter(arrays), list[Tensor]()
+        remaining = iter(arrays)
+        unsent: list[Tensor] = []  # On rank 0, it holds the tensor whose header has just been sent.
 
-        def read_one() -> tuple[str, torch.Size, torch.dtype] | None:
-            for name, array in unread:
-                held.append(torch.as_tensor(array))
-                return name, held[0].shape, held[0].dtype
-            return None
+        def read_header() -> tuple[str, torch.Size, torch.dtype] | None:
+            item = next(remaining, None)
+            if item is None:
+                return None
+            name, array = item
+            tensor = torch.as_tensor(array)
+            unsent.append(tensor)
+            return name, tensor.shape, tensor.dtype
 
-        while header := self.on_first_rank(read_one):
+        while header := self.on_first_rank(read_header):
             name, shape, dtype = header
-            yield name, self.from_owner(held.pop() if held else torch.empty(shape, dtype=dtype, device="meta"), 0)
+            if self.rank == 0:
+                yield name, self.from_owner(unsent.pop(), owner=0)
+            else:
+                yield name, self.from_owner(torch.empty(shape, dtype=dtype, device="meta"), owner=0)
 
     def share_updates(self, weights: Mapping[str, Tensor], owners: Mapping[str, int]) -> None:
-        """Overwrites each weight with its owner's."""
-        if self._connected:
-            group = _group(self.device)
-            sent = [dist.broadcast(weights[name].detach(), owner, group, True) for name, owner in owners.items()]
-            for work in sent:
-                work.wait()
+        """Overwrites each weight that has an owner with the owner's copy."""
+        if not self._connected:
+            return
+        group = _process_group(self.device)
+        broadcasts = [
+            dist.broadcast(weights[name].detach(), owner, group, async_op=True) for name, owner in owners.items()
+        ]
+        for broadcast in broadcasts:
+            broadcast.wait()
 
     def divide(self, groups: Iterable[Mapping[str, Tensor]]) -> dict[str, int]:
-        """Gives each tensor an owner, so that the ranks get about equal shares of every group."""
-        owners, of_all = {}, [0] * self.size
+        """Gives each tensor an owner, so that the ranks get about equal shares of every group.
+
+        The largest tensor goes first, to the rank that has least of its group, and on a tie least of all groups.
+        """
+        owners = {}
+        total_load = [0] * self.size
         for tensors in groups:
-            of_group = [0] * self.size
+            group_load = [0] * self.size
             for name in sorted(tensors, key=lambda name: -tensors[name].numel()):
-                owners[name] = owner = min(zip(of_group, of_all, range(self.size), strict=True))[2]
-                of_group[owner] += tensors[name].numel()
-                of_all[owner] += tensors[name].numel()
+                _, _, owner = min((group_load[rank], total_load[rank], rank) for rank in range(self.size))
+                owners[name] = owner
+                group_load[owner] += tensors[name].numel()
+                total_load[owner] += tensors[name].numel()
         return owners
 
     def replicate(self, module: nn.Module) -> nn.Module:
         """Wraps the module in DDP. Its gradients then live in DDP's buckets, and must be zeroed and not dropped."""
-        for weight in filter(lambda weight: weight.requires_grad, module.parameters()):
-            # DDP moves a gradient that exists into its bucket. A later one would be a second copy.
-            weight.grad = torch.zeros_like(weight) if self.rehearsing else weight.new_zeros(()).expand_as(weight)
+        trained = [weight for weight in module.parameters() if weight.requires_grad]
         if self.rehearsing:
+            for weight in trained:
+                weight.grad = torch.zeros_like(weight)  # This takes the memory that the buckets would.
             return module
+        for weight in trained:
+            # DDP moves a gradient that exists into its bucket, where one made later would be a second copy.
+            # An expanded zero exists without taking memory.
+            weight.grad = weight.new_zeros(()).expand_as(weight)
         # Looking for unused weights also stops DDP from rebuilding its buckets after a process's first step.
         # That would reorder the sums, and a resume on three or more processes would not be bitwise.
         return nn.parallel.DistributedDataParallel(
             module,
-            process_group=_group(self.device),
+            process_group=_process_group(self.device),
             find_unused_parameters=True,
             gradient_as_bucket_view=True,
             init_sync=False,
@@ -138,8 +175,9 @@ class Distributed:
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        mesh = DeviceMesh.from_group(_group(self.device), self.device)
-        policy = MixedPrecisionPolicy(block_dtype, block_dtype and torch.float32, cast_forward_inputs=False)
+        mesh = DeviceMesh.from_group(_process_group(self.device), self.device)
+        reduce_dtype = torch.float32 if block_dtype else None
+        policy = MixedPrecisionPolicy(param_dtype=block_dtype, reduce_dtype=reduce_dtype, cast_forward_inputs=False)
         for block in blocks:
             fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
         root = fully_shard(module, mesh=mesh, reshard_after_forward=True)

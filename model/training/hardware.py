@@ -1,8 +1,14 @@
-"""Makes the choices that `auto` stands for, on this machine."""
+"""Resolves the `auto` settings of `hardware` on this machine.
+
+`detect` returns a `Machine`: the device, precision, threads, compilation, parallelism and micro-batch size. Each of
+these can change the rounding of a step. So on the same hardware a resume repeats the earlier choices instead of making
+them again, even if it could now do better.
+"""
 
 import hashlib
 import importlib.metadata
 import importlib.util
+import itertools
 import logging
 import math
 import os
@@ -24,11 +30,16 @@ from .distributed import ALONE, Distributed
 log = logging.getLogger(__name__)
 
 _DEFAULT_THREADS = torch.get_num_threads()
-_CPU_BF16_HIDDEN = 128
+# On a CPU, the gain from bf16 was measured from this width up. Narrower products have less to repay the casts with.
+_CPU_BF16_MIN_WIDTH = 128
+# The fields of `Machine`, besides activation checkpointing, that change how much memory a row takes.
 _MEMORY_DEPENDS_ON = ("device_name", "parallel", "precision", "seq_len", "processes", "compile")
 # Compiling takes some 20 s, and saves a tenth or more. These are five minutes on two cores, or on a small GPU.
-_OPERATIONS_THAT_REPAY_COMPILING = {"cpu": 4e13, "cuda": 3e15}
-_NCCL_SHARED_MEMORY_BYTES = 1 << 29
+_FLOPS_THAT_REPAY_COMPILING = {"cpu": 4e13, "cuda": 3e15}
+# torch.compile uses Triton, which needs a Volta card or a later one.
+_TRITON_MIN_CAPABILITY = (7, 0)
+# Docker gives /dev/shm only 64 MB by default, which is too little for NCCL's buffers.
+_NCCL_SHARED_MEMORY_BYTES = 512 << 20
 
 
 def detect(
@@ -40,17 +51,28 @@ def detect(
     *,
     trains: bool = True,
 ) -> Machine:
-    """On the hardware of `previous`, `auto` chooses what it chose then, which keeps a resume bitwise."""
-    hardware, seq_len, network = config.hardware, max(config.train.seq_lens), build_network(config, "meta", source)
+    """Starts the device, and chooses how to train on it.
+
+    On the hardware of `previous`, `auto` chooses what it chose then, which keeps a resume bitwise. `source` is the code
+    of `model.factory`. With `trains=False` the model is only run forward, so no step has to fit a GPU.
+    """
+    hardware = config.hardware
+    seq_len = max(config.train.seq_lens)
+    network = build_network(config, "meta", source)
     device = start_device(hardware)
     if distributed.size > 1 and device not in ("cpu", "cuda"):
         raise BadInputError(f"Several processes cannot train on {device}.", "Set hardware.processes to 1.")
     name = device_name(device)
-    same = previous if previous and (previous.device, previous.device_name) == (device, name) else None
-    if (wants_compile := hardware.compile) == "auto":
-        total_tokens = total_steps * config.train.step_tokens
-        wants_compile = same.compile if same else _compile_repays(network, device, total_tokens)
-    rows = FIT_AGAIN if hardware.micro_batch_rows == "auto" else hardware.micro_batch_rows
+    if previous and (previous.device != device or previous.device_name != name):
+        previous = None  # Choices that were made for other hardware are no guide.
+
+    if hardware.compile != "auto":
+        wants_compile = hardware.compile
+    elif previous:
+        wants_compile = previous.compile
+    else:
+        wants_compile = _compile_repays(network, device, total_steps * config.train.step_tokens)
+    asked_rows = FIT_AGAIN if hardware.micro_batch_rows == "auto" else hardware.micro_batch_rows
     batch_rows = config.train.step_tokens // seq_len
     machine = Machine(
         device=device,
@@ -58,7 +80,7 @@ def detect(
         processes=distributed.size,
         threads=max(1, _DEFAULT_THREADS // distributed.local_size) if hardware.threads == "auto" else hardware.threads,
         precision=_native_precision(network, device, name) if hardware.precision == "auto" else hardware.precision,
-        micro_batch_rows=min(rows, batch_rows),
+        micro_batch_rows=min(asked_rows, batch_rows),
         seq_len=seq_len,
         compile=wants_compile and _can_compile(device),
         deterministic=hardware.deterministic,
@@ -67,11 +89,15 @@ def detect(
         code_sha256=code_sha256(),
         network_sha256=hashlib.sha256(source).hexdigest() if source else None,
     )
+
     candidates = _candidates(machine, hardware)
-    if same and (kept := next(filter(lambda candidate: has_same_plan(candidate, same), candidates), None)):
-        candidates = [kept.replace(micro_batch_rows=min(rows or same.micro_batch_rows, batch_rows))]
-        if candidates[0].micro_batch_rows and rows in (FIT_AGAIN, same.micro_batch_rows):
-            return candidates[0]
+    as_before = [candidate for candidate in candidates if previous and has_same_plan(candidate, previous)]
+    if previous and as_before:
+        rows = previous.micro_batch_rows if asked_rows == FIT_AGAIN else asked_rows
+        machine = as_before[0].replace(micro_batch_rows=min(rows, batch_rows))
+        if machine.micro_batch_rows != FIT_AGAIN and rows == previous.micro_batch_rows:
+            return machine
+        candidates = [machine]  # Only the size of the micro-batch is open.
     if device == "cuda" and trains:
         return memory.fit_to_gpu(network, candidates, gpu_bytes())
     return memory.fit_to_host(network, candidates[0])
@@ -79,19 +105,27 @@ def detect(
 
 def _candidates(machine: Machine, hardware: Hardware) -> list[Machine]:
     """Lists the ways to train that the settings leave open, from the most memory to the least."""
-    wrappers = ("ddp", "fsdp") if hardware.parallel == "auto" else (hardware.parallel,)
-    switch = hardware.activation_checkpointing
+    parallel_choices: list[str | None]
+    if machine.processes == 1:
+        parallel_choices = [None]
+    elif hardware.parallel == "auto":
+        parallel_choices = ["ddp", "fsdp"]
+    else:
+        parallel_choices = [hardware.parallel]
+    setting = hardware.activation_checkpointing
+    checkpointing_choices = [False, True] if setting == "auto" else [setting]
     return [
-        machine.replace(parallel=parallel, activation_checkpointing=recomputes)
-        for parallel in (wrappers if machine.processes > 1 else (None,))
-        for recomputes in ((False, True) if switch == "auto" else (switch,))
+        machine.replace(parallel=parallel, activation_checkpointing=checkpointing)
+        for parallel, checkpointing in itertools.product(parallel_choices, checkpointing_choices)
     ]
 
 
 def has_same_plan(machine: Machine, earlier: Machine) -> bool:
-    """Says whether a row takes the same memory on both. An old record leaves activation checkpointing open."""
-    recomputes_alike = earlier.activation_checkpointing in (None, machine.activation_checkpointing)
-    return recomputes_alike and all(getattr(machine, key) == getattr(earlier, key) for key in _MEMORY_DEPENDS_ON)
+    """Says whether a row takes the same memory on both."""
+    # Format 1 did not record activation checkpointing, and None matches either value.
+    if earlier.activation_checkpointing not in (None, machine.activation_checkpointing):
+        return False
+    return all(getattr(machine, field) == getattr(earlier, field) for field in _MEMORY_DEPENDS_ON)
 
 
 def _native_precision(network: Network, device: str, name: str) -> Precision:
@@ -99,32 +133,35 @@ def _native_precision(network: Network, device: str, name: str) -> Precision:
         # A T4 reports bf16 that it only emulates.
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     if device == "cpu":
-        # Its gain was measured from this width up. Narrower products have less to repay the conversions with.
-        wide = (network.width or 0) >= _CPU_BF16_HIDDEN
-        return "bf16" if wide and torch.cpu._is_avx512_bf16_supported() else "fp32"
+        is_wide = (network.width or 0) >= _CPU_BF16_MIN_WIDTH
+        return "bf16" if is_wide and torch.cpu._is_avx512_bf16_supported() else "fp32"
     return "bf16" if name == "XLA TPU" else "fp32"
 
 
 def _compile_repays(network: Network, device: str, total_tokens: int) -> bool:
-    """This goes by the whole run and never by what is left of it, so that a resume chooses the same."""
-    if (flops := network.flops_per_token(network.config.train.seq_len)) is None:
+    """Judges by the whole run and never by what is left of it, so that a resume chooses the same."""
+    flops_per_token = network.flops_per_token(network.config.train.seq_len)
+    if flops_per_token is None:
         return device == "cuda"
-    return total_tokens * flops >= _OPERATIONS_THAT_REPAY_COMPILING.get(device, math.inf)
+    return total_tokens * flops_per_token >= _FLOPS_THAT_REPAY_COMPILING.get(device, math.inf)
 
 
 def _can_compile(device: str) -> bool:
     if device == "cuda":
-        able = bool(importlib.util.find_spec("triton") and shutil.which(os.environ.get("CC", "gcc")))
-        able &= torch.cuda.get_device_capability() >= (7, 0)
+        has_toolchain = bool(importlib.util.find_spec("triton") and shutil.which(os.environ.get("CC", "gcc")))
+        can_compile = has_toolchain and torch.cuda.get_device_capability() >= _TRITON_MIN_CAPABILITY
     else:
-        able = device == "cpu" and bool(shutil.which(os.environ.get("CXX", "c++")))
-    if not able:
+        can_compile = device == "cpu" and bool(shutil.which(os.environ.get("CXX", "c++")))
+    if not can_compile:
         log.warning("There is no compiler for %s here, so the network runs uncompiled.", device)
-    return able
+    return can_compile
 
 
 def check_shared_memory(machine: Machine, distributed: Distributed) -> None:
-    """GPUs without a direct link talk through /dev/shm. It is no refusal, since those with one need little."""
+    """Warns if /dev/shm is small, since GPUs without a direct link talk through it.
+
+    It is not an error, because GPUs that have such a link need little.
+    """
     if machine.device == "cuda" and distributed.local_size > 1 and os.environ.get("NCCL_SHM_DISABLE") != "1":
         free = shutil.disk_usage("/dev/shm").free
         if free < _NCCL_SHARED_MEMORY_BYTES:
@@ -135,7 +172,11 @@ def check_shared_memory(machine: Machine, distributed: Distributed) -> None:
 
 
 def model_flops_utilisation(network: Network, machine: Machine, seq_len: int, tokens_per_second: float) -> float | None:
+    """Returns the MFU, or None if it is unknown. The table of peaks is for half precision, so fp32 has none."""
     peak = peak_flops(machine.device_name)
-    if not peak or machine.precision == "fp32" or not (flops := network.flops_per_token(seq_len)):
+    if not peak or machine.precision == "fp32":
         return None
-    return round(tokens_per_second * flops / (peak * machine.processes), 4)
+    flops_per_token = network.flops_per_token(seq_len)
+    if not flops_per_token:
+        return None
+    return round(tokens_per_second * flops_per_token / (peak * machine.processes), 4)

@@ -1,6 +1,11 @@
-"""A network on its devices. It is all that evaluation and sampling need, and the trainer holds one."""
+"""`LanguageModel`: a network on its devices, with its precision and its micro-batches.
+
+It has no optimizer, so it is all that evaluation and sampling need, and `Trainer` holds one. Under FSDP each forward
+pass gathers weights from all ranks, so every rank must make the same number of passes.
+"""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -28,21 +33,26 @@ class LanguageModel:
         self, config: Config, machine: Machine, distributed: Distributed = ALONE, source: bytes | None = None
     ) -> None:
         """`source` is the code of `model.factory`. The weights are left to be initialised or loaded."""
-        self.config, self.machine, self.distributed = config, machine, replace(distributed, device=machine.device)
+        self.config = config
+        self.machine = machine
+        self.distributed = replace(distributed, device=machine.device)
         self.sharded = machine.parallel == "fsdp"
         # Sharding moves the network to its device a block at a time.
-        self.network = network = build_network(config, "cpu" if self.sharded else machine.device, source)
-        if (expected := config.model.expected_parameters) and (count := network.parameter_count) != expected:
+        network = build_network(config, "cpu" if self.sharded else machine.device, source)
+        self.network = network
+        expected = config.model.expected_parameters
+        if expected and network.parameter_count != expected:
             raise BadInputError(
-                f"The network has {count:,} parameters, and model.expected_parameters is {expected:,}.",
+                f"The network has {network.parameter_count:,} parameters, "
+                f"and model.expected_parameters is {expected:,}.",
                 "Correct the model's settings, or the expected number.",
             )
         if self.sharded:
             dtype = DTYPES[machine.precision] if network.halves_blocks(machine) else None
             self.distributed.shard(network, network.blocks, dtype)
         self._parameters: dict[str, Tensor] = dict(network.module.named_parameters())
-        saved = network.module.state_dict().keys()
-        self._buffer_names = [name for name, _ in network.module.named_buffers() if name in saved]
+        persistent = network.module.state_dict().keys()
+        self._buffer_names = [name for name, _ in network.module.named_buffers() if name in persistent]
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -50,12 +60,13 @@ class LanguageModel:
         return self._parameters | {name: self.network.module.get_buffer(name) for name in self._buffer_names}
 
     def rows_at_once(self, seq_len: int) -> int:
-        """Returns the rows in one micro-batch of every rank together."""
-        return self.distributed.size * max(1, self.machine.micro_batch_rows * self.machine.seq_len // seq_len)
+        """Returns the rows in one micro-batch of all ranks together. Shorter rows allow more of them."""
+        micro_batch_tokens = self.machine.micro_batch_rows * self.machine.seq_len
+        return self.distributed.size * max(1, micro_batch_tokens // seq_len)
 
     @torch.no_grad()
     def nats(self, rows: Array, targets: Array, documents: Array) -> float:
-        """Returns the loss summed over the targets of the batch."""
+        """Returns the cross-entropy summed over the targets of the batch, and over all ranks."""
         total = torch.zeros((), device=self.machine.device)
         for _, tensors in self.micro_batches(rows, targets, documents):
             with self.autocast():
@@ -73,41 +84,53 @@ class LanguageModel:
     @contextmanager
     def kept_whole(self) -> Iterator[None]:
         """Under FSDP, gathers each block once for all the forward passes inside, if the device has room for that."""
-        parts: list[Any] = [self.network, *self.network.blocks] if self.sharded else []
-        on_gpus = parts and self.machine.device == "cuda"
-        if on_gpus and not fits_gathered(self.network, self.machine, self.distributed.minimum(gpu_bytes())):
-            log.warning("The whole network does not fit one GPU, so samples and tasks are slow.")
-            parts = []
-        for part in parts:
-            part.set_reshard_after_forward(False, recurse=False)
+        modules: list[Any] = [self.network, *self.network.blocks] if self.sharded else []
+        if self.sharded and self.machine.device == "cuda":
+            smallest_gpu_bytes = self.distributed.minimum(gpu_bytes())  # Every rank must decide the same.
+            if not fits_gathered(self.network, self.machine, smallest_gpu_bytes):
+                log.warning("The whole network does not fit one GPU, so samples and tasks are slow.")
+                modules = []
+        for module in modules:
+            module.set_reshard_after_forward(False, recurse=False)
         try:
             yield
         finally:
-            for part in parts:
-                part.set_reshard_after_forward(True, recurse=False)
-                part.reshard()
+            for module in modules:
+                module.set_reshard_after_forward(True, recurse=False)
+                module.reshard()
 
     def autocast(self) -> AbstractContextManager[object]:
         if self.machine.precision == "fp32":
             return nullcontext()
-        # The cache would keep a half-precision copy of every weight, which is what these two are there to avoid.
+        # Autocast's cache keeps a half-precision copy of every weight, which would undo what these two save.
         cached = not (self.machine.activation_checkpointing or self.sharded)
         return torch.autocast(self.machine.device, DTYPES[self.machine.precision], cache_enabled=cached)
 
     def micro_batches(self, rows: Array, targets: Array, documents: Array) -> list[tuple[Array, list[Tensor]]]:
-        """Returns this rank's micro-batches, each as the numbers of its rows and its tensors.
+        """Cuts a batch into micro-batches, and returns this rank's.
 
-        All ranks must have equally many, so one with no rows left gets a row without targets.
+        Each is a pair: the indices of its rows in the batch, and the network's arguments on the device. All ranks must
+        have equally many, so a micro-batch that has no rows gets a dummy row without targets.
         """
-        rank, ranks = self.distributed.rank, self.distributed.size
-        count, result = -(-len(rows) // self.rows_at_once(targets.shape[1])), []
-        for chosen in np.array_split(np.arange(len(rows)), count * ranks)[rank::ranks]:
-            which = chosen if len(chosen) else np.zeros(1, int)
-            arrays = [rows[which, :-1], targets[which] if len(chosen) else np.full_like(targets[:1], IGNORE)]
-            arrays += [documents[which]] if self.config.data.isolates else []
-            result.append((chosen, [self._to_device(array) for array in arrays]))
-        return result
+        ranks = self.distributed.size
+        per_rank = math.ceil(len(rows) / self.rows_at_once(targets.shape[1]))
+        splits = np.array_split(np.arange(len(rows)), per_rank * ranks)
+        micro_batches = []
+        for indices in splits[self.distributed.rank :: ranks]:
+            if len(indices):
+                taken = indices
+                micro_targets = targets[taken]
+            else:
+                taken = np.zeros(1, int)
+                micro_targets = np.full_like(targets[:1], IGNORE)
+            arrays = [rows[taken, :-1], micro_targets]
+            if self.config.data.isolates:
+                arrays.append(documents[taken])
+            micro_batches.append((indices, [self._to_device(array) for array in arrays]))
+        return micro_batches
 
     def _to_device(self, array: Array) -> Tensor:
-        tensor, device = torch.from_numpy(array), self.machine.device
-        return tensor.pin_memory().to(device, non_blocking=True) if device == "cuda" else tensor.to(device)
+        tensor = torch.from_numpy(array)
+        if self.machine.device == "cuda":
+            return tensor.pin_memory().to("cuda", non_blocking=True)
+        return tensor.to(self.machine.device)

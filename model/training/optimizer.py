@@ -1,8 +1,13 @@
-"""The optimizer seam. It gives each weight an update rule and a learning rate, and names the state that they keep."""
+"""The optimizer: it gives each weight an update rule, a learning rate and a weight decay.
 
-from collections import Counter, defaultdict
+An `UpdateRule`, such as AdamW or Muon, updates one group of weights. Its state is named after the weights, so a
+checkpoint loads under any number of ranks. A rank holds only part of that state: under DDP that of the matrices which
+it owns, and under FSDP that of its rows. To add an optimizer, write an `UpdateRule` and list it in `UPDATE_RULES`.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -44,73 +49,106 @@ class _Group(NamedTuple):
     weight_decay: float
 
 
-def _groups(network: Network, settings: Settings) -> dict[_Group, dict[str, Tensor]]:
-    own = {id(weight): group for group in network.param_groups() for weight in group["params"]}
+_Groups = Mapping[_Group, Mapping[str, Tensor]]
+"""The weights of each group, by name."""
+
+
+def _group_weights(network: Network, settings: Settings) -> _Groups:
+    # A network may define `param_groups` of its own, as for a torch optimizer.
+    overrides = {id(weight): group for group in network.param_groups() for weight in group["params"]}
     groups: dict[_Group, dict[str, Tensor]] = defaultdict(dict)
     for name, role in network.roles().items():
-        asked = own.get(id(weight := network.module.get_parameter(name)), {})
-        rule = settings.name if role == "matrices" and not asked else "adamw"
-        rule = rule if UPDATE_RULES[rule].suits(weight) else "adamw"
-        lr = settings.embedding_lr if role == "embedding" else settings.head_lr
-        lr = settings.lr if not lr or (role == "matrices" and rule == settings.name) else lr
-        weight_decay = settings.weight_decay * (role in settings.decay)
-        groups[_Group(rule, asked.get("lr", lr), asked.get("weight_decay", weight_decay))][name] = weight
+        weight = network.module.get_parameter(name)
+        group = _group_of(weight, role, overrides.get(id(weight), {}), settings)
+        groups[group][name] = weight
     return groups
 
 
-def _placeholders(
-    groups: Mapping[_Group, Mapping[str, Tensor]], network: Network, settings: Settings, machine: Machine
-) -> list[UpdateRule]:
+def _group_of(weight: Tensor, role: str, override: Mapping[str, Any], settings: Settings) -> _Group:
+    """The configured rule trains the matrices that it suits, unless the network overrides them. AdamW has the rest."""
+    if role == "matrices" and not override and UPDATE_RULES[settings.name].suits(weight):
+        rule = settings.name
+    else:
+        rule = "adamw"
+
+    if role == "matrices" and rule == settings.name:
+        lr = settings.lr
+    elif role == "embedding":
+        lr = settings.embedding_lr or settings.lr
+    else:
+        lr = settings.head_lr or settings.lr
+
+    weight_decay = settings.weight_decay if role in settings.decay else 0.0
+    return _Group(rule, override.get("lr", lr), override.get("weight_decay", weight_decay))
+
+
+def _meta_rules(groups: _Groups, network: Network, settings: Settings, machine: Machine) -> list[UpdateRule]:
     """Builds the rules on the meta device, where their state has names and shapes and takes no memory."""
-    return [
-        UPDATE_RULES[group.rule](
-            {name: torch.empty(it.shape, dtype=it.dtype, device="meta") for name, it in weights.items()},
-            settings,
-            network,
-            machine,
-        )
-        for group, weights in groups.items()
-    ]
+    rules = []
+    for group, weights in groups.items():
+        on_meta = {
+            name: torch.empty(weight.shape, dtype=weight.dtype, device="meta") for name, weight in weights.items()
+        }
+        rules.append(UPDATE_RULES[group.rule](on_meta, settings, network, machine))
+    return rules
 
 
-def _owners(
-    groups: Mapping[_Group, Mapping[str, Tensor]], machine: Machine, distributed: Distributed
-) -> dict[str, int]:
-    """Under DDP each matrix is updated by one rank. A vector is cheaper to update everywhere than to send."""
+def _assign_owners(groups: _Groups, machine: Machine, distributed: Distributed) -> dict[str, int]:
+    """Under DDP, gives each matrix one rank that updates it. A vector is cheaper to update everywhere than to send."""
     if machine.parallel != "ddp":
         return {}
-    return distributed.divide({name: it for name, it in each.items() if it.ndim > 1} for each in groups.values())
+    matrices_by_group = []
+    for weights in groups.values():
+        matrices_by_group.append({name: weight for name, weight in weights.items() if weight.ndim > 1})
+    return distributed.divide(matrices_by_group)
 
 
-def _weight_of(key: str) -> str:
-    return key.rpartition(".")[0]
+def _weight_name(state_key: str) -> str:
+    return state_key.rpartition(".")[0]
 
 
 def optimizer_bytes(network: Network, settings: Settings, machine: Machine) -> tuple[int, int]:
     """Returns the size of the state on the fullest rank, and the memory that a step needs beside it."""
-    rules = _placeholders(groups := _groups(network, settings), network, settings, machine)
-    owners, by_owner = _owners(groups, machine, Distributed(size=machine.processes)), Counter[int | None]()
-    for key, tensor in (item for rule in rules for item in rule.state.items()):
-        by_owner[owners.get(_weight_of(key))] += tensor.nbytes
-    unowned = by_owner.pop(None, 0) // (machine.processes if machine.parallel == "fsdp" else 1)
-    return unowned + max(by_owner.values(), default=0), max((rule.scratch_bytes for rule in rules), default=0)
+    groups = _group_weights(network, settings)
+    rules = _meta_rules(groups, network, settings, machine)
+    owners = _assign_owners(groups, machine, Distributed(size=machine.processes))
+    owned_bytes = [0] * machine.processes
+    unowned_bytes = 0
+    for rule in rules:
+        for key, tensor in rule.state.items():
+            owner = owners.get(_weight_name(key))
+            if owner is None:
+                unowned_bytes += tensor.nbytes
+            else:
+                owned_bytes[owner] += tensor.nbytes
+    if machine.parallel == "fsdp":
+        unowned_bytes //= machine.processes
+    scratch_bytes = max((rule.scratch_bytes for rule in rules), default=0)
+    return unowned_bytes + max(owned_bytes), scratch_bytes
 
 
 class Optimizer:
-    """Every rank keeps only its part of the state: under DDP that of some weights, and under FSDP that of its rows."""
-
     def __init__(self, network: Network, settings: Settings, machine: Machine, distributed: Distributed = ALONE):
-        groups, self._distributed = _groups(network, settings), distributed
+        groups = _group_weights(network, settings)
+        self._distributed = distributed
         self._weights = {name: weight for weights in groups.values() for name, weight in weights.items()}
-        self._owners, rank = _owners(groups, machine, distributed), distributed.rank
-        self._rules = {
-            group: UPDATE_RULES[group.rule](own, settings, network, machine)
-            for group, weights in groups.items()
-            if (own := {name: weight for name, weight in weights.items() if self._owners.get(name, rank) == rank})
-        }
-        rules = [*(_placeholders(groups, network, settings, machine) if self._owners else ()), *self._rules.values()]
-        self.state = {key: tensor for rule in rules for key, tensor in rule.state.items()}
-        """This lists the state of all ranks, in an order that does not depend on them. Another's is on `meta`."""
+        self._owners = _assign_owners(groups, machine, distributed)
+        self._rules: dict[_Group, UpdateRule] = {}
+        for group, weights in groups.items():
+            ours = {name: weight for name, weight in weights.items() if self._is_updated_here(name)}
+            if ours:
+                self._rules[group] = UPDATE_RULES[group.rule](ours, settings, network, machine)
+
+        self.state: dict[str, Tensor] = {}
+        """The state of all ranks, in the same order on each. What another rank owns is on the meta device."""
+        if self._owners:
+            for rule in _meta_rules(groups, network, settings, machine):
+                self.state.update(rule.state)
+        for rule in self._rules.values():
+            self.state.update(rule.state)
+
+    def _is_updated_here(self, name: str) -> bool:
+        return name not in self._owners or self._owners[name] == self._distributed.rank
 
     @torch.no_grad()
     def step(self, lr_multiplier: float, grad_scale: Tensor, skip: Tensor) -> None:
@@ -120,7 +158,7 @@ class Optimizer:
 
     def gathered_state(self) -> Iterator[tuple[str, Tensor]]:
         """Gathers the state from all ranks, a tensor at a time."""
-        owners = {key: self._owners[_weight_of(key)] for key in self.state if _weight_of(key) in self._owners}
+        owners = {key: self._owners[_weight_name(key)] for key in self.state if _weight_name(key) in self._owners}
         return gathered(self.state, self._distributed, owners)
 
     def load_state(self, arrays: Iterable[tuple[str, Array | Tensor]]) -> None:

@@ -1,4 +1,9 @@
-"""What running on the chosen machine needs, where that differs from one device to the next."""
+"""The parts of running a step that differ between a CPU, a GPU and a TPU.
+
+Settings, seeds, timing and memory each have a small function here, so that the trainer need not ask which device it is
+on. A GPU works behind the host, and reading a tensor makes the host wait for it. `read_later` and `Stopwatch` get
+results and times without that wait.
+"""
 
 import functools
 import gc
@@ -20,10 +25,15 @@ from ...core.errors import missing_extra
 from ...core.records import Machine
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_SHAPES_OF_A_LENGTH = 8
+
+# Past its limit on recompiles, Dynamo goes on uncompiled. Each row length needs a few shapes of micro-batch.
+_SHAPES_PER_SEQ_LEN = 8
+# Dynamo has a second limit for all recompiles together, which must not be reached first.
+_ACCUMULATED_LIMIT_FACTOR = 8
 
 
 def xla() -> Any:
+    """Returns the module `torch_xla`, which is an extra."""
     try:
         return importlib.import_module("torch_xla")
     except ImportError:
@@ -31,19 +41,23 @@ def xla() -> Any:
 
 
 def configure(machine: Machine, seq_lens: int = 1) -> None:
-    """These settings are process-wide, so only the trainer's own process calls this."""
+    """Applies torch's process-wide settings, so only the trainer's own process calls it.
+
+    `seq_lens` is the number of different row lengths that the run trains on.
+    """
     torch.set_num_threads(machine.threads)
-    torch.set_float32_matmul_precision("high" if machine.device == "cuda" else "highest")  # TF32
+    torch.set_float32_matmul_precision("high" if machine.device == "cuda" else "highest")  # "high" allows TF32.
     if machine.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if machine.deterministic or torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(machine.deterministic)
     if machine.compile:
-        # Past its limit Dynamo goes on uncompiled. Each length has a few sizes of micro-batch, and so has each trial.
         dynamo: Any = importlib.import_module("torch._dynamo.config")
-        dynamo.recompile_limit = max(dynamo.recompile_limit, _SHAPES_OF_A_LENGTH * (seq_lens + 1))
-        dynamo.accumulated_recompile_limit = max(dynamo.accumulated_recompile_limit, 8 * dynamo.recompile_limit)
-        # DDP would cut each block's graph at its buckets, but not in a rehearsal, so a resume would differ.
+        shapes = _SHAPES_PER_SEQ_LEN * (seq_lens + 1)  # The trial steps that test the memory need some too.
+        dynamo.recompile_limit = max(dynamo.recompile_limit, shapes)
+        accumulated = _ACCUMULATED_LIMIT_FACTOR * dynamo.recompile_limit
+        dynamo.accumulated_recompile_limit = max(dynamo.accumulated_recompile_limit, accumulated)
+        # DDP would cut each block's graph at its buckets, but not in a trial step, so a resume would differ.
         dynamo.optimize_ddp = machine.device != "cuda"
     if machine.device == "cpu":
         keep_freed_memory()
@@ -57,6 +71,7 @@ def recomputing(machine: Machine, forward: Callable[..., Any]) -> Callable[..., 
 
 
 def uncompiled(machine: Machine) -> AbstractContextManager[object]:
+    """Returns a context in which compiled blocks run eagerly."""
     return torch.compiler.set_stance("force_eager") if machine.compile else nullcontext()
 
 
@@ -67,16 +82,20 @@ def seed_device(machine: Machine, seed: int) -> None:
 
 
 def end_graph(machine: Machine) -> None:
-    """XLA only records operations until it is told to run them."""
+    """Runs the operations that XLA has recorded so far. On other devices it does nothing."""
     if machine.device == "xla":
         xla().sync()
 
 
 def read_later(values: Tensor) -> Callable[[], list[float]]:
-    """On a GPU, calling the result waits for `values` alone, and not for the work that was queued since."""
+    """Starts to copy `values` to the host, and returns a function that waits for the copy.
+
+    On a GPU that function waits for `values` alone, and not for the work that was queued after them.
+    """
     if not values.is_cuda:
         return values.tolist
-    copy, copied = values.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+    copy = values.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream().record_event()
 
     def read() -> list[float]:
         copied.synchronize()
@@ -90,7 +109,8 @@ class Stopwatch:
 
     def __init__(self, machine: Machine) -> None:
         self._on_gpu = machine.device == "cuda"
-        self._started = self._stopped = self._now()
+        self._started = self._now()
+        self._stopped = self._started
 
     def stop(self) -> None:
         self._stopped = self._now()
@@ -115,12 +135,15 @@ def runs_ahead(machine: Machine) -> bool:
 
 def available_bytes() -> int:
     """Returns the GPU memory that tensors can have, beside the context and other programs."""
-    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+    free, _ = torch.cuda.mem_get_info()
+    return free + torch.cuda.memory_reserved()
 
 
 @contextmanager
 def memory_limit(size: int) -> Iterator[None]:
-    torch.cuda.set_per_process_memory_fraction(max(0, size) / torch.cuda.mem_get_info()[1])
+    """Inside the block, torch raises an out-of-memory error if it needs more than `size` bytes of the GPU."""
+    _, total = torch.cuda.mem_get_info()
+    torch.cuda.set_per_process_memory_fraction(max(0, size) / total)
     try:
         yield
     finally:
@@ -128,7 +151,7 @@ def memory_limit(size: int) -> Iterator[None]:
 
 
 def free_memory(machine: Machine) -> None:
-    """Clears a GPU of a trainer that is no longer used. Its modules hold cycles of references."""
+    """Frees the GPU memory of a discarded trainer. Its modules form reference cycles, so it takes a collection."""
     if machine.device == "cuda":
         gc.collect()
         torch.cuda.empty_cache()
@@ -138,4 +161,5 @@ def free_memory(machine: Machine) -> None:
 def peak_memory_bytes(device: str) -> int:
     if device == "cuda":
         return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024  # macOS counts bytes, and Linux KiB.

@@ -1,4 +1,9 @@
-"""What changes over a run, each as a pure function of the step."""
+"""The schedules of a run: the learning rate, dropout, and which steps join the weight average.
+
+Each is a pure function of the step, so there is no scheduler state to save. Steps count from 1. If an amendment changes
+the number of steps, a schedule would jump. The run's `Timeline` prevents that: it maps the real step to a position in
+the schedule that goes on from where it stood.
+"""
 
 import math
 
@@ -9,9 +14,12 @@ from ...core.records import Clock, Timeline
 
 UNAMENDED = Timeline()
 
+# A share of the steps is rounded to this many decimals before it is used, since 1 - 0.9 is a little less than 0.1.
+_STEP_DECIMALS = 6
+
 
 def read_clock(clock: Clock | None, step: int, total_steps: int) -> tuple[float, float]:
-    """The steps that a schedule has done after `step`, and its total."""
+    """Returns a schedule's position after `step` and its length, both in the schedule's own steps."""
     if not clock:
         return step, total_steps
     if step <= clock.after_step:
@@ -21,23 +29,31 @@ def read_clock(clock: Clock | None, step: int, total_steps: int) -> tuple[float,
 
 
 def lr_multiplier(schedule: Schedule, step: int, total_steps: int, timeline: Timeline = UNAMENDED) -> float:
-    """The learning rate, as a share of the peak."""
-    factor = _scheduled(schedule, *read_clock(timeline.rate, step - 1, total_steps))
-    if (rewarmup := timeline.rewarmup) and 0 < (since := step - rewarmup.after_step) < rewarmup.steps:
-        return min(factor, rewarmup.from_ratio + (factor - rewarmup.from_ratio) * since / rewarmup.steps)
+    """Returns the learning rate of `step`, as a share of the peak."""
+    done, total = read_clock(timeline.rate, step - 1, total_steps)
+    factor = _scheduled_factor(schedule, done, total)
+    rewarmup = timeline.rewarmup
+    if rewarmup:
+        since = step - rewarmup.after_step
+        if 0 < since < rewarmup.steps:
+            ramp = rewarmup.from_ratio + (factor - rewarmup.from_ratio) * since / rewarmup.steps
+            return min(factor, ramp)
     return factor
 
 
-def _scheduled(schedule: Schedule, done: float, total: float) -> float:
+def _scheduled_factor(schedule: Schedule, done: float, total: float) -> float:
     floor = schedule.min_lr_ratio
-    if (anneal := schedule.anneal) and done >= anneal.after_step:
+    anneal = schedule.anneal
+    if anneal and done >= anneal.after_step:
         left = (total - done) / max(total - anneal.after_step, 1)
         return floor + (anneal.from_ratio - floor) * left
-    if done < (warmup := warmup_length(schedule, total)):
+    warmup = warmup_length(schedule, total)
+    if done < warmup:
         return min(1.0, (done + 1) / warmup)
     if schedule.name == "constant":
         return 1.0
-    start, shape = decay_start(schedule, total), schedule.decay_shape if schedule.name == "wsd" else schedule.name
+    start = decay_start(schedule, total)
+    shape = schedule.decay_shape if schedule.name == "wsd" else schedule.name
     progress = min(1.0, max(0, done - start) / max(total - start, 1))
     remaining = 1 - progress if shape == "linear" else (1 + math.cos(math.pi * progress)) / 2
     return floor + (1 - floor) * remaining
@@ -48,28 +64,33 @@ def warmup_length(schedule: Schedule, total: float) -> int:
 
 
 def decay_start(schedule: Schedule, total: float) -> float:
-    """The steps that are done when the rate begins to fall, not counting an anneal."""
+    """Returns the number of steps after which the rate begins to fall, not counting an anneal."""
     if schedule.name == "constant":
         return math.inf
-    # Rounded first, since 1 - 0.9 is a little less than 0.1.
-    stable = int(round((1 - schedule.decay_ratio) * total, 6)) if schedule.name == "wsd" else 0
-    return max(warmup_length(schedule, total), stable)
+    warmup = warmup_length(schedule, total)
+    if schedule.name != "wsd":
+        return warmup
+    stable_end = int(round((1 - schedule.decay_ratio) * total, _STEP_DECIMALS))
+    return max(warmup, stable_end)
 
 
 def progress_after(step: int, total_steps: int, timeline: Timeline = UNAMENDED) -> float:
-    """The share of the run that is done. An amendment never moves it."""
+    """Returns the share of the run that is done. An amendment never makes it jump."""
     done, total = read_clock(timeline.progress, step, total_steps)
     return done / total
 
 
 def dropout_at(train: Train, step: int, total_steps: int, timeline: Timeline = UNAMENDED) -> float:
+    """Interpolates between the values of `train.ffn_dropout`, which are spread evenly over the run."""
     done, total = read_clock(timeline.progress, step, total_steps)
-    return float(np.interp(done, np.linspace(1, max(total, 2), len(train.ffn_dropout)), train.ffn_dropout))
+    knots = np.linspace(1, max(total, 2), len(train.ffn_dropout))
+    return float(np.interp(done, knots, train.ffn_dropout))
 
 
 def is_averaged(train: Train, step: int, total_steps: int, timeline: Timeline = UNAMENDED) -> bool | None:
     """Says whether the weights after this step join the average. It is None before the stretch that is averaged."""
     done, total = read_clock(timeline.rate, step, total_steps)
-    if not (average := train.average) or done <= round(total * (1 - average.last_ratio), 6):
+    average = train.average
+    if not average or done <= round(total * (1 - average.last_ratio), _STEP_DECIMALS):
         return None
     return step % average.every_steps == 0 or step == total_steps

@@ -1,4 +1,8 @@
-"""Moves live tensors to and from arrays, which know nothing of devices, wrappers or ranks."""
+"""Moves live tensors to and from the named arrays that a checkpoint holds.
+
+A checkpoint must load on any device and any number of ranks. So it holds whole NumPy arrays, with no trace of DDP or
+FSDP. They pass one at a time, so that no rank needs room for a second copy of the state.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -13,7 +17,7 @@ from .shards import local, own_rows, whole
 
 Array = NDArray[Any]
 
-_REMEDY = "Use the settings, or the source, of the network that it was saved from."
+_MISMATCH_REMEDY = "Use the settings, or the source, of the network that it was saved from."
 
 
 def gathered(
@@ -21,30 +25,47 @@ def gathered(
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields each tensor whole, from its shards or from its owner. Every rank must go through all of them."""
     for name, tensor in tensors.items():
-        yield name, distributed.from_owner(tensor, owners[name]) if name in owners else whole(tensor.detach())
+        if name in owners:
+            yield name, distributed.from_owner(tensor, owners[name])
+        else:
+            yield name, whole(tensor.detach())
 
 
 def state_arrays(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Array]]:
-    """On the CPU these are views, and from a device one tensor is copied at a time."""
+    """Yields each tensor as an array. Raises DivergedError for one that is not finite, so that it is never saved.
+
+    For tensors on the CPU the arrays are views, which the next step will change.
+    """
     for name, live in tensors:
         tensor = live.cpu().contiguous()
-        if tensor.is_floating_point() and tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+        if not _is_finite(tensor):
             raise DivergedError(f"{name} is no longer finite.", "Go back to an earlier checkpoint.")
         yield name, tensor.numpy()
 
 
+def _is_finite(tensor: Tensor) -> bool:
+    if not tensor.is_floating_point() or tensor.numel() == 0:
+        return True
+    # Any NaN or infinity shows in the extremes. Unlike `isfinite` on the whole tensor, they take no memory.
+    return bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
 @torch.no_grad()
 def load_state(tensors: Mapping[str, Tensor], arrays: Iterable[tuple[str, Array | Tensor]]) -> None:
-    """A tensor on the meta device stands for one that another rank owns, and takes nothing."""
+    """Copies `arrays` into `tensors`, whose names and shapes must match exactly.
+
+    A tensor on the meta device stands for one that another rank owns, and is left alone.
+    """
     unfilled = dict(tensors)
     for name, array in arrays:
         if name not in unfilled:
-            raise BadInputError(f"The checkpoint has {name}, and this network does not.", _REMEDY)
-        if (tensor := unfilled.pop(name)).shape != array.shape:
+            raise BadInputError(f"The checkpoint has {name}, and this network does not.", _MISMATCH_REMEDY)
+        tensor = unfilled.pop(name)
+        if tensor.shape != array.shape:
             raise BadInputError(
-                f"{name} is {list(array.shape)} in the checkpoint, but {list(tensor.shape)} here.", _REMEDY
+                f"{name} is {list(array.shape)} in the checkpoint, but {list(tensor.shape)} here.", _MISMATCH_REMEDY
             )
         if not tensor.is_meta:
             local(tensor).copy_(own_rows(torch.as_tensor(array), tensor))
     if unfilled:
-        raise BadInputError(f"This network has {next(iter(unfilled))}, and the checkpoint does not.", _REMEDY)
+        raise BadInputError(f"This network has {next(iter(unfilled))}, and the checkpoint does not.", _MISMATCH_REMEDY)

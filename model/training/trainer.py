@@ -1,4 +1,9 @@
-"""The state that training changes, and one step of it."""
+"""`Trainer`: the model and its optimizer, and one training step on them.
+
+A step is forward and backward over the micro-batches, gradient clipping, and the optimizer's update. Reading the loss
+would make the host wait for the GPU, so `Trainer.step` only queues the work, and returns a function that reads the
+result. `step_state` therefore lags by one step until that function is called.
+"""
 
 import functools
 from collections.abc import Callable
@@ -21,6 +26,9 @@ from .schedule import UNAMENDED, dropout_at, is_averaged, lr_multiplier, progres
 from .shards import local
 from .state import Array, load_state
 
+# The same as in `clip_grad_norm_`.
+_CLIP_EPSILON = 1e-6
+
 
 class StepResult(NamedTuple):
     loss: float
@@ -34,29 +42,35 @@ class StepResult(NamedTuple):
 
 def clip_grad_divisor(grad_norm: Tensor, clip_norm: float) -> Tensor:
     """Clips as `clip_grad_norm_` does. The optimizer divides by this as it applies the gradients, saving a pass."""
-    return ((grad_norm + 1e-6) / clip_norm).clamp(min=1) if clip_norm else torch.ones_like(grad_norm)
+    if not clip_norm:
+        return torch.ones_like(grad_norm)
+    return ((grad_norm + _CLIP_EPSILON) / clip_norm).clamp(min=1)
 
 
 class Trainer:
     def __init__(
         self, config: Config, machine: Machine, distributed: Distributed = ALONE, source: bytes | None = None
     ) -> None:
-        self.config, self.machine = config, machine
+        self.config = config
+        self.machine = machine
         self.model = LanguageModel(config, machine, distributed, source)
-        network, self.distributed = self.model.network, self.model.distributed
+        self.distributed = self.model.distributed
+        network = self.model.network
         self.optimizer = Optimizer(network, config.train.optimizer, machine, self.distributed)
         self.step_state = StepState()
-        """This is up to date with the last step whose result has been read."""
+        """Up to date with the last step whose result has been read."""
         self._trained = [weight for weight in network.parameters() if weight.requires_grad]
         self._unread: Callable[[], StepResult] | None = None
+        """Reads the result of the latest step, if nobody has yet."""
         self._next_loss_scale: Tensor | None = None
+        """Under fp16, the scale that follows the unread step, as the device has computed it."""
         if machine.compile:
             network.compile_blocks()
         if machine.activation_checkpointing:
-            # This goes around the compiled function, since Dynamo compiles nothing that it enters through here.
+            # Checkpointing wraps the compiled function, since Dynamo compiles nothing that it enters through it.
             for block in network.blocks or [network.module]:
                 block.forward = recomputing(machine, block.forward)
-        self._parallel: Any = self.distributed.replicate(network) if machine.parallel == "ddp" else network
+        self._wrapped_network: Any = self.distributed.replicate(network) if machine.parallel == "ddp" else network
 
     @functools.cached_property
     def average(self) -> WeightAverage:
@@ -64,7 +78,8 @@ class Trainer:
         return WeightAverage(self.model.weights, self.distributed)
 
     def initialise(self) -> None:
-        if weights := self.model.network.initial_weights():
+        weights = self.model.network.initial_weights()
+        if weights:
             load_state(self.model.weights, weights)
 
     def step(
@@ -83,37 +98,53 @@ class Trainer:
         """
         train = self.config.train
         multiplier = lr_multiplier(train.schedule, step, total_steps, timeline)
-        lr, dropout = train.optimizer.lr * multiplier, dropout_at(train, step, total_steps, timeline)
-        result, read_figures = StepResult(0.0, lr, 0.0, int((targets != IGNORE).sum()), "no targets", dropout), None
-        if result.targets:
+        dropout = dropout_at(train, step, total_steps, timeline)
+        target_count = int((targets != IGNORE).sum())
+        # `_read` fills in the rest. A batch without targets trains nothing, and its result stays as it is here.
+        result = StepResult(
+            loss=0.0,
+            lr=train.optimizer.lr * multiplier,
+            grad_norm=0.0,
+            targets=target_count,
+            skipped="no targets",
+            dropout=dropout,
+        )
+        read_metrics = None
+        if target_count:
             loss_scale = self._loss_scale()
             self.model.network.set_progress(progress_after(step - 1, total_steps, timeline), dropout)
-            batch = rows, targets, documents
-            losses = self._forward_backward(step, batch, result.targets, loss_scale, on_micro_batch)
-            loss, _, grad_norm = figures = self._losses_and_grad_norm(losses, loss_scale)
-            read_figures = read_later(figures)
-            self._catch_up()  # Whether this step is skipped depends on the one before.
+            losses = self._forward_backward(step, (rows, targets, documents), target_count, loss_scale, on_micro_batch)
+            metrics = self._losses_and_grad_norm(losses, loss_scale)
+            loss, _, grad_norm = metrics
+            read_metrics = read_later(metrics)
+
+            self._read_previous_step()  # Whether this step is skipped depends on the one before.
             skip = will_skip(self.step_state, train, loss, grad_norm)
-            self.optimizer.step(multiplier, clip_grad_divisor(grad_norm, train.clip_norm) * loss_scale, skip)
+            grad_scale = clip_grad_divisor(grad_norm, train.clip_norm) * loss_scale
+            self.optimizer.step(multiplier, grad_scale, skip)
             self._zero_gradients()
             if isinstance(loss_scale, Tensor):
                 self._next_loss_scale = next_loss_scale(self.step_state, loss, grad_norm, skip)
-        self._catch_up()
+        self._read_previous_step()
         self._update_average(is_averaged(train, step, total_steps, timeline))
         end_graph(self.machine)
-        self._unread = functools.cache(lambda: self._read(result, read_figures))
+        # Reading advances `step_state`, so it must happen only once, however often the function is called.
+        self._unread = functools.cache(lambda: self._read(result, read_metrics))
         return self._unread
 
-    def _catch_up(self) -> None:
+    def _read_previous_step(self) -> None:
         if self._unread:
             self._unread()
 
-    def _read(self, result: StepResult, read_figures: Callable[[], list[float]] | None) -> StepResult:
-        self._unread = self._next_loss_scale = None
-        if not read_figures:
+    def _read(self, result: StepResult, read_metrics: Callable[[], list[float]] | None) -> StepResult:
+        """Waits for a step's metrics, and brings `step_state` up to date with them."""
+        self._unread = None
+        self._next_loss_scale = None
+        if not read_metrics:
             return result
-        (loss, auxiliary_loss, grad_norm), fp16 = read_figures(), self.machine.precision == "fp16"
-        self.step_state, skipped = check_step(self.step_state, self.config.train, loss, grad_norm, scaled=fp16)
+        loss, auxiliary_loss, grad_norm = read_metrics()
+        is_fp16 = self.machine.precision == "fp16"
+        self.step_state, skipped = check_step(self.step_state, self.config.train, loss, grad_norm, scaled=is_fp16)
         return result._replace(loss=loss, grad_norm=grad_norm, skipped=skipped, auxiliary_loss=auxiliary_loss)
 
     def _loss_scale(self) -> Tensor | float:
@@ -132,22 +163,29 @@ class Trainer:
         on_micro_batch: Callable[[], None],
     ) -> Tensor:
         """Accumulates the gradients. Returns this rank's share of the loss and of the auxiliary loss."""
-        network, micro_batches = self.model.network, self.model.micro_batches(*batch)
+        network = self.model.network
+        micro_batches = self.model.micro_batches(*batch)
+        batch_rows = len(batch[0])
         losses = torch.zeros(2, device=self.machine.device)
         scale = loss_scale * self.distributed.size  # DDP and FSDP take the mean over the ranks, and we want the sum.
-        options = {"gradient_scale": scale / target_count} if isinstance(scale, Tensor) else {}
+        options = {}
+        if isinstance(scale, Tensor):  # Under fp16, a fused loss needs to know its gradient ahead of time.
+            options["gradient_scale"] = scale / target_count
+        is_ddp = self._wrapped_network is not network
         network.train()
-        for number, (rows, tensors) in enumerate(micro_batches, 1):
+        for number, (row_indices, tensors) in enumerate(micro_batches, 1):
             if network.is_random:
-                seed_device(self.machine, seed_for(self.config.seed, step, rows[:1].tolist()))
+                # The seed depends only on the step and the first row, so a checkpoint needs no generator's state.
+                seed_device(self.machine, seed_for(self.config.seed, step, row_indices[:1].tolist()))
             # DDP sums the ranks' gradients once a step. FSDP does so each time, or it would have to keep them whole.
-            waits = number < len(micro_batches) and self._parallel is not network
-            with self._parallel.no_sync() if waits else nullcontext():
+            defers_sync = is_ddp and number < len(micro_batches)
+            with self._wrapped_network.no_sync() if defers_sync else nullcontext():
                 with self.model.autocast():
-                    nats, auxiliary = self._parallel(*tensors, **options)
+                    summed_loss, auxiliary = self._wrapped_network(*tensors, **options)
                 # Dividing by the targets of the whole batch makes the result independent of how it is cut.
-                loss = nats / target_count
-                auxiliary = torch.zeros_like(loss) if auxiliary is None else auxiliary * (len(rows) / len(batch[0]))
+                loss = summed_loss / target_count
+                share_of_rows = len(row_indices) / batch_rows
+                auxiliary = torch.zeros_like(loss) if auxiliary is None else auxiliary * share_of_rows
                 ((loss + auxiliary) * scale).backward()
             losses += torch.stack([loss, auxiliary]).detach()
             end_graph(self.machine)
@@ -160,19 +198,24 @@ class Trainer:
         for weight in self._trained:
             if weight.grad is None:  # An expert that no token chose has none.
                 weight.grad = torch.zeros_like(weight)
-        squares = (torch.nn.utils.get_total_norm([local(weight.grad) for weight in self._trained]) / loss_scale) ** 2
-        counted = self.model.sharded or self.distributed.rank == 0  # Replicas all hold the same gradient.
-        totals = self.distributed.all_reduce(torch.cat([losses, squares[None] * counted]))
+        local_norm = torch.nn.utils.get_total_norm([local(weight.grad) for weight in self._trained]) / loss_scale
+        # Shards add up to the whole gradient. Replicas all hold the same one, so only that of rank 0 is counted.
+        is_counted = self.model.sharded or self.distributed.rank == 0
+        squared_norm = local_norm[None] ** 2 * (1.0 if is_counted else 0.0)
+        totals = self.distributed.all_reduce(torch.cat([losses, squared_norm]))
         return torch.cat([totals[:2], totals[2:].sqrt()])
 
     def _zero_gradients(self) -> None:
-        if self.machine.parallel == "ddp":
+        if self.machine.parallel == "ddp":  # The gradients are views of DDP's buckets, and must stay so.
             torch._foreach_zero_([local(weight.grad) for weight in self._trained])
         else:
             self.model.network.zero_grad()
 
-    def _update_average(self, due: bool | None) -> None:
-        count = 0 if due is None else self.step_state.averaged + due
-        self.step_state = self.step_state.replace(averaged=count)
-        if due:
+    def _update_average(self, is_due: bool | None) -> None:
+        """`is_due` is None outside the stretch of the run that is averaged, which discards any average so far."""
+        if is_due is None:
+            self.step_state = self.step_state.replace(averaged=0)
+        elif is_due:
+            count = self.step_state.averaged + 1
+            self.step_state = self.step_state.replace(averaged=count)
             self.average.include(self.model.weights, count)
