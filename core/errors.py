@@ -1,19 +1,25 @@
-"""Expected failures. Each names its cause and a remedy, and carries the command line's exit code."""
+"""The failures that Milepost expects. Any other exception is a bug.
+
+Each error names its cause and a remedy, which is what the user sees in place of a traceback. Its class gives the
+command's exit code. That code tells a supervisor or a schedule whether to try again, so choose a class by whether
+another try can help.
+"""
 
 from .redaction import redact_text
 
-MAY_PASS = 1  # Python exits with this too, after an error that nobody expected.
+# Exit codes.
+MAY_PASS = 1  # Another try may succeed. Python exits with this too, after an unexpected exception.
 BAD_INPUT = 2
-WILL_NOT_PASS = 3
-RUN_AGAIN = 75  # EX_TEMPFAIL, which batch systems and supervisors read as "retry"
+WILL_NOT_PASS = 3  # Another try would fail in the same way.
+RUN_AGAIN = 75  # EX_TEMPFAIL, which batch systems and supervisors read as "retry".
 
 
 class MilepostError(Exception):
-    """Another try will not cure this failure, unless its kind says otherwise."""
+    """An expected failure. Another try will not cure it, unless a subclass has an exit code that says so."""
 
     exit_code = WILL_NOT_PASS
     on_every_rank = False
-    """Every rank meets such an error at the same point, so the ranks stay in step."""
+    """Whether all ranks raise it at the same point, so that none is left waiting in a collective."""
 
     def __init__(self, cause: str, remedy: str) -> None:
         # An error goes to the log, the ledger and Prefect, and a library's text in it may quote a signed URL.

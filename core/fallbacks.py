@@ -1,4 +1,9 @@
-"""What `auto` tries next, when a step has run out of memory or could not be compiled."""
+"""What to try next when a step has run out of memory or could not be compiled.
+
+The choices behind `auto` rest on estimates, which can be wrong. After running out of memory, this halves the
+micro-batch, then turns on activation checkpointing, then moves from DDP to FSDP. It changes only settings that are
+`auto`, so a run with explicit settings fails instead.
+"""
 
 from typing import NamedTuple
 
@@ -8,21 +13,23 @@ from .records import Machine
 from .units import counted
 
 FIT_AGAIN = 0
-"""As `micro_batch_rows`, this asks for a new estimate."""
+"""A `micro_batch_rows` of this value asks for a size to be chosen from the memory estimate."""
 
 
 class Fallback(NamedTuple):
     machine: Machine
     how: str
+    """Describes the change, to end a sentence such as "Starting again from step 10 ..."."""
 
 
 def fallback_for(error: Exception, machine: Machine, hardware: Hardware) -> Fallback | None:
-    """Returns the cheapest remedy that is left. A setting that a person has made is never overruled."""
+    """Returns the cheapest remedy for `error` that is left, or None if there is none."""
     if isinstance(error, CompileError) and machine.compile and hardware.compile == "auto":
         return Fallback(machine.replace(compile=False, micro_batch_rows=FIT_AGAIN), "uncompiled")
     if not isinstance(error, OutOfMemoryError):
         return None
-    if hardware.micro_batch_rows == "auto" and (rows := machine.micro_batch_rows // 2):
+    if hardware.micro_batch_rows == "auto" and machine.micro_batch_rows > 1:
+        rows = machine.micro_batch_rows // 2
         return Fallback(machine.replace(micro_batch_rows=rows), f"with micro-batches of {counted(rows, 'row')}")
     machine = machine.replace(micro_batch_rows=FIT_AGAIN)
     if hardware.activation_checkpointing == "auto" and not machine.activation_checkpointing:

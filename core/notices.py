@@ -1,4 +1,9 @@
-"""Asks a cloud's metadata service whether this machine is about to be taken away."""
+"""Watches for a cloud's notice that this machine is about to be preempted.
+
+AWS, Google Cloud and Azure announce it through a metadata service, and a signal may come too late to save a checkpoint.
+So a thread polls that service, and calls back when the notice is there. Nothing is polled unless
+`hardware.preemption_notice` names a provider. A service that does not answer gets a warning, and training goes on.
+"""
 
 import logging
 import threading
@@ -16,22 +21,24 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 2.0  # Google and Azure give 30 s of notice.
-_TIMEOUT_SECONDS = 5.0
-_FAILURES_BEFORE_WARNING = 3
+_TIMEOUT_SECONDS = 5.0  # The service is local, so a slower request is better given up and sent again.
+_FAILURES_BEFORE_WARNING = 3  # A single failed request is not worth a warning.
 _AZURE_ENDINGS = ("Preempt", "Terminate", "Reboot", "Redeploy")  # A Freeze only pauses the machine for seconds.
 # An event is announced up to seven days ahead. Training goes on until this long before it, which leaves time to upload.
 _AZURE_LEAD_SECONDS = 300
 
 
-def _aws(client: "Client") -> bool:
+def _aws_has_notice(client: "Client") -> bool:
     token = client.put("/latest/api/token", headers={"X-aws-ec2-metadata-token-ttl-seconds": "60"}).raise_for_status()
-    action = client.get("/latest/meta-data/spot/instance-action", headers={"X-aws-ec2-metadata-token": token.text})
-    return action.status_code != 404 and "action" in action.raise_for_status().json()
+    reply = client.get("/latest/meta-data/spot/instance-action", headers={"X-aws-ec2-metadata-token": token.text})
+    if reply.status_code == 404:  # The path exists only once there is a notice.
+        return False
+    return "action" in reply.raise_for_status().json()
 
 
-def _gcp(client: "Client") -> bool:
-    preempted = client.get("/computeMetadata/v1/instance/preempted", headers={"Metadata-Flavor": "Google"})
-    return preempted.raise_for_status().text.strip() == "TRUE"
+def _gcp_has_notice(client: "Client") -> bool:
+    reply = client.get("/computeMetadata/v1/instance/preempted", headers={"Metadata-Flavor": "Google"})
+    return reply.raise_for_status().text.strip() == "TRUE"
 
 
 def _ends_soon(event: dict[str, Any]) -> bool:
@@ -44,29 +51,35 @@ def _ends_soon(event: dict[str, Any]) -> bool:
     return not_before.timestamp() - time.time() <= _AZURE_LEAD_SECONDS
 
 
-def _azure(client: "Client") -> bool:
-    """Every machine of a scale set is told of the events of all, so each looks for its own name."""
-    headers, version = {"Metadata": "true"}, {"api-version": "2020-07-01"}
-    events = client.get("/metadata/scheduledevents", params=version, headers=headers).raise_for_status().json()
-    ending = [name for event in events["Events"] if _ends_soon(event) for name in event["Resources"]]
-    if not ending:
+def _azure_has_notice(client: "Client") -> bool:
+    headers = {"Metadata": "true"}
+    reply = client.get("/metadata/scheduledevents", params={"api-version": "2020-07-01"}, headers=headers)
+    ending_machines = []
+    for event in reply.raise_for_status().json()["Events"]:
+        if _ends_soon(event):
+            ending_machines += event["Resources"]
+    if not ending_machines:
         return False
+    # Every machine of a scale set is told of the events of all, so each looks for its own name.
     as_text = {"api-version": "2021-02-01", "format": "text"}
-    return (
-        client.get("/metadata/instance/compute/name", params=as_text, headers=headers).raise_for_status().text in ending
-    )
+    own_name = client.get("/metadata/instance/compute/name", params=as_text, headers=headers).raise_for_status().text
+    return own_name in ending_machines
 
 
+# For each provider, the function that asks, and the address of its metadata service.
 _PROVIDERS = {
-    "aws": (_aws, "http://169.254.169.254"),
-    "gcp": (_gcp, "http://metadata.google.internal"),
-    "azure": (_azure, "http://169.254.169.254"),
+    "aws": (_aws_has_notice, "http://169.254.169.254"),
+    "gcp": (_gcp_has_notice, "http://metadata.google.internal"),
+    "azure": (_azure_has_notice, "http://169.254.169.254"),
 }
 
 
 @contextmanager
 def watching_for(notice: PreemptionNotice | None, on_notice: Callable[[], None]) -> Iterator[None]:
-    """Polls from a thread that nothing waits for, so a slow or absent service delays nothing."""
+    """Calls `on_notice` once, from another thread, if a notice comes while the block runs.
+
+    Nothing waits for that thread, so a slow or absent service delays nothing.
+    """
     ended = threading.Event()
     if notice:
         threading.Thread(target=_poll, args=(notice, on_notice, ended), name="milepost-notice", daemon=True).start()
@@ -79,14 +92,17 @@ def watching_for(notice: PreemptionNotice | None, on_notice: Callable[[], None])
 def _poll(notice: PreemptionNotice, on_notice: Callable[[], None], ended: threading.Event) -> None:
     import httpx
 
-    (ask, url), failures = _PROVIDERS[notice.provider], 0
-    # A proxy would answer for its own machine.
-    with httpx.Client(base_url=notice.url or url, timeout=_TIMEOUT_SECONDS, trust_env=False) as client:
+    has_notice, default_url = _PROVIDERS[notice.provider]
+    failures = 0
+    # The environment's proxy is ignored, since it would answer for its own machine.
+    with httpx.Client(base_url=notice.url or default_url, timeout=_TIMEOUT_SECONDS, trust_env=False) as client:
         while not ended.is_set():
             try:
-                is_ending, failures = ask(client), 0
+                is_ending = has_notice(client)
+                failures = 0
             except (httpx.HTTPError, ValueError, KeyError, TypeError) as error:
-                is_ending, failures = False, failures + 1
+                is_ending = False
+                failures += 1
                 if failures == _FAILURES_BEFORE_WARNING:
                     log.warning(
                         "The %s metadata service does not answer as it should (%s), so a preemption may go unnoticed. "
@@ -96,5 +112,6 @@ def _poll(notice: PreemptionNotice, on_notice: Callable[[], None], ended: thread
                     )
             if is_ending and not ended.is_set():
                 log.warning("%s is about to take this machine away.", notice.provider)
-                return on_notice()
+                on_notice()
+                return
             ended.wait(POLL_SECONDS)

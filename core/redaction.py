@@ -10,11 +10,11 @@ HIDDEN = "***"
 
 _URL_IN_TEXT = re.compile(r"""[a-z][a-z0-9+.-]{0,30}://[^\s"'<>]*""", re.IGNORECASE)
 _CHAIN = re.compile(r"::(?=[a-z][a-z0-9+.-]*://)", re.IGNORECASE)  # as in zip://*.txt::https://host/books.zip
-_PUNCTUATION = ".,:;)]`"
+_PUNCTUATION = ".,:;)]`"  # At the end of a URL in a message, these belong to the sentence.
 
 # A password may hold a slash, so after a colon the last @ counts, wherever it is.
 _LOGIN = re.compile(r"[^/:@]*:.*@|[^/]*@")
-# Here a bare name before the @ is a container, a bucket, a repository or an account, and never a token.
+# In these schemes a bare name before the @ is a container, a bucket, a repository or an account, and never a token.
 _NAMING_SCHEMES = {"abfs", "abfss", "az", "wasb", "wasbs", "oci", "hf", "ftp", "hdfs", "sftp", "smb", "ssh"}
 # A run may be a whole bucket, and s3://bucket@best is then one of its checkpoints.
 _CHECKPOINT = re.compile(r"(s3|gs|az)://[^/:@]+@\w+(:average)?")
@@ -27,7 +27,7 @@ _PLAIN_PARAMETER = re.compile(r"[a-z_-]{1,16}=(true|false|yes|no|\d{1,2})", re.I
 
 
 def redact_url(url: str) -> str:
-    """Takes one URL or path, which may hold spaces. It comes back unchanged if it can carry no secret."""
+    """Redacts one URL or path, which may hold spaces. It comes back unchanged if it can carry no secret."""
     return "::".join(_redact_link(link) for link in _CHAIN.split(url))
 
 
@@ -42,11 +42,14 @@ def redact_text(text: str) -> str:
 
 
 def _redact_link(url: str) -> str:
+    """Redacts one link of an fsspec chain, which is a single URL."""
     scheme, separator, rest = url.partition("://")
     if not separator or _CHECKPOINT.fullmatch(url):
         return url
-    kind = scheme.rpartition("::")[2].strip().lower()
-    return scheme + separator + _without_login(kind, _without_query(kind, rest))
+    plain_scheme = scheme.rpartition("::")[2].strip().lower()  # `simplecache::https` counts as `https`.
+    rest = _without_query(plain_scheme, rest)
+    rest = _without_login(plain_scheme, rest)
+    return scheme + separator + rest
 
 
 def _without_login(scheme: str, rest: str) -> str:
@@ -57,7 +60,8 @@ def _without_login(scheme: str, rest: str) -> str:
 
 
 def _without_query(scheme: str, rest: str) -> str:
-    mark = (_WEB_QUERY if scheme in _WEB_SCHEMES else _OTHER_QUERY).search(rest)
+    query_start = _WEB_QUERY if scheme in _WEB_SCHEMES else _OTHER_QUERY
+    mark = query_start.search(rest)
     if not mark:
         return rest
     query = rest[mark.end() :]
