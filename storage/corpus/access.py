@@ -1,4 +1,11 @@
-"""Reaches a file on this machine or through fsspec, and explains what goes wrong."""
+"""Opens a corpus file on this machine, or on a server through fsspec.
+
+Reading a large file from a server takes long enough for the connection to fail. So a remote file is opened again after
+a failed read, and goes on from the same byte. An error that remains is turned into one with a cause and a remedy. The
+catch is that a client's error may quote a secret from `storage_options`, so each is replaced by its variable's name.
+
+`options` is everywhere the JSON text of a source's `storage_options`, or is empty.
+"""
 
 import io
 import json
@@ -15,37 +22,47 @@ from ..store import urls
 from .outages import is_transient, retried, seconds_to_wait, status_of
 
 REMOTE_BLOCK_BYTES = 8 << 20
+"""Bytes that one request fetches. Large blocks spread the cost of a request over much data."""
 _BUFFER_BYTES = 1 << 16
+"""Small reads are served from a buffer of this size, so that each does not pay for the retry logic."""
 
-_CLIENTS = ("botocore", "aiobotocore", "aiohttp", "azure", "gcsfs", "google", "huggingface_hub", "httpx")
+_CLIENT_PACKAGES = ("botocore", "aiobotocore", "aiohttp", "azure", "gcsfs", "google", "huggingface_hub", "httpx")
 
 
 def filesystem(url: str, options: str) -> tuple[Any, str]:
-    """`options` is the JSON text of a source's `storage_options`, or is empty."""
-    fresh = {"use_listings_cache": False} if url.startswith(("s3://", "gs://", "az://")) else {}
-    return cast(tuple[Any, str], fsspec.core.url_to_fs(url, **fresh | with_variables(json.loads(options or "{}"))[0]))
+    """Returns the fsspec file system of `url`, and the path within it."""
+    settings, _ = with_variables(json.loads(options or "{}"))
+    if url.startswith(("s3://", "gs://", "az://")):
+        # A cached listing would hide files that have changed since.
+        settings = {"use_listings_cache": False} | settings
+    return cast(tuple[Any, str], fsspec.core.url_to_fs(url, **settings))
 
 
 @contextmanager
 def source_errors(url: str, options: str) -> Iterator[None]:
-    """Each fsspec back end raises errors of its own, and many are not OSErrors."""
+    """Turns the errors of a source into ours. Each fsspec back end has its own, and many are not OSErrors."""
     try:
         yield
     except MilepostError:
         raise
     except Exception as error:
-        if not (ours := _explained(error, url, options)):
+        explained = _explained(error, url, options)
+        if not explained:
             raise
-        raise ours from None if options else error  # The client's own error may quote a secret.
+        if options:
+            raise explained from None  # The client's own error may quote a secret.
+        raise explained from error
 
 
 def _explained(error: Exception, url: str, options: str) -> MilepostError | None:
-    remote = type(error).__module__.startswith(_CLIENTS)
+    """Returns None for an error that is not the source's fault."""
+    is_from_client = type(error).__module__.startswith(_CLIENT_PACKAGES)
     if isinstance(error, FileNotFoundError) and isinstance(error.__cause__, Exception):
         problem = str(error.__cause__)  # Over HTTP, fsspec says of any failure that the file is not found.
     else:
         problem = str(getattr(error, "strerror", None) or error)
-    for name, value in with_variables(json.loads(options or "{}"))[1].items():
+    _, variables = with_variables(json.loads(options or "{}"))
+    for name, value in variables.items():
         problem = problem.replace(value, f"${name}")
     if is_transient(error):
         return _unreachable(error, url, problem)
@@ -53,7 +70,7 @@ def _explained(error: Exception, url: str, options: str) -> MilepostError | None
         return BadInputError(f"The server of {url} cannot send part of a file.", "Download it first.")
     if options and isinstance(error, TypeError | ValueError):
         return BadInputError(f"Cannot read {url}: {problem}", "Correct `storage_options` on this source.")
-    if remote or isinstance(error, OSError | ImportError):
+    if is_from_client or isinstance(error, OSError | ImportError):
         return BadInputError(
             f"Cannot read {url}: {problem}", "Check the path, its permissions and your credentials, then run again."
         )
@@ -61,7 +78,8 @@ def _explained(error: Exception, url: str, options: str) -> MilepostError | None
 
 
 def _unreachable(error: Exception, url: str, problem: str) -> UnreachableError:
-    if not (status := status_of(error)):
+    status = status_of(error)
+    if not status:
         return UnreachableError(
             f"{url} cannot be reached: {problem}", "Check the network and the address, then run again."
         )
@@ -77,9 +95,11 @@ class _RemoteFile(io.RawIOBase):
     """A file that is opened again after a failed read, and goes on from where it was."""
 
     def __init__(self, url: str, options: str, block_bytes: int) -> None:
-        self._url, self._options, self._block_bytes = url, options, block_bytes
-        self._remote: Any = None
-        """It is kept, since a chained file system closes its archive when it is dropped."""
+        self._url = url
+        self._options = options
+        self._block_bytes = block_bytes
+        self._filesystem: Any = None
+        """A reference is kept, since a chained file system (zip://…::s3://…) closes its archive once it is dropped."""
         self._file: Any = None
         self._position = 0
 
@@ -93,11 +113,11 @@ class _RemoteFile(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._ask(lambda file: file.seek(offset, whence))
+        self._request(lambda file: file.seek(offset, whence))
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        data = self._ask(lambda file: file.read(len(buffer)))
+        data = self._request(lambda file: file.read(len(buffer)))
         buffer[: len(data)] = data
         return len(data)
 
@@ -106,16 +126,17 @@ class _RemoteFile(io.RawIOBase):
         super().close()
 
     def _disconnect(self) -> None:
-        file, self._file = self._file, None
+        file = self._file
+        self._file = None
         if file is not None:
             file.close()
 
-    def _ask(self, request: Callable[[Any], Any]) -> Any:
+    def _request(self, request: Callable[[Any], Any]) -> Any:
         def attempt() -> Any:
             try:
                 if self._file is None:
-                    self._remote, path = filesystem(self._url, self._options)
-                    self._file = self._remote.open(path, "rb", block_size=self._block_bytes)
+                    self._filesystem, path = filesystem(self._url, self._options)
+                    self._file = self._filesystem.open(path, "rb", block_size=self._block_bytes)
                     self._file.seek(self._position)
                 result = request(self._file)
             except Exception:
@@ -124,7 +145,7 @@ class _RemoteFile(io.RawIOBase):
             self._position = self._file.tell()
             return result
 
-        # It is explained here, since a decompressor or Parquet's reader would take the client's error for damage.
+        # Errors are translated this early, or a decompressor or Parquet's reader would take them for a damaged file.
         with source_errors(self._url, self._options):
             return retried(self._url, attempt)
 

@@ -1,7 +1,10 @@
-"""Unpacks zip and tar archives into this machine's cache, since a tar can only be read from its start.
+"""Unpacks zip and tar archives into this machine's cache.
 
-Members are stored under numbers, so no name in an archive ever becomes a path. The copies are needed only until
-their tokens are stored. Every process that reads any shares a lock, and the last one to finish deletes them all.
+A tar can only be read from its start, and readers need to seek, so each archive is unpacked once. Members are stored
+under numbers, so no name in an archive ever becomes a path.
+
+The catch is disk space. The copies are needed only until their tokens are stored. So every process that reads from the
+cache holds a shared lock on it, and the last one to finish deletes all the copies.
 """
 
 import errno
@@ -31,37 +34,48 @@ from .access import open_url
 from .compression import DAMAGE, damaged_archive, decompressed
 from .files import Blob
 
-MAX_EXPANSION, MAX_BYTES_OF_ANY = 200, 10**9
-"""An archive may unpack to this many times its size, or to this many bytes. Prose unpacks to four or five times."""
+MAX_EXPANSION = 200
+"""An archive may unpack to this many times its size, which stops a zip bomb. Prose unpacks to four or five times."""
+MAX_BYTES_OF_ANY = 10**9
+"""Any archive may unpack to this many bytes, however small it is."""
 MAX_MEMBERS = 5_000_000
+"""Empty files take no bytes, but each takes an inode and an entry of the index."""
 
 _KEEP_SECONDS = 7 * 24 * 3600
-"""This bounds the cache of a machine that only works for a cluster, where no preparation ends."""
+"""A copy that goes unused for this long is deleted. A cluster's worker never ends a preparation, so it frees none."""
+_COPY_BYTES = 1 << 20
 _INDEX = "index.json"
-_THIS_PROCESS = secrets.token_hex(8)
+"""Maps the names of the members to their numbers. A folder that has it is a complete copy."""
+_PROCESS_NONCE = secrets.token_hex(8)
 
 _shared_locks: dict[Path, IO[bytes]] = {}
-"""This process reads from these caches."""
-_changing_locks = threading.Lock()
+"""The open lock file of each cache that this process reads from."""
+_shared_locks_mutex = threading.Lock()
 
 
 class Member(NamedTuple):
+    """A file in an unpacked archive."""
+
     number: int | None
-    """A link or a device has no content, and so no number."""
+    """The name of its copy in the cache. A link or a device has no content, and so no number."""
     size: int
 
 
 class _Entry(NamedTuple):
+    """A file as the zip or tar reader gives it."""
+
     name: str
     size: int
     content: IO[bytes] | None
-    same_as: str = ""
-    """A hard link names the member that has its content."""
+    hard_link_to: str = ""
+    """The name of the member that has its content, if it is a hard link."""
 
 
 def is_archive(head: bytes) -> bool:
-    """`head` is the start of a file, after any decompression."""
-    return head.startswith((b"PK\x03\x04", b"PK\x05\x06")) or head[257:263] in (b"ustar\0", b"ustar ")
+    """Recognises zip and tar. `head` is the start of a file, after any decompression."""
+    is_zip = head.startswith((b"PK\x03\x04", b"PK\x05\x06"))  # The second is an empty zip.
+    is_tar = head[257:263] in (b"ustar\0", b"ustar ")
+    return is_zip or is_tar
 
 
 def require_within_limits(archive: Blob, size: int, members: int) -> None:
@@ -75,24 +89,29 @@ def require_within_limits(archive: Blob, size: int, members: int) -> None:
 
 
 def readable_url(blob: Blob) -> str:
-    """Gives the place of the file's bytes. For a member of an archive, that is in the cache."""
+    """Returns where the file's bytes can be opened. For a member of an archive, that is in the cache."""
     if not blob.archive:
         return blob.url
-    if not (member := members_of(blob.archive).get(blob.url.removeprefix(f"{blob.archive.url}/"))):
+    name = blob.url.removeprefix(f"{blob.archive.url}/")
+    member = members_of(blob.archive).get(name)
+    if not member:
         raise BadInputError(f"{blob.archive.url} no longer holds {blob.url}.", "Run the config again.")
     return str(_folder_of(blob.archive) / str(member.number))
 
 
 def members_of(archive: Blob) -> dict[str, Member]:
+    """Returns the members by name. The archive is unpacked first, unless the cache has it."""
     folder = _folder_of(archive)
     _start_reading(folder.parent)
-    if not (index := folder / _INDEX).exists():
+    index = folder / _INDEX
+    if not index.exists():
         _unpack(archive, folder)
     return _read_index(index)
 
 
 def _start_reading(cache: Path) -> None:
-    with _changing_locks, suppress(OSError):  # A cache that takes no lock is never freed, so it needs none.
+    # Where the file system has no locks, nobody can lock the cache to free it either, so reading is safe.
+    with _shared_locks_mutex, suppress(OSError):
         if cache not in _shared_locks:
             cache.mkdir(parents=True, exist_ok=True)
             _shared_locks[cache] = cache.with_suffix(".lock").open("a+b")
@@ -101,16 +120,17 @@ def _start_reading(cache: Path) -> None:
 
 def stop_reading_unpacked() -> None:
     """Lets another process free the copies. One that is needed after all is unpacked again."""
-    with _changing_locks:
+    with _shared_locks_mutex:
         while _shared_locks:
-            _shared_locks.popitem()[1].close()
+            _, lock_file = _shared_locks.popitem()
+            lock_file.close()
 
 
 def free_unpacked() -> None:
     """Deletes every unpacked archive, unless another process is reading some."""
     stop_reading_unpacked()
     cache = _archives_folder(os.environ.get("MILEPOST_CACHE"))
-    # It fails where the lock is taken, or nothing was ever unpacked.
+    # An OSError means that another process holds the lock, or that nothing was ever unpacked.
     with suppress(OSError), cache.with_suffix(".lock").open("r+b") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         for folder in cache.iterdir():
@@ -118,43 +138,49 @@ def free_unpacked() -> None:
 
 
 def _delete(folder: Path) -> None:
-    (folder / _INDEX).unlink(missing_ok=True)  # What a kill leaves then never passes for a whole copy.
+    # The index goes first, so that what a kill leaves behind never passes for a complete copy.
+    (folder / _INDEX).unlink(missing_ok=True)
     shutil.rmtree(folder)
 
 
 def _folder_of(archive: Blob) -> Path:
-    # Without a stamp, nothing says that an earlier copy is still good.
-    return _archives_folder(os.environ.get("MILEPOST_CACHE")) / digest_of(
-        [archive.url, archive.size, archive.stamp or _THIS_PROCESS]
-    )
+    # Without a modification time or an ETag, nothing says that another process's copy is still good.
+    version = archive.stamp or _PROCESS_NONCE
+    return _archives_folder(os.environ.get("MILEPOST_CACHE")) / digest_of([archive.url, archive.size, version])
 
 
 @lru_cache
 def _archives_folder(_setting: str | None) -> Path:
-    """Finding the cache reads the table of mounts, which is too slow to do for every member."""
+    """Cached for each value of MILEPOST_CACHE, since reading the table of mounts for every member is too slow."""
     return cache_folder() / "archives"
 
 
 @lru_cache(maxsize=4096)
 def _read_index(index: Path) -> dict[str, Member]:
-    index.parent.touch()
+    index.parent.touch()  # This marks the copy as used, for `_delete_unused`.
     return {name: Member(*member) for name, member in json.loads(index.read_bytes()).items()}
 
 
+def _delete_unused(cache: Path) -> None:
+    for folder in cache.iterdir():
+        with suppress(OSError):
+            if time.time() - folder.stat().st_mtime > _KEEP_SECONDS:
+                _delete(folder)
+
+
 def _unpack(archive: Blob, folder: Path) -> None:
+    """Unpacks into a temporary folder and renames that, so that other processes see a whole copy or none."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        for other in folder.parent.iterdir():
-            with suppress(OSError):
-                if time.time() - other.stat().st_mtime > _KEEP_SECONDS:
-                    _delete(other)
+        _delete_unused(folder.parent)
         with tempfile.TemporaryDirectory(dir=folder.parent) as staged:
-            Path(staged, _INDEX).write_text(json.dumps(_write_members(archive, Path(staged))))
+            members = _write_members(archive, Path(staged))
+            Path(staged, _INDEX).write_text(json.dumps(members))
             if not (folder / _INDEX).exists():
                 shutil.rmtree(folder, ignore_errors=True)
                 os.rename(staged, folder)
     except OSError as error:
-        if error.errno != errno.ENOTEMPTY:  # Another process has unpacked it meanwhile.
+        if error.errno != errno.ENOTEMPTY:  # ENOTEMPTY means that another process has unpacked it meanwhile.
             raise _no_room(archive, folder, error) from None
 
 
@@ -167,19 +193,22 @@ def _no_room(archive: Blob, folder: Path, error: OSError) -> StoreError:
 
 def _write_members(archive: Blob, folder: Path) -> dict[str, Member]:
     members: dict[str, Member] = {}
-    total = 0
+    total_bytes = 0
     with open_url(readable_url(archive), archive.options) as raw, decompressed(raw, archive.url) as file:
         is_zip = file.read(2) == b"PK" and zipfile.is_zipfile(file)
         file.seek(0)
         try:
-            for number, entry in enumerate(_zip_entries(file, archive.url) if is_zip else _tar_entries(file)):
-                require_within_limits(archive, total := total + entry.size, number + 1)
-                member = members.get(_plain_name(entry.same_as), Member(None, 0))
+            entries = _zip_entries(file, archive.url) if is_zip else _tar_entries(file)
+            for number, entry in enumerate(entries):
+                total_bytes += entry.size
+                require_within_limits(archive, total_bytes, members=number + 1)
                 if entry.content:
                     with open(folder / str(number), "wb") as copy:
-                        shutil.copyfileobj(entry.content, copy, 1 << 20)
+                        shutil.copyfileobj(entry.content, copy, _COPY_BYTES)
                     member = Member(number, entry.size)
-                members[_plain_name(entry.name)] = member  # As on disk, the later of two with one name stays.
+                else:
+                    member = members.get(_normalized_name(entry.hard_link_to), Member(None, 0))
+                members[_normalized_name(entry.name)] = member  # As on disk, the later of two with one name stays.
         except (zipfile.BadZipFile, tarfile.TarError, *DAMAGE) as error:
             raise damaged_archive(archive.url, error) from None
         except OSError as error:
@@ -189,15 +218,17 @@ def _write_members(archive: Blob, folder: Path) -> dict[str, Member]:
     return members
 
 
-def _plain_name(name: str) -> str:
+def _normalized_name(name: str) -> str:
     """Windows may write backslashes, and a name in another encoding has bytes that JSON cannot hold."""
-    return posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/").encode(errors="backslashreplace").decode()
+    path = posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/")
+    return path.encode(errors="backslashreplace").decode()
 
 
 def _zip_entries(file: IO[bytes], url: str) -> Iterator[_Entry]:
     with zipfile.ZipFile(file) as archive:
         for info in archive.infolist():
-            if stat.S_ISLNK(info.external_attr >> 16):
+            unix_mode = info.external_attr >> 16
+            if stat.S_ISLNK(unix_mode):
                 yield _Entry(info.filename, 0, None)
             elif not info.is_dir():
                 try:
@@ -217,9 +248,10 @@ def _tar_entries(file: IO[bytes]) -> Iterator[_Entry]:
             if info.isreg():
                 yield _Entry(info.name, info.size, archive.extractfile(info))
             elif not info.isdir():
-                yield _Entry(info.name, 0, None, same_as=info.linkname if info.islnk() else "")
-        # tarfile takes a missing or damaged header for the end, so the real end is checked: zeros and nothing else.
+                yield _Entry(info.name, 0, None, hard_link_to=info.linkname if info.islnk() else "")
+        # tarfile takes a missing or damaged header for the end. A whole archive ends in zeros and nothing else.
         file.seek(archive.offset)
-        blocks = iter(lambda: file.read(1 << 20), b"")
-        if {bool(block.strip(b"\0")) for block in blocks} != {False}:
+        last_blocks = iter(lambda: file.read(_COPY_BYTES), b"")
+        are_zeros = [not block.strip(b"\0") for block in last_blocks]
+        if not are_zeros or not all(are_zeros):
             raise tarfile.ReadError("it does not end where its last readable file does")

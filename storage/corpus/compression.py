@@ -1,4 +1,8 @@
-"""Decompresses gzip, bzip2, xz and zstd. They are recognised by content, since names lie."""
+"""Decompresses gzip, bzip2, xz and zstd while a file is read.
+
+The compression is recognised by a file's first bytes, since its name is often wrong. Each library reports a damaged
+file in its own way, and all of those become one error that names the file.
+"""
 
 import bz2
 import gzip
@@ -7,7 +11,7 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import IO, Any
 
 from ...core.errors import BadInputError
@@ -19,11 +23,15 @@ else:
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, zstd.ZstdError)
+"""What the decompressors raise for a truncated or corrupt file."""
 
 _MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b\x08)|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\x00)"
     rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"  # a frame, or a skippable one
 )
+_LONGEST_MAGIC_BYTES = 10
+_ZSTD_WINDOW_LOG_MAX = 31
+"""Large corpora are often compressed with `--long=31`, which is a longer window than a reader accepts by default."""
 
 
 def is_compressed(head: bytes) -> bool:
@@ -31,29 +39,38 @@ def is_compressed(head: bytes) -> bool:
 
 
 def damaged_archive(url: str, error: Exception) -> BadInputError:
+    notes = "".join(getattr(error, "__notes__", ()))  # A reader notes there how far it came.
     return BadInputError(
-        f"{url} is a truncated or damaged archive{''.join(getattr(error, '__notes__', ()))}: {error}",
+        f"{url} is a truncated or damaged archive{notes}: {error}",
         "Download or copy it again. The files that were already tokenized are kept.",
     )
 
 
 @contextmanager
 def decompressed(raw: IO[bytes], url: str) -> Iterator[IO[bytes]]:
-    with ExitStack() as stack:
-        reader = _decompressor(raw)
+    """Yields a reader of the decompressed bytes, or `raw` itself if it is not compressed."""
+    reader = _decompressor(raw)
+    if not reader:
+        yield raw
+        return
+    with reader:
         try:
-            yield stack.enter_context(reader) if reader else raw
-        except (*DAMAGE, OSError) as error:
-            # bz2 reports bad data as an OSError without a number.
-            if not reader or (not isinstance(error, DAMAGE) and error.errno):
+            yield reader
+        except DAMAGE as error:
+            raise damaged_archive(url, error) from None
+        except OSError as error:
+            if error.errno:
                 raise
+            # bz2 reports bad data as an OSError without a number.
             raise damaged_archive(url, error) from None
 
 
 def _decompressor(raw: IO[bytes]) -> Any:
-    magic = _MAGIC.match(raw.read(10))
+    magic = _MAGIC.match(raw.read(_LONGEST_MAGIC_BYTES))
     raw.seek(0)
-    match magic and magic.lastgroup:
+    if not magic:
+        return None
+    match magic.lastgroup:
         case "gzip":
             return gzip.GzipFile(fileobj=raw, mode="rb")
         case "bzip2":
@@ -61,6 +78,5 @@ def _decompressor(raw: IO[bytes]) -> Any:
         case "xz":
             return lzma.LZMAFile(raw)
         case "zstd":
-            # Large corpora are often compressed with a longer window than a reader accepts by default.
-            return zstd.ZstdFile(raw, options={zstd.DecompressionParameter.window_log_max: 31})
+            return zstd.ZstdFile(raw, options={zstd.DecompressionParameter.window_log_max: _ZSTD_WINDOW_LOG_MAX})
     return None

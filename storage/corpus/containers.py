@@ -1,4 +1,11 @@
-"""Files that hold other files or documents. zip and tar are read as folders, and the rest are refused."""
+"""Decides what to do with files that hold other files or documents.
+
+A zip or tar archive is read as a folder. Other containers, such as 7z, SQLite or PDF, are recognised by their first
+bytes and cannot be read. One that is likely to be the data itself is refused, since skipping it would train on the
+little that lies beside it. A stray one is skipped and counted.
+
+`among_code` says that the source is a repository of code, where a container is rarely the data.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -15,11 +22,14 @@ from .streams import read_head
 
 MAX_DEPTH = 2
 """An archive may hold archives, as OpenWebText's does."""
+_REMOTE_ARCHIVES_AT_ONCE = 8
+"""Remote archives are fetched in threads, since most of their time is spent waiting for the server."""
 
 # These formats are zip files inside, and their members are not their text.
 _ZIPPED_DOCUMENTS = (".docx", ".epub", ".odp", ".odt", ".pptx", ".pages", ".key")
 _ZIPPED_DATA = (".xlsx", ".ods", ".numbers", ".npz")
 _ZIPPED_PROGRAMS = (".jar", ".whl", ".egg", ".apk", ".pt", ".pth", ".ckpt", ".bin", ".keras")
+_ZIPPED_FORMATS = (*_ZIPPED_DOCUMENTS, *_ZIPPED_DATA, *_ZIPPED_PROGRAMS)
 
 _DATA_CONTAINERS = {
     "a 7z archive": rb"7z\xbc\xaf\x27\x1c",
@@ -46,60 +56,73 @@ _ANY_CONTAINER = re.compile(b"|".join(_CONTAINERS.values()))
 
 
 def with_archives_opened(found: list[Found], *, among_code: bool) -> list[Found]:
-    """Puts the members of each archive in its place. A repository's own test archives may be broken on purpose."""
+    """Replaces each archive by its members."""
 
-    def opened(file: Found) -> list[Found]:
+    def expand(file: Found) -> list[Found]:
         try:
-            return list(_opened(file, file.blob, MAX_DEPTH, []))
+            return _expand(file, outermost=file.blob, depth_left=MAX_DEPTH, member_sizes=[])
         except BadInputError:
-            if among_code and not file.named:
+            if among_code and not file.named:  # A repository's own test archives may be broken on purpose.
                 return [file]
             raise
 
     if not any(map(_may_be_archive, found)):
         return found
-    results = map(opened, found) if urls.is_local(found[0].url) else overlapped(opened, found, at_once=8)
-    return [member for members in results for member in members]
+    expanded: Iterable[list[Found]]
+    if urls.is_local(found[0].url):
+        expanded = map(expand, found)
+    else:
+        expanded = overlapped(expand, found, at_once=_REMOTE_ARCHIVES_AT_ONCE)
+    return [member for members in expanded for member in members]
 
 
 def _may_be_archive(file: Found) -> bool:
-    if file.hidden or formats.suffix_of(file.url) in (*_ZIPPED_DOCUMENTS, *_ZIPPED_DATA, *_ZIPPED_PROGRAMS):
+    """Goes by the name alone, so that most files need not be opened."""
+    if file.hidden or formats.suffix_of(file.url) in _ZIPPED_FORMATS:
         return False
     return file.named or not (formats.is_named_as_text(file.url) or remedy_by_name(file, ()))
 
 
-def _opened(file: Found, outermost: Blob, depth: int, sizes: list[int]) -> Iterable[Found]:
-    """`sizes` gathers those of all members, so that archives in an archive share its limits."""
+def _expand(file: Found, outermost: Blob, depth_left: int, member_sizes: list[int]) -> list[Found]:
+    """`member_sizes` grows with each nested archive, so that all of them share the limits of the outermost."""
     if not (_may_be_archive(file) and is_archive(read_head(file.blob))):
         return [file]
-    if not depth:
+    if depth_left == 0:
         raise BadInputError(
             f"{file.url} lies more than {MAX_DEPTH} archives deep, which is the limit.", "Unpack the outer one first."
         )
-    sizes += (member.size for member in members_of(file.blob).values())
-    require_within_limits(outermost, sum(sizes), len(sizes))
-    return [inner for member in _members(file.blob) for inner in _opened(member, outermost, depth - 1, sizes)]
+    member_sizes.extend(member.size for member in members_of(file.blob).values())
+    require_within_limits(outermost, sum(member_sizes), len(member_sizes))
+    files = []
+    for member in _members(file.blob):
+        files += _expand(member, outermost, depth_left - 1, member_sizes)
+    return files
 
 
 def _members(archive: Blob) -> Iterator[Found]:
-    stamp = archive.stamp and f"{archive.size}-{archive.stamp}"
+    stamp = f"{archive.size}-{archive.stamp}" if archive.stamp else ""
     for name, member in sorted(members_of(archive).items()):
         hidden = member.number is None or any(map(is_hidden, name.split("/")))
-        yield Found(Blob(f"{archive.url}/{name}", member.size, stamp, archive=archive), named=False, hidden=hidden)
+        blob = Blob(f"{archive.url}/{name}", member.size, stamp, archive=archive)
+        yield Found(blob, named=False, hidden=hidden)
 
 
 def passed_over_as_container(file: Found, head: bytes, *, among_code: bool) -> str | None:
-    """Gives the reason for a stray document. A container that is likely to be the data itself is refused."""
-    suffix, remedy = formats.suffix_of(file.url), "Unpack or convert it; docs/data.md lists the formats"
+    """Returns the reason to skip a stray container, or None if it is none. One that may be the data is refused."""
+    suffix = formats.suffix_of(file.url)
+    remedy = "Unpack or convert it; docs/data.md lists the formats"
     if _ANY_CONTAINER.match(head):
         kind = next(kind for kind, magic in _CONTAINERS.items() if re.match(magic, head))
         is_data = kind in _DATA_CONTAINERS
     elif not is_archive(head):
         return None
-    elif suffix in (*_ZIPPED_DOCUMENTS, *_ZIPPED_DATA, *_ZIPPED_PROGRAMS):
-        kind, is_data = f"a zipped {suffix} file", suffix in _ZIPPED_DATA
+    elif suffix in _ZIPPED_FORMATS:
+        kind = f"a zipped {suffix} file"
+        is_data = suffix in _ZIPPED_DATA
     else:
-        kind, is_data, remedy = "an archive under another name", True, "End its name with .zip or .tar"
+        kind = "an archive under another name"
+        is_data = True
+        remedy = "End its name with .zip or .tar"
     if file.named or (is_data and not among_code):
         raise BadInputError(
             f"{file.url} is {kind}, which Milepost does not read.",

@@ -1,8 +1,8 @@
 """Refuses a source if most of its text would go unused, or if what would be used is mostly not text.
 
-Either means that the source was misread, and training would go on without a word. The shares are estimated from the
-first records of a few files, so that the answer comes before anything is tokenized. What a setting, a split or an
-ignore file leaves out was meant, and does not count.
+Either means that the source was misread, and training would go on without a warning. The shares are estimated from the
+first records of a few files, so that the answer comes before anything is tokenized. Text that a setting, a split or an
+ignore file leaves out was left out on purpose, and does not count.
 """
 
 import bisect
@@ -27,101 +27,117 @@ from .nested_fields import are_turns, encoded_length, is_identifier, strings_in,
 from .reading import whole_records
 from .streams import open_text
 
+# The sample is small enough to read at each start, also from a server.
 _SAMPLE_FILES = 16
 _SAMPLE_RECORDS = 500
 _SAMPLE_CHARACTERS = 100_000
-_MOST_TEXTS_IN_A_RECORD = 1000
-"""One record may be the whole file."""
+_MAX_TEXTS_PER_RECORD = 1000
+"""Bounds the work on one record, which may be the whole file."""
+_REMOTE_FILES_AT_ONCE = 8
 
-_DOUBT_BESIDE_A_USUAL_NAME = 1 / 3
-"""Sound data sets keep drafts and sources beside a field named `text`. So there, three quarters must go unused."""
-_TEXT_IN_A_DOCUMENT = 0.05
+_UNUSED_WEIGHT_BESIDE_A_USUAL_NAME = 1 / 3
+"""Good data sets keep drafts and sources beside a field named `text`. So there, three quarters must go unused."""
+_TEXT_SHARE_OF_DOCUMENTS = 0.05
 """About this share of the bytes of a PDF or Word file is text."""
-_FEWEST_METADATA_FILES = 3
+_MIN_METADATA_FILES = 3
 """A file or two, such as a config, describe the folder and not its documents."""
 
+# An error names only a few, so that it stays readable.
+_SHOWN_FILES = 3
+_SHOWN_FIELDS = 5
+
 _METADATA_SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".ini", ".xml", ".rdf", ".opf", ".meta", ".md5", ".sha256")
-_KEY = re.compile(r"\A\s*[\w-]+ *[:=] *")
+_KEY_PREFIX = re.compile(r"\A\s*[\w-]+ *[:=] *")
 _XML_TAG = re.compile(r"\s*<[^<>]*>")
-_LAST_RESORT = "To read the files as they are, add `format: text`."
+_READ_AS_TEXT_REMEDY = "To read the files as they are, add `format: text`."
 
 
 @dataclass
 class _Sample:
-    """These count characters at the start of one file."""
+    """What the start of one file holds. The counts are in characters."""
 
     file: CorpusFile
     read: int = 0
     used: int = 0
+    """What would be trained on."""
     not_text: int = 0
-    """They are a part of `used`."""
+    """The part of `used` that is ids, base 64 or markup."""
     unused: Counter[str] = field(default_factory=Counter)
-    """Each field's path has the text that it holds."""
+    """The text that would not be trained on, by the path of its field."""
     layout: Layout | None = None
     first_record: Any = None
+    weight: float = 1.0
+    """The bytes of the source that each character here stands for."""
 
     @property
     def has_usual_name(self) -> bool:
+        """Whether the text was found by the name of its field, and not guessed."""
         return bool(self.layout and self.layout.shape != "only text" and self.used)
 
 
 def require_text_is_used(
     source: Source, files: Sequence[CorpusFile], *, not_utf8: Sequence[Blob], binary: Sequence[Blob], among_code: bool
 ) -> list[str]:
-    """Returns the fields with text that go unused. `not_utf8` and `binary` are files that were passed over."""
-    weighted = _sampled(source, files, among_code=among_code)
-    samples = [sample for sample, _ in weighted]
+    """Raises if the source seems misread. Otherwise returns the fields with text that go unused.
+
+    `not_utf8` and `binary` are the files that were skipped for those reasons. `among_code` says that the source is a
+    repository of code.
+    """
+    samples = _weighted_samples(source, files, among_code=among_code)
     _refuse_exports(source, samples)
     if not (among_code or source.format or source.text_field):
         _refuse_metadata(source, files)
 
-    used = sum(weight * sample.used for sample, weight in weighted)
-    in_fields = sum(weight * sample.unused.total() * _doubt(sample) for sample, weight in weighted)
+    # These are estimates for the whole source, in bytes.
+    used = sum(sample.weight * sample.used for sample in samples)
+    in_fields = sum(sample.weight * sample.unused.total() * _unused_weight(sample) for sample in samples)
     in_other_encodings = sum(blob.size for blob in not_utf8)
     documents = [] if among_code else _unconverted(binary, files)
-    in_documents = _TEXT_IN_A_DOCUMENT * sum(blob.size for blob in documents)
+    in_documents = _TEXT_SHARE_OF_DOCUMENTS * sum(blob.size for blob in documents)
     if in_fields + in_other_encodings + in_documents > used:
+        # The error is about the largest of the three losses.
         if in_fields >= max(in_other_encodings, in_documents):
-            worst, _ = max(weighted, key=lambda pair: pair[1] * pair[0].unused.total())
-            raise _unused_fields(source, worst)
+            worst = max(samples, key=lambda sample: sample.weight * sample.unused.total())
+            raise _unused_fields_error(source, worst)
         if in_other_encodings >= in_documents:
             remedy = "Set `encoding` on this source, as in `encoding: cp1252`, or save them as UTF-8."
-            raise _unused_files(source, not_utf8, "files that are not UTF-8", remedy)
+            raise _unused_files_error(source, not_utf8, "files that are not UTF-8", remedy)
         remedy = f"Convert them to text. To train without them, {_glob_for(source, files)}."
-        raise _unused_files(source, documents, "documents that Milepost does not read", remedy)
-    if not source.format and sum(weight * sample.not_text for sample, weight in weighted) > used / 2:
-        worst, _ = max(weighted, key=lambda pair: pair[1] * pair[0].not_text)
-        raise _not_text(source, worst)
+        raise _unused_files_error(source, documents, "documents that Milepost does not read", remedy)
+
+    not_text = sum(sample.weight * sample.not_text for sample in samples)
+    if not source.format and not_text > used / 2:
+        worst = max(samples, key=lambda sample: sample.weight * sample.not_text)
+        raise _not_text_error(source, worst)
     return sorted({name for sample in samples for name in sample.unused})
 
 
-def _doubt(sample: _Sample) -> float:
-    return _DOUBT_BESIDE_A_USUAL_NAME if sample.has_usual_name else 1.0
+def _unused_weight(sample: _Sample) -> float:
+    return _UNUSED_WEIGHT_BESIDE_A_USUAL_NAME if sample.has_usual_name else 1.0
 
 
 def spread_over(files: Sequence[CorpusFile]) -> list[tuple[CorpusFile, float]]:
-    """Chooses files at even steps through the bytes of all. Each comes with the bytes that it stands for."""
+    """Samples files at even steps through the bytes of all. Each comes with the bytes that it stands for."""
     if len(files) <= _SAMPLE_FILES:
         return [(file, file.blob.size) for file in files]
     ends = list(itertools.accumulate(file.blob.size for file in files))
     step = ends[-1] / _SAMPLE_FILES
-    chosen = Counter(bisect.bisect_left(ends, (place + 0.5) * step) for place in range(_SAMPLE_FILES))
-    return [(files[number], times * step) for number, times in chosen.items()]
+    midpoints = [(index + 0.5) * step for index in range(_SAMPLE_FILES)]
+    hits_by_file = Counter(bisect.bisect_left(ends, offset) for offset in midpoints)
+    return [(files[index], hits * step) for index, hits in hits_by_file.items()]
 
 
-def _sampled(source: Source, files: Sequence[CorpusFile], *, among_code: bool) -> list[tuple[_Sample, float]]:
-    """Gives each sample with the bytes of the source that one of its characters stands for."""
+def _weighted_samples(source: Source, files: Sequence[CorpusFile], *, among_code: bool) -> list[_Sample]:
     chosen = spread_over(files)
     samples = _samples_of(source, [file for file, _ in chosen], among_code=among_code)
-    return [(sample, size / sample.read) for sample, (_, size) in zip(samples, chosen, strict=True)]
+    for sample, (_, size) in zip(samples, chosen, strict=True):
+        sample.weight = size / sample.read
+    return samples
 
 
 def _samples_of(source: Source, files: Iterable[CorpusFile], *, among_code: bool) -> list[_Sample]:
-    return list(
-        overlapped(
-            lambda file: _sample_of(source, file, among_code), files, at_once=1 if urls.is_local(source.path) else 8
-        )
-    )
+    at_once = 1 if urls.is_local(source.path) else _REMOTE_FILES_AT_ONCE
+    return list(overlapped(lambda file: _sample_of(source, file, among_code), files, at_once=at_once))
 
 
 def _sample_of(source: Source, file: CorpusFile, among_code: bool) -> _Sample:
@@ -135,7 +151,7 @@ def _sample_of(source: Source, file: CorpusFile, among_code: bool) -> _Sample:
                 sample.not_text = sum(map(len, _XML_TAG.findall(text)))
         elif file.reading.format in formats.RECORD_FORMATS and not (source.text_field or source.text_column):
             _add_records(sample)
-    if not sample.read:
+    if not sample.read:  # A file that was not sampled counts as used in full.
         sample.read = sample.used = 1
     return sample
 
@@ -150,7 +166,8 @@ def _add_records(sample: _Sample) -> None:
     with closing(whole_records(sample.file)) as records:
         for layout, record in itertools.islice(records, _SAMPLE_RECORDS):
             if sample.first_record is None:
-                sample.layout, sample.first_record = layout, record
+                sample.layout = layout
+                sample.first_record = record
             if isinstance(record, dict):
                 _add_record(sample, record, layout, seen)
             if sample.read > _SAMPLE_CHARACTERS:
@@ -175,25 +192,29 @@ def _add_record(sample: _Sample, record: dict[str, Any], layout: Layout | None, 
             sample.not_text += encoded_length(string)
     seen.update(used)
 
-    _add_unused(sample, {name: value for name, value in record.items() if name not in taken}, used, seen)
+    other_fields = {name: value for name, value in record.items() if name not in taken}
+    _add_unused(sample, other_fields, used, seen)
 
 
 def _add_unused(sample: _Sample, fields: dict[str, Any], used: list[str], seen: set[str]) -> None:
-    parts = list(map(_one_line, used))
-    whole, compared = " ".join(parts), 0
+    used_parts = list(map(_collapse_spaces, used))
+    used_text = " ".join(used_parts)
+    compared = 0
     for path, string in strings_in(fields):
         if string in seen:
             continue
         seen.add(string)
         sample.read += len(string)
-        if not (text := _one_line(text_in(string))):
+        text = _collapse_spaces(text_in(string))
+        if not text:
             continue
         # Many data sets have their text twice: whole and in parts, or with and without its markup.
-        copied = len(text) if text in whole else sum(len(part) for part in parts if part in text)
-        if copied < len(text):
-            sample.unused[".".join(path)] += len(text) - copied
+        if text not in used_text:
+            copied = sum(len(part) for part in used_parts if part in text)
+            if copied < len(text):
+                sample.unused[".".join(path)] += len(text) - copied
         compared += 1
-        if compared == _MOST_TEXTS_IN_A_RECORD:
+        if compared == _MAX_TEXTS_PER_RECORD:
             return
 
 
@@ -202,53 +223,66 @@ def _is_readable(value: Any) -> bool:
     return not isinstance(value, dict | list) or not value or are_turns(value)
 
 
-def _one_line(text: str) -> str:
+def _collapse_spaces(text: str) -> str:
     return " ".join(text.split())
 
 
 def _refuse_exports(source: Source, samples: Sequence[_Sample]) -> None:
-    """Such an export comes with other files, among which its conversations would not stand out."""
+    """A chat application's export comes with other files, so the check of shares would miss its conversations."""
     for sample in samples:
-        if isinstance(sample.first_record, dict) and (name := export_field(list(sample.first_record))):
-            if sample.has_usual_name or (name == "chat_messages" and sample.layout and not sample.unused):
-                continue
-            url, remedy = sample.file.blob.url, f"Add {text_field_line(name)} to this source"
-            if sample.file.blob.archive:
-                remedy += f". Unpack the archive, and give only {urls.basename(url)} as the `path`"
-            elif len(samples) > 1:
-                remedy += f", and set `path: {url}`"
-            raise BadInputError(f"{url} is the export of a chat application.", f"{remedy}.")
+        if not isinstance(sample.first_record, dict):
+            continue
+        name = export_field(list(sample.first_record))
+        if not name or sample.has_usual_name:
+            continue
+        if name == "chat_messages" and sample.layout and not sample.unused:
+            continue
+        url = sample.file.blob.url
+        remedy = f"Add {text_field_line(name)} to this source"
+        if sample.file.blob.archive:
+            remedy += f". Unpack the archive, and give only {urls.basename(url)} as the `path`"
+        elif len(samples) > 1:
+            remedy += f", and set `path: {url}`"
+        raise BadInputError(f"{url} is the export of a chat application.", f"{remedy}.")
 
 
 def _refuse_metadata(source: Source, files: Sequence[CorpusFile]) -> None:
-    """Where each document has a file that describes it, half of what is read would be such descriptions."""
-    described, documents = [], []
+    """Refuses a folder in which each document has a metadata file, since half of what is read would be metadata."""
+    metadata = []
+    documents = []
     for file in files:
         if formats.suffix_of(file.blob.url) in _METADATA_SUFFIXES:
-            described.append(file)
+            metadata.append(file)
         elif not formats.is_dataset_note(file.blob.url, file.rules):
             documents.append(file)
-    if not documents or len(described) < max(len(documents), _FEWEST_METADATA_FILES):
+    if not documents or len(metadata) < max(len(documents), _MIN_METADATA_FILES):
         return
-    samples = _samples_of(source, described[:: max(1, len(described) // _SAMPLE_FILES)], among_code=False)
-    if sum(sample.has_usual_name for sample in samples) > len(samples) / 2:
+
+    # Files with these suffixes are the data itself if most have a text field, or they hold more text than the rest.
+    stride = max(1, len(metadata) // _SAMPLE_FILES)
+    samples = _samples_of(source, metadata[::stride], among_code=False)
+    if sum(1 for sample in samples if sample.has_usual_name) > len(samples) / 2:
         return
-    text = sum(map(_text_in_metadata, samples)) * len(described) / len(samples)
-    if text < sum(file.blob.size for file in documents):
+    text_in_metadata = sum(map(_text_in_metadata, samples)) * len(metadata) / len(samples)
+    if text_in_metadata < sum(file.blob.size for file in documents):
+        examples = ", ".join(urls.basename(file.blob.url) for file in metadata[:_SHOWN_FILES])
         raise BadInputError(
-            f"{source.path} has {len(described):,} files that look like metadata, such as "
-            f"{_names(file.blob for file in described)}, and only {len(documents):,} of other kinds.",
-            f"To read only the documents, {_glob_for(source, documents)}. {_LAST_RESORT}",
+            f"{source.path} has {len(metadata):,} files that look like metadata, such as "
+            f"{examples}, and only {len(documents):,} of other kinds.",
+            f"To read only the documents, {_glob_for(source, documents)}. {_READ_AS_TEXT_REMEDY}",
         )
 
 
 def _text_in_metadata(sample: _Sample) -> float:
     """Estimates the characters of text in the whole file."""
     if sample.file.reading.format == "text":
-        text = sum(len(text_in(_KEY.sub("", line)).strip()) for line in _start_of(sample.file).split("\n"))
+        values = [_KEY_PREFIX.sub("", line) for line in _start_of(sample.file).split("\n")]
+        characters = sum(len(text_in(value).strip()) for value in values)
     else:
-        text = sample.used - sample.not_text + sample.unused.total()
-    return text * sample.file.blob.size / sample.read if sample.read >= _SAMPLE_CHARACTERS else text
+        characters = sample.used - sample.not_text + sample.unused.total()
+    if sample.read < _SAMPLE_CHARACTERS:  # The sample is the whole file.
+        return characters
+    return characters * sample.file.blob.size / sample.read
 
 
 def _unconverted(binary: Sequence[Blob], files: Sequence[CorpusFile]) -> list[Blob]:
@@ -257,19 +291,18 @@ def _unconverted(binary: Sequence[Blob], files: Sequence[CorpusFile]) -> list[Bl
     if not documents:
         return []
     stems = {_stem(file.blob.url) for file in files}
-    return [blob for blob in documents if not stems & {_stem(blob.url), urls.basename(blob.url)}]
+    # The text of a.pdf may be in a.txt or in a.pdf.txt.
+    return [blob for blob in documents if stems.isdisjoint((_stem(blob.url), urls.basename(blob.url)))]
 
 
 def _stem(url: str) -> str:
     return posixpath.splitext(urls.basename(url))[0]
 
 
-def _names(blobs: Iterable[Blob]) -> str:
-    return ", ".join(urls.basename(blob.url) for blob in itertools.islice(blobs, 3))
-
-
 def _glob_for(source: Source, files: Sequence[CorpusFile]) -> str:
-    [(suffix, _)] = Counter(posixpath.splitext(file.blob.url)[1] for file in files).most_common(1)
+    """Returns the remedy that reads only files like these."""
+    suffixes = Counter(posixpath.splitext(file.blob.url)[1] for file in files)
+    suffix, _ = suffixes.most_common(1)[0]
     if files[0].blob.archive:
         return "unpack the archive and name the files that you want with a glob"
     if suffix and files[0].blob.url.startswith(f"{source.path}/"):
@@ -277,13 +310,13 @@ def _glob_for(source: Source, files: Sequence[CorpusFile]) -> str:
     return "name the files that you want with a glob in `path`"
 
 
-def _unused_files(source: Source, blobs: Sequence[Blob], kind: str, remedy: str) -> BadInputError:
+def _unused_files_error(source: Source, blobs: Sequence[Blob], kind: str, remedy: str) -> BadInputError:
     names = some_names([urls.basename(blob.url) for blob in blobs])
     return BadInputError(f"Most of the text in {source.path} would go unused. It is in {kind}: {names}.", remedy)
 
 
-def _unused_fields(source: Source, sample: _Sample) -> BadInputError:
-    listed = "".join(f"\n  {name[:80]}: {count:,}" for name, count in sample.unused.most_common(5))
+def _unused_fields_error(source: Source, sample: _Sample) -> BadInputError:
+    listed = "".join(f"\n  {name[:80]}: {count:,}" for name, count in sample.unused.most_common(_SHOWN_FIELDS))
     taken = sample.layout.fields[0] if sample.layout and sample.used else None
     if taken:
         found = f"`{taken}` would be read, which has {sample.used:,} characters in the first records"
@@ -300,7 +333,7 @@ def _unused_fields(source: Source, sample: _Sample) -> BadInputError:
     )
 
 
-def _not_text(source: Source, sample: _Sample) -> BadInputError:
+def _not_text_error(source: Source, sample: _Sample) -> BadInputError:
     name = urls.basename(sample.file.blob.url)
     if sample.layout:
         taken = sample.layout.fields[0]
@@ -308,5 +341,5 @@ def _not_text(source: Source, sample: _Sample) -> BadInputError:
         remedy = f"Name the field with `text_field`. To read this one all the same, add {text_field_line(taken)}."
     else:
         found = f"{name} is mostly base 64, or XML's tags."
-        remedy = f"Extract the text, or name the files that you want with a glob in `path`. {_LAST_RESORT}"
+        remedy = f"Extract the text, or name the files that you want with a glob in `path`. {_READ_AS_TEXT_REMEDY}"
     return BadInputError(f"Most of what would be read from {source.path} is not text. {found}", remedy)

@@ -1,4 +1,10 @@
-"""What a reader yields: passages of text, conversations, or tokens made elsewhere."""
+"""What every reader yields: passages of text, and conversations.
+
+A document may be larger than memory, so it is passed on as a series of passages. They are cut before a space, where
+the tokenizer would start a new token anyway. Only a very long stretch without a space is cut elsewhere.
+
+A reader never drops anything in silence. It tells a `SkipCounter`, which counts it or raises an error with its place.
+"""
 
 import json
 import re
@@ -16,7 +22,9 @@ MAX_CONVERSATION_CHARACTERS = 4_000_000
 """About a million tokens. A conversation is tokenized whole, which takes far more memory than text."""
 
 PASSAGE_CHARACTERS = 1 << 15
+"""A passage ends at the first safe cut after this many characters. This bounds the memory that tokenizing it takes."""
 LONGEST_PASSAGE_CHARACTERS = 1 << 18
+"""A passage with no safe cut is cut here."""
 
 # Tokenizers start a new word at a single space, so a cut there leaves the tokens as they were.
 _SAFE_CUT = re.compile(r"\S(?= \S)")
@@ -34,7 +42,7 @@ class Passage(NamedTuple):
 
 
 class MarkedPassage(Passage):
-    """In this one, text that spells a special token is that token."""
+    """A passage in which text that spells a special token is read as that token."""
 
     __slots__ = ()
 
@@ -43,25 +51,29 @@ class Turn(NamedTuple):
     role: str
     content: str
     trained: bool = True
-    """An assistant's turn with the weight 0 is only context."""
+    """False for an assistant's turn that is only context, such as one with the weight 0."""
     reasoning: str = ""
     tool_calls: tuple[dict[str, Any], ...] = ()
     other: Mapping[str, Any] = {}
-    """A template may read these fields too, such as `name`."""
+    """The turn's remaining fields, such as `name`, which a chat template may read."""
 
 
 class Conversation(NamedTuple):
     turns: tuple[Turn, ...]
     number: int
-    """This is the number of its line or row."""
+    """The number of its line or row in the file, for errors."""
     tools: tuple[dict[str, Any], ...] = ()
 
     @property
     def texts(self) -> Iterator[str]:
+        """Yields every string that a chat template could render."""
         for turn in self.turns:
             yield from (turn.role, turn.content, turn.reasoning)
-            yield from (json.dumps(it, ensure_ascii=False, default=str) for it in (turn.tool_calls, turn.other) if it)
-        yield from (json.dumps(tool, ensure_ascii=False, default=str) for tool in self.tools)
+            for value in (turn.tool_calls, turn.other):
+                if value:
+                    yield json.dumps(value, ensure_ascii=False, default=str)
+        for tool in self.tools:
+            yield json.dumps(tool, ensure_ascii=False, default=str)
 
 
 class BadRecordError(ValueError):
@@ -76,7 +88,7 @@ class SkipCounter:
     skip_bad_records: bool
     unit: str = "line"
     count_before: Callable[[], int] = lambda: 0
-    """The lines or rows before the range that is being read. Only an error is worth counting them for."""
+    """Counts the lines or rows before the range that is being read. That is slow, so only an error calls it."""
     skipped: Counter[str] = field(default_factory=Counter)
 
     def place(self, number: int) -> str:
@@ -98,6 +110,7 @@ class SkipCounter:
 
 
 def field_of(record: Any, name: str, *, required: bool = True) -> Any:
+    """Returns a field of a record. Failing an exact match, the name's case and surrounding spaces are ignored."""
     if not isinstance(record, dict):
         raise BadRecordError(f"expected an object with the field {name!r}, not {type(record).__name__}")
     if name in record:
@@ -126,21 +139,23 @@ def has_surrogate(text: str) -> bool:
 
 
 def passages(pieces: Iterable[str], counter: SkipCounter) -> Iterator[Passage]:
-    """One document's text, cut at places that don't depend on the pieces it arrived in."""
-    rest, started = "", False
+    """Cuts one document into passages. The cuts do not depend on the pieces in which its text arrives."""
+    buffer = ""
+    is_first = True
     for piece in pieces:
-        rest += piece
+        buffer += piece
         start = 0
-        while len(rest) - start > PASSAGE_CHARACTERS:
-            latest = start + LONGEST_PASSAGE_CHARACTERS
-            match = _SAFE_CUT.search(rest, start + PASSAGE_CHARACTERS, latest)
-            if not match and len(rest) <= latest:
-                break
-            cut = match.end() if match else latest
-            yield Passage(rest[start:cut], ends_document=False, starts_document=not started)
-            start, started = cut, True
-        rest = rest[start:]
-    if started or (rest and not rest.isspace()):
-        yield Passage(rest, ends_document=True, starts_document=not started)
+        while len(buffer) - start > PASSAGE_CHARACTERS:
+            latest_cut = start + LONGEST_PASSAGE_CHARACTERS
+            match = _SAFE_CUT.search(buffer, start + PASSAGE_CHARACTERS, latest_cut)
+            if not match and len(buffer) <= latest_cut:
+                break  # The next piece may bring a safe cut.
+            cut = match.end() if match else latest_cut
+            yield Passage(buffer[start:cut], ends_document=False, starts_document=is_first)
+            start = cut
+            is_first = False
+        buffer = buffer[start:]
+    if not is_first or (buffer and not buffer.isspace()):
+        yield Passage(buffer, ends_document=True, starts_document=is_first)
     else:
         counter.skipped["empty texts"] += 1

@@ -1,4 +1,9 @@
-"""Finds the text, or the conversation, in a record."""
+"""Finds the text, or the conversation, in a record.
+
+Data sets name their fields in many ways. A file's `Layout` is decided once, from the source's `text_field` or else from
+the usual names, and `documents_in` applies it to each record. Where several fields could be the text, nothing is
+guessed: the error lists the fields and suggests a `text_field`.
+"""
 
 import json
 import re
@@ -26,7 +31,9 @@ from .documents import (
 from .nested_fields import EVERY, Path, are_turns, strings_in, text_in, values_at
 
 _TEXT_NAMES = ("content", "body", "document", "raw_content", "code", "story", "article", "sentence")
+"""Usual names for the text, where no field is named `text`."""
 _CHAT_NAMES = ("messages", "conversations", "conversation")
+# These two lists only serve to suggest a `text_field` in an error. The likeliest name comes first.
 _QUESTION_NAMES = ("question", "instruction", "prompt", "problem", "query", "input", "inputs", "user", "human", "q")
 _ANSWER_NAMES = (
     "solution",
@@ -43,83 +50,127 @@ _ANSWER_NAMES = (
 
 
 class Layout(NamedTuple):
+    """Where the records of one file have their text."""
+
     shape: Literal["named", "only text", "instruction", "pair", "nested", "export"]
-    """A named field holds text or a list of turns. Failing a telling name, it is the only field with text."""
+    """One of:
+
+    named        a field with a usual name, or the one that `text_field` names, holds text or a list of turns
+    only text    no name is usual, but only one field holds a string
+    instruction  Alpaca's `instruction`, `input` and `output`
+    pair         a prompt and its completion, as in `text_field: question+answer`
+    nested       text further down, as in `text_field: data.paragraphs.context`
+    export       the export of a chat application
+    """
     fields: tuple[str, ...]
+    """The fields that are read, as the file spells them. The one with the text is first."""
     among: tuple[str, ...] = ()
-    """A table of text gives all of its columns here, since only its reader can find the header."""
+    """All the columns of a CSV or TSV file. They are passed on here, since only its reader can find the header."""
     path: Path = ()
-    """This leads to nested text. It starts at the only one of `fields`."""
+    """For the shape `nested`, the whole path to the text."""
 
 
 def find_layout(names: Sequence[str], text_field: str | None, text_names: Sequence[str] = ()) -> Layout | None:
     """Returns None if the layout is ambiguous. `text_names` are the fields known to hold strings."""
-    actual = {name.strip().lower(): name for name in names}
-    beside = tuple(actual[name] for name in SIDE_FIELDS if name in actual)
+    spelling = {name.strip().lower(): name for name in names}
+    side_fields = tuple(spelling[name] for name in SIDE_FIELDS if name in spelling)
     if text_field:
-        if name := text_field if text_field in names else actual.get(text_field.strip().lower()):
-            if name == export_field(names):
-                return Layout("export", (name, EXPORTS[name], *beside))
-            return Layout("named", tuple(dict.fromkeys((name, *beside))))
-        path = tuple(text_field.split("."))
-        if top := EVERY if path[0] == EVERY else actual.get(path[0].strip().lower()):
-            return Layout("nested", (top,), path=path)
-        pair = [actual.get(part.strip().lower()) for part in text_field.split("+")]
-        return (
-            Layout("pair", tuple(dict.fromkeys((*filter(None, pair), *beside))))
-            if len(set(pair)) == len(pair) == 2 and all(pair)
-            else None
-        )
+        return _requested_layout(text_field, names, spelling, side_fields)
     for name in _CHAT_NAMES:
-        if name in actual:
-            return Layout("named", (actual[name], *beside))
-    # Instruction sets often add a `text` column that joins the others, which has no loss mask.
-    if "instruction" in actual and "output" in actual:
+        if name in spelling:
+            return Layout("named", (spelling[name], *side_fields))
+    # This comes before `text`. Instruction sets often add a `text` column that joins the others, with no loss mask.
+    if "instruction" in spelling and "output" in spelling:
         parts = ("instruction", "input", "output", *SIDE_FIELDS)
-        return Layout("instruction", tuple(actual[name] for name in parts if name in actual))
-    usual = [actual["text"]] if "text" in actual else [actual[name] for name in _TEXT_NAMES if name in actual]
-    if len(candidates := usual or text_names) != 1:
-        return None
-    return Layout("named" if usual else "only text", (candidates[0],))
+        return Layout("instruction", tuple(spelling[name] for name in parts if name in spelling))
+    if "text" in spelling:
+        return Layout("named", (spelling["text"],))
+    usual = [spelling[name] for name in _TEXT_NAMES if name in spelling]
+    if len(usual) == 1:
+        return Layout("named", (usual[0],))
+    if not usual and len(text_names) == 1:
+        return Layout("only text", (text_names[0],))
+    return None
+
+
+def _requested_layout(
+    text_field: str, names: Sequence[str], spelling: dict[str, str], side_fields: tuple[str, ...]
+) -> Layout | None:
+    """Tries `text_field` as a name, then as a path with dots, then as two names joined by a plus."""
+    name = text_field if text_field in names else spelling.get(text_field.strip().lower())
+    if name:
+        if name == export_field(names):
+            return Layout("export", (name, EXPORTS[name], *side_fields))
+        return Layout("named", _without_repeats(name, *side_fields))
+
+    path = tuple(text_field.split("."))
+    top_field = EVERY if path[0] == EVERY else spelling.get(path[0].strip().lower())
+    if top_field:
+        return Layout("nested", (top_field,), path=path)
+
+    parts = text_field.split("+")
+    if len(parts) == 2:
+        prompt = spelling.get(parts[0].strip().lower())
+        completion = spelling.get(parts[1].strip().lower())
+        if prompt and completion and prompt != completion:
+            return Layout("pair", _without_repeats(prompt, completion, *side_fields))
+    return None
+
+
+def _without_repeats(*names: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(names))
 
 
 def may_hold_conversations(names: Sequence[str], text_field: str | None) -> bool:
+    """Says whether records with these fields could be conversations. Only reading one can confirm it."""
     layout = find_layout(names, text_field)
-    return bool(layout and (text_field or layout.shape != "named" or layout.fields[0].strip().lower() in _CHAT_NAMES))
+    if not layout:
+        return False
+    return bool(text_field) or layout.shape != "named" or layout.fields[0].strip().lower() in _CHAT_NAMES
 
 
 def field_by_shape(url: str, names: Sequence[str]) -> str | None:
-    """Returns the `text_field` of a prompt and its completion. A shape for another kind of training is refused."""
+    """Returns the `text_field` for a prompt and its completion, if these are such. Preference data is refused."""
     present = {name.strip().lower() for name in names}
     if present.intersection(_CHAT_NAMES) or {"instruction", "output"} <= present:
         return None
-    asked = next((name for name in ("prompt", "question", "instruction") if name in present), None)
     if {"chosen", "rejected"} <= present:
-        kind, field = "preference pairs", f"{asked}+chosen" if asked else "chosen"
-    elif {"prompt", "completion", "label"} <= present:
-        kind, field = "completions that are labelled good or bad", "prompt+completion"
-    else:
-        return next((f"prompt+{name}" for name in ("completion", "response") if {"prompt", name} <= present), None)
-    raise BadInputError(
+        prompt = next((name for name in ("prompt", "question", "instruction") if name in present), None)
+        raise _for_other_training(url, "preference pairs", f"{prompt}+chosen" if prompt else "chosen")
+    if {"prompt", "completion", "label"} <= present:
+        raise _for_other_training(url, "completions that are labelled good or bad", "prompt+completion")
+    for name in ("completion", "response"):
+        if {"prompt", name} <= present:
+            return f"prompt+{name}"
+    return None
+
+
+def _for_other_training(url: str, kind: str, text_field: str) -> BadInputError:
+    return BadInputError(
         f"{url} holds {kind}, which are made for another kind of training.",
-        f"To train on a part of every record as it is, set `text_field: {field}` on this source.",
+        f"To train on a part of every record as it is, set `text_field: {text_field}` on this source.",
     )
 
 
 def paired_fields(record: Any) -> str | None:
     """Returns the `text_field` that makes a conversation of a question and its answer."""
-    items = record.items() if isinstance(record, dict) else ()
-    texts = {name.strip().lower(): name.strip() for name, value in items if isinstance(value, str)}
+    if not isinstance(record, dict):
+        return None
+    texts = {name.strip().lower(): name.strip() for name, value in record.items() if isinstance(value, str)}
     question = next((texts[name] for name in _QUESTION_NAMES if name in texts), None)
     answer = next((texts[name] for name in _ANSWER_NAMES if name in texts), None)
     return f"{question}+{answer}" if question and answer else None
 
 
 def _longest_field(record: dict[str, Any]) -> str | None:
+    """Returns the path of the field with the most text, if any has some."""
     lengths: Counter[str] = Counter()
     for path, string in strings_in(record):
         lengths[".".join(path)] += len(text_in(string))
-    return next((name for name, length in lengths.most_common(1) if length), None)
+    if lengths.total() == 0:
+        return None
+    name, _ = lengths.most_common(1)[0]
+    return name
 
 
 def text_field_line(name: str) -> str:
@@ -129,7 +180,7 @@ def text_field_line(name: str) -> str:
 
 
 def no_text_field(place: str, record: dict[str, Any], text_field: str | None, remedy: str = "") -> BadInputError:
-    """Where only the names of a table's columns are known, each has an empty text in `record`."""
+    """Builds the error for an unclear layout. A caller that knows only a table's columns passes empty texts."""
     listed = ", ".join(repr(name[:40]) for name in list(record)[:20]) or "none"
     problem = f"there is no field {text_field!r}" if text_field else "no field is clearly the text"
     likely = export_field(list(record)) or paired_fields(record) or _longest_field(record)
@@ -142,22 +193,29 @@ def no_text_field(place: str, record: dict[str, Any], text_field: str | None, re
 
 
 def documents_in(record: Any, layout: Layout, number: int, counter: SkipCounter) -> Iterator[Passage | Conversation]:
+    """Yields what one record holds. `number` is its line or row. A nested path may lead to several documents."""
     try:
         contents = [record or ""] if isinstance(record, str | None) else _contents(record, layout, counter)
     except BadRecordError as error:
         counter.bad_record(number, error)
         return
     for content in contents:
-        yield from _document(content, record, number, counter)
+        yield from _checked_document(content, record, number, counter)
 
 
-def _document(
+def _checked_document(
     content: str | list[Turn], record: Any, number: int, counter: SkipCounter
 ) -> Iterator[Passage | Conversation]:
+    document: str | Conversation
     try:
-        document = content if isinstance(content, str) else conversation_of(record, content, number, counter)
-        texts = [document] if isinstance(document, str) else list(document.texts)
-        limit = MAX_RECORD_CHARACTERS if isinstance(document, str) else MAX_CONVERSATION_CHARACTERS
+        if isinstance(content, str):
+            document = content
+            texts = [content]
+            limit = MAX_RECORD_CHARACTERS
+        else:
+            document = conversation_of(record, content, number, counter)
+            texts = list(document.texts)
+            limit = MAX_CONVERSATION_CHARACTERS
         if sum(map(len, texts)) > limit:
             raise BadRecordError(f"the record is longer than the limit of {limit:,} characters")
         if any(map(has_surrogate, texts)):
@@ -167,10 +225,17 @@ def _document(
         return
     if isinstance(document, str):
         yield from passages(texts, counter)
-    elif any(it.role == "assistant" and it.trained and (it.content.strip() or it.tool_calls) for it in document.turns):
+    elif _has_a_target(document):
         yield document
     else:
         counter.skipped["conversations without an assistant's text"] += 1
+
+
+def _has_a_target(conversation: Conversation) -> bool:
+    for turn in conversation.turns:
+        if turn.role == "assistant" and turn.trained and (turn.content.strip() or turn.tool_calls):
+            return True
+    return False
 
 
 def _contents(record: Any, layout: Layout, counter: SkipCounter) -> list[str | list[Turn]]:
@@ -203,6 +268,9 @@ def _content(record: Any, layout: Layout) -> str | list[Turn]:
     try:
         return listed_turns(value) if isinstance(value, list) else text_of(value)
     except BadRecordError as error:
-        if are_turns(value) or not (inside := _longest_field({layout.fields[0]: value})):
+        if are_turns(value):
+            raise
+        inside = _longest_field({layout.fields[0]: value})
+        if not inside:
             raise
         raise BadRecordError(f"{error} (for the text inside it, add {text_field_line(inside)})") from None

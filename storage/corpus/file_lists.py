@@ -1,4 +1,9 @@
-"""Lists of a corpus's files. There may be millions, so they are kept compressed, in memory and in the store."""
+"""Lists of a corpus's files.
+
+A corpus may have millions of files, and as Python objects they would take gigabytes. So a list is kept as blocks of
+compressed JSON, the same in memory and in the store. The catch is that each pass over a list decodes it again, and
+that it cannot be indexed.
+"""
 
 import base64
 import itertools
@@ -13,10 +18,11 @@ from pydantic_core import core_schema
 
 from .files import CorpusFile
 
-_CHUNK_FILES = 1000
+_FILES_PER_BLOCK = 1000
+"""Enough for zlib to find what the URLs share, and few enough to hold as objects."""
 
 
-class _Chunk(NamedTuple):
+class _FileBlock(NamedTuple):
     files: int
     content: str
     """This is a JSON array, compressed with zlib, in base 64."""
@@ -28,38 +34,41 @@ def _adapter() -> TypeAdapter[list[CorpusFile]]:
 
 
 class Files:
-    """A file takes about 70 bytes here, and 600 as objects."""
+    """An immutable list of files. A file takes about 70 bytes here, and 600 as objects."""
 
     def __init__(self, files: Iterable[CorpusFile] = ()) -> None:
-        self._chunks: list[_Chunk] = []
-        rest = iter(files)
-        while some := list(itertools.islice(rest, _CHUNK_FILES)):
-            content = zlib.compress(_adapter().dump_json(some, exclude_defaults=True), level=1)
-            self._chunks.append(_Chunk(len(some), base64.b64encode(content).decode()))
+        self._blocks: list[_FileBlock] = []
+        remaining = iter(files)
+        while batch := list(itertools.islice(remaining, _FILES_PER_BLOCK)):
+            content = zlib.compress(_adapter().dump_json(batch, exclude_defaults=True), level=1)
+            self._blocks.append(_FileBlock(len(batch), base64.b64encode(content).decode()))
 
     def __iter__(self) -> Iterator[CorpusFile]:
-        for chunk in self._chunks:
-            yield from _adapter().validate_json(zlib.decompress(base64.b64decode(chunk.content)))
+        for block in self._blocks:
+            yield from _adapter().validate_json(zlib.decompress(base64.b64decode(block.content)))
 
     def __len__(self) -> int:
-        return sum(chunk.files for chunk in self._chunks)
+        return sum(block.files for block in self._blocks)
 
     def __add__(self, other: "Files") -> "Files":
-        return self._of([*self._chunks, *other._chunks])
+        return self._from_blocks([*self._blocks, *other._blocks])
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Files) or len(self) != len(other):
             return False
-        return self._chunks == other._chunks or all(one == two for one, two in zip(self, other, strict=True))
+        if self._blocks == other._blocks:
+            return True
+        # The same files may be divided into other blocks.
+        return all(ours == theirs for ours, theirs in zip(self, other, strict=True))
 
     @property
     def first(self) -> CorpusFile:
         return next(iter(self))
 
     @classmethod
-    def _of(cls, chunks: list[_Chunk]) -> "Files":
+    def _from_blocks(cls, blocks: list[_FileBlock]) -> "Files":
         files = cls()
-        files._chunks = chunks
+        files._blocks = blocks
         return files
 
     @classmethod
@@ -67,23 +76,26 @@ class Files:
         if isinstance(value, Files):
             return value
         if isinstance(value, dict):
-            return cls._of([_Chunk(*chunk) for chunk in value["chunks"]])
+            return cls._from_blocks([_FileBlock(*block) for block in value["chunks"]])
         return cls(_adapter().validate_python(value))  # Format 1 has a plain list.
+
+    def _serialized(self) -> dict[str, Any]:
+        return {"chunks": [list(block) for block in self._blocks]}
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: object) -> core_schema.CoreSchema:
-        stored = core_schema.plain_serializer_function_ser_schema(lambda it: {"chunks": list(map(list, it._chunks))})
-        return core_schema.no_info_plain_validator_function(cls._validated, serialization=stored)
+        serialization = core_schema.plain_serializer_function_ser_schema(cls._serialized)
+        return core_schema.no_info_plain_validator_function(cls._validated, serialization=serialization)
 
 
 def in_packing_order(files: Files) -> Files:
-    """By content within each lot, so that names make no difference."""
-    # Each file waits as one string of bytes, which is far smaller than its objects.
-    dump = _adapter().dump_json
-    lines = sorted(
-        f"{file.lot:09} {file.order_key} {number:012}\n".encode() + dump([file], exclude_defaults=True)
-        for number, file in enumerate(files)
-    )
+    """Sorts by when the files joined the run, and then by content, so that their names make no difference."""
+    # While it is sorted, each file is one string of bytes, which is far smaller than its objects.
+    lines = []
+    for number, file in enumerate(files):
+        sort_key = f"{file.lot:09} {file.order_key} {number:012}\n"
+        lines.append(sort_key.encode() + _adapter().dump_json([file], exclude_defaults=True))
+    lines.sort()
     return Files(_adapter().validate_json(line.partition(b"\n")[2])[0] for line in lines)
 
 
@@ -92,11 +104,11 @@ def keys_of(files: Files) -> Counter[str]:
 
 
 def without(files: Files, others: Files) -> Files:
-    """Compared by content. Each of `others` takes away one copy."""
-    left = keys_of(others)
+    """Removes `others` from `files`, comparing by content. Each of `others` takes away one copy."""
+    to_remove = keys_of(others)
 
     def is_extra(file: CorpusFile) -> bool:
-        left[file.key] -= 1
-        return left[file.key] < 0
+        to_remove[file.key] -= 1
+        return to_remove[file.key] < 0
 
     return Files(filter(is_extra, files))

@@ -1,4 +1,9 @@
-"""A file of the corpus: where it is, how it is read, and the hash of its bytes."""
+"""A file of the corpus: where it is, how it is read, and the hash of its bytes.
+
+A run knows its files by content, so they can be moved or renamed without being tokenized again. The keys below hash a
+file's bytes together with the way it is read. Stored runs hold these fields and depend on these keys, so a change to
+either changes what those runs read.
+"""
 
 import hashlib
 from collections.abc import Callable
@@ -16,23 +21,26 @@ TOKEN_FORMATS = ("bin", "npy", "llmc", "megatron")
 
 
 @lru_cache
-def _shared(reading: Reading) -> Reading:
+def _interned(reading: Reading) -> Reading:
+    """Returns one object for all equal readings, so that a million files do not each hold their own."""
     return reading
 
 
 # A corpus may have a million files, and a Record takes five times the memory of these.
 @dataclass(frozen=True, slots=True)
 class Blob:
+    """The bytes at one URL."""
+
     url: str
     size: int
     stamp: str
-    """This is the modification time or ETag. It is empty where there is none, so that the file is always hashed."""
+    """The modification time or ETag. It is empty where there is none, so that the file is always hashed."""
     sha256: str = ""
-    """This is empty until the file is hashed."""
+    """Empty until the file is hashed."""
     options: str = ""
-    """This is the JSON text of the source's `storage_options`."""
+    """The JSON text of the source's `storage_options`."""
     archive: "Blob | None" = None
-    """The file is a member of this, and its URL is the archive's followed by its name there."""
+    """The archive that the file is a member of. `url` is then the archive's URL followed by the member's name."""
 
     @property
     def outermost(self) -> "Blob":
@@ -41,15 +49,18 @@ class Blob:
 
 @dataclass(frozen=True, slots=True)
 class CorpusFile:
+    """A file together with all that decides which documents it yields."""
+
     blob: Blob
-    reading: Annotated[Reading, AfterValidator(_shared)]
+    reading: Annotated[Reading, AfterValidator(_interned)]
     mask: Blob | None = None
+    """For a file of tokens, the file that says which of them are targets."""
     index: Blob | None = None
     """Megatron's `.idx`."""
     lot: int = 0
-    """Files that join a source during a run are packed after its others, so that its rows stay what they were."""
+    """The group of files with which it joined its source. Later groups are packed last, so earlier rows stay."""
     held_out: float = 0.0
-    """The validation share that stays out of training, though validation now has sources of its own."""
+    """The share that was split off for validation. It stays out of training once validation has sources of its own."""
     earlier_validation: str = ""
     """It joined when the run had other validation sources, which `Corpus.earlier_validation` has under this key."""
     source: int = 0
@@ -57,16 +68,17 @@ class CorpusFile:
     holds_conversations: bool = False
     """Format 1 did not record this. It gave conversations other tokens, so the flag is a part of their key."""
     rules: Rules = Rules.V2
-    """These are its corpus's, for a worker that gets only the file. The first two versions read a file alike."""
+    """The rules of its corpus, for a worker that gets only the file. The first two versions read a file alike."""
     splits_at_markers: bool = False
-    """It is plain text in which `<|endoftext|>` may stand between documents."""
+    """Whether it is plain text in which `<|endoftext|>` may stand between documents."""
 
     @property
     def blobs(self) -> list[Blob]:
         return [blob for blob in (self.blob, self.mask, self.index) if blob]
 
     def with_blobs(self, change: Callable[[Blob], Blob]) -> "CorpusFile":
-        mask, index = self.mask and change(self.mask), self.index and change(self.index)
+        mask = change(self.mask) if self.mask else None
+        index = change(self.index) if self.index else None
         return replace(self, blob=change(self.blob), mask=mask, index=index)
 
     @property
@@ -78,11 +90,12 @@ class CorpusFile:
 
     @property
     def key(self) -> str:
+        """Like `tokens_key`, but it also depends on whether bad records are skipped."""
         return self.tokens_key + self._skip_mark
 
     @property
     def order_key(self) -> str:
-        """Files are packed in this order. It leaves out the rules, so new ones change no batch that they need not."""
+        """Files are packed in this order. It leaves out the rules, so that new rules do not reorder the files."""
         return self._content_key + self._skip_mark
 
     @property
@@ -112,4 +125,8 @@ def _reading_key(reading: Reading) -> str:
 
 
 def some_names(names: list[str], most: int = 5) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+    """Lists names for a message, as in `a, b and 3 more`."""
+    listed = ", ".join(names[:most])
+    if len(names) > most:
+        return f"{listed} and {len(names) - most:,} more"
+    return listed

@@ -1,4 +1,10 @@
-"""Recognises a file's format from its name and its first bytes."""
+"""Recognises a file's format, from its name and its first bytes, and what kind of folder it lies in.
+
+The folder matters because one file can mean two things. In a data set, a JSON file holds records and a README is no
+data. In a repository of code, both are text to train on.
+
+A stored run must go on reading the same files in the same way, so each rule here names the version that brought it.
+"""
 
 import json
 import posixpath
@@ -37,11 +43,16 @@ _BY_MAGIC: dict[bytes, Format] = {
     b"\x93NUMPY": "npy",
     **dict.fromkeys(LLMC_DTYPES, "llmc"),
 }
-_CODE = re.compile(r"\.(c|cc|cpp|cs|go|h|hs|java|js|kt|lua|php|py|rb|rs|scala|swift|ts|[jt]sx|hpp|jl|ml|pl|r|sh|zig)")
-_MOST_SCRIPTS, MOST_HELPERS = 10, 2
-_NOTEBOOK = ".ipynb"
+_CODE_SUFFIX = re.compile(
+    r"\.(c|cc|cpp|cs|go|h|hs|java|js|kt|lua|php|py|rb|rs|scala|swift|ts|[jt]sx|hpp|jl|ml|pl|r|sh|zig)"
+)
+_MAX_SCRIPTS_IN_A_DATASET = 10
+"""A data set may come with this many scripts that built or load it, or with one for each of its files."""
+MOST_HELPERS = 2
+"""A script or two that fetched some texts do not make those texts a repository."""
+_NOTEBOOK_SUFFIX = ".ipynb"
 _PROSE_SUFFIXES = (".txt", ".md", ".rst", ".html")
-# Such a file may spell a marker of documents as a part of its own content.
+# Such a file may spell `<|endoftext|>` as a part of its own content.
 _MARKUP_SUFFIXES = (
     ".md",
     ".rst",
@@ -56,41 +67,44 @@ _MARKUP_SUFFIXES = (
     ".diff",
     ".patch",
 )
-_RECORD = re.compile(r'\s*\{.*"(text|messages|conversations|instruction)"\s*:')
+_RECORD_START = re.compile(r'\s*\{.*"(text|messages|conversations|instruction)"\s*:')
 _DATASET_NOTES = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json|state\.json|_success")
 _BOOKKEEPING = re.compile(r".*\.lock|.*\.incomplete_info|croissant\.json|(sha256|md5)sums(\.txt)?|citation\.\w+")
 
 
-def _name(url: str) -> str:
-    """Without a web address's query, or the archive that a chained URL goes on to name."""
+def _file_name(url: str) -> str:
+    """Returns it in lower case, without a web address's query or the archive that a chained URL goes on to name."""
     path = re.split(r"\?|::", url)[0] if "://" in url else url
     return posixpath.basename(path).lower()
 
 
 def suffix_of(url: str) -> str:
-    stem, suffix = posixpath.splitext(_name(url))
+    """Looks past the suffix of a compression, so that of `a.jsonl.gz` is `.jsonl`."""
+    stem, suffix = posixpath.splitext(_file_name(url))
     return posixpath.splitext(stem)[1] if suffix in COMPRESSED_SUFFIXES else suffix
 
 
 def is_code(url: str) -> bool:
-    return bool(_CODE.fullmatch(suffix_of(url)))
+    return bool(_CODE_SUFFIX.fullmatch(suffix_of(url)))
 
 
 def _is_script(url: str, rules: Rules) -> bool:
-    return is_code(url) or (rules >= Rules.V3 and suffix_of(url) == _NOTEBOOK)
+    return is_code(url) or (rules >= Rules.V3 and suffix_of(url) == _NOTEBOOK_SUFFIX)
 
 
 def folder_kind(files: Sequence[tuple[str, int]], format: Format | None, rules: Rules) -> FolderKind:
     """Goes by each file's URL and size. A dataset may come with a few scripts, and a repository with fixtures."""
-    records = [size for url, size in files if holds_records(url) and format != "text"]
+    all_bytes = sum(size for _, size in files)
+    record_sizes = [size for url, size in files if holds_records(url) and format != "text"]
     script_sizes = [size for url, size in files if _is_script(url, rules)]
     scripts = len(script_sizes)
-    if sum(records) > sum(size for _, size in files) / 2 and scripts <= max(_MOST_SCRIPTS, len(records)):
+    if sum(record_sizes) > all_bytes / 2 and scripts <= max(_MAX_SCRIPTS_IN_A_DATASET, len(record_sizes)):
         return "dataset"
-    # A script or two that fetched some texts do not make those a repository.
-    code_bytes, all_bytes = sum(script_sizes), sum(size for _, size in files)
-    only_helpers = scripts <= MOST_HELPERS and 2 * scripts < len(files) and 10 * code_bytes < all_bytes
-    return "texts" if not scripts or (only_helpers and rules >= Rules.V2) else "code"
+    if scripts == 0:
+        return "texts"
+    # Helper scripts are fewer than half of the files, and less than a tenth of the bytes.
+    only_helpers = scripts <= MOST_HELPERS and 2 * scripts < len(files) and 10 * sum(script_sizes) < all_bytes
+    return "texts" if only_helpers and rules >= Rules.V2 else "code"
 
 
 def holds_records(url: str) -> bool:
@@ -106,7 +120,11 @@ def is_named_as_plain_text(url: str) -> bool:
 
 
 def is_named_as_data(url: str) -> bool:
-    return holds_records(url) or suffix_of(url) == ".txt" or _name(url).endswith((*COMPRESSED_SUFFIXES, ".zip", ".tar"))
+    return (
+        holds_records(url)
+        or suffix_of(url) == ".txt"
+        or _file_name(url).endswith((*COMPRESSED_SUFFIXES, ".zip", ".tar"))
+    )
 
 
 def may_join_documents(url: str) -> bool:
@@ -115,8 +133,8 @@ def may_join_documents(url: str) -> bool:
 
 
 def is_dataset_note(url: str, rules: Rules) -> bool:
-    """The files that describe or load a downloaded dataset, and are no part of it."""
-    name = _name(url)
+    """Recognises the files that describe or load a downloaded dataset, and are no part of it."""
+    name = _file_name(url)
     if rules >= Rules.V2 and _BOOKKEEPING.fullmatch(name):
         return True
     return bool(_DATASET_NOTES.fullmatch(name)) or _is_script(url, rules)
@@ -127,27 +145,31 @@ def recognise(url: str, head: bytes, encoding: str | None, *, among_code: bool) 
 
     `encoding` is None if the file is not text.
     """
-    named = _BY_SUFFIX.get(suffix_of(url))
-    by_magic = next((name for magic, name in _BY_MAGIC.items() if head.startswith(magic)), None)
-    if found := by_magic or (named if named in ("parquet", "arrow", *TOKEN_FORMATS) else None):
-        return None if among_code else found
+    by_suffix = _BY_SUFFIX.get(suffix_of(url))
+    binary_format = next((name for magic, name in _BY_MAGIC.items() if head.startswith(magic)), None)
+    if not binary_format and by_suffix in ("parquet", "arrow", *TOKEN_FORMATS):
+        binary_format = by_suffix
+    if binary_format:
+        return None if among_code else binary_format
     if not encoding:
         return None
-    if named and not among_code:
-        return "jsonl" if named == "json" else named  # one reader serves both
-    return "jsonl" if _RECORD.match(head.decode(encoding, "ignore")) and not among_code else "text"
+    if by_suffix and not among_code:
+        return "jsonl" if by_suffix == "json" else by_suffix  # One reader serves both.
+    if _RECORD_START.match(head.decode(encoding, "ignore")) and not among_code:
+        return "jsonl"
+    return "text"
 
 
 def format_of_text(url: str, head: str, *, among_code: bool) -> Format:
     """Tells the files that only look like plain text from those that are."""
-    if suffix_of(url) == _NOTEBOOK:
+    if suffix_of(url) == _NOTEBOOK_SUFFIX:
         return "notebook"
     if OPENING_TAG.match(head):
         return "wikiextractor"
-    return "jsonl" if not among_code and _has_an_object_a_line(head) else "text"
+    return "jsonl" if not among_code and _has_an_object_per_line(head) else "text"
 
 
-def _has_an_object_a_line(head: str) -> bool:
+def _has_an_object_per_line(head: str) -> bool:
     """Dumps often come without a suffix, as Reddit's do."""
     lines = [line for line in head.split("\n")[:-1] if line.strip()]  # The head may end inside the last.
     try:

@@ -1,4 +1,9 @@
-"""JSON Lines and JSON arrays, read a record at a time."""
+"""Reads JSON Lines and JSON arrays, a record at a time.
+
+A JSON array may be larger than memory, and `json.load` would read all of it. So the standard decoder is given one item
+at a time from a buffer, which is refilled whenever an item is cut short. The catch is that after a syntax error in an
+array, nothing shows where the next record starts. Only in JSON Lines can a bad record be skipped.
+"""
 
 import json
 import re
@@ -10,96 +15,123 @@ from .documents import MAX_RECORD_CHARACTERS, SkipCounter
 from .streams import TextStream
 
 _READ_CHARACTERS = 1 << 20
+_LONGEST_CUT_VALUE = 16
+"""An error this near the end of the buffer may be a number, an escape or a word such as `null` that is cut in two."""
 # Files joined with `cat` keep a byte-order mark at each seam.
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
-_DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string is unambiguous
+_JSON_DECODER = json.JSONDecoder(strict=False)  # A raw tab inside a string is unambiguous, so it is accepted.
 
 
 def is_json_lines(head: str) -> bool:
     """The content decides the layout: C4's `.json` files are JSON Lines."""
-    is_array = re.match(r"\s*\[", head) and not re.match(r"\s*\[.*\]\r?\n\s*\[", head)
-    return not is_array and not re.match(r"\s*\{\s*\n", head)
+    has_an_array_per_line = re.match(r"\s*\[.*\]\r?\n\s*\[", head)
+    is_array = re.match(r"\s*\[", head) and not has_an_array_per_line
+    is_indented_object = re.match(r"\s*\{\s*\n", head)
+    return not is_array and not is_indented_object
 
 
 def holds_many_records(head: bytes) -> bool:
     """Tells an array of objects, or a line for each, from the single object of a settings file."""
+    # The three cases are an array of objects, two lines with an object each, and a line too long to be settings.
     return bool(re.match(r"\s*(\[\s*\{|\{.*\}\s*\n\s*\{|\{.{1000})", head.decode("utf-8-sig", "ignore")))
 
 
 def read_json(stream: TextStream, counter: SkipCounter) -> Iterator[tuple[int, Any]]:
     """Yields each record with the number of its line."""
-    return _read_lines(stream, counter) if is_json_lines(stream.head) else _read_values(stream, counter)
+    return _read_json_lines(stream, counter) if is_json_lines(stream.head) else _read_json_values(stream, counter)
 
 
-def _read_lines(stream: TextStream, counter: SkipCounter) -> Iterator[tuple[int, Any]]:
+def _read_json_lines(stream: TextStream, counter: SkipCounter) -> Iterator[tuple[int, Any]]:
     while True:
         number = stream.line
-        if not (line := stream.readline(MAX_RECORD_CHARACTERS + 1)):
+        line = stream.readline(MAX_RECORD_CHARACTERS + 1)
+        if not line:
             return
         if len(line) > MAX_RECORD_CHARACTERS:
             if not counter.skip_bad_records:
                 raise counter.too_long(number)
-            while line and not line.endswith("\n"):
+            while line and not line.endswith("\n"):  # The rest of the line is dropped too.
                 line = stream.readline(_READ_CHARACTERS)
             counter.bad_record(number, "too long")
-        elif line := line.lstrip("\ufeff").strip():
-            try:
-                record = _DECODER.decode(line)
-            except (ValueError, RecursionError) as error:
-                counter.bad_record(number, f"this is not valid JSON ({_problem(error)})")
-            else:
-                yield number, record
-
-
-def _read_values(stream: TextStream, counter: SkipCounter) -> Iterator[tuple[int, Any]]:
-    """The items of one array, or objects that each span several lines."""
-    text, at, line = "", 0, 1
-    started = in_array = False
-    while True:
-        gap = _BETWEEN_RECORDS.match(text, at)
-        assert gap
-        line, at = line + gap[0].count("\n"), gap.end()
-        if at < len(text):
-            if (text[at] == "[" and not started) or (text[at] == "]" and in_array):
-                started, in_array, at = True, text[at] == "[", at + 1
-                continue
-            started = True
-            try:
-                record, end = _DECODER.raw_decode(text, at)
-            except (ValueError, RecursionError) as error:
-                failure = error
-            else:
-                yield line, record
-                line, at = line + text.count("\n", at, end), end
-                continue
-        if len(text) - at > MAX_RECORD_CHARACTERS and _may_go_on(failure, text):
-            raise counter.too_long(line)
-        wanted = at == len(text) or _may_go_on(failure, text)
-        if wanted and (more := stream.read(max(_READ_CHARACTERS, len(text) - at))):
-            text, at = text[at:] + more, 0
-        elif at < len(text):
-            line += text.count("\n", at, getattr(failure, "pos", at))
-            raise _broken(counter.place(line), _problem(failure))
-        elif in_array:
-            raise _broken(counter.place(line), "the file ends before its array does")
+            continue
+        line = line.lstrip("\ufeff").strip()
+        if not line:
+            continue
+        try:
+            record = _JSON_DECODER.decode(line)
+        except (ValueError, RecursionError) as error:
+            counter.bad_record(number, f"this is not valid JSON ({_describe_json_error(error)})")
         else:
+            yield number, record
+
+
+def _read_json_values(stream: TextStream, counter: SkipCounter) -> Iterator[tuple[int, Any]]:
+    """Yields the items of one array, or objects that each span several lines."""
+    buffer = ""
+    position = 0
+    line = 1
+    started = False  # Only a bracket before the first record opens the array. A later one starts a record.
+    in_array = False
+    while True:
+        gap = _BETWEEN_RECORDS.match(buffer, position)
+        assert gap
+        line += gap[0].count("\n")
+        position = gap.end()
+
+        if position == len(buffer):
+            buffer = stream.read(_READ_CHARACTERS)
+            position = 0
+            if buffer:
+                continue
+            if in_array:
+                raise _invalid_json(counter.place(line), "the file ends before its array does")
             return
 
+        if (buffer[position] == "[" and not started) or (buffer[position] == "]" and in_array):
+            started = True
+            in_array = buffer[position] == "["
+            position += 1
+            continue
 
-def _may_go_on(error: Exception, text: str) -> bool:
+        started = True
+        try:
+            record, end = _JSON_DECODER.raw_decode(buffer, position)
+        except (ValueError, RecursionError) as error:
+            failure = error
+        else:
+            yield line, record
+            line += buffer.count("\n", position, end)
+            position = end
+            continue
+
+        if _may_be_cut_short(failure, buffer):
+            unparsed = len(buffer) - position
+            if unparsed > MAX_RECORD_CHARACTERS:
+                raise counter.too_long(line)
+            # The buffer at least doubles, so that a long record is parsed again only a few times.
+            more = stream.read(max(_READ_CHARACTERS, unparsed))
+            if more:
+                buffer = buffer[position:] + more
+                position = 0
+                continue
+        line += buffer.count("\n", position, getattr(failure, "pos", position))
+        raise _invalid_json(counter.place(line), _describe_json_error(failure))
+
+
+def _may_be_cut_short(error: Exception, text: str) -> bool:
     """Says whether the text read so far may just end in the middle of a good record."""
-    return isinstance(error, json.JSONDecodeError) and (
-        error.msg.startswith("Unterminated string") or error.pos > len(text) - 16
-    )
+    if not isinstance(error, json.JSONDecodeError):
+        return False
+    return error.msg.startswith("Unterminated string") or error.pos > len(text) - _LONGEST_CUT_VALUE
 
 
-def _problem(error: Exception) -> str:
+def _describe_json_error(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"{error.msg.removesuffix(' at')} at column {error.colno}"
     return "it is nested too deeply" if isinstance(error, RecursionError) else str(error)[:80]
 
 
-def _broken(place: str, problem: str) -> BadInputError:
+def _invalid_json(place: str, problem: str) -> BadInputError:
     return BadInputError(
         f"{place}: this is not valid JSON ({problem}).",
         "Correct it, or copy the file again if it is truncated. Only in JSON Lines can a bad record be skipped.",

@@ -1,4 +1,8 @@
-"""Jupyter notebooks. A notebook is one document: the text and code of its cells, without their outputs."""
+"""Reads Jupyter notebooks.
+
+As plain text, a notebook is mostly JSON, outputs and pictures in base 64. So it is read as one document that holds the
+text and code of its cells. Outputs and embedded pictures are counted as left out.
+"""
 
 import re
 from collections.abc import Iterator
@@ -25,18 +29,18 @@ def read_notebook(stream: TextStream, counter: SkipCounter) -> Iterator[Passage]
 
 def _cells_of(notebook: Any) -> list[Any]:
     """Up to version 3 of the format, cells lay in worksheets."""
-    sheets = _listed(field_of(notebook, "worksheets", required=False) or [notebook])
-    return [cell for sheet in sheets for cell in _listed(field_of(sheet, "cells"))]
+    sheets = _require_list(field_of(notebook, "worksheets", required=False) or [notebook])
+    return [cell for sheet in sheets for cell in _require_list(field_of(sheet, "cells"))]
 
 
-def _listed(value: Any) -> list[Any]:
+def _require_list(value: Any) -> list[Any]:
     if not isinstance(value, list):
         raise BadRecordError(f"expected a list of a notebook's cells, not {type(value).__name__}")
     return value
 
 
 def _source_of(cell: Any, counter: SkipCounter) -> str:
-    source = field_of(cell, "source", required=False) or cell.get("input")
+    source = field_of(cell, "source", required=False) or cell.get("input")  # Version 3 has code under `input`.
     text = "".join(map(text_of, source)) if isinstance(source, list) else text_of(source)
     if has_surrogate(text):
         raise BadRecordError(NOT_UTF8)

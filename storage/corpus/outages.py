@@ -1,4 +1,4 @@
-"""Tells a failure of a corpus's server that may pass from one that will not, and waits for the first kind to pass.
+"""Retries the requests to a corpus's server that fail for a transient reason, such as a restart or a rate limit.
 
 Every fsspec back end has a client of its own, and wraps that client's errors in its own way. Over HTTP any failure
 becomes a FileNotFoundError, for instance. So the whole chain of causes is searched for a status or a lost connection.
@@ -22,8 +22,10 @@ RETRY_SECONDS = 120.0
 """This outlasts a restart or a limit on requests per minute. A longer outage is left to whatever starts the command."""
 
 _BACKOFF = wait_exponential(multiplier=0.1, max=10)
-_BUSY_STATUSES = (408, 425, 429)
-_LASTING_SERVER_STATUSES = (501, 505)
+_BUSY_STATUSES = (408, 425, 429)  # Request Timeout, Too Early, Too Many Requests
+_PERMANENT_SERVER_STATUSES = (501, 505)  # Not Implemented, HTTP Version Not Supported
+_LOGGED_WAIT_SECONDS = 1
+"""A shorter wait is too brief for anyone to wonder about."""
 # The clients are extras, so their errors are known by name.
 _LOST_CONNECTION = re.compile(
     "Connect|Timeout|Disconnect|ClientOSError|ClientPayloadError|Incomplete(Read|Body)|ResponseStreamingError"
@@ -54,7 +56,7 @@ def status_of(error: BaseException) -> int | None:
             candidates = [response.get("ResponseMetadata", {}).get("HTTPStatusCode")]
         else:
             candidates = [getattr(response, "status_code", None)]
-        candidates += [getattr(cause, "status", None) or getattr(cause, "code", None)]
+        candidates.append(getattr(cause, "status", None) or getattr(cause, "code", None))
         for status in candidates:
             if isinstance(status, int) and status >= 400:
                 return int(status)
@@ -65,7 +67,7 @@ def is_transient(error: BaseException) -> bool:
     if isinstance(error, MilepostError):
         return False
     if status := status_of(error):
-        return status in _BUSY_STATUSES or (status >= 500 and status not in _LASTING_SERVER_STATUSES)
+        return status in _BUSY_STATUSES or (status >= 500 and status not in _PERMANENT_SERVER_STATUSES)
     names = (kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__)
     return any(_LOST_CONNECTION.search(name) for name in names)
 
@@ -73,11 +75,15 @@ def is_transient(error: BaseException) -> bool:
 def seconds_to_wait(error: BaseException) -> float:
     """Returns what the reply's Retry-After asks for, which is a number of seconds or a date."""
     for cause in _causes(error):
-        if asked := _headers_of(cause).get("retry-after", "").strip():
-            try:
-                return float(asked) if asked.isdecimal() else parsedate_to_datetime(asked).timestamp() - time.time()
-            except ValueError:
-                break
+        retry_after = _headers_of(cause).get("retry-after", "").strip()
+        if not retry_after:
+            continue
+        try:
+            if retry_after.isdecimal():
+                return float(retry_after)
+            return parsedate_to_datetime(retry_after).timestamp() - time.time()
+        except ValueError:
+            return 0.0
     return 0.0
 
 
@@ -91,8 +97,9 @@ def _headers_of(error: BaseException) -> dict[str, str]:
 
 
 def retried(url: str, request: Callable[[], T]) -> T:
-    """Repeats the request while it fails in a way that may pass. In the end it raises the client's last error."""
-    server = "/".join(url.rpartition("::")[2].split("/")[:3])
+    """Repeats the request while its failure is transient. In the end it raises the client's last error."""
+    outermost_url = url.rpartition("::")[2]  # In zip://a.txt::s3://bucket/b.zip, the last one has the server.
+    server = "/".join(outermost_url.split("/")[:3])
 
     def error_of(state: RetryCallState) -> BaseException:
         error = state.outcome.exception() if state.outcome else None
@@ -104,12 +111,12 @@ def retried(url: str, request: Callable[[], T]) -> T:
 
     def gives_up(state: RetryCallState) -> bool:
         # A server that has never answered is more likely mistyped than down.
-        is_there = server in _servers_that_answered or status_of(error_of(state))
-        limit = RETRY_SECONDS if is_there else min(FIRST_CONTACT_SECONDS, RETRY_SECONDS)
+        has_answered = server in _servers_that_answered or status_of(error_of(state))
+        limit = RETRY_SECONDS if has_answered else min(FIRST_CONTACT_SECONDS, RETRY_SECONDS)
         return (state.seconds_since_start or 0) + state.upcoming_sleep > limit
 
     def announce(state: RetryCallState) -> None:
-        if state.upcoming_sleep >= 1:
+        if state.upcoming_sleep >= _LOGGED_WAIT_SECONDS:
             # The client's own words may quote a secret, so only the status is shown.
             status = status_of(error_of(state))
             problem = f"answers with status {status}" if status else "does not answer"

@@ -1,4 +1,8 @@
-"""Plain text: a file is a document, or is split on a separator."""
+"""Reads plain text. A file is one document, or is split at a separator or at `<|endoftext|>`.
+
+A file may be larger than memory, so it is read in pieces. The catch is that a separator can lie across two pieces, so
+the end of each piece is held back until the next has come.
+"""
 
 import itertools
 import re
@@ -11,8 +15,9 @@ END_OF_TEXT = "<|endoftext|>"
 
 _READ_CHARACTERS = 1 << 20
 _CONTEXT_CHARACTERS = 2
+"""The pattern below looks back this far before a marker."""
 # A marker stands between documents at either end of a line, after the end of a sentence, or with no space around it.
-# Elsewhere the text only speaks of it.
+# Elsewhere the text only mentions it, as a page about tokenizers does.
 _BETWEEN_DOCUMENTS = re.compile(
     r"""\n? {marker} (?:
         (?<! [^\n] {marker} ) | (?= \n | \Z ) | (?<= [.!?。] {marker} ) | (?<= [.!?。"”] [ ] {marker} )
@@ -28,9 +33,9 @@ def read_text(
     """A separator takes the line break on each side with it."""
     pieces = _valid_pieces(stream, counter)
     if separator:
-        numbered = _split(pieces, separator, re.compile(f"\n?{re.escape(separator)}\n?"))
+        numbered = _split_documents(pieces, separator, re.compile(f"\n?{re.escape(separator)}\n?"))
     elif splits_at_markers and stream.head:
-        numbered = _split(pieces, END_OF_TEXT, _BETWEEN_DOCUMENTS)
+        numbered = _split_documents(pieces, END_OF_TEXT, _BETWEEN_DOCUMENTS)
     else:
         yield from passages(pieces, counter)
         return
@@ -38,21 +43,24 @@ def read_text(
         yield from passages((text for _, text in group), counter)
 
 
-def with_open_ends(file_range: Iterator[Passage], *, at_start: bool, at_end: bool) -> Iterator[Passage]:
-    """A file is cut into ranges in the middle of a document."""
-    if held := next(file_range, None):
-        held = held._replace(starts_document=not at_start)
-        for passage in file_range:
-            yield held
-            held = passage
-        yield held._replace(ends_document=not at_end)
+def with_open_ends(range_passages: Iterator[Passage], *, at_start: bool, at_end: bool) -> Iterator[Passage]:
+    """Marks a range's first or last document as going on beyond it, since a file is cut in the middle of documents."""
+    previous = next(range_passages, None)
+    if previous is None:
+        return
+    previous = previous._replace(starts_document=not at_start)
+    for passage in range_passages:
+        yield previous
+        previous = passage
+    yield previous._replace(ends_document=not at_end)
 
 
 def _valid_pieces(stream: TextStream, counter: SkipCounter) -> Iterator[str]:
-    """In plain text, the record that can be bad is a line."""
+    """Yields the text in pieces of whole lines. A line that is not valid UTF-8 is a bad record."""
     while True:
         first_line = stream.line
-        if not (piece := stream.read(_READ_CHARACTERS) + stream.readline(_READ_CHARACTERS)):
+        piece = stream.read(_READ_CHARACTERS) + stream.readline(_READ_CHARACTERS)
+        if not piece:
             return
         if has_surrogate(piece):
             kept = []
@@ -65,22 +73,26 @@ def _valid_pieces(stream: TextStream, counter: SkipCounter) -> Iterator[str]:
         yield piece
 
 
-def _split(pieces: Iterator[str], separator: str, pattern: re.Pattern[str]) -> Iterator[tuple[int, str]]:
-    """Text with the number of its document. `pattern` matches the separator where it counts."""
-    longest = len(separator) + 2
-    number, rest, start = 0, "", 0
-    for piece in itertools.chain(pieces, [None]):
-        rest += piece or ""
+def _split_documents(pieces: Iterator[str], separator: str, pattern: re.Pattern[str]) -> Iterator[tuple[int, str]]:
+    """Yields stretches of text, each with its document's number. `pattern` matches the separator where it counts."""
+    longest_match = len(separator) + 2  # with a line break on each side
+    document = 0
+    buffer = ""
+    start = 0
+    for piece in itertools.chain(pieces, [None]):  # None is the end of the file.
+        buffer += piece or ""
         # A match near the end may go on in the next piece, so that part waits.
-        settled = len(rest) if piece is None else len(rest) - longest
-        matches = pattern.finditer(rest, start) if separator in rest else ()  # many times faster where it is not
-        for match in matches:
-            if match.start() >= settled:
-                break
-            yield number, rest[start : match.start()]
-            number, start = number + 1, match.end()
+        settled = len(buffer) if piece is None else len(buffer) - longest_match
+        if separator in buffer:  # This check is many times faster than a search that finds nothing.
+            for match in pattern.finditer(buffer, start):
+                if match.start() >= settled:
+                    break
+                yield document, buffer[start : match.start()]
+                document += 1
+                start = match.end()
         if start < settled:
-            yield number, rest[start:settled]
+            yield document, buffer[start:settled]
             start = settled
-        dropped = max(0, start - _CONTEXT_CHARACTERS)  # The pattern looks back this far.
-        rest, start = rest[dropped:], start - dropped
+        dropped = max(0, start - _CONTEXT_CHARACTERS)
+        buffer = buffer[dropped:]
+        start -= dropped

@@ -1,4 +1,11 @@
-"""Reads the documents of a file, whatever its format."""
+"""Reads the documents of a file, whatever its format.
+
+`read_file` chooses the reader. Text, notebooks and files of tokens yield their documents directly. JSON, CSV, Parquet
+and Arrow yield records, in which `documents_in` finds the text. A new format needs a branch here, and a rule in
+formats.py that recognises it.
+
+The functions further down only peek at the start of a file, so that a source can be checked before it is tokenized.
+"""
 
 import re
 from collections.abc import Generator, Iterator
@@ -24,7 +31,8 @@ from .tables import Row, column_names, first_rows, read_arrow, read_parquet
 from .token_files import ForeignTokens, read_token_file
 from .wikiextractor import read_articles
 
-_MOST_TITLE_LINES = 20
+_MAX_TITLE_LINES = 20
+"""As many lines as the CSV reader searches for a header."""
 _WHOLE_FILE_READERS = {"notebook": read_notebook, "wikiextractor": read_articles}
 
 Item = Passage | Conversation | ForeignTokens
@@ -34,22 +42,21 @@ def skip_counter_for(file: CorpusFile, file_range: FileRange = WHOLE) -> SkipCou
     url = file.blob.url
     if file.reading.format in ("parquet", "arrow"):
         return SkipCounter(url, file.skips_bad_records, "row")
-    return SkipCounter(
-        url,
-        file.skips_bad_records,
-        "line",
-        lambda: lines_before(file.blob, file_range.start) if file_range.start else 0,
-    )
+
+    def count_lines_before() -> int:
+        return lines_before(file.blob, file_range.start) if file_range.start else 0
+
+    return SkipCounter(url, file.skips_bad_records, "line", count_lines_before)
 
 
 def read_file(file: CorpusFile, counter: SkipCounter, file_range: FileRange = WHOLE) -> Iterator[Item]:
-    items = _items(file, counter, file_range)
+    items = _read_items(file, counter, file_range)
     if file.reading.special_tokens:
         return (MarkedPassage(*item) if isinstance(item, Passage) else item for item in items)
     return items
 
 
-def _items(file: CorpusFile, counter: SkipCounter, file_range: FileRange) -> Iterator[Item]:
+def _read_items(file: CorpusFile, counter: SkipCounter, file_range: FileRange) -> Iterator[Item]:
     if file.holds_tokens:
         yield from read_token_file(file, *file_range)
     elif file.reading.format == "text":
@@ -61,15 +68,16 @@ def _items(file: CorpusFile, counter: SkipCounter, file_range: FileRange) -> Ite
             yield from _WHOLE_FILE_READERS[file.reading.format](stream, counter)
     else:
         is_table = file.reading.format in ("parquet", "arrow")
-        has_filled_tools = is_table and file.holds_conversations and file.rules >= Rules.V3
-        for layout, number, record in _rows(file, counter, file_range):
-            if has_filled_tools:
+        drops_null_parameters = is_table and file.holds_conversations and file.rules >= Rules.V3
+        for layout, number, record in _read_rows(file, counter, file_range):
+            if drops_null_parameters:
                 record = without_nulls_in_tools(record)
             yield from documents_in(record, layout, number, counter)
 
 
-def _rows(file: CorpusFile, counter: SkipCounter, file_range: FileRange) -> Generator[Row]:
-    blob, reading = file.blob, file.reading
+def _read_rows(file: CorpusFile, counter: SkipCounter, file_range: FileRange) -> Generator[Row]:
+    blob = file.blob
+    reading = file.reading
     if reading.format == "parquet":
         yield from read_parquet(blob, reading.text_field, *file_range)
     elif reading.format == "arrow":
@@ -87,17 +95,20 @@ def _rows(file: CorpusFile, counter: SkipCounter, file_range: FileRange) -> Gene
 
 def whole_records(file: CorpusFile) -> Generator[tuple[Layout | None, Any]]:
     """Yields the first records with all their fields. Unlike the reader, it goes on where the layout is unclear."""
-    blob, reading, counter = file.blob, file.reading, SkipCounter(file.blob.url, skip_bad_records=True)
+    blob = file.blob
+    reading = file.reading
+    counter = SkipCounter(blob.url, skip_bad_records=True)
     if reading.format in ("parquet", "arrow"):
         yield from first_rows(blob, reading.format, reading.text_field)
     elif reading.format in ("csv", "tsv"):
-        yield from ((layout, record) for layout, _, record in _rows(file, counter, WHOLE))
+        for table_layout, _, record in _read_rows(file, counter, WHOLE):
+            yield table_layout, record
     else:
         with open_text(blob, reading.encoding) as stream:
             layout = None
             for _, record in read_json(stream, counter):
                 if isinstance(record, dict):
-                    layout = layout or _layout_of(record, reading.text_field)
+                    layout = layout or _layout_of_record(record, reading.text_field)
                 yield layout, record
 
 
@@ -112,36 +123,47 @@ def field_names(blob: Blob, reading: Reading) -> list[str]:
         if reading.format in ("json", "jsonl", "csv", "tsv"):
             with open_text(blob, reading.encoding) as stream:
                 if reading.format in ("csv", "tsv"):
-                    lines = stream.head.splitlines()[:_MOST_TITLE_LINES]
+                    lines = stream.head.splitlines()[:_MAX_TITLE_LINES]
                     return [cell.strip('" ') for line in lines for cell in re.split("[,;|\t]", line)]
-                first = next(read_json(stream, SkipCounter(blob.url, skip_bad_records=True)), (0, None))[1]
+                records = read_json(stream, SkipCounter(blob.url, skip_bad_records=True))
+                _, first = next(records, (0, None))
                 return list(first) if isinstance(first, dict) else []
     return []
 
 
 def opens_with_chat(file: CorpusFile) -> bool:
-    """What cannot be read is left for the reader to report."""
-    with suppress(BadInputError):
-        return isinstance(next(read_file(file, SkipCounter(file.blob.url, skip_bad_records=True)), None), Conversation)
-    return False
+    """Says whether the file's first document is a conversation. An error is left for the reader to report."""
+    counter = SkipCounter(file.blob.url, skip_bad_records=True)
+    try:
+        first = next(read_file(file, counter), None)
+    except BadInputError:
+        return False
+    return isinstance(first, Conversation)
 
 
 def layout_of(file: CorpusFile) -> Layout | None:
-    """Gives the layout of the file's first record. Plain text and tokens have none."""
-    with closing(_rows(file, skip_counter_for(file), WHOLE)) as rows:
-        return next(rows, (None,))[0] if file.reading.format in RECORD_FORMATS else None
+    """Returns the layout of the file's first record. Plain text and tokens have none."""
+    if file.reading.format not in RECORD_FORMATS:
+        return None
+    with closing(_read_rows(file, skip_counter_for(file), WHOLE)) as rows:
+        for layout, _, _ in rows:
+            return layout
+    return None
 
 
 def _opening_layout(file: CorpusFile) -> Layout | None:
     """Finds the layout of the file's first records, so that a later range is read as it would be in one go."""
     with open_text(file.blob, file.reading.encoding) as stream:
         for _, record in read_json(stream, skip_counter_for(file)):
-            if not isinstance(record, dict) or (layout := _layout_of(record, file.reading.text_field)):
-                return layout if isinstance(record, dict) else None
+            if not isinstance(record, dict):
+                return None
+            layout = _layout_of_record(record, file.reading.text_field)
+            if layout:
+                return layout
     return None
 
 
-def _layout_of(record: dict[str, Any], text_field: str | None) -> Layout | None:
+def _layout_of_record(record: dict[str, Any], text_field: str | None) -> Layout | None:
     strings = [name for name, value in record.items() if isinstance(value, str | None)]
     return find_layout(list(record), text_field, strings)
 
@@ -152,10 +174,12 @@ def _json_rows(
     """The first object settles the layout, unless it is a bad record that may be skipped."""
     failure = None
     for number, record in read_json(stream, counter):
-        if layout is None and isinstance(record, dict) and not (layout := _layout_of(record, text_field)):
-            failure = failure or no_text_field(counter.place(number), record, text_field)
-            if not counter.skip_bad_records:
-                raise failure
+        if layout is None and isinstance(record, dict):
+            layout = _layout_of_record(record, text_field)
+            if layout is None:
+                failure = failure or no_text_field(counter.place(number), record, text_field)
+                if not counter.skip_bad_records:
+                    raise failure
         yield layout or Layout("named", (text_field or "text",)), number, record
     if failure and layout is None:
         raise failure

@@ -1,4 +1,9 @@
-"""What a repository holds that is not to be trained on: what its .gitignore names, keys and credentials."""
+"""Finds what a repository holds that must not be trained on: what its .gitignore names, keys and credentials.
+
+A model can repeat a secret that it was trained on, and build output would outweigh the code. So ignore files are
+applied as Git applies them, and credentials are recognised by name and by content. The catch is that a folder of data
+often has a .gitignore that names all of that data, and there it must not count.
+"""
 
 import os
 import posixpath
@@ -15,6 +20,7 @@ from .listing import IGNORE_FILE, Found, folder_above_glob
 from .streams import open_text
 
 _IGNORE_FILE_CHARACTERS = 1 << 20
+"""No real ignore file is longer. The rest of one that is goes unread."""
 
 _CREDENTIALS_NAME = re.compile(
     r"(.*[._-])?credentials(\.(json|ya?ml|toml|ini|cfg|conf|xml|properties))?"
@@ -22,7 +28,7 @@ _CREDENTIALS_NAME = re.compile(
     r"|client_secret.*\.json|kaggle\.json|master\.key|.*(_credentials|accesskeys)\.csv|rootkey\.csv"
     r"|.+\.(env|tfvars|tfstate|tfstate\.backup|kubeconfig)|kubeconfig|_?netrc|htpasswd|pgpass\.conf"
 )
-# Each needs the secret itself, so code that only handles keys is still read. One pattern for all would be far slower.
+# Each matches the secret itself, so code that only handles keys is still read. One pattern for all would be far slower.
 _SECRETS = [
     re.compile(pattern)
     for pattern in (
@@ -50,21 +56,23 @@ def ignored_by_git(path: str, found: Sequence[Found]) -> set[str]:
     if not ignore_files:
         return set()
     visible = [file for file in found if not (file.hidden or file.named)]
-    ignored = _matched(ignore_files, visible)
+    ignored = _ignored_urls(ignore_files, visible)
     if _is_source_code(visible, ignored):
         return ignored
     # A folder of data often has a .gitignore only to keep that data out of Git. So it counts only in a clone.
-    clones = tuple({file.url.partition("/.git/")[0].removesuffix("/.git") + "/" for file in found if _is_git(file)})
-    return _matched({folder: it for folder, it in ignore_files.items() if f"{folder}/".startswith(clones)}, visible)
+    clones = tuple({_clone_folder(file.url) for file in found if "/.git/" in f"{file.url}/"})
+    in_clones = {folder: blob for folder, blob in ignore_files.items() if f"{folder}/".startswith(clones)}
+    return _ignored_urls(in_clones, visible)
 
 
-def _is_git(file: Found) -> bool:
-    return "/.git/" in f"{file.url}/"
+def _clone_folder(git_url: str) -> str:
+    """Returns the folder that holds `.git`, with a slash. `git_url` is `.git` itself, or a file inside it."""
+    return git_url.partition("/.git/")[0].removesuffix("/.git") + "/"
 
 
 def _is_source_code(files: Sequence[Found], ignored: set[str]) -> bool:
-    """A script or two beside the data that they fetched are not."""
-    scripts = sum(formats.is_code(file.url) for file in files if file.url not in ignored)
+    """Tells a repository of code from a script or two beside the data that they fetched."""
+    scripts = sum(1 for file in files if file.url not in ignored and formats.is_code(file.url))
     if scripts > formats.MOST_HELPERS:
         return True
     left_out = (file for file in files if file.url in ignored)
@@ -73,27 +81,34 @@ def _is_source_code(files: Sequence[Found], ignored: set[str]) -> bool:
 
 
 def _ignore_files(path: str, found: Sequence[Found]) -> Iterator[Blob]:
-    yield from (file.blob for file in found if urls.basename(file.url) == IGNORE_FILE and file.blob.size)
-    if urls.is_local(path) and not os.path.exists(path):  # A glob does not list hidden files.
-        top = folder_above_glob(path)
-        folders = {folder for parent in {urls.parent(file.url) for file in found} for folder in _down_to(parent)}
-        for url in (f"{folder}/{IGNORE_FILE}" for folder in folders if len(folder) >= len(top)):
-            if os.path.isfile(url):
-                yield Blob(url, os.path.getsize(url), stamp="")
+    for file in found:
+        if urls.basename(file.url) == IGNORE_FILE and file.blob.size:
+            yield file.blob
+    is_local_glob = urls.is_local(path) and not os.path.exists(path)
+    if not is_local_glob:
+        return
+    # A glob does not list hidden files, so each folder that it passes through is asked.
+    top = folder_above_glob(path)
+    parents = {urls.parent(file.url) for file in found}
+    for folder in {folder for parent in parents for folder in _folders_down_to(parent)}:
+        url = f"{folder}/{IGNORE_FILE}"
+        if len(folder) >= len(top) and os.path.isfile(url):
+            yield Blob(url, os.path.getsize(url), stamp="")
 
 
-def _down_to(folder: str) -> list[str]:
+def _folders_down_to(folder: str) -> list[str]:
     """Lists the folder and those above it, outermost first."""
     names = folder.split("/")
     return ["/".join(names[:count]) for count in range(1, len(names) + 1)]
 
 
-def _matched(ignore_files: dict[str, Blob], files: Sequence[Found]) -> set[str]:
-    """As in Git, the innermost file that speaks of a path decides, and nothing comes back from an ignored folder."""
+def _ignored_urls(ignore_files: dict[str, Blob], files: Sequence[Found]) -> set[str]:
+    """As in Git, the innermost file that matches a path decides, and nothing comes back from an ignored folder."""
     specs = {folder: _patterns(blob) for folder, blob in ignore_files.items()}
 
-    def is_named(url: str, ending: str) -> bool:
-        for folder in reversed(_down_to(posixpath.dirname(url))):
+    def matches(url: str, *, is_folder: bool) -> bool:
+        ending = "/" if is_folder else ""
+        for folder in reversed(_folders_down_to(posixpath.dirname(url))):
             if folder in specs:
                 verdict = specs[folder].check_file(url.removeprefix(f"{folder}/") + ending).include
                 if verdict is not None:
@@ -101,10 +116,12 @@ def _matched(ignore_files: dict[str, Blob], files: Sequence[Found]) -> set[str]:
         return False
 
     @cache
-    def is_in_ignored(folder: str) -> bool:
-        return any(is_named(above, "/") for above in _down_to(folder))
+    def is_ignored_folder(folder: str) -> bool:
+        return any(matches(above, is_folder=True) for above in _folders_down_to(folder))
 
-    return {file.url for file in files if is_in_ignored(urls.parent(file.url)) or is_named(file.url, "")}
+    return {
+        file.url for file in files if is_ignored_folder(urls.parent(file.url)) or matches(file.url, is_folder=False)
+    }
 
 
 def _patterns(blob: Blob) -> GitIgnoreSpec:

@@ -1,6 +1,14 @@
-"""Decides which of a source's files are data, and how each is read."""
+"""Decides which of a source's files are data, and how each is read.
+
+A folder rarely holds only data. `select` drops what Git ignores, opens archives, and then looks at the name and the
+first bytes of each file. A file becomes a `CorpusFile`, or is skipped with a reason that the user is shown, or is
+refused with an error.
+
+A stored run must go on reading the same files, so each check names the version of the rules that brought it.
+"""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -27,8 +35,13 @@ from .streams import HEAD_BYTES, is_utf8, read_head, text_encoding
 log = logging.getLogger(__name__)
 
 _CODE_CHECK_BYTES = 4 << 20
-_REMOTE_AT_ONCE = 16
+"""Code is checked this far for UTF-8: an old repository often has one accent in Latin-1, far down in a file."""
+_REMOTE_FILES_AT_ONCE = 16
+"""Only the head of each file is fetched, so nearly all of the time is spent waiting for the server."""
+_AMBIGUOUS_TEXT_NAMES = ("code", "body", "content", "document")
+"""A repository's own JSON and CSV files often have such a field, so it does not make them a data set."""
 
+# Reasons to skip a file, as the user is shown them.
 _BINARY = "binary files"
 _NOT_UTF8 = "files that are not UTF-8"
 _IGNORED = "files that .gitignore names"
@@ -40,8 +53,9 @@ class Use(NamedTuple):
 
     rules: Rules
     validates: bool = False
+    """Whether the source is validation text."""
     held_out: frozenset[str] = frozenset()
-    """These files are validation text."""
+    """The URLs of the validation files, which a training source leaves out."""
 
 
 class Selection(NamedTuple):
@@ -49,7 +63,7 @@ class Selection(NamedTuple):
     validates: bool
     files: list[CorpusFile]
     passed_over: dict[str, list[str]]
-    """Each reason has the URLs, or the fields, that it applies to."""
+    """For each reason to skip, the URLs or the fields that it applies to."""
 
 
 def select(source: Source, found: list[Found], use: Use) -> Selection:
@@ -60,8 +74,12 @@ def select(source: Source, found: list[Found], use: Use) -> Selection:
     if any(file.blob.archive for file in found):  # An archive has ignore files of its own.
         found = _without_ignored(found, selection, use)
     classifier = _Classifier(source, found, use)
-    wanted, is_local = classifier.wanted, urls.is_local(source.path)
-    results = map(classifier.classify, wanted) if is_local else overlapped(classifier.classify, wanted, _REMOTE_AT_ONCE)
+    wanted = classifier.wanted
+    results: Iterable[CorpusFile | str]
+    if urls.is_local(source.path):
+        results = map(classifier.classify, wanted)
+    else:
+        results = overlapped(classifier.classify, wanted, _REMOTE_FILES_AT_ONCE)
     unread: dict[str, list[Blob]] = {_NOT_UTF8: [], _BINARY: []}
     for file, result in zip(wanted, results, strict=True):
         if isinstance(result, str):
@@ -87,7 +105,9 @@ def select(source: Source, found: list[Found], use: Use) -> Selection:
         )
         if unused:
             selection.passed_over["other fields with text"] = unused
-    return selection._replace(files=[_with_mask(source, selection.files)]) if source.mask else selection
+    if source.mask:
+        return selection._replace(files=[_with_mask(source, selection.files)])
+    return selection
 
 
 def _nothing_to_read(selection: Selection) -> BadInputError:
@@ -102,7 +122,11 @@ def _nothing_to_read(selection: Selection) -> BadInputError:
 
 
 def _without_ignored(found: list[Found], selection: Selection, use: Use) -> list[Found]:
-    if use.rules < Rules.V3 or not (ignored := ignored_by_git(selection.source.path, found)):
+    """Drops the files that Git ignores, and notes them in `selection`."""
+    if use.rules < Rules.V3:
+        return found
+    ignored = ignored_by_git(selection.source.path, found)
+    if not ignored:
         return found
     selection.passed_over.setdefault(_IGNORED, []).extend(sorted(ignored))
     return [file for file in found if file.url not in ignored]
@@ -117,8 +141,10 @@ class _Classifier:
     """Looks at each file of one source, in the light of what lies beside it."""
 
     def __init__(self, source: Source, found: list[Found], use: Use) -> None:
-        self._source, self._rules = source, use.rules
+        self._source = source
+        self._rules = use.rules
         self._found = {file.url: file for file in found}
+        # A mask and Megatron's index are read with their file of tokens, and are no data themselves.
         companions = {source.mask} | {_index_url(url) for url in self._found if formats.suffix_of(url) == ".bin"}
         self.wanted = [file for file in found if file.url not in companions or file.named]
         self._kind = _kind_of(source, self.wanted, use)
@@ -128,12 +154,12 @@ class _Classifier:
         """These files seem to hold many documents, and are read as one each."""
 
     def classify(self, file: Found) -> CorpusFile | str:
-        """Returns the file with its way of reading, or the reason to pass over it."""
-        source, among_code = self._source, self.among_code
+        """Returns the file with its way of reading, or the reason to skip it."""
+        source = self._source
         if reason := self._reason_by_name(file):
             return reason
-        # Code is checked further than its head: an old repository often has one accent in Latin-1, far down.
-        checks_utf8 = among_code and not (file.named or source.encoding or source.bad_records == "skip")
+
+        checks_utf8 = self.among_code and not (file.named or source.encoding or source.bad_records == "skip")
         start = read_head(file.blob, _CODE_CHECK_BYTES if checks_utf8 else HEAD_BYTES)
         head = start[:HEAD_BYTES]
         if self._rules >= Rules.V3 and not file.named and is_named_as_credentials(file.url):
@@ -142,8 +168,9 @@ class _Classifier:
                 return _CREDENTIALS
         if self._rules >= Rules.V2 and (reason := self._reason_by_content(file, head)):
             return reason
-        format = self._format(file, head, among_code=among_code)
-        if self._rules >= Rules.V2 and among_code and not source.format and formats.holds_records(file.url):
+
+        format = self._format(file, head, among_code=self.among_code)
+        if self._rules >= Rules.V2 and self.among_code and not source.format and formats.holds_records(file.url):
             if self._is_data_set(file, head):
                 format = self._format(file, head, among_code=False)
             elif formats.suffix_of(file.url) in (".jsonl", ".ndjson"):
@@ -154,20 +181,32 @@ class _Classifier:
             return _NOT_UTF8 if self._rules >= Rules.V3 and formats.is_named_as_plain_text(file.url) else _BINARY
         if checks_utf8 and format == "text" and text_encoding(start, None) == "utf-8-sig" and not is_utf8(start):
             return _NOT_UTF8
+
         index = self._index_of(file) if format in ("bin", "megatron") else None
+        # Among texts, a .bin file holds tokens only if something says so.
         if format == "bin" and self._kind == "texts" and not (file.named or index or source.dtype or source.format):
             return _BINARY
+        return self._corpus_file(file, format, head, index)
+
+    def _corpus_file(self, file: Found, format: Format, head: bytes, index: Blob | None) -> CorpusFile:
+        source = self._source
         is_unseparated = format == "text" and not source.separator
         splits_at_markers = is_unseparated and self._rules >= Rules.V3 and formats.may_join_documents(file.url)
-        if is_unseparated and not (splits_at_markers or among_code) and b"\n<|endoftext|>" in head:
+        if is_unseparated and not (splits_at_markers or self.among_code) and b"\n<|endoftext|>" in head:
             self.unsplit.append(urls.basename(file.url))
-        reading = _reading(source, format, source.text_field)
-        rules = max(self._rules, Rules.V2)
-        read = CorpusFile(file.blob, reading, index=index, rules=rules, splits_at_markers=splits_at_markers)
-        return self._by_its_records(read, format) if self._rules >= Rules.V2 and not source.text_column else read
+        corpus_file = CorpusFile(
+            file.blob,
+            _reading(source, format, source.text_field),
+            index=index,
+            rules=max(self._rules, Rules.V2),
+            splits_at_markers=splits_at_markers,
+        )
+        if self._rules >= Rules.V2 and not source.text_column:
+            return self._with_record_layout(corpus_file, format)
+        return corpus_file
 
     def _is_secret(self, file: Found, format: Format | None, start: bytes) -> bool:
-        """A shard or a long text is not given up for a key that one of its documents quotes."""
+        """Only a file that is one document counts. A shard or a long text is not dropped for a key that it quotes."""
         if file.named or not format:
             return False
         is_one_object = format == "jsonl" and formats.suffix_of(file.url) == ".json" and not holds_many_records(start)
@@ -177,11 +216,13 @@ class _Classifier:
             is_one_document = file.blob.size <= HEAD_BYTES and (format == "text" or is_one_object)
         return is_one_document and holds_secret(start)
 
-    def _by_its_records(self, file: CorpusFile, format: Format) -> CorpusFile:
+    def _with_record_layout(self, file: CorpusFile, format: Format) -> CorpusFile:
+        """Adds what the first record shows: a prompt and its completion, or a conversation."""
         names = field_names(file.blob, file.reading)
         text_field = self._source.text_field or field_by_shape(file.blob.url, names)
         file = replace(file, reading=_reading(self._source, format, text_field))
-        return replace(file, holds_conversations=may_hold_conversations(names, text_field) and opens_with_chat(file))
+        holds_conversations = may_hold_conversations(names, text_field) and opens_with_chat(file)
+        return replace(file, holds_conversations=holds_conversations)
 
     def _reason_by_name(self, file: Found) -> str | None:
         is_needed = self._rules >= Rules.V2 and self._kind != "code" and file.url not in self._left_out
@@ -203,17 +244,18 @@ class _Classifier:
         return passed_over_as_container(file, head, among_code=self._kind == "code")
 
     def _is_data_set(self, file: Found, head: bytes) -> bool:
-        """Records with a text are data wherever they lie. A repository's own JSON and CSV are more of its text."""
-        source, format = self._source, self._format(file, head, among_code=False)
+        """Tells records with a text, which are data wherever they lie, from a repository's own JSON and CSV."""
+        source = self._source
+        format = self._format(file, head, among_code=False)
         if format == "jsonl" and formats.suffix_of(file.url) == ".json" and not holds_many_records(head):
             return False
         names = field_names(file.blob, _reading(source, format, None)) if format else []
         if formats.suffix_of(file.url) in (".json", ".csv", ".tsv") and not source.text_field:
-            names = [name for name in names if name.strip().lower() not in ("code", "body", "content", "document")]
+            names = [name for name in names if name.strip().lower() not in _AMBIGUOUS_TEXT_NAMES]
         return bool(find_layout(names, source.text_field) or find_layout(names, "prompt+completion"))
 
     def _format(self, file: Found, head: bytes, *, among_code: bool) -> Format | None:
-        """Returns None for a stray binary file."""
+        """Returns None for a stray binary file. One that is likely to be the data is refused."""
         source = self._source
         encoding = text_encoding(head, source.encoding)
         if not encoding and self._rules < Rules.V3:
@@ -231,7 +273,7 @@ class _Classifier:
                 "If it is text, save it as UTF-8 or set `encoding` on this source, as in `encoding: utf-16-le`. "
                 "If it is a failed download, fetch it again.",
             )
-        # A shard full of zeros is a failed download, and no stray.
+        # A shard full of zeros is a failed download, and must not be skipped as a stray file.
         if file.named or (self._kind == "dataset" and formats.holds_records(file.url)):
             raise BadInputError(
                 f"{file.url} is a binary file in no format that Milepost reads.",
@@ -242,7 +284,9 @@ class _Classifier:
 
     def _index_of(self, file: Found) -> Blob | None:
         url = _index_url(file.url)
-        return self._found[url].blob if url in self._found else _named(url, self._source)
+        if url in self._found:
+            return self._found[url].blob
+        return _blob_at(url, self._source)
 
 
 @lru_cache
@@ -251,7 +295,7 @@ def _reading(source: Source, format: Format, text_field: str | None) -> Reading:
     return Reading(**given | {"format": format, "text_field": text_field})
 
 
-def _named(url: str, source: Source) -> Blob | None:
+def _blob_at(url: str, source: Source) -> Blob | None:
     return next((file.blob for file in find_files(url, source.storage_options) if file.named), None)
 
 
@@ -261,20 +305,26 @@ def _with_mask(source: Source, files: list[CorpusFile]) -> CorpusFile:
             f"The mask {source.mask} needs a source that is one file of tokens.",
             "Give each such file a source of its own.",
         )
-    if not (mask := _named(str(source.mask), source)):
+    mask = _blob_at(str(source.mask), source)
+    if not mask:
         raise BadInputError(f"No mask is at {source.mask}.", "Correct the path.")
     return replace(files[0], mask=mask)
 
 
 def _left_out(source: Source, files: list[Found], kind: formats.FolderKind, use: Use) -> dict[str, str]:
-    """A repository's `test` folder is no split. A file that is given by its own name is always read."""
+    """Returns the reason for each file that belongs to another split, or to validation."""
     left_out = {}
+    # A repository's `test` folder is no split.
     if source.split or (use.rules >= Rules.V2 and kind != "code"):
         left_out = outside_the_split(source, files, use.rules, validates=use.validates, of_records=kind == "dataset")
-    rest = (file for file in files if not (file.hidden or file.url in left_out))
-    rest = (file for file in rest if not formats.is_dataset_note(file.url, use.rules))
-    # Where both name the same files, that was asked for.
-    if use.rules >= Rules.V2 and any(file.url not in use.held_out for file in rest):
+    if use.rules < Rules.V2:
+        return left_out
+
+    remaining = (file.url for file in files if not (file.hidden or file.url in left_out))
+    data_urls = (url for url in remaining if not formats.is_dataset_note(url, use.rules))
+    # If validation names every file of this source, training on the same files was asked for.
+    if any(url not in use.held_out for url in data_urls):
+        # A file that is given by its own name is always read.
         held_out = (file.url for file in files if file.url in use.held_out and not file.named)
         left_out |= dict.fromkeys(held_out, "files that data.validation names")
     return left_out

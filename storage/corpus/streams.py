@@ -1,4 +1,9 @@
-"""Opens a corpus file wherever it is, decompressed and decoded."""
+"""Opens a corpus file wherever it is: on disk, on a server or in an archive.
+
+There are three levels. `open_raw` gives the bytes as they are stored, `open_bytes` decompresses them, and `open_text`
+decodes those. Bytes that are not valid UTF-8 do not raise here. They become lone surrogates, so that a reader can
+report or skip just the record that has them.
+"""
 
 import codecs
 import io
@@ -16,8 +21,16 @@ from .files import Blob
 from .rules import utf16_of_earlier_rules
 
 HEAD_BYTES = 8192
+"""A file's format and encoding are recognised from this many bytes. Another size would change what old runs read."""
 
-_CONTROL = re.compile(rb"[\x01-\x06]")
+_HEAD_BLOCK_BYTES = 1 << 18
+"""A head is fetched from a server in small blocks, since the rest of a large one would be thrown away."""
+_LINE_COUNT_BLOCK_BYTES = 1 << 20
+_RANGE_BUFFER_BYTES = 1 << 16
+_MIN_BYTES_PER_NUL = 64
+"""Scraped text has the odd NUL. Binary files and UTF-16 have far more than one in this many bytes."""
+_CONTROL_BYTE = re.compile(rb"[\x01-\x06]")
+"""Text has no use for these, unlike tabs, form feeds and escapes."""
 
 
 def open_raw(blob: Blob, block_bytes: int = REMOTE_BLOCK_BYTES) -> AbstractContextManager[IO[bytes]]:
@@ -31,12 +44,12 @@ def open_bytes(blob: Blob, block_bytes: int = REMOTE_BLOCK_BYTES) -> Iterator[IO
 
 
 def read_head(blob: Blob, size: int = HEAD_BYTES) -> bytes:
-    with open_bytes(blob, block_bytes=1 << 18) as file:
+    with open_bytes(blob, _HEAD_BLOCK_BYTES) as file:
         return file.read(size)
 
 
 def is_utf8(head: bytes) -> bool:
-    """It may end in the middle of a character."""
+    """The head may end in the middle of a character."""
     try:
         codecs.getincrementaldecoder("utf-8")().decode(head)
     except UnicodeDecodeError:
@@ -45,21 +58,27 @@ def is_utf8(head: bytes) -> bool:
 
 
 def lines_before(blob: Blob, offset: int) -> int:
+    lines = 0
     with open_raw(blob) as file:
-        return sum(file.read(min(1 << 20, offset - start)).count(b"\n") for start in range(0, offset, 1 << 20))
+        for start in range(0, offset, _LINE_COUNT_BLOCK_BYTES):
+            block = file.read(min(_LINE_COUNT_BLOCK_BYTES, offset - start))
+            lines += block.count(b"\n")
+    return lines
 
 
 def text_encoding(head: bytes, declared: str | None) -> str | None:
-    """Returns None if the file is not text."""
-    if (encoding := encoding_of(head)) != "utf-8-sig":
+    """Returns None if the file is not text. A byte-order mark wins over the encoding that the source declares."""
+    encoding = encoding_of(head)
+    if encoding != "utf-8-sig":
         return encoding
-    if declared and not head.startswith(b"\xef\xbb\xbf"):
+    if declared and not head.startswith(codecs.BOM_UTF8):
         return declared
     if b"\0" not in head:
-        is_binary = head.startswith(b"%PDF-") or (not is_utf8(head) and _CONTROL.search(head))
+        is_binary = head.startswith(b"%PDF-") or (not is_utf8(head) and _CONTROL_BYTE.search(head))
         return None if is_binary else encoding
-    if head.count(0) <= len(head) // 64 and not _CONTROL.search(head) and is_utf8(head):
-        return encoding  # scraped text has the odd NUL
+    has_few_nuls = head.count(0) <= len(head) // _MIN_BYTES_PER_NUL
+    if has_few_nuls and not _CONTROL_BYTE.search(head) and is_utf8(head):
+        return encoding
     return None
 
 
@@ -84,30 +103,34 @@ class TextStream:
         return text
 
 
-class _Limited(io.RawIOBase):
-    """The next so many bytes of a file."""
+class _LimitedReader(io.RawIOBase):
+    """Reads only the next `size` bytes of a file."""
 
     def __init__(self, file: IO[bytes], size: int) -> None:
-        self._file, self._left = file, size
+        self._file = file
+        self._left = size
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         data = self._file.read(min(len(buffer), self._left))
-        buffer[: len(data)], self._left = data, self._left - len(data)
+        buffer[: len(data)] = data
+        self._left -= len(data)
         return len(data)
 
 
 @contextmanager
 def open_text(blob: Blob, declared: str | None, start: int = 0, stop: int | None = None) -> Iterator[TextStream]:
-    """The text between two offsets in bytes. Lines are counted from `start`."""
+    """Opens the text between two offsets in bytes. Lines are counted from `start`."""
     with open_bytes(blob) as file:
         head = file.read(HEAD_BYTES)
-        # Only the earlier rules choose a file that is not text by its head.
+        # A file whose head is not text gets here only in a run that was prepared under the earlier rules.
         encoding = text_encoding(head, declared) or utf16_of_earlier_rules(head) or "utf-8-sig"
         file.seek(start)
-        file_range = file if stop is None else io.BufferedReader(_Limited(file, stop - start), 1 << 16)
+        file_range = file
+        if stop is not None:
+            file_range = io.BufferedReader(_LimitedReader(file, stop - start), _RANGE_BUFFER_BYTES)
         stream = TextStream(
             io.TextIOWrapper(file_range, encoding, errors="surrogateescape"),
             head.decode(encoding, "ignore").replace("\r\n", "\n").replace("\r", "\n"),

@@ -1,4 +1,8 @@
-"""Parquet and Arrow, read a row at a time."""
+"""Reads Parquet and Arrow, a row at a time.
+
+A table may have columns that are far larger than its text, such as pictures. So only the columns of its layout are
+turned into Python objects, and in small batches. pyarrow is an extra, and is imported when the first table is opened.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -11,12 +15,18 @@ from .fields import Layout, find_layout, no_text_field
 from .files import Blob
 from .streams import open_bytes
 
+# A batch has at most this many rows and about this many bytes, so that a table of whole books fits in memory.
 _BATCH_ROWS = 256
 _BATCH_BYTES = 4 << 20
-_FIRST_ROWS = 64
-_FIRST_BLOCK_BYTES = 1 << 20
+_PARQUET_BUFFER_BYTES = 1 << 20
+
+# A sample of a table is taken before anything is tokenized, so it fetches little.
+_SAMPLE_ROWS = 64
+_SAMPLE_BLOCK_BYTES = 1 << 20
+_SAMPLE_BUFFER_BYTES = 1 << 16
 
 Row = tuple[Layout, int, Any]
+"""The file's layout, the number of a row or line, and its record."""
 
 
 def _pyarrow(blob: Blob) -> Any:
@@ -30,85 +40,91 @@ def _pyarrow(blob: Blob) -> Any:
 
 
 @contextmanager
-def _opened(blob: Blob, block_bytes: int = REMOTE_BLOCK_BYTES) -> Iterator[IO[bytes]]:
+def _open_table(blob: Blob, block_bytes: int = REMOTE_BLOCK_BYTES) -> Iterator[IO[bytes]]:
     pyarrow = _pyarrow(blob)
     with open_bytes(blob, block_bytes) as file:
         try:
             yield file
         except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-            if getattr(error, "errno", None):  # the disk or the network, and not the content
+            if getattr(error, "errno", None):  # The disk or the network has failed, and the content may be fine.
                 raise
+            notes = "".join(getattr(error, "__notes__", ()))  # The reader notes there how far it came.
             raise BadInputError(
-                f"{blob.url} is truncated or damaged{''.join(getattr(error, '__notes__', ()))}: {error}",
+                f"{blob.url} is truncated or damaged{notes}: {error}",
                 "Download or copy it again. The files that were already tokenized are kept.",
             ) from None
 
 
 def parquet_group_sizes(blob: Blob) -> list[int]:
     """Returns the bytes of each row group before compression."""
-    with _opened(blob) as file:
+    with _open_table(blob) as file:
         metadata = _pyarrow(blob).parquet.read_metadata(file)
         return [metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups)]
 
 
 def column_names(blob: Blob, format: str) -> list[str]:
-    with _opened(blob) as file:
-        schema = _pyarrow(blob).parquet.read_schema(file) if format == "parquet" else _arrow(blob, file).schema
+    with _open_table(blob) as file:
+        schema = _pyarrow(blob).parquet.read_schema(file) if format == "parquet" else _arrow_reader(blob, file).schema
         return list(schema.names)
 
 
 def read_parquet(blob: Blob, text_field: str | None, start: int, stop: int | None) -> Iterator[Row]:
-    """The row groups from `start` to `stop`."""
-    with _opened(blob) as file:
+    """Reads the row groups from `start` to `stop`."""
+    with _open_table(blob) as file:
         table = _pyarrow(blob).parquet.ParquetFile(
-            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+            file, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
         )
-        layout = _layout(blob, table.schema_arrow, text_field)
+        layout = _table_layout(blob, table.schema_arrow, text_field)
 
         def batches() -> Iterator[Any]:
             for number in range(table.num_row_groups)[start:stop]:
                 group = table.metadata.row_group(number)
-                rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // (1 + group.total_byte_size))
-                yield from table.iter_batches(rows, [number], list(layout.fields), use_threads=False)
+                rows_that_fit = 1 + _BATCH_BYTES * group.num_rows // (1 + group.total_byte_size)
+                batch_rows = min(_BATCH_ROWS, rows_that_fit)
+                yield from table.iter_batches(batch_rows, [number], list(layout.fields), use_threads=False)
 
-        yield from _rows(batches(), layout, sum(table.metadata.row_group(group).num_rows for group in range(start)))
+        rows_before = sum(table.metadata.row_group(group).num_rows for group in range(start))
+        yield from _rows_of_batches(batches(), layout, rows_before)
 
 
 def read_arrow(blob: Blob, text_field: str | None) -> Iterator[Row]:
-    """The file layout, or the stream layout that the `datasets` library saves."""
-    with _opened(blob) as file:
-        table = _arrow(blob, file)
-        yield from _rows(_batches_of(table), _layout(blob, table.schema, text_field), 0)
+    """Reads Arrow's file format, or the stream format that the `datasets` library saves."""
+    with _open_table(blob) as file:
+        table = _arrow_reader(blob, file)
+        yield from _rows_of_batches(_batches_of(table), _table_layout(blob, table.schema, text_field), rows_before=0)
 
 
-def _arrow(blob: Blob, file: IO[bytes]) -> Any:
-    ipc, has_footer = _pyarrow(blob).ipc, file.read(6) == b"ARROW1"
+def _arrow_reader(blob: Blob, file: IO[bytes]) -> Any:
+    ipc = _pyarrow(blob).ipc
+    has_footer = file.read(6) == b"ARROW1"
     file.seek(0)
     return ipc.open_file(file) if has_footer else ipc.open_stream(file)
 
 
 def first_rows(blob: Blob, format: str, text_field: str | None) -> Iterator[tuple[Layout | None, Any]]:
     """Yields a few rows with every column that may hold text."""
-    with _opened(blob, _FIRST_BLOCK_BYTES) as file:
+    with _open_table(blob, _SAMPLE_BLOCK_BYTES) as file:
         if format == "parquet":
-            table = _pyarrow(blob).parquet.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
+            table = _pyarrow(blob).parquet.ParquetFile(file, buffer_size=_SAMPLE_BUFFER_BYTES, pre_buffer=False)
             schema = table.schema_arrow
-            batches = table.iter_batches(_FIRST_ROWS, columns=_columns_with_text(schema), use_threads=False)
+            batches = table.iter_batches(_SAMPLE_ROWS, columns=_columns_with_text(schema), use_threads=False)
         else:
-            table = _arrow(blob, file)
-            schema, batches = table.schema, _batches_of(table)
+            table = _arrow_reader(blob, file)
+            schema = table.schema
+            batches = _batches_of(table)
         layout = find_layout(schema.names, text_field, _string_columns(schema))
         columns = _columns_with_text(schema)
-        rows = (row for batch in batches for row in batch.slice(0, _FIRST_ROWS).select(columns).to_pylist())
-        yield from ((layout, row) for row in itertools.islice(rows, _FIRST_ROWS))
+        rows = (row for batch in batches for row in batch.slice(0, _SAMPLE_ROWS).select(columns).to_pylist())
+        yield from ((layout, row) for row in itertools.islice(rows, _SAMPLE_ROWS))
 
 
 def _columns_with_text(schema: Any) -> list[str]:
-    """A picture or a recording has a path beside its bytes, and is too large to read for that."""
+    """Lists those with strings at any depth. A picture has a path beside its bytes, and is too large to read for it."""
     return [field.name for field in schema if "string" in str(field.type) and "binary" not in str(field.type)]
 
 
 def _string_columns(schema: Any) -> list[str]:
+    """Lists those that are strings themselves, unlike a `list<string>`."""
     return [field.name for field in schema if "string" in str(field.type).partition("<")[0]]
 
 
@@ -117,7 +133,7 @@ def _batches_of(arrow: Any) -> Iterator[Any]:
     return map(arrow.get_batch, range(arrow.num_record_batches)) if has_footer else iter(arrow)
 
 
-def _layout(blob: Blob, schema: Any, text_field: str | None) -> Layout:
+def _table_layout(blob: Blob, schema: Any, text_field: str | None) -> Layout:
     texts = _string_columns(schema)
     layout = find_layout(schema.names, text_field, texts)
     if not layout or layout.fields[0] not in schema.names:
@@ -125,12 +141,14 @@ def _layout(blob: Blob, schema: Any, text_field: str | None) -> Layout:
     return layout
 
 
-def _rows(batches: Iterator[Any], layout: Layout, number: int) -> Iterator[Row]:
+def _rows_of_batches(batches: Iterator[Any], layout: Layout, rows_before: int) -> Iterator[Row]:
+    number = rows_before
     try:
         for batch in batches:
             for start in range(0, len(batch), _BATCH_ROWS):
                 for record in batch.slice(start, _BATCH_ROWS).select(list(layout.fields)).to_pylist():
-                    yield layout, (number := number + 1), record
+                    number += 1
+                    yield layout, number, record
     except Exception as error:
         error.add_note(f" after row {number}")
         raise

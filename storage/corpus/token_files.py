@@ -1,5 +1,12 @@
-"""Tokens made elsewhere: raw `.bin`, `.npy`, llm.c and Megatron."""
+"""Reads tokens that another tool has made: raw `.bin`, `.npy`, llm.c and Megatron.
 
+Each is an array of ids at some offset, so a `TokenLayout` describes all four. The catch is that a wrong width of ids
+reads without an error and trains on noise. So the layout is checked against the file's size, and a raw file, which has
+no header, is checked for ids that are wider than its `dtype`.
+"""
+
+import math
+import os
 import struct
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -15,25 +22,42 @@ from .files import Blob, CorpusFile
 from .streams import open_raw
 
 LLMC_DTYPES = {struct.pack("<ii", 20240520, 1): "<u2", struct.pack("<ii", 20240801, 7): "<u4"}
+"""An llm.c file starts with a magic number and a version, which say how wide its ids are."""
 _LLMC_HEADER_BYTES = 1024
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_DTYPES = {1: "u1", 3: "<i2", 8: "<u2", 4: "<i4", 5: "<i8"}
 _READ_TOKENS = 1 << 20
+_TOKEN_HEAD_BYTES = 1 << 16
+
+# Wide ids that are read as narrow ones all pass the range check, but every other one is their high half.
+_MIN_IDS_TO_JUDGE = 256
+"""In fewer ids, such a pattern may be chance."""
+_HIGH_HALF_LIMIT = 4
+"""The high 16 bits of an id are below this, for a vocabulary of up to 262,144 tokens."""
+_TINY_VOCABULARY = 16
+"""A file with no more different ids than this may really have only small ones."""
 
 
 class ForeignTokens(NamedTuple):
+    """A stretch of a file of tokens."""
+
     ids: NDArray[Any]
     ends: NDArray[np.bool_] | None
-    """This is true at each document's last token, or None where the file does not say."""
+    """True at each document's last token. None if the file does not say."""
     targets: NDArray[np.bool_] | None
+    """True at each token that is trained on. None if the file has no mask."""
     last: bool
+    """Whether the file ends here."""
 
 
 class TokenLayout(NamedTuple):
+    """A file holds `count` ids of `dtype`, after `offset` bytes."""
+
     dtype: np.dtype[Any]
     offset: int
     count: int  # type: ignore[assignment]
     document_ends: NDArray[np.int64] | None = None
+    """The position after each document's last token, in rising order."""
 
 
 def read_token_file(file: CorpusFile, first: int, last: int | None) -> Iterator[ForeignTokens]:
@@ -42,23 +66,27 @@ def read_token_file(file: CorpusFile, first: int, last: int | None) -> Iterator[
     with ExitStack() as stack:
         raw = stack.enter_context(open_raw(file.blob))
         raw.seek(layout.offset + first * layout.dtype.itemsize)
-        if mask := file.mask and stack.enter_context(open_raw(file.mask)):
+        mask = stack.enter_context(open_raw(file.mask)) if file.mask else None
+        if mask:
             mask.seek(first)
         for start in range(first, last, _READ_TOKENS):
             stop = min(start + _READ_TOKENS, last)
             ids = np.frombuffer(raw.read((stop - start) * layout.dtype.itemsize), layout.dtype)
-            ends = targets = None
-            if (positions := layout.document_ends) is not None:
+            ends = None
+            if layout.document_ends is not None:
+                low, high = np.searchsorted(layout.document_ends, (start, stop), side="right")
                 ends = np.zeros(len(ids), bool)
-                ends[positions[slice(*np.searchsorted(positions, (start, stop), side="right"))] - start - 1] = True
+                ends[layout.document_ends[low:high] - start - 1] = True
+            targets = None
             if mask and file.mask:
-                targets = _targets(mask.read(len(ids)), file.mask.url, start)
+                targets = _targets_of_mask(mask.read(len(ids)), file.mask.url, start)
             yield ForeignTokens(ids, ends, targets, last=stop == layout.count)
 
 
-def _targets(mask: bytes, url: str, start: int) -> NDArray[np.bool_]:
+def _targets_of_mask(mask: bytes, url: str, start: int) -> NDArray[np.bool_]:
     flags = np.frombuffer(mask, np.uint8)
-    if flags[wrong := int(np.argmax(flags > 1))] > 1:
+    wrong = int(np.argmax(flags > 1))  # the first such position, or 0 if there is none
+    if flags[wrong] > 1:
         raise BadInputError(
             f"{url} holds {flags[wrong]} at position {start + wrong:,}.",
             "A mask has one byte for each token: 1 for a target, else 0.",
@@ -67,25 +95,29 @@ def _targets(mask: bytes, url: str, start: int) -> NDArray[np.bool_]:
 
 
 def token_layout(file: CorpusFile) -> TokenLayout:
-    """Where the ids are and how wide, checked against the sizes of the file and its mask."""
-    url, size, format, dtype = file.blob.url, file.blob.size, file.reading.format, file.reading.dtype
+    """Finds where the ids are and how wide, and checks that against the sizes of the file and its mask."""
+    url = file.blob.url
+    size = file.blob.size
+    format = file.reading.format
+    dtype = file.reading.dtype
     if url.lower().endswith(COMPRESSED_SUFFIXES):
         raise BadInputError(f"{url} is a compressed file of tokens.", "Decompress it first.")
-    with open_raw(file.blob, block_bytes=1 << 16) as raw:
+    with open_raw(file.blob, _TOKEN_HEAD_BYTES) as raw:
         if format == "npy":
             layout = _npy_layout(url, raw)
         elif format == "llmc":
-            layout = _llmc_layout(url, raw.read(12).ljust(12))
+            layout = _llmc_layout(url, raw)
         elif file.index:
             layout = _megatron_layout(file.index)
         elif dtype and format != "megatron":
-            layout = _raw_layout(url, size, dtype, raw.read(1 << 16))
+            layout = _raw_layout(url, size, dtype, raw.read(_TOKEN_HEAD_BYTES))
         else:
             raise BadInputError(
                 f"{url} has no header and no .idx file, so the width of its ids is unknown.",
                 "Set `dtype: uint16` (as nanoGPT writes) or `dtype: uint32` on this source.",
             )
-    if (expected := layout.offset + layout.count * layout.dtype.itemsize) != size:
+    expected = layout.offset + layout.count * layout.dtype.itemsize
+    if expected != size:
         raise BadInputError(
             f"{url} has {size:,} bytes, but {layout.count:,} ids of {layout.dtype.name} need {expected:,}.",
             "Copy it again if it is truncated, or correct its `dtype`.",
@@ -101,21 +133,32 @@ def token_layout(file: CorpusFile) -> TokenLayout:
 
 
 def _raw_layout(url: str, size: int, dtype: str, head: bytes) -> TokenLayout:
-    width = np.dtype(dtype).newbyteorder("<")
-    ids = np.frombuffer(head, width, len(head) // width.itemsize)
-    # Wide ids that are read as narrow ones all pass the range check, but every other one is next to nothing.
-    if len(ids) >= 256 and ids[1::2].max() < 4 and len(np.unique(ids[::2])) > 16:
+    id_type = np.dtype(dtype).newbyteorder("<")
+    ids = np.frombuffer(head, id_type, len(head) // id_type.itemsize)
+    if _look_like_halves(ids):
         raise BadInputError(
             f"Read as {dtype}, every other id of {url} is 0 or close to it, so its ids are wider than that.",
-            f"Set `dtype: {'uint32' if width.itemsize == 2 else 'int64'}` on this source.",
+            f"Set `dtype: {'uint32' if id_type.itemsize == 2 else 'int64'}` on this source.",
         )
-    return TokenLayout(width, 0, -(-size // width.itemsize))
+    # Rounding up makes a file that ends inside an id fail the check of its size.
+    return TokenLayout(id_type, offset=0, count=math.ceil(size / id_type.itemsize))
 
 
-def _llmc_layout(url: str, header: bytes) -> TokenLayout:
-    if header[:8] not in LLMC_DTYPES:
+def _look_like_halves(ids: NDArray[Any]) -> bool:
+    if len(ids) < _MIN_IDS_TO_JUDGE:
+        return False
+    low_halves = ids[::2]
+    high_halves = ids[1::2]
+    return bool(high_halves.max() < _HIGH_HALF_LIMIT) and len(np.unique(low_halves)) > _TINY_VOCABULARY
+
+
+def _llmc_layout(url: str, file: IO[bytes]) -> TokenLayout:
+    header = file.read(12).ljust(12)  # three int32: the magic number, the version and the number of tokens
+    magic_and_version = header[:8]
+    if magic_and_version not in LLMC_DTYPES:
         raise BadInputError(f"{url} has no llm.c header.", "For a headerless file, set `dtype` instead.")
-    return TokenLayout(np.dtype(LLMC_DTYPES[header[:8]]), _LLMC_HEADER_BYTES, int.from_bytes(header[8:], "little"))
+    count = int.from_bytes(header[8:], "little")
+    return TokenLayout(np.dtype(LLMC_DTYPES[magic_and_version]), _LLMC_HEADER_BYTES, count)
 
 
 def _npy_layout(url: str, file: IO[bytes]) -> TokenLayout:
@@ -127,24 +170,31 @@ def _npy_layout(url: str, file: IO[bytes]) -> TokenLayout:
     except ValueError as error:
         raise BadInputError(f"{url} is not a NumPy array: {error}", remedy) from None
     if dtype.kind not in "iu" or (fortran_order and len(shape) > 1):
-        raise BadInputError(f"{url} holds {'a Fortran-order array of ' * fortran_order}{dtype}.", remedy)
+        order = "a Fortran-order array of " if fortran_order else ""
+        raise BadInputError(f"{url} holds {order}{dtype}.", remedy)
     return TokenLayout(dtype, file.tell(), int(np.prod(shape)))
 
 
-@lru_cache(maxsize=1)  # every range of a file needs it
+@lru_cache(maxsize=1)  # Every range of a file needs it.
 def _megatron_layout(index: Blob) -> TokenLayout:
+    """Reads a `.idx` file.
+
+    After its header come three arrays: the length of each sequence (int32), the offset of each sequence (int64), and
+    the number of the sequence at each boundary of documents (int64).
+    """
     with open_raw(index) as file:
         try:
-            magic, version, code, sequences, starts = _MEGATRON_HEADER.unpack(file.read(_MEGATRON_HEADER.size))
+            magic, version, code, sequences, boundaries = _MEGATRON_HEADER.unpack(file.read(_MEGATRON_HEADER.size))
             if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_DTYPES:
                 raise ValueError(f"magic {magic!r}, version {version}, dtype code {code}")
-            if file.seek(0, 2) < _MEGATRON_HEADER.size + 12 * sequences + 8 * starts:
+            if file.seek(0, os.SEEK_END) < _MEGATRON_HEADER.size + (4 + 8) * sequences + 8 * boundaries:
                 raise ValueError("it is truncated")
             file.seek(_MEGATRON_HEADER.size)
             lengths = np.frombuffer(file.read(4 * sequences), "<i4")
-            file.seek(8 * sequences, 1)  # the offsets, which follow from the lengths
+            file.seek(8 * sequences, os.SEEK_CUR)  # The offsets follow from the lengths.
+            first_sequences = np.frombuffer(file.read(8 * boundaries), "<i8")
             tokens_before = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-            ends = np.unique(tokens_before[np.frombuffer(file.read(8 * starts), "<i8")])
+            ends = np.unique(tokens_before[first_sequences])
         except (struct.error, ValueError, IndexError) as error:
             raise BadInputError(f"{index.url} is not a Megatron index: {error}", "Copy it again.") from None
     return TokenLayout(np.dtype(_MEGATRON_DTYPES[code]), 0, int(tokens_before[-1]), ends)

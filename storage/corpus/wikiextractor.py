@@ -1,4 +1,7 @@
-"""WikiExtractor's output, in which each article stands between a `<doc …>` line and a `</doc>` line."""
+"""Reads the output of WikiExtractor, in which each article stands between a `<doc …>` line and a `</doc>` line.
+
+As plain text, a file would be one document of many articles, with their tags. Here each article is a document.
+"""
 
 import re
 from collections.abc import Iterator
@@ -22,14 +25,16 @@ def read_articles(stream: TextStream, counter: SkipCounter) -> Iterator[Passage]
         if not line:
             return
         if opening:
-            lines, first_line = [opening.string[opening.end() :]], number
+            lines = [opening.string[opening.end() :]]
+            first_line = number
         elif lines is None:
             if line.strip():
                 counter.bad_record(number, "this line is outside any <doc> (`format: text` reads the file as it is)")
         elif line.strip() != _CLOSING_TAG:
             lines.append(line)
         else:
-            article, lines = "".join(lines).strip("\n"), None
+            article = "".join(lines).strip("\n")
+            lines = None
             if has_surrogate(article):
                 counter.bad_record(first_line, NOT_UTF8)
             else:
