@@ -1,4 +1,8 @@
-"""Sets a Prefect server up for Milepost: what `prefect.yaml` holds, and the pool and automation besides."""
+"""Sets a Prefect server up for Milepost: a deployment for each flow, a work pool, and an automation.
+
+A machine that vanishes cannot tell Prefect, so its flow run would stay Running for ever. The automation marks it as
+crashed once its heartbeats stop. `prefect.yaml` describes the same deployments, so a change here belongs there too.
+"""
 
 from contextlib import suppress
 from datetime import timedelta
@@ -22,6 +26,9 @@ from .sweeping import sweep
 POOL = "milepost"
 AUTOMATION = "milepost: mark flow runs of dead machines as crashed"
 
+_CRASHED_AFTER_SECONDS = 3 * HEARTBEAT_SECONDS
+"""A heartbeat or two may be late or lost on a machine that is alive."""
+
 
 def deploy(client: SyncPrefectClient) -> None:
     """May be repeated. It keeps schedules, and leaves alone a pool or an automation that is there."""
@@ -41,7 +48,7 @@ def deploy(client: SyncPrefectClient) -> None:
         client.create_automation(crash_automation())
 
 
-def crash_automation(silence_seconds: float = 3 * HEARTBEAT_SECONDS) -> AutomationCore:
+def crash_automation(silence_seconds: float = _CRASHED_AFTER_SECONDS) -> AutomationCore:
     trigger = EventTrigger.model_validate(
         {
             "match": {"prefect.resource.id": "prefect.flow-run.*"},
@@ -60,7 +67,7 @@ def crash_automation(silence_seconds: float = 3 * HEARTBEAT_SECONDS) -> Automati
 
 
 def continuation(client: SyncPrefectClient, *, of_sweeps: bool = False) -> UUID | None:
-    """The deployment that carries the schedules of runs, or of sweeps, if it is there."""
+    """Returns the id of the deployment that carries the schedules of runs, or of sweeps, if it exists."""
     try:
         return client.read_deployment_by_name("sweep/run" if of_sweeps else "continue/run").id
     except ObjectNotFound:

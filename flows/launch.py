@@ -1,4 +1,9 @@
-"""Runs a session's flow in this process."""
+"""Runs the flow of a command, such as `milepost train`, in this process.
+
+A command claims its run before Prefect is up, so it cannot call the deployed flow, which would claim the run again.
+It runs a flow with the same name and parameters around the session that it has. Prefect only keeps the history, so a
+configured server that does not answer is replaced by a temporary one, and training goes on.
+"""
 
 import functools
 import inspect
@@ -28,14 +33,18 @@ from .pipeline import prepare, prepare_data, pretrain, train
 
 log = logging.getLogger(__name__)
 
-_STARTS = 5
-_IMPATIENT: dict[Any, int] = {PREFECT_CLIENT_MAX_RETRIES: 1, PREFECT_API_REQUEST_TIMEOUT: 20}
+_START_ATTEMPTS = 5
+"""A server on SQLite refuses one of two flow runs that are created at the same moment, so a start is tried again."""
+_SHORT_TIMEOUTS: dict[Any, int] = {PREFECT_CLIENT_MAX_RETRIES: 1, PREFECT_API_REQUEST_TIMEOUT: 20}
+"""During an outage, the command cannot exit until Prefect has given up on recording its end."""
 
 
 def launch(session: Session) -> None:
-    """A command claims its run before Prefect is up, so its flow has the deployed one's name, and that session."""
-    deployed, stages = (prepare, prepare_data) if session.request.purpose == "prepare" else (pretrain, train)
+    is_preparation = session.request.purpose == "prepare"
+    deployed = prepare if is_preparation else pretrain
+    stages = prepare_data if is_preparation else train
     parameters = session.request.model_dump(include=set(inspect.signature(deployed.fn).parameters))
+    begun = threading.Event()
     failures: list[Exception] = []
 
     @run_flow(deployed.name)
@@ -48,16 +57,18 @@ def launch(session: Session) -> None:
             failures.append(error)
             raise
 
-    # A server on SQLite refuses one of two flow runs that are created at the same moment.
-    begun, refused = threading.Event(), retry_if_exception(lambda error: _is_busy(error) and not begun.is_set())
-    start = Retrying(retry=refused, stop=stop_after_attempt(_STARTS), wait=wait_random(0, 1), reraise=True)
+    start = Retrying(
+        retry=retry_if_exception(lambda error: _is_busy(error) and not begun.is_set()),
+        stop=stop_after_attempt(_START_ATTEMPTS),
+        wait=wait_random(0, 1),
+        reraise=True,
+    )
 
     with ExitStack() as stack:
-        if not _configured_server_answers():
-            stack.enter_context(temporary_settings({PREFECT_API_URL: None}))
+        if _configured_server_answers():
+            stack.enter_context(temporary_settings(set_defaults=_SHORT_TIMEOUTS))
         else:
-            # The command cannot exit until Prefect has given up on recording its end.
-            stack.enter_context(temporary_settings(set_defaults=_IMPATIENT))
+            stack.enter_context(temporary_settings({PREFECT_API_URL: None}))
         stack.enter_context(prefect_server(session.raise_if_stopped))
         try:
             start(flow, **parameters)
@@ -87,7 +98,7 @@ def _is_busy(error: BaseException) -> bool:
 
 
 def _configured_server_answers() -> bool:
-    """A machine that restarts during an outage must still train."""
+    """True also if none is configured. A machine that restarts during an outage must still train."""
     try:
         if get_current_settings().api.url:
             with logged_in(), brief_client(retries=0) as client:

@@ -1,4 +1,8 @@
-"""Keeps secrets out of a flow's parameters, which Prefect stores and shows."""
+"""Keeps secrets out of a flow's parameters, which Prefect stores and shows.
+
+A flow that is called in this process is refused before Prefect sees its parameters. Those of a deployment are on the
+server before any code of ours runs, so there they are overwritten, and then the flow is refused.
+"""
 
 from contextlib import suppress
 from typing import Any
@@ -32,7 +36,7 @@ def refuse_secret_parameters(parameters: object) -> None:
 
 
 def erase_secret_parameters() -> None:
-    """A deployment's parameters reach Prefect before any code of ours runs, so they can only be overwritten."""
+    """Overwrites the current flow run's parameters on the server and raises, if they hold a secret."""
     flow_run = current_flow_run()
     redacted = redact_parameters(flow_run.parameters)
     if redacted != flow_run.parameters:

@@ -1,6 +1,7 @@
-"""Keeps Prefect and the other reporters up to date with a session, and hears Cancel and Pause.
+"""Keeps Prefect, TensorBoard and Weights & Biases up to date with a session, and polls Prefect for Cancel and Pause.
 
-Training waits for none of it.
+Training must not wait for any of them, so each has a reporter on a thread of its own, which catches up from the store
+when it is woken. Only the last round is waited for, and only for as long as the machine can spare.
 """
 
 import logging
@@ -30,9 +31,13 @@ from .suspension import Suspension
 log = logging.getLogger(__name__)
 
 _PREFECT_SECONDS = 5
+"""Seconds between two polls, and so about the longest that Cancel or Pause goes unnoticed."""
 _LOGGER_RETRY_SECONDS = 60
-_CATCH_UP_SECONDS = 60
+"""Each commit wakes a logger, so this only sets how soon it tries again after a failure."""
+_LAST_ROUND_SECONDS = 60
+"""The longest that the end of a session waits for the reporters."""
 _HURRIED_SECONDS = 3
+"""What they get even on a machine that is going down, which is enough for a request or two."""
 
 
 def current_flow_run() -> FlowRun:
@@ -43,19 +48,23 @@ def current_flow_run() -> FlowRun:
 
 
 def name_after(client: SyncPrefectClient, run: str) -> None:
+    """Names and tags the current flow run after `run`."""
     flow_run = current_flow_run()
-    name, tags = f"{this_flow_run.flow_name} {names.label(run)}", {*flow_run.tags, f"run:{names.label(run)}"}
-    client.update_flow_run(flow_run.id, name=name, tags=sorted(tags))
+    label = names.label(run)
+    tags = {*flow_run.tags, f"run:{label}"}
+    client.update_flow_run(flow_run.id, name=f"{this_flow_run.flow_name} {label}", tags=sorted(tags))
 
 
 @contextmanager
 def recording(session: Session, suspension: Suspension, after_release: ExitStack) -> Iterator[None]:
-    """The reporters' last round comes after the release, which a machine that is going down needs first."""
-    config, flow_run_id = session.setup.config, current_flow_run().id
+    """Runs the reporters. Their last round is left to `after_release`, since releasing the claim is more urgent."""
+    config = session.setup.config
+    flow_run_id = current_flow_run().id
     checkpoint_history = CheckpointHistory(session.store.impatient())
-    artifacts, named = Artifacts(checkpoint_history, flow_run_id), False
+    artifacts = Artifacts(checkpoint_history, flow_run_id)
+    named = False
 
-    def hear_people(client: SyncPrefectClient) -> None:
+    def poll_cancel_and_pause(client: SyncPrefectClient) -> None:
         state = client.read_flow_run(flow_run_id).state
         if state and (state.is_cancelling() or state.is_cancelled()):
             session.stop.cancel()
@@ -64,18 +73,19 @@ def recording(session: Session, suspension: Suspension, after_release: ExitStack
     def update_prefect() -> None:
         nonlocal named
         with brief_client() as client:
-            hear_people(client)  # without a worker, nobody sends a signal
+            poll_cancel_and_pause(client)  # Without a worker, nobody sends a signal for them.
             if not named:
                 name_after(client, session.store.url)
                 named = True
             artifacts.send(client, session.state, last=session.outcome is not None)
 
     def wake(event: Event) -> None:
-        for reporter in reporters if isinstance(event, Prepared | Committed | Evaluated) else ():
-            reporter.wake()
+        if isinstance(event, Prepared | Committed | Evaluated):
+            for reporter in reporters:
+                reporter.wake()
 
     def finish() -> None:
-        seconds = min(_CATCH_UP_SECONDS, session.stop.spare_seconds())
+        seconds = min(_LAST_ROUND_SECONDS, session.stop.spare_seconds())
         deadline = time.monotonic() + max(_HURRIED_SECONDS, seconds)
         for reporter in reporters:
             reporter.end()
@@ -96,7 +106,7 @@ def recording(session: Session, suspension: Suspension, after_release: ExitStack
         # A worker passes Cancel on as a SIGTERM, like that of a machine going down. Only the server knows which.
         if session.stop.signal and not session.stop.paused:
             with suppress(PrefectUnavailableError), brief_client(_HURRIED_SECONDS, retries=0) as client:
-                hear_people(client)
+                poll_cancel_and_pause(client)
 
 
 def record_evaluation(checkpoint: str, evaluation: Evaluation | TaskEvaluation) -> None:

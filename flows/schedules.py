@@ -1,4 +1,12 @@
-"""The schedules of the `continue/run` deployment, one for each run, and how their ticks behave."""
+"""Schedules that keep a run going.
+
+Each scheduled run has one schedule on the `continue/run` deployment. A tick is a flow run that such a schedule starts.
+A tick has nothing to do if the run is paused or training elsewhere, and `tick` then ends it at once. It also switches
+the schedule off when the run is complete or cannot go on.
+
+The catch is that Prefect keeps every tick that no worker took. After an outage they would all start together, so all
+but the newest are marked as Missed.
+"""
 
 import logging
 import math
@@ -37,9 +45,16 @@ from .harness import EarlyEnd, require_absolute
 from .recording import current_flow_run, name_after
 from .suspension import RESUMING
 
-MISSED = "Missed"
+log = logging.getLogger(__name__)
 
-_PAGE = 200
+MISSED = "Missed"
+"""The name of the state of a tick that was not needed."""
+
+_PAGE_SIZE = 200
+"""The most flow runs that Prefect's server returns at once, by default."""
+# The gaps of a schedule are measured over this many days, which show a weekend, and at least this many ticks.
+_LOOK_AHEAD = timedelta(days=8)
+_MIN_TICKS_AHEAD = 3
 
 
 def put(
@@ -49,7 +64,7 @@ def put(
     run: str,
     bounds: dict[str, object],
 ) -> None:
-    """Takes the place of any schedule that the run has."""
+    """Creates the run's schedule, in the place of any that it has."""
     for earlier in of_run(client, deployment_id, run):
         client.delete_deployment_schedule(deployment_id, earlier.id)
     schedule = DeploymentScheduleCreate(schedule=when, slug=names.key(run), parameters={"run": run, **bounds})
@@ -61,23 +76,26 @@ def of_run(client: SyncPrefectClient, deployment_id: UUID, run: str) -> list[Dep
 
 
 def switch_off(client: SyncPrefectClient, deployment_id: UUID, run: str | None, own: UUID | None = None) -> bool:
-    """The schedules of `run`, and the one called `own`. Returns whether any was on."""
+    """Switches off the schedules of `run`, and the one with the id `own`. Returns whether any was on."""
     schedules = client.read_deployment_schedules(deployment_id)
     active = {each.id for each in schedules if each.active and (_run_of(each) == run or each.id == own)}
+    if not active:
+        return False
     for schedule_id in active:
         client.update_deployment_schedule(deployment_id, schedule_id, active=False)
     # Prefect withdraws the ticks to come, but not those that are late.
-    for tick in _due_ticks(client, deployment_id) if active else ():
+    for tick in _due_ticks(client, deployment_id):
         if schedule_of(tick) in active:
             client.set_flow_run_state(tick.id, Completed(name=MISSED, message="The schedule was switched off."))
-    return bool(active)
+    return True
 
 
 def drop_missed_ticks(client: SyncPrefectClient, deployment_id: UUID) -> None:
     """Of each schedule's ticks that no worker has taken, only the newest is left to run."""
     seen = set()
     for tick in _due_ticks(client, deployment_id):
-        if (schedule := schedule_of(tick)) in seen:
+        schedule = schedule_of(tick)
+        if schedule in seen:
             client.set_flow_run_state(tick.id, Completed(name=MISSED, message="A later tick is due."))
         seen.add(schedule)
 
@@ -96,7 +114,7 @@ def _due_ticks(client: SyncPrefectClient, deployment_id: UUID) -> list[FlowRun]:
     )
     found: list[FlowRun] = []
     while page := client.read_flow_runs(
-        flow_run_filter=due, sort=FlowRunSort.EXPECTED_START_TIME_DESC, limit=_PAGE, offset=len(found)
+        flow_run_filter=due, sort=FlowRunSort.EXPECTED_START_TIME_DESC, limit=_PAGE_SIZE, offset=len(found)
     ):
         found += page
     return [flow_run for flow_run in found if schedule_of(flow_run) and flow_run.state_name != RESUMING]
@@ -106,13 +124,10 @@ def _run_of(schedule: DeploymentSchedule) -> str:
     return str(schedule.parameters.get("run")).rstrip("/")
 
 
-log = logging.getLogger(__name__)
-
-
 @contextmanager
 def tick(request: Request) -> Iterator[None]:
-    """Has a flow run leave at once if it is not needed, and end its schedule when no later one will be."""
-    store, due = None, list[Alert]()
+    """Ends a flow run at once if it is not needed, and switches its schedule off when no later one will be."""
+    store = None
     with ExitStack() as stack:
         try:
             with alerting_if_refused(request):
@@ -129,14 +144,15 @@ def tick(request: Request) -> Iterator[None]:
                 head, state = open_run(store)
                 note_mounted(store.url)
                 _note_own_schedule(store)
-                due += _overdue_alerts(store, head, state)
-                stack.enter_context(alerting(store, due.copy, lambda: math.inf))
+                overdue = _overdue_alerts(store, head, state)
+                stack.enter_context(alerting(store, overdue.copy, lambda: math.inf))
                 if request.purpose == "continue":
                     _leave_if_not_needed(store, request)
             yield
-            if open_run(store)[1].finished:
+            _, state = open_run(store)
+            if state.finished:
                 end_schedule(store, "the run is complete")
-        except NotResumableError as error:  # it was paused while this tick waited for its turn
+        except NotResumableError as error:  # The run was paused while this tick waited for its turn.
             raise EarlyEnd("RunPaused", error.cause) from None
         except BusyError as error:
             raise EarlyEnd("RunBusy", error.cause) from None
@@ -148,11 +164,13 @@ def tick(request: Request) -> Iterator[None]:
 
 def _is_deleted(store: Store) -> bool:
     head = raw_head(store)
-    return bool(head.state.deleted) if head.state else not head.next_slot
+    if head.state:
+        return bool(head.state.deleted)
+    return not head.next_slot  # The ledger is gone, or was never there.
 
 
 def _overdue_alerts(store: Store, head: Head, state: RunState) -> list[Alert]:
-    """A holder sends every alert but `stalled`, unless it was killed just before it could."""
+    """The process that holds a run sends every alert but `stalled`, unless it was killed just before it could."""
     alerts = alerts_for(status_of(store, head, state), state)
     if not state.claim and (state.finished or state.is_left_alone):
         return alerts
@@ -164,16 +182,18 @@ def longest_gap(when: CronSchedule | IntervalSchedule | RRuleSchedule) -> float:
     if isinstance(when, IntervalSchedule):
         return when.interval.total_seconds()
     now = datetime.now(UTC)
-    ticks = (
-        croniter(when.cron, now).all_next(datetime) if isinstance(when, CronSchedule) else when.to_rrule().xafter(now)
-    )
-    # Eight days show a weekend, and three ticks the gaps of a rarer schedule.
-    coming = [*islice(ticks, 3), *takewhile(lambda tick: tick < now + timedelta(days=8), ticks)]
-    return float(max((later - earlier for earlier, later in pairwise(coming)), default=timedelta.max).total_seconds())
+    if isinstance(when, CronSchedule):
+        ticks = croniter(when.cron, now).all_next(datetime)
+    else:
+        ticks = when.to_rrule().xafter(now)
+    coming = list(islice(ticks, _MIN_TICKS_AHEAD))
+    coming.extend(takewhile(lambda tick: tick < now + _LOOK_AHEAD, ticks))
+    gaps = [later - earlier for earlier, later in pairwise(coming)]
+    return float(max(gaps, default=timedelta.max).total_seconds())
 
 
 def _note_own_schedule(store: Store) -> None:
-    """The schedule may have been made or changed in Prefect's UI."""
+    """Records the longest gap of this tick's schedule in the store. It may have been changed in Prefect's UI."""
     flow_run = current_flow_run()
     own = schedule_of(flow_run)
     if not own or not flow_run.deployment_id:
@@ -181,7 +201,8 @@ def _note_own_schedule(store: Store) -> None:
     with suppress(PrefectUnavailableError), brief_client() as client:
         for each in client.read_deployment_schedules(flow_run.deployment_id):
             if each.id == own and isinstance(each.schedule, CronSchedule | IntervalSchedule | RRuleSchedule):
-                gap, noted = longest_gap(each.schedule), control.read_schedule(store)
+                gap = longest_gap(each.schedule)
+                noted = control.read_schedule(store)
                 if not noted or noted.gap_seconds != gap:
                     control.note_schedule(store, gap)
 
@@ -190,7 +211,8 @@ def _leave_if_not_needed(store: Store, request: Request) -> None:
     head, state = open_run(store)
     state = control.with_pause(store, head, state)
     if state.claim and state.phase != "paused":
-        with (stop := Stop(request)).listening():
+        stop = Stop(request)
+        with stop.listening():
             require_free(store, head, stop.raise_if_stopped)
     elif state.finished:
         end_schedule(store, "the run is complete")
@@ -206,11 +228,14 @@ def _leave_if_not_needed(store: Store, request: Request) -> None:
 
 
 def _had_a_turn(store: Store, head: Head) -> bool:
-    """Since this tick was due. Clocks that differ can cost or add one tick here, and nothing else."""
+    """Says whether the run was claimed since this tick was due. Clocks that differ only cost or add one tick."""
     flow_run = current_flow_run()
     if not schedule_of(flow_run) or not flow_run.expected_start_time:
         return False
-    for read in filter(None, (read_entry(store, slot) for slot in reversed(range(head.next_slot)))):
+    for slot in reversed(range(head.next_slot)):
+        read = read_entry(store, slot)
+        if not read:
+            continue
         if read.entry.time <= flow_run.expected_start_time.timestamp():
             break
         if read.entry.kind == "claim":
@@ -219,11 +244,12 @@ def _had_a_turn(store: Store, head: Head) -> bool:
 
 
 def end_schedule(store: Store | None, reason: str) -> None:
+    """Switches off the schedule that started this flow run, and any other of the run in `store`."""
     flow_run = current_flow_run()
     if not flow_run.deployment_id:
         return
-    with suppress(MilepostError):
-        if store:
+    if store:
+        with suppress(MilepostError):
             control.forget_schedule(store)
     own = schedule_of(flow_run)
     # After an outage, the next tick comes to the same conclusion.

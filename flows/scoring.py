@@ -1,4 +1,8 @@
-"""The flow that evaluates any checkpoint."""
+"""The flow that evaluates any checkpoint.
+
+It only reads the run, and so takes no claim. Its result is returned, and kept as an artifact in Prefect.
+Deployments store this module's path, so the flow must stay importable from here.
+"""
 
 from ..core.config.loading import is_task_file, task_names
 from ..core.records import Evaluation, TaskEvaluation

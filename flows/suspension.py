@@ -37,8 +37,9 @@ class Suspension:
 
     @contextmanager
     def hidden_from_tasks(self) -> Iterator[None]:
-        never_made = type(self._request)()
-        with self._context.model_copy(update={"flow_run_suspension_request": never_made}):
+        """Gives the tasks a suspension request of their own, which nobody ever makes."""
+        blank_request = type(self._request)()
+        with self._context.model_copy(update={"flow_run_suspension_request": blank_request}):
             yield
 
     def hear(self, polled: State[Any] | None) -> None:

@@ -1,4 +1,9 @@
-"""The flow that goes on with a sweep."""
+"""The flow that goes on with a sweep: a set of runs, called arms, that differ in a few settings.
+
+The flow trains each arm that no other process holds, so several workers can share one sweep. It switches its schedule
+off once the sweep is complete or cannot go on. Deployments store this module's path, so the flow must stay importable
+from here.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,7 +49,8 @@ def sweep(run: str, time_limit: str | None = None) -> SweepResult:
     forget_refusals(request)
 
     def run_arm(request: Request) -> Outcome:
-        ended = cast(State[Any], run_request(request, prepare_data if request.purpose == "prepare" else train))
+        stages = prepare_data if request.purpose == "prepare" else train
+        ended = cast(State[Any], run_request(request, stages))
         if ended.is_cancelled():
             stop.cancel()
         return cast(Outcome, ended.data or Outcome(reason="paused", status=None))

@@ -1,6 +1,8 @@
-"""A process worker that outlasts an outage, and lets its flows commit before it stops.
+"""A Prefect process worker that outlasts an outage, and lets its flows commit before it stops.
 
-`prefect worker start` kills its flows when it is stopped, and when it gives up on the server.
+`prefect worker start` kills its flows when it is stopped, and when it gives up on the server. Either would lose a chunk
+of training. So Prefect's worker is driven here by a loop that never gives up, and a stop sends each flow a SIGTERM and
+waits for it.
 """
 
 import asyncio
@@ -23,24 +25,27 @@ from .schedules import drop_missed_ticks
 log = logging.getLogger(__name__)
 
 _QUERY_SECONDS = 2
-_TICK_SECONDS = 0.1
-_HOOKS = {"cancellation", "crashed"}  # Prefect runs these in short processes of their own, which end by themselves
+"""How often the server is asked for flow runs."""
+_WATCH_SECONDS = 0.1
+"""How often the stop events and the flows' processes are looked at."""
+_HOOKS = {"cancellation", "crashed"}
+"""Prefect runs these hooks in short processes of their own, which end by themselves."""
 
 
 async def work(stopping: threading.Event, hurrying: threading.Event, on_ready: Callable[[], None]) -> None:
     """Returns when `stopping` is set and its flows have ended. With `hurrying`, they are killed."""
-    others = set(psutil.Process().children())
+    earlier_children = set(psutil.Process().children())
     settings = get_current_settings().worker
     # A tick that is fetched early only waits in its process, where it holds memory.
     async with ProcessWorker(work_pool_name=POOL, prefetch_seconds=_QUERY_SECONDS) as worker:
         on_ready()
         polling = asyncio.create_task(_poll(worker, settings.heartbeat_seconds))
         while not stopping.is_set() and not polling.done():
-            await asyncio.sleep(_TICK_SECONDS)
+            await asyncio.sleep(_WATCH_SECONDS)
         polling.cancel()
-        ending = asyncio.create_task(_end_flows(others, hurrying))
-        while _flows(others):
-            await asyncio.sleep(_TICK_SECONDS)
+        ending = asyncio.create_task(_end_flows(earlier_children, hurrying))
+        while _flow_processes(earlier_children):
+            await asyncio.sleep(_WATCH_SECONDS)
     # Leaving the worker waits for flows that it was still starting, so they must hear of the stop too.
     ending.cancel()
     with suppress(asyncio.CancelledError):
@@ -48,12 +53,13 @@ async def work(stopping: threading.Event, hurrying: threading.Event, on_ready: C
 
 
 async def _poll(worker: ProcessWorker, heartbeat_seconds: float) -> None:
-    synced, failing = time.monotonic(), False
+    last_sync = time.monotonic()
+    failing = False
     while True:
         try:
-            if time.monotonic() - synced > heartbeat_seconds:
+            if time.monotonic() - last_sync > heartbeat_seconds:
                 await worker.sync_with_backend()
-                synced = time.monotonic()
+                last_sync = time.monotonic()
             await asyncio.to_thread(_drop_missed_ticks)
             await worker.get_and_submit_flow_runs()
             failing = False
@@ -65,26 +71,28 @@ async def _poll(worker: ProcessWorker, heartbeat_seconds: float) -> None:
 
 
 def _drop_missed_ticks() -> None:
-    """Before they are fetched, since each would start a process."""
+    """This comes before the ticks are fetched, since each would start a process."""
     with brief_client() as client:
-        for deployment_id in filter(None, (continuation(client), continuation(client, of_sweeps=True))):
-            drop_missed_ticks(client, deployment_id)
+        for deployment_id in (continuation(client), continuation(client, of_sweeps=True)):
+            if deployment_id:
+                drop_missed_ticks(client, deployment_id)
 
 
-def _flows(others: set[psutil.Process]) -> set[psutil.Process]:
-    return set(psutil.Process().children()) - others
+def _flow_processes(earlier_children: set[psutil.Process]) -> set[psutil.Process]:
+    return set(psutil.Process().children()) - earlier_children
 
 
-async def _end_flows(others: set[psutil.Process], hurrying: threading.Event) -> None:
-    warned: set[psutil.Process] = set()
+async def _end_flows(earlier_children: set[psutil.Process], hurrying: threading.Event) -> None:
+    """Sends each flow one SIGTERM, on which it commits and ends. It runs until it is cancelled."""
+    terminated: set[psutil.Process] = set()
     while True:
-        for flow in _flows(others):
+        for flow in _flow_processes(earlier_children):
             with suppress(psutil.NoSuchProcess, ProcessLookupError):
                 if hurrying.is_set():
-                    os.killpg(flow.pid, signal.SIGKILL)  # the worker gives each flow a process group
-                elif flow not in warned and not _HOOKS.intersection(flow.cmdline()):
-                    if not warned:
+                    os.killpg(flow.pid, signal.SIGKILL)  # The worker gives each flow a process group.
+                elif flow not in terminated and not _HOOKS.intersection(flow.cmdline()):
+                    if not terminated:
                         log.info("Waiting for running flows to commit. Press Ctrl-C again to kill them.")
                     flow.terminate()
-                    warned.add(flow)
-        await asyncio.sleep(_TICK_SECONDS)
+                    terminated.add(flow)
+        await asyncio.sleep(_WATCH_SECONDS)

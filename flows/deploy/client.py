@@ -1,4 +1,8 @@
-"""Talks to Prefect without ever waiting long for it."""
+"""A Prefect client that never waits long.
+
+Prefect's own client retries for minutes, and training must not wait that long for a record of its history. This one
+gives up after seconds, and raises `PrefectUnavailableError`, which a caller can ignore or show.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,8 +31,8 @@ class PrefectLoginError(PrefectUnavailableError):
     exit_code = BAD_INPUT
 
 
-def _retrying(retries: int) -> SettingsContext:
-    """`temporary_settings` validates every setting, which takes a tenth of a second in each round of polling."""
+def _settings_with_retries(retries: int) -> SettingsContext:
+    """Copies the settings, since `temporary_settings` validates all of them, at a tenth of a second for each poll."""
     context = get_settings_context()
     client = context.settings.client.model_copy(update={"max_retries": retries})
     return SettingsContext(profile=context.profile, settings=context.settings.model_copy(update={"client": client}))
@@ -36,9 +40,9 @@ def _retrying(retries: int) -> SettingsContext:
 
 @contextmanager
 def brief_client(seconds: float = 10, retries: int = 2) -> Iterator[SyncPrefectClient]:
-    """Prefect's own client retries for minutes. A few retries get past a server whose SQLite is locked."""
+    """`seconds` is the timeout of each request. A few retries get past a server whose SQLite is locked."""
     try:
-        with _retrying(retries), get_client({"timeout": seconds}, sync_client=True) as client:
+        with _settings_with_retries(retries), get_client({"timeout": seconds}, sync_client=True) as client:
             yield client
     except API_ERRORS as error:
         raise unavailable(error) from None
@@ -57,4 +61,5 @@ def unavailable(error: Exception) -> PrefectUnavailableError:
 
 
 def shown(url: str) -> str:
+    """Returns the URL without its password and query, for a message."""
     return str(httpx.URL(url).copy_with(userinfo=b"", query=None))

@@ -27,13 +27,13 @@ def password_file() -> Path:
 
 
 def chosen_password() -> str | None:
-    """Returns the one in Prefect's own setting, which takes the place of the file."""
+    """Returns the password that the user has set in Prefect's own settings. It takes the place of the file."""
     chosen = get_current_settings().server.api.auth_string
     return chosen.get_secret_value() if chosen else None
 
 
 def server_password() -> str:
-    """Makes one on first use. It has the form user:password, as Prefect's login expects."""
+    """Creates the password on first use. It has the form user:password, as Prefect's login expects."""
     if chosen := chosen_password():
         return chosen
     path = password_file()
@@ -58,11 +58,12 @@ def server_password() -> str:
 
 @contextmanager
 def logged_in() -> Iterator[None]:
-    """Has clients send our password, if the configured server is on this machine and they have no credentials."""
+    """Makes clients send our password, if the configured server is on this machine and they have no credentials."""
     api = get_current_settings().api
     is_local = api.url and httpx.URL(api.url).host in _LOOPBACK
-    if not is_local or api.auth_string or api.key or not (chosen_password() or password_file().exists()):
-        yield
-        return
-    with temporary_settings({PREFECT_API_AUTH_STRING: server_password()}):
+    has_credentials = api.auth_string or api.key
+    if is_local and not has_credentials and (chosen_password() or password_file().exists()):
+        with temporary_settings({PREFECT_API_AUTH_STRING: server_password()}):
+            yield
+    else:
         yield

@@ -1,4 +1,7 @@
-"""The temporary server's entry point. It serves on the socket that it is given."""
+"""The child process that runs a temporary Prefect server, on the socket that its parent gives it.
+
+It exits when its parent dies, so that a killed command leaves no server behind.
+"""
 
 import asyncio
 import fcntl
@@ -9,6 +12,10 @@ from contextlib import suppress
 
 from ...core.children import die_with_parent
 
+_START_POLL_SECONDS = 0.05
+"""A command waits for this start, so it is watched closely."""
+_PARENT_POLL_SECONDS = 1
+
 
 async def serve(listener: socket.socket) -> None:
     import uvicorn
@@ -16,18 +23,19 @@ async def serve(listener: socket.socket) -> None:
     from prefect.settings import get_current_settings
 
     parent = os.getppid()
-    (home := get_current_settings().home).mkdir(parents=True, exist_ok=True)
+    home = get_current_settings().home
+    home.mkdir(parents=True, exist_ok=True)
     app = create_app(ephemeral="MILEPOST_WHOLE_SERVER" not in os.environ, final=True)
     server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on"))
     # Two servers that start at once would both migrate the database.
     with open(home / "milepost-start.lock", "w") as lock:
-        with suppress(OSError):  # some network mounts have no locks
+        with suppress(OSError):  # Some network mounts have no locks.
             fcntl.flock(lock, fcntl.LOCK_EX)
         serving = asyncio.create_task(server.serve([listener]))
         while not server.started and not serving.done():
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(_START_POLL_SECONDS)
     while not serving.done() and os.getppid() == parent:
-        await asyncio.wait([serving], timeout=1)
+        await asyncio.wait([serving], timeout=_PARENT_POLL_SECONDS)
     os._exit(1)
 
 

@@ -1,7 +1,8 @@
-"""Flows that workers start on one machine use its devices one at a time, in the order in which they came.
+"""A queue for one machine's devices, so that the flows which workers start there train one at a time, in order.
 
-A place in the queue is a locked file, so it is given up the moment its process dies. Prefect's own limits keep
-a dead run's slot for minutes, and crash a healthy one after an outage.
+Prefect's own concurrency limits keep a dead run's slot for minutes, and crash a healthy one after an outage. So a place
+in this queue is a locked file, which is given up the moment its process dies. The file's name starts with its position
+and ends with the key of its run.
 """
 
 import fcntl
@@ -26,20 +27,25 @@ _POLL_SECONDS = 0.5
 
 @contextmanager
 def turn(run: str, raise_if_stopped: Callable[[], None], *, take_over: bool = False) -> Iterator[None]:
-    """A run has one place at most, so its ticks cannot pile up behind another run."""
+    """Waits for the devices, and holds them. A run has one place at most, so its ticks cannot pile up."""
     devices = digest_of([socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")])[:12]
-    folder, key = get_current_settings().home / "milepost-turns" / devices, names.key(run)
+    folder = get_current_settings().home / "milepost-turns" / devices
     folder.mkdir(parents=True, exist_ok=True)
+    key = names.key(run)
     with ExitStack() as stack:
-        with _queue(folder) as places:
-            own = [place for place in places if place.suffix == f".{key}"]
-            if own and not take_over:
+        with _locked_queue(folder) as places:
+            places_of_run = [place for place in places if place.suffix == f".{key}"]
+            if not places_of_run:
+                position = 1 + max(map(_position, places), default=0)
+            elif take_over:
+                position = _position(places_of_run[0])
+            else:
                 raise BusyError(f"{run} is training or waiting its turn on this machine.", "Leave it, or take it over.")
-            number = _number(own[0]) if own else 1 + max(map(_number, places), default=0)
-            ours = folder / f"{number:012}-{os.getpid()}-{time.monotonic_ns()}.{key}"
-            fcntl.flock(stack.enter_context(ours.open("w")), fcntl.LOCK_EX)
+            our_place = folder / f"{position:012}-{os.getpid()}-{time.monotonic_ns()}.{key}"
+            lock_file = stack.enter_context(our_place.open("w"))
+            fcntl.flock(lock_file, fcntl.LOCK_EX)
         announced = False
-        while ahead := _first_before(folder, number):
+        while ahead := _first_before(folder, position):
             if not announced:
                 log.info("Waiting for this machine's devices, which %s is using.", ahead.suffix[1:])
                 announced = True
@@ -48,18 +54,18 @@ def turn(run: str, raise_if_stopped: Callable[[], None], *, take_over: bool = Fa
         yield
 
 
-def _number(place: Path) -> int:
+def _position(place: Path) -> int:
     return int(place.name.partition("-")[0])
 
 
-def _first_before(folder: Path, number: int) -> Path | None:
-    with _queue(folder) as places:
-        return next((place for place in places if _number(place) < number), None)
+def _first_before(folder: Path, position: int) -> Path | None:
+    with _locked_queue(folder) as places:
+        return next((place for place in places if _position(place) < position), None)
 
 
 @contextmanager
-def _queue(folder: Path) -> Iterator[list[Path]]:
-    """The places that are held, in order. Nobody joins meanwhile."""
+def _locked_queue(folder: Path) -> Iterator[list[Path]]:
+    """Yields the places that are held, in order, and lets nobody join meanwhile."""
     with (folder / "lock").open("w") as guard:
         fcntl.flock(guard, fcntl.LOCK_EX)
         held = []
@@ -67,7 +73,7 @@ def _queue(folder: Path) -> Iterator[list[Path]]:
             with place.open("a") as file:
                 try:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    place.unlink()
+                    place.unlink()  # Nobody had it locked, so its flow has ended.
                 except BlockingIOError:
                     held.append(place)
         yield held

@@ -1,4 +1,8 @@
-"""Work for reporters, kept off the thread that drives training."""
+"""Runs a reporter's work on a thread of its own.
+
+Training must not wait for Prefect, a logger or a webhook, nor fail with one. So the training thread only sets a flag,
+and a failure is logged once and tried again. There is no queue of events, so nothing piles up during an outage.
+"""
 
 import contextvars
 import logging
@@ -7,20 +11,26 @@ from collections.abc import Callable
 
 log = logging.getLogger(__name__)
 
-_FAILING_SECONDS = 2
+_JOIN_SECONDS_WHILE_FAILING = 2
+"""A reporter whose last call failed will probably fail again, so the end of a session hardly waits for it."""
 
 
 class Background:
     """Calls `work` whenever it is woken, and after each `idle_seconds`. Wake-ups that come meanwhile count as one.
 
-    So `work` must catch up from wherever it is, which also makes a failed call harmless.
+    So `work` must catch up from wherever it is, which also makes a failed call harmless. `then` is called at the end.
     """
 
     def __init__(
         self, name: str, work: Callable[[], None], idle_seconds: float, then: Callable[[], None] | None = None
     ) -> None:
-        self._name, self._work, self._idle_seconds, self._then = name, work, idle_seconds, then
-        self._woken, self._ending, self._failing = threading.Event(), False, False
+        self._name = name
+        self._work = work
+        self._idle_seconds = idle_seconds
+        self._then = then
+        self._ending = False
+        self._failing = False
+        self._woken = threading.Event()
         self._woken.set()
         # Prefect's settings and the flow run travel in the context.
         self._thread = threading.Thread(target=contextvars.copy_context().run, args=[self._run], daemon=True)
@@ -35,15 +45,16 @@ class Background:
         self.wake()
 
     def join(self, seconds: float) -> None:
-        """Waits only briefly for work that is failing already."""
-        self._thread.join(max(0, min(seconds, _FAILING_SECONDS) if self._failing else seconds))
+        if self._failing:
+            seconds = min(seconds, _JOIN_SECONDS_WHILE_FAILING)
+        self._thread.join(max(0, seconds))
 
     def _run(self) -> None:
         last = False
         while not last:
             self._woken.wait(self._idle_seconds)
             self._woken.clear()
-            last = self._ending
+            last = self._ending  # It is read before the work, so that one whole call comes after `end`.
             self._attempt(self._work)
         if self._then:
             self._attempt(self._then)

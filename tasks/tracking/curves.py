@@ -1,4 +1,8 @@
-"""Reduces any number of steps to a curve that can be drawn, and draws it."""
+"""Reduces any number of steps to a curve that can be drawn, and draws it.
+
+A run may have millions of steps, and a picture only a few hundred points. So steps are put into bins of equal width.
+A mean alone would hide a spike of one step, so each bin also keeps its lowest and highest value, drawn as a band.
+"""
 
 import base64
 import io
@@ -18,11 +22,12 @@ Values = NDArray[np.float64]
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS: tuple[str, ...] = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#888888")
 COLOURS += ("#882255", "#999933", "#7766ee")  # These go on from it, and show on a dark page too.
-_MOST_DOTS = 60
+_MAX_DOTS = 60
+"""More dots than this run together, so only the line is drawn."""
 
 
 class Curve(NamedTuple):
-    """A point for each stretch of steps. The extremes are kept, so that a spike of one step still shows."""
+    """A point for each bin that has values."""
 
     x: Values
     mean: Values
@@ -34,28 +39,33 @@ class Reducer:
     """Takes values in any number of parts, in constant memory."""
 
     def __init__(self, last_x: float, points: int) -> None:
-        self._width = max(last_x, 1) / points
-        self._count, self._x, self._sum = np.zeros((3, points))
-        self._low, self._high = np.full(points, np.inf), np.full(points, -np.inf)
+        self._bin_width = max(last_x, 1) / points
+        self._count = np.zeros(points)
+        self._x_sum = np.zeros(points)
+        self._y_sum = np.zeros(points)
+        self._low = np.full(points, np.inf)
+        self._high = np.full(points, -np.inf)
 
     def add(self, xs: Sequence[float] | Values, values: Sequence[float | None] | Values) -> None:
-        x, y = np.asarray(xs, float), np.asarray(values, float)
-        x, y = x[np.isfinite(y)], y[np.isfinite(y)]
-        points = np.clip(np.ceil(x / self._width).astype(int) - 1, 0, len(self._count) - 1)
-        np.add.at(self._count, points, np.ones(len(points)))
-        np.add.at(self._x, points, x)
-        np.add.at(self._sum, points, y)
-        np.minimum.at(self._low, points, y)
-        np.maximum.at(self._high, points, y)
+        y = np.asarray(values, float)  # None becomes NaN.
+        is_finite = np.isfinite(y)
+        x = np.asarray(xs, float)[is_finite]
+        y = y[is_finite]
+        bins = np.clip(np.ceil(x / self._bin_width).astype(int) - 1, 0, len(self._count) - 1)
+        np.add.at(self._count, bins, np.ones(len(bins)))
+        np.add.at(self._x_sum, bins, x)
+        np.add.at(self._y_sum, bins, y)
+        np.minimum.at(self._low, bins, y)
+        np.maximum.at(self._high, bins, y)
 
     def curve(self) -> Curve:
         used = self._count > 0
         count = self._count[used]
-        return Curve(self._x[used] / count, self._sum[used] / count, self._low[used], self._high[used])
+        return Curve(self._x_sum[used] / count, self._y_sum[used] / count, self._low[used], self._high[used])
 
 
 def new_axes(x_label: str, inches: tuple[float, float]) -> "Axes":
-    """Without pyplot, which keeps global state and wants the main thread."""
+    """Makes the figure without pyplot, which keeps global state and wants the main thread."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -72,13 +82,15 @@ def new_axes(x_label: str, inches: tuple[float, float]) -> "Axes":
 def draw(axes: "Axes", curve: Curve, colour: str, *, dots: bool = False, label: str = "") -> None:
     if (curve.low < curve.high).any():
         axes.fill_between(curve.x, curve.low, curve.high, color=colour, alpha=0.18, linewidth=0)
-    marker = "o" if len(curve.x) <= (_MOST_DOTS if dots else 1) else None  # a line through one point is invisible
+    max_dots = _MAX_DOTS if dots else 1  # A line through one point is invisible, so that always gets its dot.
+    marker = "o" if len(curve.x) <= max_dots else None
     axes.plot(curve.x, curve.mean, color=colour, linewidth=1.3, markersize=4, marker=marker, label=label)
 
 
 def picture(axes: "Axes", *, transparent: bool = False) -> str:
-    """Returns a data URL."""
-    figure, file = axes.get_figure(root=True), io.BytesIO()
+    """Returns the figure as a PNG in a data URL."""
+    figure = axes.get_figure(root=True)
     assert figure
+    file = io.BytesIO()
     figure.savefig(file, format="png", dpi=110, transparent=transparent)
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

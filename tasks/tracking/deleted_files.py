@@ -22,7 +22,8 @@ _DAY_SECONDS = 86_400
 def describe_retention(retention: Retention, state: RunState, checkpoint_bytes: int, training_seconds: float) -> str:
     """`state` has the times of a step and an upload, from which the length of a chunk follows."""
     if retention.days is None:
-        how_long, kept_seconds = "until a lifecycle rule removes them", training_seconds
+        how_long = "until a lifecycle rule removes them"
+        kept_seconds = training_seconds
     else:
         how_long = "for a day" if retention.days == 1 else f"for {retention.days:g} days"
         kept_seconds = min(training_seconds, retention.days * _DAY_SECONDS)
@@ -34,18 +35,18 @@ def describe_retention(retention: Retention, state: RunState, checkpoint_bytes: 
 
 
 class DeletedFilesNotice:
-    """A subscriber that speaks at a run's first commit, when the size of a checkpoint and the speed are known."""
+    """A subscriber that warns once, at the first commit, when the size of a checkpoint and the speed are known."""
 
     def __init__(self, retention: Retention, current_state: Callable[[], RunState]) -> None:
         self._retention = retention
         self._current_state = current_state
-        self._has_spoken = False
+        self._has_warned = False
 
     def __call__(self, event: Event) -> None:
-        if self._has_spoken or not isinstance(event, Committed) or not event.rows:
+        if self._has_warned or not isinstance(event, Committed) or not event.rows:
             return
-        self._has_spoken = True
+        self._has_warned = True
         state = self._current_state()
         assert state.plan
-        seconds = (state.plan.total_steps - state.step + len(event.rows)) * state.step_seconds
-        log.warning("%s", describe_retention(self._retention, state, event.size, seconds))
+        steps = state.plan.total_steps - state.step + len(event.rows)  # those of this chunk, and those to come
+        log.warning("%s", describe_retention(self._retention, state, event.size, steps * state.step_seconds))

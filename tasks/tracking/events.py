@@ -1,4 +1,9 @@
-"""What a session tells its subscribers. Anything meant only to be read goes through `logging` instead."""
+"""The events that a session sends to its subscribers.
+
+Progress bars, alerts and loggers all follow a run, and the session should know none of them. So it calls each
+subscriber with each event. Training waits for those calls, so slow work belongs in a `Background`. Anything that is
+meant only to be read by a person goes through `logging` instead.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -35,7 +40,7 @@ class Prepared(NamedTuple):
 
 
 class Stepped(NamedTuple):
-    """A kill may still undo this step."""
+    """A step is done. It is not committed yet, so a kill may still undo it."""
 
     row: StepRow
     total_steps: int

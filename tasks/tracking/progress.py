@@ -1,4 +1,8 @@
-"""Shows a session's progress to people: as lines in the log, or as a bar on a terminal."""
+"""Shows a session's progress to people: as lines in the log, or as a bar on a terminal.
+
+Both are subscribers to the session's events. A single step's loss and speed are noisy, so the figures are smoothed over
+the latest steps. Lines that a bar would repeat go to a logger of their own, which can be silenced while a bar is shown.
+"""
 
 import logging
 import time
@@ -16,8 +20,15 @@ log = logging.getLogger(__name__)
 progress_log = logging.getLogger(f"{__name__}.progress")
 """This logs the lines that a progress bar replaces."""
 
+_RECENT_STEPS = 20
+"""The figures are smoothed over this many steps: enough to hold still, and few enough to show a change soon."""
+_LARGE_PERPLEXITY = 100
+"""From here on a decimal says nothing, so a perplexity is shown as a count."""
+
 
 class ProgressLines:
+    """A subscriber that logs what happens, with a line of progress at most once in `every_seconds`."""
+
     def __init__(self, every_seconds: float) -> None:
         self._every_seconds = every_seconds
         self._last_line = time.monotonic()
@@ -62,34 +73,48 @@ class ProgressLines:
                     log.info("Sample: %r", sample.prompt + sample.text)
 
     def _line_due(self) -> bool:
-        if due := time.monotonic() - self._last_line >= self._every_seconds:
-            self._last_line = time.monotonic()
-        return due
-
-
-_RECENT_STEPS = 20
+        now = time.monotonic()
+        if now - self._last_line < self._every_seconds:
+            return False
+        self._last_line = now
+        return True
 
 
 def describe_source(source: SourcePreview) -> str:
-    def names(group: FileGroup) -> str:
-        more = group.count - len(group.names)
-        return ", ".join(group.names) + f" and {more:,} more" * bool(more)
-
-    lines = []
+    rows = []
     for group in source.used:
-        lines.append(("uses", f"{counted(group.count, f'{group.kind} file')}: {names(group)}"))
-        lines += [("fields", ", ".join(group.fields)), ("ignores", ", ".join(group.ignored))]
-    lines += [("passes over", f"{group.kind}: {names(group)}") for group in source.passed_over]
-    lines.append(("begins", source.start))
-    shown = "".join(f"\n  {name:<13}" + text.replace("\n", "\\n") for name, text in lines if text)
-    return f"data.{source.use}: {source.path}{shown}"
+        files = counted(group.count, f"{group.kind} file")
+        rows.append(("uses", f"{files}: {_file_names(group)}"))
+        rows.append(("fields", ", ".join(group.fields)))
+        rows.append(("ignores", ", ".join(group.ignored)))
+    for group in source.passed_over:
+        rows.append(("passes over", f"{group.kind}: {_file_names(group)}"))
+    rows.append(("begins", source.start))
+
+    lines = [f"data.{source.use}: {source.path}"]
+    for heading, text in rows:
+        if text:
+            one_line = text.replace("\n", "\\n")
+            lines.append(f"  {heading:<13}{one_line}")
+    return "\n".join(lines)
+
+
+def _file_names(group: FileGroup) -> str:
+    listed = ", ".join(group.names)
+    more = group.count - len(group.names)
+    return f"{listed} and {more:,} more" if more else listed
 
 
 def describe_machine(machine: Machine) -> str:
-    ranks = f" ({machine.processes} processes, {machine.parallel})" if machine.parallel else ""
-    how = f"with micro-batches of {counted(machine.micro_batch_rows, 'row')}{', compiled' * machine.compile}"
-    how += ", with activation checkpointing" * bool(machine.activation_checkpointing)
-    return f"{machine.device_name}{ranks}, in {machine.precision}, {how}"
+    device = machine.device_name
+    if machine.parallel:
+        device += f" ({machine.processes} processes, {machine.parallel})"
+    parts = [device, f"in {machine.precision}", f"with micro-batches of {counted(machine.micro_batch_rows, 'row')}"]
+    if machine.compile:
+        parts.append("compiled")
+    if machine.activation_checkpointing:
+        parts.append("with activation checkpointing")
+    return ", ".join(parts)
 
 
 def log_machine(machine: Machine, parameters: int, committed: Machine | None, *, resumes: bool) -> None:
@@ -101,8 +126,12 @@ def log_machine(machine: Machine, parameters: int, committed: Machine | None, *,
 
 
 def machine_change(before: Machine | None, after: Machine) -> str:
-    old, new = (before or after).model_dump(exclude={"seq_len"}), after.model_dump()
-    if old["activation_checkpointing"] is None:
+    """Returns a sentence on what differs, or an empty string."""
+    if before is None:
+        return ""
+    old = before.model_dump(exclude={"seq_len"})
+    new = after.model_dump()
+    if old["activation_checkpointing"] is None:  # It was not recorded.
         del old["activation_checkpointing"]
     changes = [f"{name} {old[name]!s:.40} -> {new[name]!s:.40}" for name in old if old[name] != new[name]]
     return f"Changed since the last commit: {'; '.join(changes)}." if changes else ""
@@ -121,22 +150,28 @@ class Pace:
         self._total_steps = event.total_steps
 
     def figures(self) -> list[str]:
+        """Returns the loss, perplexity, learning rate, speed, memory and time left, as they are shown."""
         row = self._recent[-1]
         losses = [each.loss for each in self._recent if each.loss is not None]
-        seconds = median_low(each.seconds for each in self._recent)  # a step that compiles may take minutes
+        loss = fmean(losses) if losses else 0.0
+        ppl = perplexity(loss)
+        step_seconds = median_low(each.seconds for each in self._recent)  # A step that compiles may take minutes.
+        step_tokens = row.tokens_per_second * row.seconds
+        seconds_left = step_seconds * (self._total_steps - row.step) * (1 + self.overhead)
         return [
-            f"loss {fmean(losses):.3f}" if losses else "loss -",
-            f"ppl {format_count(ppl) if (ppl := perplexity(fmean(losses or [0]))) >= 100 else f'{ppl:.1f}'}",
+            f"loss {loss:.3f}" if losses else "loss -",
+            f"ppl {format_count(ppl)}" if ppl >= _LARGE_PERPLEXITY else f"ppl {ppl:.1f}",
             f"lr {row.lr:.2g}",
-            f"{format_count(row.tokens_per_second * row.seconds / seconds)} tok/s",
+            f"{format_count(step_tokens / step_seconds)} tok/s",
             format_bytes(row.peak_memory_bytes),
-            f"{format_duration(seconds * (self._total_steps - row.step) * (1 + self.overhead))} left",
+            f"{format_duration(seconds_left)} left",
         ]
 
 
 @contextmanager
 def progress_bar() -> Iterator[Subscriber]:
-    # Every command imports this file, and few draw a bar.
+    """Draws a bar on standard error, and yields the subscriber that moves it."""
+    # These imports are late, since every command imports this file and few draw a bar.
     from rich.console import Console, Group
     from rich.live import Live
     from rich.progress_bar import ProgressBar
@@ -144,7 +179,8 @@ def progress_bar() -> Iterator[Subscriber]:
     from rich.table import Table
     from rich.text import Text
 
-    pace, console = Pace(), Console(stderr=True, soft_wrap=True)
+    pace = Pace()
+    console = Console(stderr=True, soft_wrap=True)
 
     def bar(label: str, done: int, total: int, count: str) -> Table:
         line = Table.grid(padding=(0, 1))
