@@ -60,7 +60,7 @@ def run_request(request: Request, subscribers: Sequence[Subscriber]) -> Outcome:
             keeps_others = session.setup.config.keep != session.state.config.keep
             if request.purpose == "prepare" or not session.state.finished or session.setup.changes or keeps_others:
                 if request.purpose != "prepare":
-                    session.start_trainer()
+                    session.trainer.start()
                 from ..flows.launch import launch
 
                 launch(session)

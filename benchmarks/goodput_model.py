@@ -7,7 +7,7 @@ from typing import NamedTuple
 from milepost.core.records import Evaluation
 from milepost.storage.run.goodput import with_lost_work
 from milepost.storage.run.state import Checkpoint, RunState, TimeSpent
-from milepost.tasks.session.loop import Bounds, Budget, Progress, Snapshot, action_during, may_overlap, next_action
+from milepost.tasks.session.loop import Bounds, Budget, Progress, Snapshot, may_overlap, next_action
 
 _SCORE = Evaluation(loss=0, perplexity=1, bits_per_byte=None, tokens=1)
 
@@ -44,7 +44,7 @@ class _Machine:
         return Budget(signalled=self._now >= self._warned)
 
     def _next_action(self) -> Bounds | Checkpoint | Snapshot | None:
-        if self._snapshot and (action := action_during(self._snapshot, self.state, self._progress, self._budget())):
+        if self._snapshot and (action := next_action(self.state, self._progress, self._budget(), self._snapshot)):
             return action
         self._await_commit()
         return next_action(self.state, self._progress, self._budget())

@@ -17,8 +17,7 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_f
 from ..core.config.loading import nest
 from ..core.errors import BadInputError, BusyError
 from ..storage.store import urls
-from ..tasks.session.opening import open_session
-from ..tasks.session.refusals import alerting_if_refused
+from ..tasks.session.opening import alerting_if_refused, open_session
 from ..tasks.session.session import Session
 from ..tasks.session.stop import Stop, StoppedError
 from ..tasks.setup.request import Outcome, Request

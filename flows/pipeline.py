@@ -1,4 +1,11 @@
-"""The flows that move a run forward."""
+"""The flows that move a run forward, and the pipeline that they run:
+
+    tokenize → pack → fingerprint → ┌→ train-chunk → checkpoint-upload → evaluate ─┐
+                                    └──────────────── until done ←─────────────────┘
+
+Each stage is a Prefect task in `tasks/`. The run's store decides what is done, and Prefect only shows it. So a flow can
+be killed anywhere, and another on any machine goes on from the latest commit.
+"""
 
 from functools import partial
 from typing import Any
@@ -25,18 +32,20 @@ def prepare_data(session: Session) -> object:
 
 def train(session: Session) -> None:
     """This is the pipeline. Each stage finds its finished work in the store, and does only the rest."""
-    session.start_trainer()
-    previous = prepare_data(session)
+    trainer, checkpointer, recorder, stop = session.trainer, session.checkpointer, session.recorder, session.stop
+    trainer.start()
+    previous = prepare_data(session)  # With `wait_for`, Prefect draws the tasks as a chain.
     while action := session.next_action():
         with session.recovering():
             if isinstance(action, Bounds):
-                previous = chunk = train_chunk(session, action, wait_for=[previous])
-                if chunk.overlaps:
-                    session.in_order(partial(checkpoint_upload, session, chunk))
-                else:
-                    previous = checkpoint_upload(session, chunk)
+                previous = chunk = train_chunk(action, trainer, checkpointer, recorder, stop, wait_for=[previous])
+                session.out_of_time = chunk.out_of_time
+                checkpoint = checkpointer.submit(partial(checkpoint_upload, chunk, checkpointer, recorder))
+                previous = checkpoint or chunk  # An upload in the background has no result yet.
             else:
-                previous = evaluate(session, action, wait_for=[previous])
+                previous = evaluation = evaluate(action, trainer, checkpointer, recorder, stop, wait_for=[previous])
+                if evaluation is None:
+                    session.put_off_evaluations()
 
 
 @run_flow("pretrain")

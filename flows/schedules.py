@@ -33,8 +33,7 @@ from ..storage.run.status import released_status, status_of
 from ..storage.store import Store
 from ..storage.store.mounts import note_mounted, require_mounted
 from ..tasks.session.claim import require_free
-from ..tasks.session.opening import NotResumableError
-from ..tasks.session.refusals import alerting_if_refused
+from ..tasks.session.opening import NotResumableError, alerting_if_refused
 from ..tasks.session.stop import Stop
 from ..tasks.setup.request import Outcome, Request
 from ..tasks.setup.target import run_of

@@ -15,7 +15,7 @@ from prefect.states import Cancelled
 from ..core.errors import MilepostError
 from ..storage.store.mounts import note_mounted, require_mounted
 from ..storage.sweeps import latest_definition
-from ..tasks.session.refusals import alerting_if_refused, forget_refusals
+from ..tasks.session.opening import alerting_if_refused, forget_refusals
 from ..tasks.session.stop import Stop
 from ..tasks.setup.request import Outcome, Request
 from ..tasks.setup.target import run_of

@@ -1,11 +1,27 @@
-"""Stage 5: uploads the trainer's state, then commits it and the chunk's metrics with one ledger entry."""
+"""Stage 5: uploads a chunk's snapshot, and commits it.
 
+The files go to a new folder, which nothing reads until a ledger entry names it. That one entry is the commit, so a kill
+at any moment leaves either the whole checkpoint or the one before. With `chunk.overlap` this stage runs in the
+background, while the next chunk trains.
+"""
+
+from ..storage.run.spending import overhead
 from ..storage.run.state import Checkpoint
-from .session.session import Session
+from .session.checkpointer import Checkpointer
+from .session.recorder import Recorder
 from .stage import stage
+from .tracking.events import Paced
 from .train_chunk import TrainedChunk
 
 
 @stage("checkpoint-upload", "checkpoint-upload {chunk.step}")
-def checkpoint_upload(session: Session, chunk: TrainedChunk) -> Checkpoint | None:
-    return session.commit_checkpoint(chunk.step, chunk.machine) if chunk.worth_saving else None
+def checkpoint_upload(chunk: TrainedChunk, checkpointer: Checkpointer, recorder: Recorder) -> Checkpoint | None:
+    """Returns None if the chunk has nothing to save."""
+    if chunk.snapshot is None:
+        return None
+    upload = checkpointer.upload(chunk.snapshot)
+    committed = recorder.commit(upload, chunk.machine, chunk.parameters)
+    recorder.publish(committed)
+    recorder.publish(Paced(overhead(recorder.state)))
+    recorder.delete_dropped_checkpoints()
+    return committed.checkpoint

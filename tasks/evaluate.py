@@ -1,27 +1,63 @@
-"""Stage 6: scores a checkpoint on the validation split, and records the result."""
+"""Stage 6: evaluates a checkpoint, and records the result.
+
+An evaluation is the validation loss, the samples and any tasks that are due. It is recorded whole or not at all. One
+that a signal or the time limit cuts short stays due, and is made up later, by this session or another.
+"""
 
 import logging
 import time
+from functools import partial
 from typing import Any
 
 from ..core.records import Evaluation, TaskEvaluation, shown_tasks
 from ..storage.run.state import Checkpoint
+from .session.checkpointer import Checkpointer
 from .session.loop import Snapshot
-from .session.session import Session
+from .session.recorder import Recorder
+from .session.recovery import after_slow_tasks
+from .session.stop import Stop
+from .session.trainer_proxy import TrainerProxy
 from .stage import stage
 
 log = logging.getLogger(__name__)
 
+# After this many kills without a commit, the tasks are left out: they may be what takes the machine's memory.
+_KILLS_BEFORE_LEAVING_TASKS = 5
+# While steps are left to train, an evaluation may take only this share of the time that is left.
+_SHARE_OF_TIME_LEFT = 0.5
+
 
 @stage("evaluate", "evaluate {checkpoint.step}")
-def evaluate(session: Session, checkpoint: Checkpoint | Snapshot) -> Evaluation | None:
+def evaluate(
+    checkpoint: Checkpoint | Snapshot, trainer: TrainerProxy, checkpointer: Checkpointer, recorder: Recorder, stop: Stop
+) -> Evaluation | None:
     """Returns None if there was no time for it."""
-    session.load(checkpoint)
+    checkpointer.load(checkpoint)
+
     started = time.monotonic()
-    if evaluation := session.evaluate(checkpoint.step):
-        session.record_evaluation(checkpoint.id, evaluation, time.monotonic() - started)
-    else:
+    state = recorder.state
+    with_tasks = state.scores_tasks_at(checkpoint.step) and state.unclean_stops < _KILLS_BEFORE_LEAVING_TASKS
+    limit_seconds = stop.budget().seconds_left
+    if not state.trained:
+        limit_seconds *= _SHARE_OF_TIME_LEFT
+    evaluation = trainer.evaluate(checkpoint.step, limit_seconds, with_tasks=with_tasks)
+    seconds = time.monotonic() - started
+
+    if checkpointer.has_failed:
+        checkpointer.wait()  # This raises the error of the snapshot's upload.
+
+    if evaluation is None:
+        has_trained = checkpointer.committed.steps or checkpointer.pending
+        if with_tasks and not has_trained and not stop.signal:
+            # The tasks had this job to themselves, so they may never fit its time limit.
+            recorder.record("plan", after_slow_tasks(recorder.state, checkpoint.step))
         log.info("Step %d will be evaluated later.", checkpoint.step)
+        return None
+
+    recorder.time.count(evaluation=seconds)
+    checkpointer.mark_evaluated()
+    # The entry must follow the checkpoint's commit, which may still be ahead.
+    checkpointer.submit(partial(recorder.add_evaluation, checkpoint.id, evaluation, seconds))
     return evaluation
 
 

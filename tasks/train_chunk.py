@@ -1,21 +1,28 @@
-"""Stage 4: trains a bounded number of steps from the latest commit."""
+"""Stage 4: trains a chunk of steps from the latest checkpoint, and takes a snapshot of the result.
+
+A chunk is the most that a kill can cost. The trainer keeps its state in memory from one chunk to the next, so only the
+first chunk of a session, or one after a fault, loads anything. Nothing is committed here: that is the next stage.
+"""
 
 from ..core.records import Machine, Record
-from .session.loop import Bounds
-from .session.session import Session
+from .session.checkpointer import Checkpointer
+from .session.loop import Bounds, Snapshot, may_overlap
+from .session.recorder import Recorder
+from .session.stop import Stop
+from .session.trainer_proxy import TrainerProxy
 from .stage import stage
 
 
 class TrainedChunk(Record):
-    """These steps are in the trainer's memory, and not yet in the store."""
+    """Steps that are trained, and not yet in the ledger."""
 
     after_step: int
     step: int
+    out_of_time: bool
+    snapshot: Snapshot | None
+    """What is to be saved. It is None if the chunk was stopped before its first step."""
     machine: Machine
-    worth_saving: bool
-    """This is false if the chunk was stopped before its first step."""
-    overlaps: bool
-    """This is true if a copy in host memory is uploading already, so that training can go on."""
+    parameters: int | None
 
     @property
     def run_name(self) -> str:
@@ -23,13 +30,31 @@ class TrainedChunk(Record):
 
 
 @stage("train-chunk", "train-chunk {bounds.after_step}-{bounds.until_step}")
-def train_chunk(session: Session, bounds: Bounds) -> TrainedChunk:
-    machine = session.load(session.state.latest)
-    steps = session.train(bounds)
+def train_chunk(
+    bounds: Bounds, trainer: TrainerProxy, checkpointer: Checkpointer, recorder: Recorder, stop: Stop
+) -> TrainedChunk:
+    checkpointer.load(recorder.state.latest)
+
+    limit_seconds = stop.budget().seconds_before(bounds.upload_seconds)
+    trained = trainer.train(bounds.until_step, bounds.seconds, limit_seconds)
+
+    checkpointer.wait()  # The chunk before may still be uploading.
+    if trained.halted and not trainer.has_diverged:
+        stop.preempt()  # The signal may have gone to another machine of the run.
+
+    snapshot = None
+    saves_initial_weights = bounds.until_step == 0
+    if trained.steps or saves_initial_weights:
+        goes_on = not (trained.out_of_time or trainer.has_diverged)
+        overlaps = goes_on and may_overlap(recorder.state, checkpointer.committed, stop.budget(), trained.steps)
+        snapshot = checkpointer.snapshot(trained.steps, copy=overlaps)
+
+    assert trainer.machine
     return TrainedChunk(
         after_step=bounds.after_step,
-        step=bounds.after_step + steps,
-        machine=machine,
-        worth_saving=bool(steps) or not bounds.until_step,
-        overlaps=session.snapshot(steps),
+        step=bounds.after_step + trained.steps,
+        out_of_time=trained.out_of_time,
+        snapshot=snapshot,
+        machine=trainer.machine,
+        parameters=trainer.parameters,
     )

@@ -1,1 +1,1 @@
-"""One process's hold on a run: its claim, its stop policy, what it does next, and recovery."""
+"""What one process needs to move a run forward, from its claim to its release. Start reading at session.py."""

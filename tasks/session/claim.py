@@ -1,4 +1,10 @@
-"""Claims a run, keeps the claim's heartbeat going, and releases it."""
+"""Claims a run, so that only one process writes to it.
+
+A claim is an entry in the ledger, and so is its release. While it is held, a thread writes a heartbeat to the store.
+Another process takes the run over once that has gone silent, or when it is told to. The claim is not what keeps the run
+safe: each slot of the ledger can be written only once, so a holder that was taken over is "fenced" and can commit
+nothing more, even if it was frozen and has noticed nothing.
+"""
 
 import logging
 import threading
@@ -25,7 +31,12 @@ from ..setup.checks import require_no_checkpoint
 
 log = logging.getLogger(__name__)
 
+# How often a holder that may have died is looked at.
 _WATCH_SECONDS = 0.5
+# A process on this machine that has missed fewer beats than this is alive. There is no need to wait for its next one.
+_BEATS_STILL_ALIVE = 3
+# One late beat is normal. After this many, the person who waits is told why.
+_BEATS_BEFORE_ANNOUNCING = 2
 
 
 def require_free(
@@ -34,26 +45,32 @@ def require_free(
     raise_if_stopped: Callable[[], None] = lambda: None,
     remedy: str = "Leave it running, or stop it from here with --take-over.",
 ) -> None:
-    """Watches the holder, if there is one, until it either beats or has been silent long enough."""
-    if not head.state or not (holder := head.state.claim) or (exists := liveness.process_exists(holder)) is False:
+    """Raises BusyError if the run's holder is alive. Finding out can take until it has been silent long enough."""
+    holder = head.state.claim if head.state else None
+    if not holder:
         return
-    first_beat, announced = liveness.last_beat(store, holder), False
+    exists = liveness.process_exists(holder)  # None if it is on another machine.
+    if exists is False:
+        return
+    first_beat = liveness.last_beat(store, holder)
+    announced = False
     while (silence := liveness.silence(store, head, holder)) < liveness.SILENCE_SECONDS:
-        beating = (exists and silence < 3 * liveness.BEAT_SECONDS) or liveness.last_beat(store, holder) != first_beat
-        if beating or store.age(layout.entry_path(head.next_slot)) is not None:
+        if (
+            (exists and silence < _BEATS_STILL_ALIVE * liveness.BEAT_SECONDS)
+            or liveness.last_beat(store, holder) != first_beat
+            or store.age(layout.entry_path(head.next_slot)) is not None
+        ):
             raise BusyError(f"{store.url} is in use by process {holder.pid} on {holder.host}.", remedy)
-        if not announced and (announced := silence > 2 * liveness.BEAT_SECONDS):
-            log.info(
-                "%s has gone silent. Taking over in %.0f s, unless it answers.",
-                holder.host,
-                liveness.SILENCE_SECONDS - silence,
-            )
+        if not announced and silence > _BEATS_BEFORE_ANNOUNCING * liveness.BEAT_SECONDS:
+            announced = True
+            seconds_left = liveness.SILENCE_SECONDS - silence
+            log.info("%s has gone silent. Taking over in %.0f s, unless it answers.", holder.host, seconds_left)
         raise_if_stopped()
         time.sleep(_WATCH_SECONDS)
 
 
 def _claim(store: Store, head: Head, config: Config, state: RunState, start_up_seconds: float) -> Writer:
-    """Raises FencedError if the ledger has moved on since `head`."""
+    """Appends the claim. Raises FencedError if the ledger has moved on since `head`."""
     writer = Writer(store, head)
     if not config.hardware.only_writer and not store.creates_exclusively(f"{layout.HEARTBEATS}/{writer.token}.probe"):
         raise BadInputError(
@@ -62,10 +79,11 @@ def _claim(store: Store, head: Head, config: Config, state: RunState, start_up_s
             "Or set hardware.only_writer: true and see to it yourself that only one ever runs.",
         )
     notes = [f"{layout.entry_path(slot)} is damaged, and is passed over." for slot in head.unreadable]
-    if holder := state.claim:
-        state, note = _after_unclean_stop(store, head, state, holder)
+    preempted = head.newest is not None and head.newest.entry.note == "signal"
+    if state.claim:
+        preempted = True
+        state, note = _after_unclean_stop(store, head, state, state.claim)
         notes.append(note)
-    preempted = bool(holder or (head.newest and head.newest.entry.note == "signal"))
     claim = liveness.claim_for(writer.token)
     claim = claim.replace(price_per_hour=config.hardware.price_per_hour, follows_preemption=preempted)
     state = spent(with_vitals(store, head, state).replace(claim=claim), start_up=start_up_seconds)
@@ -76,36 +94,49 @@ def _claim(store: Store, head: Head, config: Config, state: RunState, start_up_s
 
 
 def _after_unclean_stop(store: Store, head: Head, state: RunState, holder: Claim) -> tuple[RunState, str]:
+    """Counts the time that was lost with a holder that never released the run. Its last heartbeat says how much."""
     beat = liveness.last_beat(store, holder)
-    lost = beat if beat and beat.step > state.step else None
     note = f"Process {holder.pid} on {holder.host} did not release the run. Continuing from step {state.step}"
-    other = beat.other_seconds if beat and beat.slot == head.next_slot - 1 else 0
-    state = spent(state, preempted=True, redone=lost.uncommitted_seconds if lost else 0, start_up=other)
+    redone_seconds = 0.0
+    other_seconds = 0.0
+    if beat and beat.step > state.step:
+        redone_seconds = beat.uncommitted_seconds
+        note += f"; it had reached step {beat.step}"
+    if beat and beat.slot == head.next_slot - 1:  # Otherwise a later entry has counted that time already.
+        other_seconds = beat.other_seconds
+    state = spent(state, preempted=True, redone=redone_seconds, start_up=other_seconds)
     state = with_lost_work(state.replace(unclean_stops=state.unclean_stops + 1))
-    return state, note + (f"; it had reached step {lost.step}." if lost else ".")
+    return state, f"{note}."
 
 
-class Hold:
-    """A claim that is held. Its heartbeat also watches the next slot, so that a holder hears of a take-over at once."""
+class HeldClaim:
+    """This process's claim on a run. Its heartbeat thread also notices a take-over, and a request to pause."""
 
     def __init__(self, writer: Writer) -> None:
-        self.writer, self.fenced = writer, False
+        self.writer = writer
+        self.fenced = False
+        """Another process has taken the run over."""
         self.on_pause: Callable[[], None] = lambda: None
-        """This is called once someone has asked for a pause."""
-        self.rows: list[StepRow] = []
-        """The steps that are trained since the latest commit."""
+        """Called once someone has asked for a pause."""
+        self.uncommitted_rows: list[StepRow] = []
+        """The steps since the latest commit. The heartbeat reports them, so that the cost of a kill is known."""
         # A missed beat is not worth retrying: the next one is due soon.
         self._store = writer.store.impatient()
         self._released = threading.Event()
-        self._thread = threading.Thread(target=self._beat, name="milepost-heartbeat", daemon=True)
+        self._thread = threading.Thread(target=self._keep_beating, name="milepost-heartbeat", daemon=True)
         if writer.state.claim:
             self._thread.start()
 
     @property
     def uncommitted_seconds(self) -> float:
-        return sum(row.seconds for row in self.rows[:])
+        return sum(row.seconds for row in self.uncommitted_rows.copy())
 
-    def hear_pause(self) -> None:
+    def raise_if_fenced(self) -> None:
+        """Goes by what the heartbeat has seen, and so costs no request to the store."""
+        if self.fenced:
+            raise self.writer.fenced()
+
+    def check_for_pause(self) -> None:
         with suppress(MilepostError):
             if control.is_asked_to_pause(self._store, self.writer.token):
                 self.on_pause()
@@ -116,7 +147,7 @@ class Hold:
             return
         self._released.set()
         if not self.writer.first_entry:
-            return  # It has only looked.
+            return  # See `looking`.
         if self._thread.is_alive():
             self._thread.join(liveness.BEAT_SECONDS)
         with suppress(MilepostError):
@@ -126,59 +157,71 @@ class Hold:
             self.writer.append("release", state, note or state.phase)
             self.writer.sweep()
 
-    def _beat(self) -> None:
+    def _keep_beating(self) -> None:
         count = 0
         while not self.fenced and not self._released.wait(liveness.BEAT_SECONDS):
-            entry, seconds = self.writer.entry, self.uncommitted_seconds
-            beat = Beat(
-                count=(count := count + 1),
-                step=max((row.step for row in self.rows[-1:]), default=entry.state.step),
-                uncommitted_seconds=seconds,
-                slot=entry.slot,
-                other_seconds=max(0.0, time.time() - entry.time - seconds),
-            )
+            count += 1
             with suppress(MilepostError):
-                self._store.write(layout.heartbeat_path(self.writer.token), seal(beat))
-                self.fenced |= self.writer.is_fenced(self._store)
-            self.hear_pause()
+                self._store.write(layout.heartbeat_path(self.writer.token), seal(self._beat(count)))
+                if self.writer.is_fenced(self._store):
+                    self.fenced = True
+            self.check_for_pause()
+
+    def _beat(self, count: int) -> Beat:
+        entry = self.writer.entry
+        rows = self.uncommitted_rows.copy()
+        seconds = sum(row.seconds for row in rows)
+        return Beat(
+            count=count,
+            step=rows[-1].step if rows else entry.state.step,
+            uncommitted_seconds=seconds,
+            slot=entry.slot,
+            other_seconds=max(0.0, time.time() - entry.time - seconds),
+        )
 
 
 @contextmanager
-def holding(store: Store, head: Head, config: Config, state: RunState, start_up_seconds: float = 0.0) -> Iterator[Hold]:
+def holding(
+    store: Store, head: Head, config: Config, state: RunState, start_up_seconds: float = 0.0
+) -> Iterator[HeldClaim]:
     """Claims a run for training, a first checkpoint or a rollback. Raises FencedError if `head` is out of date."""
     writer = _claim(store, head, config, state, start_up_seconds)
     store.anchor_to(writer.first_entry)
-    hold = Hold(writer)
+    claim = HeldClaim(writer)
     try:
         store.patience = config.chunk.outage_minutes * 60
-        # What earlier holders left behind is deleted.
-        store.discard_partial_writes()
-        for name in filter(layout.HEARTBEAT_NAME.fullmatch, store.names(layout.HEARTBEATS)):
-            if not name.startswith(writer.token):
-                store.delete(f"{layout.HEARTBEATS}/{name}")
-        if head.newest:  # Any other request may be for a holder that has already taken over from us.
-            control.withdraw_request(store, head.newest.entry.writer)
+        _delete_leftovers(store, head, writer.token)
         writer.sweep()
-        yield hold
+        yield claim
     finally:
         try:
-            hold.release()
+            claim.release()
         finally:
             store.anchor_to(None)
 
 
+def _delete_leftovers(store: Store, head: Head, own_token: str) -> None:
+    """Deletes the partial writes, heartbeats and pause request that earlier holders left behind."""
+    store.discard_partial_writes()
+    for name in store.names(layout.HEARTBEATS):
+        if layout.HEARTBEAT_NAME.fullmatch(name) and not name.startswith(own_token):
+            store.delete(f"{layout.HEARTBEATS}/{name}")
+    if head.newest:  # Any other request may be for a holder that has already taken over from us.
+        control.withdraw_request(store, head.newest.entry.writer)
+
+
 @contextmanager
-def looking(store: Store, head: Head, config: Config) -> Iterator[Hold]:
+def looking(store: Store, head: Head, config: Config) -> Iterator[HeldClaim]:
     """Stands in for a claim where no work is expected, so that a command with nothing to do changes nothing.
 
     Should it write an entry after all, that still takes the next slot or is fenced, as any other does.
     """
     store.patience = config.chunk.outage_minutes * 60
-    hold = Hold(Writer(store, head))
+    claim = HeldClaim(Writer(store, head))
     try:
-        yield hold
+        yield claim
     finally:
-        hold.release()
+        claim.release()
 
 
 def commit_initial_checkpoint(
@@ -195,11 +238,13 @@ def commit_initial_checkpoint(
         # An unfinished branch holds only a copy of these very weights, so one with other settings may replace it.
         require_no_checkpoint(head.state)
     require_free(store, head)
-    with holding(store, head, state.config, state.replace(plan=None)) as hold:
-        saved = upload(checkpoint_id := hold.writer.new_checkpoint_id())
-        state = state.replace(claim=hold.writer.state.claim, machine=machine, vitals=afresh(state.vitals, step))
-        hold.writer.commit(complete_upload(store, state, checkpoint_id, step, saved, machine, rows=()), state)
-    return released_status(store.url, hold.writer.state)
+    with holding(store, head, state.config, state.replace(plan=None)) as claim:
+        checkpoint_id = claim.writer.new_checkpoint_id()
+        saved = upload(checkpoint_id)
+        state = state.replace(claim=claim.writer.state.claim, machine=machine, vitals=afresh(state.vitals, step))
+        checkpoint = complete_upload(store, state, checkpoint_id, step, saved, machine, rows=())
+        claim.writer.commit(checkpoint, state)
+    return released_status(store.url, claim.writer.state)
 
 
 def finish_start(store: Store) -> Status:

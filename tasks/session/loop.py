@@ -1,4 +1,9 @@
-"""Decides what a session does next, and where a chunk ends. Everything here is a pure function."""
+"""Decides what a session does next, and where a chunk ends.
+
+Everything here is a pure function of three values: the run's state in the ledger, what this session has done so far
+(`Progress`), and what it may still do (`Budget`). A session that continues a run therefore decides as the one before
+it would have, and the rules can be tested from a table.
+"""
 
 import math
 from typing import NamedTuple
@@ -9,9 +14,16 @@ from ...storage.run.goodput import best_chunk_seconds
 from ...storage.run.retention import milestones_passed
 from ...storage.run.state import Checkpoint, Plan, RunState
 
+# The length of the first chunk after a kill. Even a machine with a short life lasts this long.
 FIRST_SECONDS_AFTER_A_KILL = 60.0
+# By then a chunk is longer than any that can be asked for, and many more doublings would overflow a float.
+_MOST_DOUBLINGS = 32
+# One kill may be chance. After this many without a commit, nothing is allowed to delay the next commit.
+_REPEATED_KILLS = 2
+# An upload may be slower than the last one, so this many times its duration is set aside before a time limit.
 _UPLOAD_MARGIN = 1.5
-_UNKNOWN_SECONDS = 3600.0  # An upload that is not measured yet is taken to be this slow.
+# Uploads that this machine has not measured yet are assumed to be this slow.
+_UNMEASURED_UPLOAD_SECONDS = 3600.0
 
 
 class Progress(NamedTuple):
@@ -20,14 +32,16 @@ class Progress(NamedTuple):
     steps: int = 0
     chunks: int = 0
     commits: int = 0
-    """This also counts a commit of the initial weights."""
+    """Unlike `chunks`, this also counts a commit of the initial weights."""
     kills_before: int = 0
-    """This many holders were killed between the latest commit and this session."""
+    """The number of processes that were killed between the latest commit and this session."""
     evaluations_put_off: bool = False
+    """An evaluation was cut short, so no other is tried until training is over."""
     out_of_time: bool = False
 
     def after_commit(self, steps: int) -> "Progress":
-        return self._replace(steps=self.steps + steps, chunks=self.chunks + bool(steps), commits=self.commits + 1)
+        chunks = self.chunks + 1 if steps else self.chunks
+        return self._replace(steps=self.steps + steps, chunks=chunks, commits=self.commits + 1)
 
 
 class Budget(NamedTuple):
@@ -37,6 +51,7 @@ class Budget(NamedTuple):
     chunks: float = math.inf
     seconds_left: float = math.inf
     whole_seconds: float = math.inf
+    """The whole time limit, of which `seconds_left` remain."""
     signalled: bool = False
 
     def bound_reached(self, progress: Progress) -> bool:
@@ -48,70 +63,93 @@ class Budget(NamedTuple):
 
 
 class Bounds(NamedTuple):
-    """A chunk that is to be trained."""
+    """A chunk that is to be trained. It ends at `until_step` or after `seconds`, whichever comes first."""
 
     after_step: int
     until_step: int
     seconds: float = 0.0
     upload_seconds: float = 0.0
-    """This much is set aside before a time limit."""
+    """The expected duration of its upload, which must fit before a time limit."""
 
 
 class Snapshot(NamedTuple):
-    """A chunk that uploads from host memory. The trainer still holds its weights, or has gone on from them."""
+    """A checkpoint that is not committed yet."""
 
     id: str
     step: int
     steps: int
+    """The number of steps in its chunk."""
     awaits_evaluation: bool
 
 
-def next_action(state: RunState, progress: Progress, budget: Budget) -> Bounds | Checkpoint | None:
-    """Returns a chunk to train, a checkpoint to evaluate, or None when the session should end."""
-    if budget.signalled or progress.out_of_time or budget.seconds_left <= 0:
+def next_action(
+    state: RunState, progress: Progress, budget: Budget, pending: Snapshot | None = None
+) -> Bounds | Checkpoint | Snapshot | None:
+    """Returns a chunk to train, a checkpoint to evaluate, or None if nothing should be started.
+
+    `pending` is a snapshot that uploads in the background. The session then goes on from that, not from the ledger.
+    """
+    step = state.step
+    checkpoints: tuple[Checkpoint | Snapshot, ...] = state.checkpoints
+    reserved_seconds = 0.0
+    if pending:
+        step = pending.step
+        checkpoints = (pending,)  # Any other would have to be loaded in its place.
+        reserved_seconds = 2 * state.upload_seconds  # Its own upload, and that of the next chunk.
+        # Its commit is not counted yet, since a session's first upload must be measured before a chunk relies on it.
+        progress = progress._replace(steps=progress.steps + pending.steps)
+
+    if budget.signalled or progress.out_of_time or budget.seconds_before(reserved_seconds) <= 0:
         return None
+
     # The newest comes first, since that is the one in memory.
-    due = next((kept for kept in reversed(state.checkpoints) if kept.awaits_evaluation), None)
+    to_evaluate = next((checkpoint for checkpoint in reversed(checkpoints) if checkpoint.awaits_evaluation), None)
     if progress.evaluations_put_off and not state.trained:
-        due = None
+        to_evaluate = None
+    if state.trained or budget.bound_reached(progress):
+        return to_evaluate
     # An evaluation comes before the next chunk, while its weights are loaded, unless machines keep dying in it.
-    if state.trained or budget.bound_reached(progress) or (due and state.unclean_stops < 2):
-        return due
-    return _next_chunk(state, progress, budget, state.step)
+    if to_evaluate and state.unclean_stops < _REPEATED_KILLS:
+        return to_evaluate
+    return _next_chunk(state, progress, budget, step)
 
 
 def may_overlap(state: RunState, progress: Progress, budget: Budget, steps: int) -> bool:
     """Says whether another chunk can be trained while the one that has just taken `steps` uploads."""
     assert state.plan
-    goes_on = not (budget.signalled or progress.out_of_time or budget.bound_reached(progress.after_commit(steps)))
-    goes_on &= bool(steps) and state.step + steps < state.plan.total_steps
-    # An older checkpoint's evaluation would take the trainer's memory, and a machine that keeps dying needs a commit.
-    is_clear = state.unclean_stops < 2 and not any(kept.awaits_evaluation for kept in state.checkpoints)
+    if not state.config.chunk.overlap:
+        return False
+    if steps == 0 or state.step + steps >= state.plan.total_steps:
+        return False
+    if budget.signalled or progress.out_of_time or budget.bound_reached(progress.after_commit(steps)):
+        return False
+    if state.unclean_stops >= _REPEATED_KILLS:
+        return False
+    if any(checkpoint.awaits_evaluation for checkpoint in state.checkpoints):
+        return False  # Its evaluation comes next, and takes the trainer's memory.
     # Before a time limit both uploads must fit, at a speed that this machine has shown.
-    has_time = budget.seconds_before(2 * state.upload_seconds if progress.commits else _UNKNOWN_SECONDS) > 0
-    return state.config.chunk.overlap and goes_on and is_clear and has_time
-
-
-def action_during(snapshot: Snapshot, state: RunState, progress: Progress, budget: Budget) -> Bounds | Snapshot | None:
-    """Works as `next_action` does while `snapshot` uploads. None means that the session should wait for its commit."""
-    if budget.signalled or progress.out_of_time or budget.seconds_before(2 * state.upload_seconds) <= 0:
-        return None
-    if snapshot.awaits_evaluation and not progress.evaluations_put_off:
-        return snapshot
-    # Its commit is not counted yet, since a session's first upload must be measured before a chunk relies on it.
-    return _next_chunk(state, progress._replace(steps=progress.steps + snapshot.steps), budget, snapshot.step)
+    both_uploads = 2 * state.upload_seconds if progress.commits else _UNMEASURED_UPLOAD_SECONDS
+    return budget.seconds_before(both_uploads) > 0
 
 
 def _next_chunk(state: RunState, progress: Progress, budget: Budget, step: int) -> Bounds | None:
+    """Returns the chunk that follows `step`, or None if there is no time for one."""
     assert state.plan
     config = state.config
-    # Weights from `init_from` are saved so that the run needs nothing but its own store.
+    # A chunk of no steps saves the initial weights. With `init_from`, the run then needs nothing but its own store.
     if not state.checkpoints and (config.init_from or 0 in config.keep.milestones):
         return Bounds(0, 0)
-    if (seconds_left := budget.seconds_before(state.upload_seconds)) <= state.step_seconds:
-        # An earlier session's times may include compiling or an outage, and would bar this time limit for good.
-        barred = state.step_seconds + _UPLOAD_MARGIN * state.upload_seconds > budget.whole_seconds / 2
-        return Bounds(step, step + 1) if barred and not progress.commits and step == state.step else None
+
+    seconds_left = budget.seconds_before(state.upload_seconds)
+    if seconds_left <= state.step_seconds:
+        # An earlier session's times may include compiling or an outage, and would bar every job with this time
+        # limit. If they take most of the limit, one step is trained to measure them again.
+        one_step_and_upload = state.step_seconds + _UPLOAD_MARGIN * state.upload_seconds
+        is_first_chunk = not progress.commits and step == state.step
+        if is_first_chunk and one_step_and_upload > budget.whole_seconds / 2:
+            return Bounds(step, step + 1)
+        return None
+
     seconds = chunk_seconds(state, progress)
     if not progress.commits:
         seconds = min(seconds, seconds_left / 2)  # This measures an upload from this machine while there is time.
@@ -120,23 +158,36 @@ def _next_chunk(state: RunState, progress: Progress, budget: Budget, step: int) 
 
 
 def chunk_end(config: Config, plan: Plan, step: int, steps_left: float) -> int:
-    """The last step of the chunk that follows `step`, unless its time runs out first."""
-    most = plan.total_steps if config.chunk.steps == "auto" else config.chunk.steps
-    ends = [plan.total_steps, step + int(min(most, steps_left))]
-    periods = config.evaluate.every_steps, config.evaluate.tasks and config.evaluate.tasks_every_steps
-    ends += [(step // every + 1) * every for every in (*periods, config.keep.every_steps) if every]
-    end = min(ends + [milestone for milestone in config.keep.milestones if milestone > step])
+    """Returns the last step of the chunk that follows `step`, unless its time runs out first.
+
+    Only the end of a chunk has a checkpoint, so a chunk ends at every step that is to be evaluated or kept.
+    """
+    most_steps = plan.total_steps if config.chunk.steps == "auto" else config.chunk.steps
+    ends = [plan.total_steps, step + int(min(most_steps, steps_left))]
+    periods = [config.evaluate.every_steps, config.keep.every_steps]
+    if config.evaluate.tasks:
+        periods.append(config.evaluate.tasks_every_steps)
+    ends += [(step // period + 1) * period for period in periods if period]
+    ends += [milestone for milestone in config.keep.milestones if milestone > step]
+
+    # Other milestones are not given in steps, so the step that reaches the next one is searched for.
     passed = milestones_passed(config.keep, plan.segments, step)
-    return first_step_with(lambda later: milestones_passed(config.keep, plan.segments, later) > passed, step + 1, end)
+
+    def passes_another(later: int) -> bool:
+        return milestones_passed(config.keep, plan.segments, later) > passed
+
+    return first_step_with(passes_another, step + 1, min(ends))
 
 
 def chunk_seconds(state: RunState, progress: Progress) -> float:
-    """After a kill chunks start short and double, so that machines with short lives still make progress.
-
-    `auto` has allowed for kills already, so there it takes a machine that died without a commit.
-    """
+    """After a kill, chunks start short and double, so that machines with short lives still make progress."""
     minutes = state.config.chunk.minutes
-    seconds, kills = (best_chunk_seconds(state), 2) if minutes == "auto" else (60 * minutes, 1)
-    if progress.kills_before < kills:
+    if minutes == "auto":
+        seconds = best_chunk_seconds(state)
+        starts_short = progress.kills_before >= _REPEATED_KILLS  # `auto` has allowed for single kills already.
+    else:
+        seconds = 60 * minutes
+        starts_short = progress.kills_before > 0
+    if not starts_short:
         return seconds
-    return min(seconds, FIRST_SECONDS_AFTER_A_KILL * 2.0 ** min(progress.commits, 32))
+    return min(seconds, FIRST_SECONDS_AFTER_A_KILL * 2.0 ** min(progress.commits, _MOST_DOUBLINGS))

@@ -32,7 +32,7 @@ from .protocol import (
     Quit,
     Reply,
     Save,
-    SaveBehind,
+    SaveInBackground,
     Train,
     Trained,
     Uploaded,
@@ -93,7 +93,7 @@ class TrainerClient:
     @overload
     def ask(self, command: Save) -> Saved: ...
     @overload
-    def ask(self, command: SaveBehind) -> bool: ...
+    def ask(self, command: SaveInBackground) -> bool: ...
     @overload
     def ask(self, command: AwaitUpload) -> None: ...
     @overload

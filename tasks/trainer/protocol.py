@@ -48,7 +48,7 @@ class Save(NamedTuple):
     checkpoint_id: str
 
 
-class SaveBehind(NamedTuple):
+class SaveInBackground(NamedTuple):
     """Copy what is in memory to the host, and upload that as this checkpoint while later commands are handled.
 
     It is answered with False if the host has no room. Otherwise Uploaded follows, before any error is reported.
@@ -124,4 +124,4 @@ class Reply(NamedTuple):
     value: object
 
 
-Command = Load | Train | Save | SaveBehind | AwaitUpload | Evaluate | Fit | Probe
+Command = Load | Train | Save | SaveInBackground | AwaitUpload | Evaluate | Fit | Probe

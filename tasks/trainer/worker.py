@@ -26,7 +26,20 @@ from .evaluators import Subject, run_evaluators, validation_sources
 from .fitting import fit
 from .held import Held
 from .probe import take_steps
-from .protocol import Alive, AwaitUpload, Command, Evaluate, Fit, Load, Loaded, Probe, Save, SaveBehind, Train, Uploaded
+from .protocol import (
+    Alive,
+    AwaitUpload,
+    Command,
+    Evaluate,
+    Fit,
+    Load,
+    Loaded,
+    Probe,
+    Save,
+    SaveInBackground,
+    Train,
+    Uploaded,
+)
 from .step_loop import StepLoop
 from .uploader import Uploader
 
@@ -66,7 +79,7 @@ class Worker:
                 return self._steps.run(self._held, command)
             case Save():
                 return self._save(self._held, command)
-            case SaveBehind():
+            case SaveInBackground():
                 return self._uploader.begin(self._held, command.checkpoint_id)
             case AwaitUpload():
                 self._uploader.wait()

@@ -2,6 +2,7 @@ import json
 import re
 import shlex
 import shutil
+import signal
 from pathlib import Path
 from unittest.mock import patch
 
@@ -10,8 +11,9 @@ import pytest
 from milepost import api
 from milepost.core.config import Config
 from milepost.core.errors import DoesNotFitError, TrainerError
+from milepost.tasks.session.checkpointer import Checkpointer
 from milepost.tasks.session.opening import open_session
-from milepost.tasks.session.session import Session
+from milepost.tasks.session.trainer_proxy import TrainerProxy
 from milepost.tasks.setup.request import Request
 from milepost.tasks.sweeping.ranking import notes_on, with_statistics
 from support.datasets import opened
@@ -172,12 +174,12 @@ def test_a_failure_other_than_a_divergence_is_no_result_and_is_tried_again(cli, 
     config = write_config(tmp_path, SHORT | {"chunk.retries": 0})
     command = ["sweep", config, "--vary", f"{LR}=1e-2,1e-4", "--halve-at", 4]
 
-    def fail_the_better_arm(session, bounds, real=Session.train):
-        if session.state.config.train.optimizer.lr == 1e-2:
+    def fail_the_better_arm(trainer, *arguments, real=TrainerProxy.train):
+        if trainer._recorder.state.config.train.optimizer.lr == 1e-2:
             raise kind("It does not work here.", "Take another machine.")
-        return real(session, bounds)
+        return real(trainer, *arguments)
 
-    with patch.object(Session, "train", fail_the_better_arm):
+    with patch.object(TrainerProxy, "train", fail_the_better_arm):
         assert cli(*command).code == 3
     assert [(arm.state, arm.step) for arm in api.sweep(config, train=False).arms] == [("stopped", 4), ("failed", 0)]
     assert [(arm["settings"][LR], arm["step"]) for arm in cli(*command, "--json").json] == [(1e-2, 12), (1e-4, 4)]
@@ -202,13 +204,13 @@ def test_a_halving_without_held_out_text_is_refused_with_a_remedy_that_works(cli
 def test_halving_drops_the_same_arms_however_it_is_interrupted(quick, tmp_path):
     options, outcomes = {"vary": {LR: [1e-5, 1e-4, 1e-3, 1e-2]}, "halve_at": [4, 8]}, []
 
-    def one_chunk(session, *arguments, real=Session.commit_checkpoint):
-        session.stop._on_signal(15, None)
-        return real(session, *arguments)
+    def one_chunk(*arguments, real=Checkpointer.upload):
+        signal.raise_signal(signal.SIGTERM)
+        return real(*arguments)
 
     outcomes.append(api.sweep(write_config(tmp_path, SHORT), **options))
     config, starts = write_config(tmp_path, SHORT | {"chunk.steps": 3}, run="cut"), 1
-    with patch.object(Session, "commit_checkpoint", one_chunk):
+    with patch.object(Checkpointer, "upload", one_chunk):
         while (result := api.sweep(config, **options)).stopped:
             starts += 1
     assert starts > 10
@@ -291,7 +293,7 @@ def test_ones_own_config_does_not_vouch_for_code_that_an_arm_names(cli, tmp_path
 
 def test_ctrl_c_stops_the_sweep_and_pauses_no_arm(quick, tmp_path):
     config = write_config(tmp_path, SHORT)
-    with patch.object(Session, "train", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with patch.object(TrainerProxy, "train", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         api.sweep(config, vary={"seed": [0, 1]})
     assert api.sweep(config).complete
 

@@ -8,8 +8,8 @@ import pytest
 
 from milepost import api
 from milepost.storage.run import liveness
+from milepost.tasks.session.checkpointer import Checkpointer
 from milepost.tasks.session.opening import open_session
-from milepost.tasks.session.session import Session
 from milepost.tasks.session.stop import Stop
 from milepost.tasks.setup.request import Request
 from milepost.tasks.sweeping.defining import open_sweep
@@ -91,16 +91,16 @@ def test_a_sweep_that_is_training_commits_starts_no_other_arm_and_exits_0(cli, t
     monkeypatch.setattr(liveness, "BEAT_SECONDS", 0.02)
     config, heard = write_config(tmp_path, SETTINGS), threading.Event()
 
-    def ask_then_commit(session, *arguments, real=Session.commit_checkpoint):
+    def ask_then_commit(*arguments, real=Checkpointer.upload):
         assert api.pause(config).pause_asked
         assert heard.wait(60)
-        return real(session, *arguments)
+        return real(*arguments)
 
     def hear(stop, real=Stop.pause):
         real(stop)
         heard.set()
 
-    with patch.object(Session, "commit_checkpoint", ask_then_commit), patch.object(Stop, "pause", hear):
+    with patch.object(Checkpointer, "upload", ask_then_commit), patch.object(Stop, "pause", hear):
         result = cli("sweep", config, "--vary", "seed=0,1")
     assert (result.code, "The sweep is paused" in result.out) == (0, True)
     assert [(arm.state, arm.step) for arm in api.sweep(config, train=False).arms] == [("paused", 2), ("paused", 0)]

@@ -30,15 +30,17 @@ def deployed(engine, monkeypatch):
 @contextmanager
 def pausing_at(step):
     """Presses Pause after that step, and holds training there until the session has heard."""
-    publish = Session.publish
 
-    def publish_and_pause(session, event):
-        publish(session, event)
-        if isinstance(event, api.Stepped) and event.row.step == step:
-            press_pause(this_flow_run.id)
-            wait_until(lambda: session.stop.paused, seconds=30)
+    def with_a_subscriber(session, *arguments, real=Session.__init__):
+        def pause(event):
+            if isinstance(event, api.Stepped) and event.row.step == step:
+                press_pause(this_flow_run.id)
+                wait_until(lambda: session.stop.paused, seconds=30)
 
-    with patch.object(Session, "publish", publish_and_pause):
+        real(session, *arguments)
+        session.subscribe(pause)
+
+    with patch.object(Session, "__init__", with_a_subscriber):
         yield
 
 

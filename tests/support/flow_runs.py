@@ -18,7 +18,7 @@ from .quick import LocalTrainer
 
 
 def local_trainer():
-    return patch("milepost.tasks.session.session.TrainerClient", LocalTrainer)
+    return patch("milepost.tasks.session.trainer_proxy.TrainerClient", LocalTrainer)
 
 
 def ask(method, *arguments, **options):

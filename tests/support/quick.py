@@ -69,5 +69,5 @@ def without_prefect():
 
 @contextmanager
 def in_one_process():
-    with without_prefect(), patch("milepost.tasks.session.session.TrainerClient", LocalTrainer):
+    with without_prefect(), patch("milepost.tasks.session.trainer_proxy.TrainerClient", LocalTrainer):
         yield

@@ -40,7 +40,7 @@ def test_each_alert_comes_once_through_a_run_with_three_kills(start, hook, tmp_p
 
 def test_a_stop_and_a_broken_machine_are_worth_no_message_and_each_end_is(quick, hook, tmp_path):
     api.train(config := write_config(tmp_path), stop_after_steps=5)
-    broken = patch("milepost.tasks.session.session.Session.train", side_effect=MachineError("ECC.", "Move."))
+    broken = patch("milepost.tasks.session.trainer_proxy.TrainerProxy.train", side_effect=MachineError("ECC.", "Move."))
     with broken, pytest.raises(MachineError):
         api.train(config)
     assert hook.titles == []

@@ -63,7 +63,7 @@ def test_a_trainer_that_outlives_sigkill_frees_the_run(real_trainer, tmp_path):
 def test_under_a_launcher_a_crash_is_worth_another_start_until_the_retries_are_used_up(cli, tmp_path):
     config = write_config(tmp_path, {"chunk.retries": 2})
     with (
-        patch("milepost.tasks.session.session.has_launcher", return_value=True),
+        patch("milepost.tasks.session.recovery.has_launcher", return_value=True),
         patch.object(StepLoop, "run", side_effect=TrainerError("It crashed.", "Run again.")),
     ):
         assert [cli("train", config).code for _ in range(4)] == [1, 1, 3, 1]  # The fourth is an explicit start.

@@ -9,7 +9,6 @@ from milepost.tasks.session.loop import (
     Budget,
     Progress,
     Snapshot,
-    action_during,
     chunk_seconds,
     may_overlap,
     next_action,
@@ -114,7 +113,7 @@ def test_when_an_upload_may_overlap(stored, state, progress, budget, expected):
     ids=str,
 )
 def test_the_action_during_an_upload(stored, awaits_evaluation, budget, expected):
-    action = action_during(Snapshot("id", 15, 15, awaits_evaluation), at(stored), Progress(), Budget(**budget))
+    action = next_action(at(stored), Progress(), Budget(**budget), Snapshot("id", 15, 15, awaits_evaluation))
     assert getattr(action, "step", action) == expected
 
 
