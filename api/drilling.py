@@ -22,7 +22,7 @@ from ..storage.run import layout
 from ..storage.store import Store, open_store, urls
 from ..tasks.setup.target import open_target
 from ..tasks.setup.trust import network_source, require_trust
-from ..tasks.trainer.ranks import gpu_count
+from ..tasks.trainer.launchers import gpu_count
 from .inspection import metrics, status
 from .training import Path
 

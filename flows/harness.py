@@ -1,4 +1,8 @@
-"""What every flow needs around its tasks: a server, a name, logs, and a state that says how it ended."""
+"""What every flow needs around its tasks: a server, a name, logs, and a state that says how it ended.
+
+`run_flow` makes a function a Prefect flow. Inside it, `run_request` opens a session on the run and calls the stages.
+A stop is no failure, so such a flow run ends in a completed state with a name of its own, such as Stopped.
+"""
 
 import functools
 import time
@@ -35,9 +39,11 @@ Result = TypeVar("Result")
 Stages = Callable[[Session], object]
 
 TAG = "milepost"
+# A flow run tells Prefect this often that it is alive, so that one on a vanished machine can be marked as crashed.
 HEARTBEAT_SECONDS = 30
 
-_HANDOVER_SECONDS = 900  # This is enough for a step and a large upload.
+# A resumed flow waits this long for the process that was paused. It is enough for a step and a large upload.
+_HANDOVER_SECONDS = 900
 _HANDOVER_POLL_SECONDS = 2
 
 _STATE_NAMES = {"bound": "Stopped", "signal": "Stopped", "time_limit": "Stopped", "paused": "RunPaused"}
@@ -91,7 +97,8 @@ def run_flow(name: str) -> Callable[[Callable[Parameters, Result]], Flow[Paramet
 def _flow_run_name() -> str:
     """Until the run is known: the target may be a config file."""
     given = redact_parameters(flow_run.parameters)
-    return f"{flow_run.flow_name} {label(str(given.get('target') or given.get('run') or given.get('checkpoint')))}"
+    subject = given.get("target") or given.get("run") or given.get("checkpoint")
+    return f"{flow_run.flow_name} {label(str(subject))}"
 
 
 def on_a_worker() -> bool:
@@ -104,7 +111,8 @@ def require_absolute(*paths: str | None, overrides: dict[str, Any] | None = None
     if not on_a_worker():
         return
     relative = [path for path in paths if path and urls.absolute(path) != urls.absolute(path, "/")]
-    if anchored(settings := nest(overrides or {}), None) != anchored(settings, "/"):
+    settings = nest(overrides or {})
+    if anchored(settings, None) != anchored(settings, "/"):
         relative.append("A path in the overrides")
     if relative:
         raise BadInputError(

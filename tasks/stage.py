@@ -1,4 +1,8 @@
-"""Makes a function one of the pipeline's Prefect tasks."""
+"""Makes a function one of the pipeline's Prefect tasks.
+
+Prefect only shows the stages: their names, states and logs. It neither caches nor retries them, since each stage finds
+its finished work in the run's store.
+"""
 
 import functools
 from collections import deque
@@ -24,12 +28,14 @@ recent_task_runs: ContextVar[deque[str] | None] = ContextVar("recent_task_runs",
 class _Stage(Task[Parameters, Result]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Prefect searches every argument for futures, and a setup lists each file of the corpus.
-        return super().__call__(*(quote(arg) if isinstance(arg, Setup) else arg for arg in args), **kwargs)
+        quoted = [quote(arg) if isinstance(arg, Setup) else arg for arg in args]
+        return super().__call__(*quoted, **kwargs)
 
 
 def _note_task_run(context: TaskRunContext) -> None:
     # A cluster is sent a task's own code with all that it names, and a context variable cannot be pickled.
-    if (recent := recent_task_runs.get()) is not None:
+    recent = recent_task_runs.get()
+    if recent is not None:
         recent.append(str(context.task_run.id))
 
 
@@ -42,15 +48,16 @@ def stage(name: str, run_name: str | None = None) -> Callable[[Callable[Paramete
     def decorate(function: Callable[Parameters, Result]) -> Task[Parameters, Result]:
         @functools.wraps(function)
         def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
-            if context := TaskRunContext.get():
+            context = TaskRunContext.get()
+            if context:
                 _note_task_run(context)
             result = function(*args, **kwargs)
             if context:
                 context.task_run.name = getattr(result, "run_name", context.task_run.name)
-            reused = getattr(result, "reused", False)
-            return Completed(name="Reused", message="Found in the store.", data=result) if reused else result
+            if getattr(result, "reused", False):
+                return Completed(name="Reused", message="Found in the store.", data=result)
+            return result
 
-        # The store decides what is done, so Prefect neither caches nor keeps results.
         return _Stage(run, name=name, task_run_name=run_name or name, cache_policy=NO_CACHE, persist_result=False)
 
     return decorate

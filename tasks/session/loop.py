@@ -170,7 +170,7 @@ def chunk_end(config: Config, plan: Plan, step: int, steps_left: float) -> int:
     ends += [(step // period + 1) * period for period in periods if period]
     ends += [milestone for milestone in config.keep.milestones if milestone > step]
 
-    # Other milestones are not given in steps, so the step that reaches the next one is searched for.
+    # Milestones in tokens or epochs have no step of their own, so the first step that passes one is searched for.
     passed = milestones_passed(config.keep, plan.segments, step)
 
     def passes_another(later: int) -> bool:

@@ -36,27 +36,33 @@ def rolled_back(store: Store, state: RunState, target: Checkpoint | None, skip_b
     """The state at `target`, once its files have been checked. None is the start. Skipped batches stay skipped."""
     data = layout.data_store(store, state.config)
     state = upgraded(state, data)
-    earlier = upgraded(_at_checkpoint(store, state, target) if target else _at_the_start(store, state), data)
+    earlier = _at_checkpoint(store, state, target) if target else _at_the_start(store, state)
+    earlier = upgraded(earlier, data)
     assert state.plan
     assert earlier.plan
-    restored, step = Terms(earlier.config, earlier.plan), earlier.step
-    skips = tuple(dict.fromkeys((*restored.plan.skips, *state.plan.skips)))
+    step = earlier.step
+    restored = Terms(earlier.config, earlier.plan)
+    skips = tuple(dict.fromkeys((*restored.plan.skips, *state.plan.skips)))  # in order, and each only once
     dataset = read_manifest(data, restored.plan.manifest)
 
     def skipping(skips: Skips) -> Plan:
-        return planned(restored.config, restored.plan.replace(skips=skips), step, restored.plan.manifest, dataset)[1]
+        _, plan = planned(restored.config, restored.plan.replace(skips=skips), step, restored.plan.manifest, dataset)
+        return plan
 
-    plan = skipping(skips + skips_for(skipping(skips).segments, step, skip_batches, skips))
+    # The batches to skip are those that would come next once the earlier skips are applied.
+    new_skips = skips_for(skipping(skips).segments, step, skip_batches, skips)
+    plan = skipping(skips + new_skips)
     plan = retimed(restored, Terms(restored.config, plan), step)
     undone = [str(change) for change in differences(earlier.config, state.config)]
     if plan.manifest != state.plan.manifest:
         undone.append("the change of data")
-    notes = _on_skips(restored.plan, plan, step)
+    notes = _describe_skips(restored.plan, plan, step)
     if lapsed(plan.segments, plan.skips) - lapsed(state.plan.segments, state.plan.skips):
         notes.append(SKIPS_LAPSE)
     if (earlier.tasks_step or 0) > step:
         earlier = earlier.replace(tasks={}, tasks_step=None)
-    return RolledBack(earlier.replace(plan=plan.replace(tasks=state.plan.tasks), tasks_given_up_at=None), undone, notes)
+    earlier = earlier.replace(plan=plan.replace(tasks=state.plan.tasks), tasks_given_up_at=None)
+    return RolledBack(earlier, undone, notes)
 
 
 def fallen_back(store: Store, state: RunState) -> RolledBack:
@@ -77,7 +83,8 @@ def fallen_back(store: Store, state: RunState) -> RolledBack:
 
 def returned_to(store: Store, state: RunState, left: LeftHistory) -> RunState:
     """The state as it was when a rollback left that history, with those of its checkpoints that are still stored."""
-    if not (read := read_entry(store, left.slot)):
+    read = read_entry(store, left.slot)
+    if not read:
         raise DamagedError(
             f"{store.url}/{layout.entry_path(left.slot)} is damaged, and it has the state from before the rollback.",
             "Restore it from a copy. Nothing was changed.",
@@ -120,17 +127,16 @@ def _at_checkpoint(store: Store, state: RunState, target: Checkpoint) -> RunStat
 
 def _vitals_at(target: Checkpoint, manifest: Manifest) -> Vitals:
     vitals = manifest.vitals or Vitals(since_step=target.step)
-    return (
-        after_evaluation(vitals, target.step, target.evaluation, target.validation_text)
-        if target.evaluation
-        else vitals
-    )
+    if not target.evaluation:
+        return vitals
+    return after_evaluation(vitals, target.step, target.evaluation, target.validation_text)
 
 
 def _at_the_start(store: Store, state: RunState) -> RunState:
-    first = history.state_at_first_commit(store, open_run(store)[0]) or state
+    head, _ = open_run(store)
+    first = history.state_at_first_commit(store, head) or state
     if state.origins and state.checkpoints:
-        open_origin(state.origins[0])
+        open_origin(state.origins[0])  # This raises if the initial weights can no longer be read.
     return _undoing(state, 0.0).replace(
         config=with_contract(state.config, first.config),
         plan=first.plan,
@@ -142,16 +148,19 @@ def _at_the_start(store: Store, state: RunState) -> RunState:
 
 
 def _undoing(state: RunState, kept_seconds: float) -> RunState:
+    """Counts the time of the steps beyond `kept_seconds` as redone."""
     undone = state.time.steps - kept_seconds
     return state.replace(faults=0, time=state.time.plus(steps=-undone, redone=undone))
 
 
-def _on_skips(restored: Plan, plan: Plan, step: int) -> list[str]:
+def _describe_skips(restored: Plan, plan: Plan, step: int) -> list[str]:
     """Batches are numbered by the steps that they had when the target was committed."""
-    was, now = segment_of(restored.segments, step + 1), segment_of(plan.segments, step + 1)
+    was = segment_of(restored.segments, step + 1)
+    now = segment_of(plan.segments, step + 1)
     position = sum(now.positions_after(step))
     notes = []
-    if skipped := first_step_with(lambda later: sum(was.positions_after(later)) >= position, step) - step:
+    skipped = first_step_with(lambda later: sum(was.positions_after(later)) >= position, step) - step
+    if skipped:
         notes.append(
             f"Step {step + 1:,} trains on the batch that was that of step {step + skipped + 1:,}: "
             f"{counted(skipped, 'batch', 'batches')} in all {'is' if skipped == 1 else 'are'} skipped here."

@@ -1,1 +1,1 @@
-"""The child process that trains, saves and evaluates, and the client that drives it."""
+"""The child process that trains, saves and evaluates, and its client. Start reading at protocol.py."""

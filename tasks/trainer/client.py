@@ -1,4 +1,8 @@
-"""Drives the trainer from the flow's process, which stays free to notice signals and hangs."""
+"""Starts the trainer's processes, and sends them commands.
+
+Training runs in child processes so that the flow's process survives whatever happens to them: a crash, a hang in a
+driver, or a kill for want of memory. It stays free to notice signals, and can start the trainer again.
+"""
 
 import logging
 import os
@@ -17,7 +21,7 @@ from ...core.errors import KilledError, MachineError, MilepostError, TrainerErro
 from ...core.records import Evaluation, Machine, StepRow
 from ...core.units import format_duration
 from ...storage.run.checkpoints import Saved
-from .launchers import has_launcher, launcher_variables
+from .launchers import environment_of, has_launcher, launcher_variables, local_processes
 from .protocol import (
     AwaitUpload,
     Command,
@@ -37,12 +41,15 @@ from .protocol import (
     Trained,
     Uploaded,
 )
-from .ranks import environment_of, local_processes
 
 log = logging.getLogger(__name__)
 
+# While it waits for the trainer, the client asks this often whether to halt it.
 _TICK_SECONDS = 0.1
-_QUIT_SECONDS = _KILL_SECONDS = 120
+# A trainer that is asked to quit may first have to import torch and meet the other ranks.
+_QUIT_SECONDS = 120
+# A killed process can take long to give back its memory. One that takes longer than this is stuck.
+_KILL_SECONDS = 120
 _STDERR = 2  # stdout is kept for a command's result
 
 
@@ -53,10 +60,13 @@ class TrainerClient:
         should_halt: Callable[[], bool] = lambda: False,
         on_report: Callable[[StepRow | Uploaded], None] = lambda _: None,
     ) -> None:
-        self._config, self._should_halt, self._on_report = config, should_halt, on_report
+        self._config = config
+        self._should_halt = should_halt
+        self._on_report = on_report
         self._children: dict[Connection, subprocess.Popen[bytes]] = {}
-        """The first receives the commands."""
+        """One for each rank on this machine. The first receives the commands."""
         self._ranks_wait = has_launcher()
+        """A launcher's other ranks wait for a command, and must be told to quit."""
 
     def start(self) -> None:
         """Returns at once, so that torch is imported while other things are done."""
@@ -65,8 +75,9 @@ class TrainerClient:
         size = 1 if has_launcher() else local_processes(self._config.hardware)
         with socket.create_server(("127.0.0.1", 0)) if size > 1 else nullcontext() as listener:
             for rank in range(size):
-                also = [listener.fileno()] if listener and rank == 0 else []
-                connection, process = _start_rank(launcher_variables() or environment_of(rank, size, listener), also)
+                environment = launcher_variables() or environment_of(rank, size, listener)
+                inherited = [listener.fileno()] if listener and rank == 0 else []
+                connection, process = _start_rank(environment, inherited)
                 self._children[connection] = process
 
     def close(self) -> bool:
@@ -74,8 +85,10 @@ class TrainerClient:
         if self._ranks_wait:
             self._ranks_wait = False
             self.start()
-            _quit(*next(iter(self._children.items())))
-        children, self._children = self._children, {}
+            leader = next(iter(self._children))
+            _quit(leader, self._children[leader])
+        children = self._children
+        self._children = {}
         for connection, process in children.items():
             process.kill()
             connection.close()
@@ -103,9 +116,11 @@ class TrainerClient:
     @overload
     def ask(self, command: Probe) -> Measurement: ...
     def ask(self, command: Command) -> object:
+        """Returns the trainer's reply, or raises its error. An error of only some ranks also ends the trainer."""
         self.start()
         # Until a reply shows that the ranks are in step, they cannot be asked to quit.
-        waited, self._ranks_wait = self._ranks_wait, False
+        ranks_waited = self._ranks_wait
+        self._ranks_wait = False
         reply = self._exchange(command)
         if isinstance(reply, MilepostError) and not reply.on_every_rank:
             if not self.close():
@@ -114,26 +129,32 @@ class TrainerClient:
                     "Restart this machine, or run again on another.",
                 )
         else:
-            self._ranks_wait = waited
+            self._ranks_wait = ranks_waited
         if isinstance(reply, MilepostError):
             raise reply
         return reply
 
     def _exchange(self, command: Command) -> object:
-        stall_seconds, halted = self._config.chunk.stall_minutes * 60, False
-        connection = leader = next(iter(self._children))
+        """Sends the command, and handles the trainer's messages until its reply. A death or a hang gives an error."""
+        stall_seconds = self._config.chunk.stall_minutes * 60
+        halted = False
+        leader = next(iter(self._children))
+        connection = leader  # Always the one in use, so that a broken connection names the rank that died.
         try:
             leader.send(command)
             # Silence is counted in ticks, so that time spent suspended does not make the trainer look hung.
             silent_ticks = 0
             while silent_ticks * _TICK_SECONDS < stall_seconds:
-                if not halted and (halted := self._should_halt()):
-                    (connection := leader).send(Halt())
+                if not halted and self._should_halt():
+                    halted = True
+                    connection = leader
+                    connection.send(Halt())
                 silent_ticks += 1
                 # A follower's message comes first: it is the cause of whatever error the leader then meets.
                 for connection in reversed(cast(list[Connection], wait(list(self._children), _TICK_SECONDS))):
                     silent_ticks = 0
-                    match message := connection.recv():
+                    message = connection.recv()
+                    match message:
                         case Reply():
                             return message.value
                         case StepRow() | Uploaded():
@@ -157,12 +178,16 @@ def dismiss_followers() -> None:
             process.kill()
 
 
-def _start_rank(place: dict[str, str], also: Sequence[int] = ()) -> tuple[Connection, subprocess.Popen[bytes]]:
+def _start_rank(
+    environment: dict[str, str], inherited: Sequence[int] = ()
+) -> tuple[Connection, subprocess.Popen[bytes]]:
     # Inductor's own cache is in the temporary folder, which a restart of the machine empties.
     cache = {"TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "compiled"))}
     ours, theirs = socket.socketpair()
     with theirs:
-        return Connection(ours.detach()), spawn(f"{__package__}.process", theirs.fileno(), cache | place, _STDERR, also)
+        connection = Connection(ours.detach())
+        process = spawn(f"{__package__}.process", theirs.fileno(), cache | environment, _STDERR, inherited)
+    return connection, process
 
 
 def _quit(connection: Connection, process: subprocess.Popen[bytes]) -> None:

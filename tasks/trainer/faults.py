@@ -1,4 +1,8 @@
-"""Tells what kind of fault an exception in the trainer is."""
+"""Tells what kind of fault an exception in the trainer is.
+
+The kind decides what the session does next: try smaller settings, retry the chunk, or leave the run to another machine.
+torch raises a plain RuntimeError for most of them, so they are told apart by their text.
+"""
 
 import re
 import traceback
@@ -14,6 +18,10 @@ _MACHINE_FAULT = re.compile(
 # These are gloo's. Among ranks that Milepost started itself, the client knows which one died, and why.
 _LOST_PEER = re.compile("Connection (?:closed|reset) by peer")
 
+# The message goes into the ledger and into alerts, so a compiler's line and a traceback are cut to these lengths.
+_MOST_CHARACTERS = 300
+_MOST_FRAMES = 8
+
 
 def trainer_error(error: Exception) -> MilepostError:
     """Gives any exception in the trainer a kind and a remedy."""
@@ -26,15 +34,17 @@ def trainer_error(error: Exception) -> MilepostError:
             f"The trainer ran out of memory: {str(error).partition('. ')[0]}",
             "Lower hardware.micro_batch_rows or train.seq_len, or use a machine with more memory.",
         )
-    if fault := _MACHINE_FAULT.search(str(error)) or (has_launcher() and _LOST_PEER.search(str(error))):
+    fault = _MACHINE_FAULT.search(str(error))
+    if not fault and has_launcher():
+        fault = _LOST_PEER.search(str(error))
+    if fault:
         return MachineError(f"The machine has failed: {fault[0]}", "Run again, on another machine if you can.")
     if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
         lines = str(error).splitlines() or [type(error).__name__]
+        first_error = next((line for line in lines if "error: " in line), lines[0])
         return CompileError(
-            f"Compiling failed: {next((line for line in lines if 'error: ' in line), lines[0]).strip()[:300]}.",
+            f"Compiling failed: {first_error.strip()[:_MOST_CHARACTERS]}.",
             "Install a C++ compiler and Python's headers (python3-dev), or set hardware.compile to false.",
         )
-    return TrainerError(
-        f"The trainer failed:\n{''.join(traceback.format_exception(error, limit=-8)).rstrip()}",
-        "Run again to continue from the latest commit.",
-    )
+    trace = "".join(traceback.format_exception(error, limit=-_MOST_FRAMES)).rstrip()
+    return TrainerError(f"The trainer failed:\n{trace}", "Run again to continue from the latest commit.")

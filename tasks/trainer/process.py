@@ -1,4 +1,8 @@
-"""The trainer's entry point. It answers commands on the socket that it is given, until that closes."""
+"""The trainer's entry point. It answers commands on the socket that it is given, until that closes.
+
+Each rank is one such process. The first receives every command and broadcasts it, so that all ranks do the same things
+in the same order. Under a launcher the later ranks have no socket, and run `follow` in place of `main`.
+"""
 
 import gc
 import logging
@@ -24,7 +28,9 @@ log = logging.getLogger("milepost.trainer")
 
 def main() -> None:
     die_with_parent()
-    connection, sending, halted = Connection(int(sys.argv[1])), threading.Lock(), threading.Event()
+    connection = Connection(int(sys.argv[1]))
+    sending = threading.Lock()
+    halted = threading.Event()
     commands: queue.SimpleQueue[Command | Quit] = queue.SimpleQueue()
 
     def send(message: object) -> None:
@@ -35,7 +41,10 @@ def main() -> None:
         try:
             while True:
                 message = connection.recv()
-                halted.set() if isinstance(message, Halt) else commands.put(message)
+                if isinstance(message, Halt):
+                    halted.set()  # This must reach the command that is under way.
+                else:
+                    commands.put(message)
         finally:
             os._exit(0)
 
@@ -55,13 +64,15 @@ def follow() -> None:
     """Is the trainer of one of a launcher's later ranks, until the first says that it is over."""
 
     def send(message: object) -> None:
-        if isinstance(message, Reply) and isinstance(error := message.value, MilepostError):
-            if error.exit_code == RUN_AGAIN:  # srun exits with the largest code, and only the first rank may ask again.
-                error = TrainerError(error.cause, error.remedy)
-            if threading.current_thread() is threading.main_thread():
-                raise error
-            log.error("Error: %s", error)
-            os._exit(error.exit_code)  # The main thread may be waiting in a collective.
+        if not isinstance(message, Reply) or not isinstance(message.value, MilepostError):
+            return
+        error = message.value
+        if error.exit_code == RUN_AGAIN:  # srun exits with the largest code, and only the first rank may ask again.
+            error = TrainerError(error.cause, error.remedy)
+        if threading.current_thread() is threading.main_thread():
+            raise error
+        log.error("Error: %s", error)
+        os._exit(error.exit_code)  # The main thread may be waiting in a collective.
 
     os.environ |= launcher_variables()
     halted = threading.Event()
@@ -80,15 +91,19 @@ def serve(receive: Callable[[], Command | Quit], send: Callable[[object], None],
     gc.freeze()
     gc.enable()
 
-    distributed, noticeboard = join()
-    noticeboard.watch(lambda error: send(Reply(error)))
-    worker = Worker(send if distributed.rank == 0 else lambda _: None, distributed, halted)
+    distributed, rank_messages = join()
+    rank_messages.watch(lambda error: send(Reply(error)))
+    is_first = distributed.rank == 0
+    worker = Worker(send if is_first else lambda _: None, distributed, halted)
     watching = ExitStack()
     while True:
         try:
-            if isinstance(command := distributed.broadcast(receive() if distributed.rank == 0 else Quit()), Quit):
-                noticeboard.close()
-                return watching.close()
+            # What the other ranks pass to a broadcast is ignored.
+            command = distributed.broadcast(receive() if is_first else Quit())
+            if isinstance(command, Quit):
+                rank_messages.close()
+                watching.close()
+                return
             if isinstance(command, Load | Fit):
                 require_one_target(distributed)
             if isinstance(command, Load) and is_follower() and os.environ["LOCAL_RANK"] == "0":
@@ -96,11 +111,13 @@ def serve(receive: Callable[[], Command | Quit], send: Callable[[object], None],
                 watching.enter_context(watching_for(command.config.hardware.preemption_notice, halted.set))
             result = worker.handle(command)
         except Exception as error:
-            if not (result := trainer_error(error)).on_every_rank:
-                where = f"On rank {distributed.rank}, on {socket.gethostname()}: " * bool(distributed.rank)
-                send(Reply(noticeboard.post(type(result)(where + result.cause, result.remedy))))
+            result = trainer_error(error)
+            if not result.on_every_rank:
+                where = "" if is_first else f"On rank {distributed.rank}, on {socket.gethostname()}: "
+                first_error = rank_messages.post(type(result)(where + result.cause, result.remedy))
+                send(Reply(first_error))
                 continue
-        if distributed.rank == 0:
+        if is_first:
             send(Reply(result))
 
 

@@ -1,4 +1,9 @@
-"""The messages between the flow's process and the trainer. None of them holds a tensor."""
+"""The messages between the flow's process and the trainer. None of them holds a tensor.
+
+The client sends one command at a time, and the trainer ends each with a `Reply`. Before that it may send a `StepRow`,
+`Uploaded`, `Note` or `Alive`. A chunk is `Load`, `Train`, and then `Save` or `SaveInBackground`. Only `Halt` is sent
+while a command is under way.
+"""
 
 from typing import NamedTuple
 

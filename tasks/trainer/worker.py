@@ -1,10 +1,14 @@
-"""What the trainer does for each command. It keeps its state in memory from one chunk to the next."""
+"""What the trainer does for each command.
+
+The worker keeps the model, the optimizer and the data loader in memory from one command to the next. So a chunk that
+follows another loads nothing, and a checkpoint is evaluated without being read back.
+"""
 
 import threading
 import time
 from collections.abc import Callable
 
-from ...core.errors import BadInputError, DivergedError
+from ...core.errors import BadInputError
 from ...core.records import Evaluation, StepRow
 from ...model.training import runtime
 from ...model.training.distributed import ALONE, Distributed
@@ -16,16 +20,13 @@ from ...storage.dataset.manifest import read_manifest
 from ...storage.dataset.order import segment_of
 from ...storage.pretrained import SourceFiles
 from ...storage.run import layout
-from ...storage.run.checkpoints import Saved
 from ...storage.run.usage import usage_in
 from ...storage.store import Store, open_store
 from ...storage.tokenizer.tokenizer import Tokenizer
 from ..scoring.evaluator import stored_sources
-from .checkpointing import load_origin, restore, save
+from .checkpointing import LoadedRun, Uploader, load_origin, restore
 from .evaluators import Subject, run_evaluators, validation_sources
-from .fitting import fit
-from .held import Held
-from .probe import take_steps
+from .fitting import fit, take_steps
 from .protocol import (
     Alive,
     AwaitUpload,
@@ -41,7 +42,6 @@ from .protocol import (
     Uploaded,
 )
 from .step_loop import StepLoop
-from .uploader import Uploader
 
 
 class Worker:
@@ -54,9 +54,11 @@ class Worker:
         halted: threading.Event | None = None,
     ) -> None:
         self.halted = halted or threading.Event()
-        self._send, self._distributed = send, distributed
-        self._held: Held | None = None
-        self._steps, self._uploader = StepLoop(send, distributed, self.halted), Uploader(send)
+        self._send = send
+        self._distributed = distributed
+        self._run: LoadedRun | None = None
+        self._steps = StepLoop(send, distributed, self.halted)
+        self._uploader = Uploader(send)
 
     def handle(self, command: Command) -> object:
         try:
@@ -73,44 +75,55 @@ class Worker:
                 return fit(command, self._distributed, self._alive)
             case Probe():
                 return take_steps(command, self._distributed, self._alive)
-        assert self._held
+        assert self._run
         match command:
             case Train():
-                return self._steps.run(self._held, command)
+                return self._steps.run(self._run, command)
             case Save():
-                return self._save(self._held, command)
+                return self._uploader.save(self._run, command.checkpoint_id)
             case SaveInBackground():
-                return self._uploader.begin(self._held, command.checkpoint_id)
+                return self._uploader.save_in_background(self._run, command.checkpoint_id)
             case AwaitUpload():
                 self._uploader.wait()
                 return None
             case Evaluate():
-                return self._evaluate(self._held, command)
+                return self._evaluate(self._run, command)
 
     def _alive(self) -> None:
         self._send(Alive())
 
     def _load(self, command: Load) -> Loaded:
-        wanted = command.config, command.plan, command.checkpoint.id if command.checkpoint else None
-        held = self._held
-        if not held or held.changed or (held.source.config, held.source.plan, held.checkpoint_id) != wanted:
-            if held:
-                held.batches.close()
-                machine = held.trainer.machine
-                held = self._held = None  # This frees the memory first, and leaves nothing half loaded after an error.
-                runtime.free_memory(machine)
-            held = self._held = self._read(command)
-        return Loaded(held.trainer.machine, held.trainer.model.network.parameter_count)
+        if not self._has_loaded(command):
+            self._unload()  # This frees the memory first, and leaves nothing half loaded after an error.
+            self._run = self._read(command)
+        assert self._run
+        trainer = self._run.trainer
+        return Loaded(trainer.machine, trainer.model.network.parameter_count)
 
-    def _read(self, command: Load) -> Held:
-        config, checkpoint = command.config, command.checkpoint
+    def _has_loaded(self, command: Load) -> bool:
+        run = self._run
+        if run is None or run.changed:
+            return False
+        checkpoint_id = command.checkpoint.id if command.checkpoint else None
+        return run.saved_id == checkpoint_id and run.config == command.config and run.plan == command.plan
+
+    def _unload(self) -> None:
+        if self._run is None:
+            return
+        self._run.batches.close()
+        machine = self._run.trainer.machine
+        self._run = None
+        runtime.free_memory(machine)
+
+    def _read(self, command: Load) -> LoadedRun:
+        config, plan, checkpoint = command.config, command.plan, command.checkpoint
         store = open_store(config.run, config.chunk.outage_minutes * 60)
         store.anchor_to(command.claim)
         data = layout.data_store(store, config)
-        if self._distributed.rank:
+        if self._distributed.rank != 0:
             _require_visible(store, data)
-        source = store.fetch(file) if (file := command.plan.network_source) else None
-        machine = fit(Fit(config, command.previous, command.plan.total_steps, source), self._distributed, self._alive)
+        source = store.fetch(plan.network_source) if plan.network_source else None
+        machine = fit(Fit(config, command.previous, plan.total_steps, source), self._distributed, self._alive)
         trainer = Trainer(config, machine, self._distributed, source)
         saved_config = config
         if checkpoint:
@@ -119,35 +132,38 @@ class Worker:
             load_origin(trainer, command.origins[0], self._alive)
         else:
             trainer.initialise()
-        batches = Batches(data, command.plan.segments, cache_for(data, config.hardware.cache_gb))
-        step, checkpoint_id = (checkpoint.step, checkpoint.id) if checkpoint else (0, None)
-        return Held(command, store, data, trainer, batches, step, step, checkpoint_id, saved_config)
+        step = checkpoint.step if checkpoint else 0
+        return LoadedRun(
+            config=config,
+            plan=plan,
+            store=store,
+            data=data,
+            trainer=trainer,
+            batches=Batches(data, plan.segments, cache_for(data, config.hardware.cache_gb)),
+            step=step,
+            saved_step=step,
+            saved_id=checkpoint.id if checkpoint else None,
+            saved_config=saved_config,
+        )
 
-    def _save(self, held: Held, command: Save) -> Saved | None:
-        try:
-            saved = save(held.trainer, held.store, command.checkpoint_id, self._alive)
-        except DivergedError as error:
-            raise held.diverged(held.step, error.cause) from None
-        held.mark_saved(command.checkpoint_id)
-        return saved
-
-    def _evaluate(self, held: Held, command: Evaluate) -> Evaluation | None:
-        deadline, config = time.monotonic() + command.limit_seconds, held.source.config
+    def _evaluate(self, run: LoadedRun, command: Evaluate) -> Evaluation | None:
+        deadline = time.monotonic() + command.limit_seconds
+        config, plan, model = run.config, run.plan, run.trainer.model
 
         def may_go_on() -> bool:
             self._alive()
             return not any(self._distributed.any(self.halted.is_set(), time.monotonic() >= deadline))
 
-        plan, limit = held.source.plan, None if config.evaluate.tokens == "all" else config.evaluate.tokens
-        seq_len = segment_of(plan.segments, held.step).seq_len
-        sources = validation_sources(held.data, read_manifest(held.data, plan.manifest), config, seq_len, limit)
-        model, tokenizer = held.trainer.model, Tokenizer.fetch(held.data, plan.tokenizer)
-        model.network.set_progress(progress_after(held.step, plan.total_steps, plan.timeline))
+        limit = None if config.evaluate.tokens == "all" else config.evaluate.tokens
+        seq_len = segment_of(plan.segments, run.step).seq_len
+        sources = validation_sources(run.data, read_manifest(run.data, plan.manifest), config, seq_len, limit)
+        tokenizer = Tokenizer.fetch(run.data, plan.tokenizer)
+        model.network.set_progress(progress_after(run.step, plan.total_steps, plan.timeline))
         subject = Subject(model, tokenizer, seq_len, sources, may_go_on)
         if command.with_tasks:
-            files = held.store.fetch_record(plan.source_files, SourceFiles) if plan.source_files else SourceFiles()
-            usage = usage_in(held.data, plan, config, files, tokenizer)
-            subject = subject._replace(tasks=stored_sources(held.store, plan.tasks), usage=usage)
+            files = run.store.fetch_record(plan.source_files, SourceFiles) if plan.source_files else SourceFiles()
+            usage = usage_in(run.data, plan, config, files, tokenizer)
+            subject = subject._replace(tasks=stored_sources(run.store, plan.tasks), usage=usage)
         # Evaluation has shapes of its own, for which compiling would cost more than it saves.
         with runtime.uncompiled(model.machine):
             evaluation = run_evaluators(subject)

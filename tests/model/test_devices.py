@@ -14,7 +14,7 @@ from milepost.core.config import Hardware
 from milepost.core.errors import BadInputError, DeviceError
 from milepost.model.training import devices, hardware
 from milepost.model.training.distributed import Distributed
-from milepost.tasks.trainer import ranks
+from milepost.tasks.trainer import launchers
 from support.networks import trainer_for
 from support.runs import entries_of, write_config
 
@@ -101,8 +101,8 @@ def test_a_build_without_kernels_for_the_card_is_named(monkeypatch):
     ("asked", "gpus", "expected"), [(8, 2, 2), (2, 8, 2), ("auto", 4, 4), (3, 0, 3), ("auto", 0, 1)]
 )
 def test_no_more_processes_start_than_there_are_gpus(caplog, asked, gpus, expected):
-    with patch.object(ranks, "gpu_count", return_value=gpus):
-        assert ranks.local_processes(Hardware(processes=asked)) == expected
+    with patch.object(launchers, "gpu_count", return_value=gpus):
+        assert launchers.local_processes(Hardware(processes=asked)) == expected
     assert ("has GPUs for 2" in caplog.text) == (asked == 8)
 
 

@@ -18,7 +18,7 @@ from milepost.model.training.trainer import Trainer
 from milepost.storage.run.ledger import open_run
 from milepost.storage.run.writer import Writer
 from milepost.storage.store import open_store
-from milepost.tasks.trainer import uploader
+from milepost.tasks.trainer import checkpointing
 from support.processes import wait_until
 from support.runs import entries_of, garbage_in, result_of, unbroken, write_config
 from support.trainer_faults import Fault
@@ -29,7 +29,7 @@ OVERLAP = {"chunk": {"steps": 5, "overlap": True}}
 @contextmanager
 def second_upload_held(then=lambda trainer: None, failure=None, before_step=13):
     """`then` is called before `before_step`, with that upload still unstarted."""
-    real_upload, real_step, go, uploads = uploader.upload, Trainer.step, threading.Event(), []
+    real_upload, real_step, go, uploads = checkpointing.upload, Trainer.step, threading.Event(), []
 
     def upload(*arguments):
         uploads.append(arguments)
@@ -47,7 +47,7 @@ def second_upload_held(then=lambda trainer: None, failure=None, before_step=13):
                 go.set()
         return real_step(trainer, number, *arguments)
 
-    with patch.object(uploader, "upload", upload), patch.object(Trainer, "step", step):
+    with patch.object(checkpointing, "upload", upload), patch.object(Trainer, "step", step):
         yield
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 def inject(kind, folder, step=None, times=10**6, rank="0"):
     from milepost.model.training.trainer import Trainer
     from milepost.storage.store.store import Store, open_store
-    from milepost.tasks.trainer import noticeboard, worker
+    from milepost.tasks.trainer import rendezvous, worker
 
     real_step, real_put, real_fetch = Trainer.step, Store.put, Store.fetch
 
@@ -44,7 +44,7 @@ def inject(kind, folder, step=None, times=10**6, rank="0"):
 
     Trainer.step, Store.put = faulty_step, faulty_put
     if kind == "short silence":
-        noticeboard.SILENCE_SECONDS = 8
+        rendezvous.SILENCE_SECONDS = 8
     if kind == "note fetches":
         Store.fetch = noting_fetch
     if kind == "no folder" and os.environ["RANK"] == rank:
