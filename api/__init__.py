@@ -2,11 +2,7 @@
 
 from ..core.errors import BadInputError, BusyError, DamagedError, DivergedError, MilepostError, StoreError
 from ..core.records import DatasetSummary, Evaluation, SourcePreview, StepRow, TaskEvaluation
-from ..storage.run.health import Finding
-from ..storage.run.state import Origin
-from ..storage.run.status import Status
-from ..tasks.setup.request import Outcome
-from ..tasks.tracking.events import (
+from ..monitoring.events import (
     Advanced,
     Committed,
     Evaluated,
@@ -18,26 +14,30 @@ from ..tasks.tracking.events import (
     Subscriber,
     Surveyed,
 )
-from .branching import branch
+from ..monitoring.health import Finding
+from ..monitoring.status import Status
+from ..runtime.setup.request import Outcome
+from ..storage.run.state import Origin
+from .branches import branch
 from .chatting import Chat, chat
-from .demonstration import Demo, demo
-from .drilling import Drill, drill
-from .exporting import Export, export
-from .freeing import Removal, delete, prune
-from .importing import import_checkpoint
+from .cleanup import Removal, delete, prune
+from .demo_run import Demo, demo
+from .drills import Drill, drill
+from .exports import Export, export
+from .first_config import init
+from .imports import import_checkpoint
 from .inspection import BatchRows, batch, metrics, status
-from .launching import torchrun
 from .models import evaluate, sample
-from .overseeing import list_runs, pause
 from .planning import RunPlan, plan
 from .planning.overlap import OverlapPlan
 from .repair import Verification, verify
-from .reporting import Report, report
-from .rolling_back import rollback
-from .scheduling import Schedule, schedule, unschedule
-from .serving import Serving, serve
-from .starting import init
-from .sweeping import Arm, Prediction, SweepResult, predict, sweep
+from .reports import Report, report
+from .rollbacks import rollback
+from .run_control import list_runs, pause
+from .schedules import Schedule, schedule, unschedule
+from .server import Serving, serve
+from .sweeps import Arm, Prediction, SweepResult, predict, sweep
+from .torchrun import torchrun
 from .training import prepare, train
 
 __all__ = [

@@ -9,7 +9,7 @@ from ..core.records import Sampling
 from .training import Path
 
 if TYPE_CHECKING:
-    from ..tasks.inference import LoadedCheckpoint
+    from ..runtime.inference import LoadedCheckpoint
 
 
 class Chat:
@@ -25,7 +25,7 @@ class Chat:
 
     def stream(self, message: str) -> Iterator[str]:
         """Yields the answer as it is written. If it is cut off, the conversation keeps as much as there is."""
-        from ..tasks import inference
+        from ..runtime import inference
 
         asked, answer = {"role": "user", "content": message}, {"role": "assistant", "content": ""}
         pieces = inference.answer(self._loaded, [*self.messages, asked], self._sampling)
@@ -50,6 +50,6 @@ def chat(
     """Loads the checkpoint, and starts a conversation. The options are those of `sample`, for each answer."""
     options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     sampling = validate_part(Sampling, options, "The sampling options")
-    from ..tasks import inference
+    from ..runtime import inference
 
     return Chat(inference.load_checkpoint(os.fspath(checkpoint), hardware, trust_code), system, sampling)

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from ..core.errors import BadInputError
 from ..core.records import IGNORE, Record, StepRow
+from ..monitoring.status import Status, status_of
+from ..runtime.pruning import own_files
+from ..runtime.setup.target import run_of
 from ..storage.run import history, layout
-from ..storage.run.contents import own_files
 from ..storage.run.ledger import open_run
-from ..storage.run.status import Status, status_of
-from ..tasks.setup.target import run_of
 from .training import Path
 
 
@@ -48,9 +48,9 @@ def metrics_as_csv(run: Path) -> Iterator[str]:
 
 def batch(run: Path, step: int) -> BatchRows:
     """The rows that `step` trained on, or will train on."""
-    from ..storage.dataset.batches import Batches
-    from ..storage.dataset.preview import marked_row
-    from ..storage.tokenizer.tokenizer import Tokenizer
+    from ..data.dataset.batches import Batches
+    from ..data.dataset.preview import marked_row
+    from ..data.tokenizer.tokenizer import Tokenizer
 
     store = run_of(os.fspath(run))
     (state := open_run(store)[1]).require_trainable(store.url)

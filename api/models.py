@@ -45,7 +45,7 @@ def evaluate(
 
     `tasks` are names in lm-evaluation-harness, or task files. With neither kind of text, only they are scored.
     """
-    from ..tasks import inference
+    from ..runtime import inference
 
     source = os.fspath(data) if isinstance(data, os.PathLike) else data
     names = tasks if isinstance(tasks, str) else [os.fspath(task) for task in tasks or ()]
@@ -68,6 +68,6 @@ def sample(
     """The text that follows `prompt`. A temperature of 0 is greedy, and a `top_k` of 0 is no limit."""
     options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     sampling = validate_part(Sampling, options, "The sampling options")
-    from ..tasks import inference
+    from ..runtime import inference
 
     return inference.sample(inference.load_checkpoint(os.fspath(checkpoint), hardware, trust_code), prompt, sampling)

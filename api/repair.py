@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from ..core.errors import DamagedError
 from ..core.records import Record
+from ..runtime.setup.target import run_of
 from ..storage.run import history, layout, ledger
 from ..storage.run.checkpoints import Manifest
 from ..storage.run.state import Checkpoint, Plan, RunState
 from ..storage.store import Store, StoredFile
 from ..storage.store.transfers import overlapped
-from ..tasks.setup.target import run_of
 from .training import Path
 
 
@@ -91,7 +91,7 @@ def _check_checkpoint(store: Store, state: RunState, checkpoint: Checkpoint, aud
 
 
 def _check_data(data: Store, plan: Plan, audit: _Audit, *, reduced: bool) -> None:
-    from ..storage.dataset.manifest import read_manifest
+    from ..data.dataset.manifest import read_manifest
 
     audit.check(data, [plan.corpus, *filter(None, [plan.tokenizer])])
     for path in dict.fromkeys(segment.dataset for segment in plan.segments):

@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..tasks.setup.request import Outcome, Request
-from ..tasks.tracking.events import Subscriber
-from ..tasks.trainer.launchers import is_follower, note_target
+from ..monitoring.events import Subscriber
+from ..runtime.setup.request import Outcome, Request
+from ..runtime.trainer.launchers import is_follower, note_target
 
 Path = str | os.PathLike[str]
 
@@ -29,7 +29,7 @@ def train(
     """
     note_target(os.fspath(target), overrides or {})
     if is_follower():
-        from ..tasks.trainer.process import follow
+        from ..runtime.trainer.process import follow
 
         follow()
         return Outcome(reason="followed", status=None)
@@ -50,9 +50,9 @@ def prepare(
 
 def run_request(request: Request, subscribers: Sequence[Subscriber]) -> Outcome:
     """Bad input is refused, and the trainer is importing torch, before Prefect is so much as imported."""
-    from ..tasks.session.opening import open_session
-    from ..tasks.session.stop import StoppedError
-    from ..tasks.trainer.client import dismiss_followers
+    from ..runtime.session.opening import open_session
+    from ..runtime.session.stop import StoppedError
+    from ..runtime.trainer.client import dismiss_followers
 
     session = None
     try:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from milepost.core.config import Data
-from milepost.storage.corpus.documents import Passage
-from milepost.storage.corpus.inventory import list_sources, survey
-from milepost.storage.corpus.reading import read_file, skip_counter_for
+from milepost.data.corpus.documents import Passage
+from milepost.data.corpus.inventory import list_sources, survey
+from milepost.data.corpus.reading import read_file, skip_counter_for
 
 _HELD_OUT_ONE_IN = 50
 

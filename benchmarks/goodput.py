@@ -29,11 +29,11 @@ from goodput_model import Seconds, simulate
 from measuring import MILEPOST, TINY, prefect_running, run_measured, scratch, write_config
 
 from milepost import api
-from milepost.storage.run import goodput
+from milepost.monitoring import goodput
+from milepost.runtime.session import loop
 from milepost.storage.run.ledger import open_run
 from milepost.storage.run.state import RunState
 from milepost.storage.store import open_store
-from milepost.tasks.session import loop
 
 app = cyclopts.App(help=__doc__)
 

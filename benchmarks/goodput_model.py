@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from milepost.core.records import Evaluation
-from milepost.storage.run.goodput import with_lost_work
+from milepost.monitoring.goodput import with_lost_work
+from milepost.runtime.session.loop import Bounds, Budget, Progress, Snapshot, may_overlap, next_action
 from milepost.storage.run.state import Checkpoint, RunState, TimeSpent
-from milepost.tasks.session.loop import Bounds, Budget, Progress, Snapshot, may_overlap, next_action
 
 _SCORE = Evaluation(loss=0, perplexity=1, bits_per_byte=None, tokens=1)
 

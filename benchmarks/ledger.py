@@ -39,7 +39,7 @@ def lengthen(store: Store, chunks: int, chunk_steps: int) -> None:
 def resume_seconds(url: str) -> float:
     """From opening the store to knowing the newest checkpoint, in a new process."""
     script = (
-        "import sys, time; from milepost.tasks.setup.target import open_target; started = time.perf_counter();"
+        "import sys, time; from milepost.runtime.setup.target import open_target; started = time.perf_counter();"
         "open_target(sys.argv[1], {}).head.state.latest; print(time.perf_counter() - started)"
     )
     return float(subprocess.check_output([sys.executable, "-P", "-c", script, url]))

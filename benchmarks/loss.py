@@ -23,8 +23,8 @@ from measuring import MILEPOST, prefect_running, run_measured, write_config
 
 from milepost import api
 from milepost.core.presets import SIZES, batch_for
-from milepost.storage.dataset.blocks import BlockReader
-from milepost.storage.dataset.manifest import read_manifest
+from milepost.data.dataset.blocks import BlockReader
+from milepost.data.dataset.manifest import read_manifest
 from milepost.storage.run import layout
 from milepost.storage.run.ledger import open_run
 from milepost.storage.store import open_store

@@ -30,7 +30,7 @@ from corpora import texts_of
 from cyclopts import App
 from measuring import prefect_running, spread
 
-from milepost.storage.dataset.copies import find_copies
+from milepost.data.dataset.deduplication import find_copies
 
 _TURN_SECONDS = 0.5
 

@@ -27,7 +27,7 @@ def bare_loop(corpus: Path, tokenizer: Path, _: Path) -> Stretches:
 def milepost(corpus: Path, tokenizer: Path, output: Path) -> Stretches:
     """The checks and the three stages, as Prefect runs them. Importing Prefect and starting the flow are left out."""
     from milepost.api import prepare
-    from milepost.tasks.tracking.events import Event
+    from milepost.monitoring.events import Event
 
     config = {"run": str(output / "run"), "data": {"train": str(corpus)}, "tokenizer": str(tokenizer)}
     (output / "config.yaml").write_text(json.dumps(config | {"model": {"size": "nano"}, "train": {"steps": 1}}))

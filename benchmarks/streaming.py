@@ -17,13 +17,13 @@ import cyclopts
 import numpy as np
 
 from milepost.core.config import Config
-from milepost.storage.dataset.batches import Batches
-from milepost.storage.dataset.blocks import DiskCache
-from milepost.storage.dataset.continuation import continued
-from milepost.storage.dataset.manifest import Dataset
-from milepost.storage.dataset.order import Segments
-from milepost.storage.dataset.shards import StreamWriter
-from milepost.storage.dataset.tokens import Tokens
+from milepost.core.order.segments import Segments
+from milepost.data.dataset.batches import Batches
+from milepost.data.dataset.blocks import DiskCache
+from milepost.data.dataset.continuation import continued
+from milepost.data.dataset.manifest import Dataset
+from milepost.data.dataset.shards import StreamWriter
+from milepost.data.dataset.tokens import Tokens
 from milepost.storage.store import Store, open_store
 
 VOCABULARY = 49_152

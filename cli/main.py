@@ -9,7 +9,7 @@ from collections.abc import Callable
 from cyclopts import App, CycloptsError, Group, Parameter
 
 from ..core.errors import RUN_AGAIN, BadInputError, MilepostError
-from . import deploying, exchange, inspection, models, overseeing, repair, starting, sweeping, training
+from . import deployment, exchange, inspection, models, repair, run_control, starting, sweeps, training
 from .output import set_up_logging, show_error, survive_closed_pipes
 
 app = App(
@@ -22,10 +22,10 @@ app = App(
 )
 _COMMANDS: dict[str, list[Callable[..., int | None]]] = {
     "Train": [training.demo, starting.init, starting.plan, training.prepare, training.train, training.torchrun],
-    "Choose settings": [sweeping.sweep, sweeping.predict],
-    "Run from Prefect": [deploying.serve, deploying.schedule],
+    "Choose settings": [sweeps.sweep, sweeps.predict],
+    "Run from Prefect": [deployment.serve, deployment.schedule],
     "Look": [inspection.status, inspection.metrics, inspection.batch, inspection.report],
-    "Look after": [overseeing.list_, overseeing.pause, overseeing.prune, overseeing.delete],
+    "Look after": [run_control.list_, run_control.pause, run_control.prune, run_control.delete],
     "Use": [models.evaluate, models.sample, models.chat],
     "Bring in and take out": [exchange.import_, exchange.branch, exchange.export],
     "Trust": [repair.verify, repair.rollback, repair.drill],

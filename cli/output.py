@@ -16,8 +16,8 @@ from rich.cells import cell_len, set_cell_size
 
 from ..core.errors import MilepostError
 from ..core.text import printable
-from ..tasks.tracking.events import Event, Started, Subscriber
-from ..tasks.tracking.progress import progress_bar, progress_log
+from ..monitoring.events import Event, Started, Subscriber
+from ..monitoring.progress import progress_bar, progress_log
 
 Item = TypeVar("Item")
 

@@ -8,8 +8,8 @@ from cyclopts import Parameter
 from .. import api
 from ..core.config.loading import parse_overrides
 from ..core.units import format_bytes, format_cost, format_count, format_duration
-from ..tasks.tracking.progress import describe_machine, describe_source
-from ..tasks.trainer.launchers import is_follower, note_target
+from ..monitoring.progress import describe_machine, describe_source
+from ..runtime.trainer.launchers import is_follower, note_target
 from .options import Json, Set, Target, TrustCode
 from .output import say, show_fields, show_json
 
@@ -64,7 +64,7 @@ def plan(target: Target, /, *, settings: Set = None, trust_code: TrustCode = Fal
     """Measure the memory and time that a run will take, without starting it."""
     note_target(target, settings)
     if is_follower():
-        from ..tasks.trainer.process import follow
+        from ..runtime.trainer.process import follow
 
         return follow()
     found = api.plan(target, parse_overrides(settings or ()), trust_code=trust_code)

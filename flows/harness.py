@@ -20,18 +20,18 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_f
 
 from ..core.config.loading import nest
 from ..core.errors import BadInputError, BusyError
+from ..monitoring.names import label
+from ..runtime.session.opening import alerting_if_refused, open_session
+from ..runtime.session.session import Session
+from ..runtime.session.stop import Stop, StoppedError
+from ..runtime.setup.request import Outcome, Request
+from ..runtime.setup.target import anchored, run_of
 from ..storage.store import urls
-from ..tasks.session.opening import alerting_if_refused, open_session
-from ..tasks.session.session import Session
-from ..tasks.session.stop import Stop, StoppedError
-from ..tasks.setup.request import Outcome, Request
-from ..tasks.setup.target import anchored, run_of
-from ..tasks.tracking.names import label
 from .deploy.temporary import prefect_server
-from .deploy.turns import turn
+from .device_queue import turn
 from .logs import logging_to_prefect
 from .parameters import erase_secret_parameters, redact_parameters, refuse_secret_parameters
-from .recording import recording
+from .reporters import recording
 from .suspension import Suspension, announce_suspended_end, is_resumed, raise_if_suspended
 
 Parameters = ParamSpec("Parameters")

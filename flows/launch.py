@@ -24,7 +24,7 @@ from prefect.settings import (
 )
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random
 
-from ..tasks.session.session import Session
+from ..runtime.session.session import Session
 from .deploy.client import API_ERRORS, PrefectUnavailableError, brief_client, unavailable
 from .deploy.password import logged_in
 from .deploy.temporary import prefect_server

@@ -16,7 +16,7 @@ from prefect.exceptions import CancelledRun
 
 from ..core.errors import MilepostError
 from ..core.text import printable
-from ..tasks.session.stop import StoppedError
+from ..runtime.session.stop import StoppedError
 
 _flow_contexts: list[contextvars.Context] = []
 """The contexts of the flows that are running in this process."""

@@ -11,7 +11,7 @@ from ..core.config.storage_options import redact_options
 from ..core.redaction import redact_url
 from ..storage.store import urls
 from .deploy.client import PrefectUnavailableError, brief_client
-from .recording import current_flow_run
+from .reporters import current_flow_run
 
 
 def redact_parameters(value: Any, key: str = "") -> Any:

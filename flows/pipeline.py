@@ -10,13 +10,13 @@ be killed anywhere, and another on any machine goes on from the latest commit.
 from functools import partial
 from typing import Any
 
+from ..runtime.session.loop import Bounds
+from ..runtime.session.session import Session
+from ..runtime.setup.request import Outcome, Request
 from ..tasks.checkpoint_upload import checkpoint_upload
 from ..tasks.evaluate import evaluate
 from ..tasks.fingerprint import fingerprint
 from ..tasks.pack import pack
-from ..tasks.session.loop import Bounds
-from ..tasks.session.session import Session
-from ..tasks.setup.request import Outcome, Request
 from ..tasks.tokenize import tokenize
 from ..tasks.train_chunk import train_chunk
 from .harness import run_flow, run_request

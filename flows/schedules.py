@@ -26,22 +26,22 @@ from prefect.client.schemas.sorting import FlowRunSort
 from prefect.states import Completed
 
 from ..core.errors import BusyError, MilepostError
+from ..monitoring import names
+from ..monitoring.alerts import Alert, alerting, alerts_for
+from ..monitoring.status import released_status, status_of
+from ..runtime.session.claim import require_free
+from ..runtime.session.opening import NotResumableError, alerting_if_refused
+from ..runtime.session.stop import Stop
+from ..runtime.setup.request import Outcome, Request
+from ..runtime.setup.target import run_of
 from ..storage.run import control
 from ..storage.run.ledger import Head, open_run, raw_head, read_entry
 from ..storage.run.state import RunState
-from ..storage.run.status import released_status, status_of
 from ..storage.store import Store
 from ..storage.store.mounts import note_mounted, require_mounted
-from ..tasks.session.claim import require_free
-from ..tasks.session.opening import NotResumableError, alerting_if_refused
-from ..tasks.session.stop import Stop
-from ..tasks.setup.request import Outcome, Request
-from ..tasks.setup.target import run_of
-from ..tasks.tracking import names
-from ..tasks.tracking.alerts import Alert, alerting, alerts_for
 from .deploy.client import PrefectUnavailableError, brief_client
 from .harness import EarlyEnd, require_absolute
-from .recording import current_flow_run, name_after
+from .reporters import current_flow_run, name_after
 from .suspension import RESUMING
 
 log = logging.getLogger(__name__)

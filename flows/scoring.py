@@ -8,7 +8,7 @@ from ..core.config.loading import is_task_file, task_names
 from ..core.records import Evaluation, TaskEvaluation
 from ..tasks.evaluate import evaluate_stored
 from .harness import require_absolute, run_flow
-from .recording import record_evaluation
+from .reporters import record_evaluation
 
 
 @run_flow("evaluate")

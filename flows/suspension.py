@@ -15,7 +15,7 @@ from prefect.events import emit_event
 from prefect.events.related import tags_as_related_resources
 from prefect.states import Running
 
-from ..tasks.session.stop import Stop
+from ..runtime.session.stop import Stop
 from .deploy.client import PrefectUnavailableError, brief_client
 
 RESUMING = "Resuming"

@@ -13,15 +13,15 @@ from prefect import State
 from prefect.states import Cancelled
 
 from ..core.errors import MilepostError
+from ..runtime.session.opening import alerting_if_refused, forget_refusals
+from ..runtime.session.stop import Stop
+from ..runtime.setup.request import Outcome, Request
+from ..runtime.setup.target import run_of
+from ..runtime.sweeps.definition import open_sweep
+from ..runtime.sweeps.driver import Driver
+from ..runtime.sweeps.ranking import SweepResult, rank
 from ..storage.store.mounts import note_mounted, require_mounted
 from ..storage.sweeps import latest_definition
-from ..tasks.session.opening import alerting_if_refused, forget_refusals
-from ..tasks.session.stop import Stop
-from ..tasks.setup.request import Outcome, Request
-from ..tasks.setup.target import run_of
-from ..tasks.sweeping.defining import open_sweep
-from ..tasks.sweeping.driving import Driver
-from ..tasks.sweeping.ranking import SweepResult, rank
 from .harness import EarlyEnd, on_a_worker, require_absolute, run_flow, run_request
 from .pipeline import prepare_data, train
 from .schedules import end_schedule

@@ -1,1 +1,1 @@
-"""Everything kept in a folder or a bucket. Knows neither torch nor Prefect."""
+"""Stores, which are folders or buckets, and the runs and sweeps that are kept in them."""

@@ -1,1 +1,5 @@
-"""The six stages of the pipeline, a file each, and what they share."""
+"""The six stages of the pipeline, a file each. stage.py makes a function a Prefect task.
+
+tokenize → pack → fingerprint → ┌→ train-chunk → checkpoint-upload → evaluate ─┐
+                                └──────────────── until done ←─────────────────┘
+"""

@@ -5,12 +5,12 @@ at any moment leaves either the whole checkpoint or the one before. With `chunk.
 background, while the next chunk trains.
 """
 
-from ..storage.run.spending import overhead
+from ..monitoring.cost import overhead
+from ..monitoring.events import Paced
+from ..runtime.session.checkpointer import Checkpointer
+from ..runtime.session.recorder import Recorder
 from ..storage.run.state import Checkpoint
-from .session.checkpointer import Checkpointer
-from .session.recorder import Recorder
 from .stage import stage
-from .tracking.events import Paced
 from .train_chunk import TrainedChunk
 
 

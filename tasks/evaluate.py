@@ -10,13 +10,13 @@ from functools import partial
 from typing import Any
 
 from ..core.records import Evaluation, TaskEvaluation, shown_tasks
+from ..runtime.session.checkpointer import Checkpointer
+from ..runtime.session.loop import Snapshot
+from ..runtime.session.recorder import Recorder
+from ..runtime.session.recovery import after_slow_tasks
+from ..runtime.session.stop import Stop
+from ..runtime.session.trainer_proxy import TrainerProxy
 from ..storage.run.state import Checkpoint
-from .session.checkpointer import Checkpointer
-from .session.loop import Snapshot
-from .session.recorder import Recorder
-from .session.recovery import after_slow_tasks
-from .session.stop import Stop
-from .session.trainer_proxy import TrainerProxy
 from .stage import stage
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def evaluate_stored(
     checkpoint: str, data: str | None, tokens: int | str | None, tasks: dict[str, Any]
 ) -> Evaluation | TaskEvaluation:
     """Scores a checkpoint of a run that this flow does not hold."""
-    from . import inference  # imports torch
+    from ..runtime import inference  # imports torch
 
     evaluation = inference.evaluate(checkpoint, tasks, data, tokens)
     if isinstance(evaluation, Evaluation):

@@ -6,22 +6,22 @@ import time
 
 from ..core.errors import BadInputError
 from ..core.records import DatasetSummary, Record
-from ..storage.dataset.manifest import Dataset, read_manifest, summarise
-from ..storage.dataset.unigram import unigram_loss
+from ..data.dataset.manifest import Dataset, read_manifest, summarise
+from ..data.dataset.unigram import unigram_loss
+from ..monitoring.events import Prepared
+from ..runtime.session.session import Session
+from ..runtime.setup.amendments import amended
+from ..runtime.setup.checks import Setup
+from ..runtime.setup.conversations import with_seq_len
+from ..runtime.setup.effects import costly_length_changes
+from ..runtime.setup.planning import planned, upgraded
+from ..runtime.setup.scored_tasks import store_tasks
 from ..storage.run import layout
 from ..storage.run.state import Plan
 from ..storage.run.vitals import afresh
 from ..storage.store import StoredFile, seal
 from .pack import Packed
-from .session.session import Session
-from .setup.amending import amended
-from .setup.checks import Setup
-from .setup.conversations import with_seq_len
-from .setup.effects import costly_length_changes
-from .setup.planning import planned, upgraded
-from .setup.scored_tasks import store_tasks
 from .stage import stage
-from .tracking.events import Prepared
 
 log = logging.getLogger(__name__)
 

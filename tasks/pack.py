@@ -2,16 +2,16 @@
 
 from ..core.errors import DamagedError
 from ..core.records import Record
-from ..storage.corpus.inventory import Corpus
-from ..storage.corpus.rules import Rules
-from ..storage.dataset import packing
-from ..storage.dataset.manifest import Dataset
-from ..storage.dataset.pieces import Pieces
-from ..storage.tokenizer.tokenizer import Tokenizer
-from .session.session import Session
+from ..data.corpus.inventory import Corpus
+from ..data.corpus.rules import Rules
+from ..data.dataset import packing
+from ..data.dataset.manifest import Dataset
+from ..data.dataset.pieces import Pieces
+from ..data.tokenizer.tokenizer import Tokenizer
+from ..monitoring.events import Advanced
+from ..runtime.session.session import Session
 from .stage import stage
 from .tokenize import Tokenized
-from .tracking.events import Advanced
 
 
 class Packed(Record):

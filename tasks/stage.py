@@ -16,7 +16,7 @@ from prefect.context import TaskRunContext
 from prefect.states import Completed
 from prefect.utilities.annotations import quote
 
-from .setup.checks import Setup
+from ..runtime.setup.checks import Setup
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")

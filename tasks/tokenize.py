@@ -15,23 +15,23 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from ..core.config import TrainedTokenizer
 from ..core.errors import BadInputError, DamagedError, StoreError
 from ..core.records import Record
-from ..storage.corpus.archives import free_unpacked, stop_reading_unpacked
-from ..storage.corpus.inventory import Corpus, unhashed_bytes, with_hashes
-from ..storage.dataset import tokenizing
-from ..storage.dataset.assignments import Assignment, assignments_for, unfinished
-from ..storage.dataset.leases import Leases, mark_as_shared
-from ..storage.dataset.manifest import Dataset, Packing, manifest_path
-from ..storage.dataset.pieces import Pieces
+from ..data.corpus.archives import free_unpacked, stop_reading_unpacked
+from ..data.corpus.inventory import Corpus, unhashed_bytes, with_hashes
+from ..data.dataset import tokenizing
+from ..data.dataset.assignments import Assignment, assignments_for, unfinished
+from ..data.dataset.leases import Leases, mark_as_shared
+from ..data.dataset.manifest import Dataset, Packing, manifest_path
+from ..data.dataset.pieces import Pieces
+from ..data.tokenizer.bpe import train_bpe
+from ..data.tokenizer.tokenizer import Tokenizer
+from ..monitoring.events import Advanced
+from ..runtime.session.session import Session
+from ..runtime.setup.checks import Setup
+from ..runtime.setup.conversations import fitted, has_conversations
 from ..storage.run import layout
 from ..storage.store import Store, StoredFile, digest_of, open_store, seal
 from ..storage.sweeps import uses_tokens_of_its_sweep
-from ..storage.tokenizer.bpe import train_bpe
-from ..storage.tokenizer.tokenizer import Tokenizer
-from .session.session import Session
-from .setup.checks import Setup
-from .setup.conversations import fitted, has_conversations
 from .stage import stage
-from .tracking.events import Advanced
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ first chunk of a session, or one after a fault, loads anything. Nothing is commi
 """
 
 from ..core.records import Machine, Record
-from .session.checkpointer import Checkpointer
-from .session.loop import Bounds, Snapshot, may_overlap
-from .session.recorder import Recorder
-from .session.stop import Stop
-from .session.trainer_proxy import TrainerProxy
+from ..runtime.session.checkpointer import Checkpointer
+from ..runtime.session.loop import Bounds, Snapshot, may_overlap
+from ..runtime.session.recorder import Recorder
+from ..runtime.session.stop import Stop
+from ..runtime.session.trainer_proxy import TrainerProxy
 from .stage import stage
 
 

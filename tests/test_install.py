@@ -11,7 +11,7 @@ import pytest
 from support.processes import Command
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ("api", "cli", "core", "flows", "model", "storage", "tasks")
+LAYERS = ("api", "cli", "core", "data", "flows", "model", "monitoring", "runtime", "storage", "tasks")
 SHORT = ["--set", "train.steps=3", "--set", "evaluate={tokens: 256, sample_tokens: 4}", "--set", "tokenizer=bytes"]
 
 

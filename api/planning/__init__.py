@@ -11,21 +11,21 @@ from ...core.errors import CompileError, KilledError, MilepostError, OutOfMemory
 from ...core.fallbacks import fallback_for
 from ...core.records import Machine, Record, SourcePreview
 from ...core.units import counted, format_bytes
+from ...monitoring.cost import overhead
+from ...monitoring.deleted_files import describe_retention
+from ...monitoring.goodput import expected_waste
+from ...runtime.setup.request import Request
+from ...runtime.setup.target import open_target
+from ...runtime.trainer.launchers import has_launcher
 from ...storage.run import layout
-from ...storage.run.goodput import expected_waste
-from ...storage.run.spending import overhead
 from ...storage.run.state import RunState
 from ...storage.store.backend import Retention
-from ...tasks.setup.request import Request
-from ...tasks.setup.target import open_target
-from ...tasks.tracking.deleted_files import describe_retention
-from ...tasks.trainer.launchers import has_launcher
 from ..training import Path
 from .overlap import OverlapPlan, plan_overlap
 from .store_check import StoreCheck, check_store
 
 if TYPE_CHECKING:
-    from ...tasks.trainer.protocol import Measurement
+    from ...runtime.trainer.protocol import Measurement
 
 log = logging.getLogger(__name__)
 
@@ -63,12 +63,12 @@ class RunPlan(Record):
 
 def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code: bool = False) -> RunPlan:
     """Takes a few real optimizer steps. It creates no run, and changes none."""
-    from ...storage.dataset.order import segment_of
-    from ...tasks.setup.checks import check
-    from ...tasks.setup.conversations import with_seq_len
-    from ...tasks.setup.effects import costly_length_changes
-    from ...tasks.setup.planning import resolve_plan, upgraded
-    from ...tasks.trainer.client import dismiss_followers
+    from ...core.order.segments import segment_of
+    from ...runtime.setup.checks import check
+    from ...runtime.setup.conversations import with_seq_len
+    from ...runtime.setup.effects import costly_length_changes
+    from ...runtime.setup.planning import resolve_plan, upgraded
+    from ...runtime.trainer.client import dismiss_followers
     from .data_size import data_size
 
     with ExitStack() as before_measuring:
@@ -143,7 +143,7 @@ def _cost(state: RunState, overlap: OverlapPlan | None, seconds: float) -> float
 
 def measure(config: Config, previous: Machine | None, total_steps: int, source: bytes | None) -> "Measurement":
     """Asks the ranks that would train. As in training, `auto` falls back until a step works."""
-    from ...tasks.trainer import client, protocol
+    from ...runtime.trainer import client, protocol
 
     with closing(client.TrainerClient(config)) as trainer:
         while True:

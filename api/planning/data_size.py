@@ -10,23 +10,23 @@ from typing import NamedTuple
 
 from ...core.config import TrainedTokenizer
 from ...core.errors import BadInputError
-from ...storage.corpus.file_lists import Files
-from ...storage.corpus.files import Blob, CorpusFile
-from ...storage.corpus.inventory import Corpus
-from ...storage.corpus.reading import Item, read_file, skip_counter_for
-from ...storage.corpus.streams import open_raw
-from ...storage.dataset.encoding import encode, size_of
-from ...storage.dataset.manifest import WHOLE, Dataset, Packing, manifest_path, packs_whole
-from ...storage.dataset.order import Ancestry
-from ...storage.dataset.tokens import Tokens
-from ...storage.dataset.words import WordCounter
+from ...core.order.segments import Ancestry
+from ...data.corpus.file_lists import Files
+from ...data.corpus.files import Blob, CorpusFile
+from ...data.corpus.inventory import Corpus
+from ...data.corpus.reading import Item, read_file, skip_counter_for
+from ...data.corpus.streams import open_raw
+from ...data.dataset.encoding import encode, size_of
+from ...data.dataset.manifest import WHOLE, Dataset, Packing, manifest_path, packs_whole
+from ...data.dataset.tokens import Tokens
+from ...data.dataset.words import WordCounter
+from ...data.tokenizer.bpe import train_bpe
+from ...data.tokenizer.tokenizer import Tokenizer
+from ...runtime.setup.checks import Setup
+from ...runtime.setup.conversations import AnswerEnds, shortest_that_fits
+from ...runtime.setup.target import Target
 from ...storage.run import layout
 from ...storage.store import urls
-from ...storage.tokenizer.bpe import train_bpe
-from ...storage.tokenizer.tokenizer import Tokenizer
-from ...tasks.setup.checks import Setup
-from ...tasks.setup.conversations import AnswerEnds, shortest_that_fits
-from ...tasks.setup.target import Target
 
 SAMPLE_BYTES = 16 << 20
 """This much is read of each part of the mixture."""

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING
 
 from ...core.host_memory import has_room_for
 from ...core.records import Record
-from ...storage.run.goodput import WORTHWHILE_GAIN, overlap_gain
+from ...monitoring.goodput import WORTHWHILE_GAIN, overlap_gain
 from ...storage.run.state import RunState
 from .store_check import StoreCheck
 
 if TYPE_CHECKING:
-    from ...tasks.trainer.protocol import Measurement
+    from ...runtime.trainer.protocol import Measurement
 
 
 class OverlapPlan(Record):

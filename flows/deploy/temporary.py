@@ -22,8 +22,8 @@ from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_current_settings, temporary_settings
 
-from ...core.children import spawn
 from ...core.errors import BadInputError
+from ...core.processes import spawn
 from ...tasks.stage import recent_task_runs
 from .client import PrefectUnavailableError
 from .password import logged_in, server_password
@@ -61,7 +61,7 @@ def prefect_server(raise_if_stopped: Callable[[], None] = lambda: None, *, port:
             environment |= _full_server_environment(settings.home)
         environment |= settings.to_environment_variables(exclude_unset=True) | NO_ANALYTICS
         environment["PREFECT_SERVER_API_AUTH_STRING"] = password
-        server = spawn(f"{__package__}.temporary_process", listener.fileno(), environment, output)
+        server = spawn("milepost.flows.server_process", listener.fileno(), environment, output)
         listener.close()  # Otherwise a dead server's port would go on accepting connections.
         try:
             if not await_api(url, server, raise_if_stopped):

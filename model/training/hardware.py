@@ -16,11 +16,11 @@ import shutil
 
 import torch
 
-from ...core.code import code_sha256
 from ...core.config import Config, Hardware
 from ...core.errors import BadInputError
 from ...core.fallbacks import FIT_AGAIN
 from ...core.records import Machine, Precision
+from ...core.source_hash import code_sha256
 from ..network.build import build_network
 from ..network.interface import Network
 from . import memory

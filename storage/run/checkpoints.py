@@ -10,8 +10,8 @@ from contextlib import contextmanager
 
 from ...core.config.schema import StoredConfig
 from ...core.errors import DamagedCheckpointError, DamagedError
+from ...core.order.segments import segment_of
 from ...core.records import Machine, Record, StepRow, StepState
-from ..dataset.order import segment_of
 from ..store import Store, StoredFile, digest_of, seal, urls
 from ..store.transfers import LARGE_FILES_AT_ONCE, overlapped
 from . import layout

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from ...core.config import Keep
-from ..dataset.order import Segments, segment_of
+from ...core.order.segments import Segments, segment_of
 from .state import Checkpoint, RunState
 
 MOST_AWAITING_EVALUATION = 5

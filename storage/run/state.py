@@ -7,9 +7,9 @@ from pydantic import Field, model_validator
 
 from ...core.config.schema import StoredConfig
 from ...core.errors import BadInputError
+from ...core.order.segments import Segments
+from ...core.order.skips import Skips
 from ...core.records import DatasetSummary, Evaluation, Machine, Record, TaskScores, Timeline
-from ..dataset.order import Segments
-from ..dataset.skips import Skips
 from ..store import StoredFile
 from .stability import Scale
 from .vitals import Vitals

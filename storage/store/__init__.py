@@ -4,7 +4,7 @@
 kind of storage. Everything that a run needs in order to continue on another machine goes through it.
 """
 
-from .sealed import FORMAT_VERSION, digest_of, seal, unseal
+from .records import FORMAT_VERSION, digest_of, seal, unseal
 from .store import Store, StoredFile, open_store
 
 __all__ = ["FORMAT_VERSION", "Store", "StoredFile", "digest_of", "open_store", "seal", "unseal"]

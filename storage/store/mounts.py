@@ -13,7 +13,7 @@ from pathlib import Path
 from ...core.caches import cache_folder
 from ...core.errors import UnreachableError
 from . import urls
-from .sealed import digest_of
+from .records import digest_of
 
 
 def note_mounted(url: str) -> None:

@@ -20,7 +20,7 @@ from ...core.errors import BadInputError, DamagedError, StoreError, UnreachableE
 from ...core.records import Record
 from . import urls
 from .backend import UNANSWERED, Backend, Retention, TransientError
-from .sealed import R, seal, unseal
+from .records import R, seal, unseal
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ from unittest.mock import patch
 import pytest
 
 from milepost import api
+from milepost.monitoring.events import Committed
 from milepost.storage.run import ledger
 from milepost.storage.store import open_store
 from milepost.storage.store.s3 import S3Bucket
-from milepost.tasks.tracking.events import Committed
 from support.runs import entries_of, files_of, refused, result_of, unbroken, write_config, write_jsonl
 
 

@@ -13,12 +13,12 @@ from safetensors.torch import load_file
 from tokenizers import normalizers, pre_tokenizers
 
 from milepost import api
-from milepost.api.exporting import tokenizer_files
+from milepost.api.exports import tokenizer_files
 from milepost.core.config import Model
+from milepost.data.pretrained import SourceFiles
+from milepost.data.tokenizer.tokenizer import Tokenizer, TokenizerRecord
 from milepost.model.network.wrapped import WrappedNetwork
-from milepost.storage.pretrained import SourceFiles
-from milepost.storage.tokenizer.tokenizer import Tokenizer, TokenizerRecord
-from milepost.tasks.inference import load_checkpoint
+from milepost.runtime.inference import load_checkpoint
 from support.families import config_of, continuing, publish
 from support.formats import write
 from support.runs import DOCUMENTS, FAST, write_config

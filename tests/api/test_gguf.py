@@ -13,9 +13,9 @@ import torch
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 
 from milepost import api
-from milepost.storage.corpus.rules import Rules
-from milepost.storage.tokenizer.conversion import sentencepiece_as_json
-from milepost.tasks.inference import load_checkpoint
+from milepost.data.corpus.rules import Rules
+from milepost.data.tokenizer.conversion import sentencepiece_as_json
+from milepost.runtime.inference import load_checkpoint
 from support.families import continuing, publish
 from support.formats import TEXTS, jsonl, write
 from support.processes import Command, wait_until
@@ -153,7 +153,7 @@ def test_our_bpe_has_the_same_ids_in_all_three_engines_in_any_script(quick, tmp_
     chance = random.Random(0)
     texts = ["".join(chance.choices(parts, k=200)) for _ in range(600)]
     write_jsonl(tmp_path / "corpus.jsonl", texts[:300])
-    with patch("milepost.tasks.setup.sources.CURRENT_RULES", rules):
+    with patch("milepost.runtime.setup.sources.CURRENT_RULES", rules):
         api.train(config := write_config(tmp_path, {"train.steps": 1, "tokenizer": {"vocab_size": 2000}}))
     api.export(config, file := tmp_path / "model.gguf")
     tokenizer, texts = load_checkpoint(str(config)).tokenizer, [*texts, *TEXTS, *DOCUMENTS]
@@ -235,7 +235,7 @@ def test_text_that_is_already_in_the_template_counts_as_conversations(quick, tmp
 def test_a_published_model_keeps_its_template_if_it_stops_at_the_end_of_a_turn(quick, tmp_path, rules, stops, template):
     publish(tmp_path / "source", "llama")
     write(tmp_path, {"source/generation_config.json": json.dumps({"eos_token_id": stops})})
-    with patch("milepost.tasks.setup.sources.CURRENT_RULES", rules):
+    with patch("milepost.runtime.setup.sources.CURRENT_RULES", rules):
         assert template_after(tmp_path, tmp_path / "source") == template
 
 

@@ -9,9 +9,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from milepost import api
-from milepost.api.exporting import folder as exporting
-from milepost.storage.tokenizer.loading import load_tokenizer
-from milepost.tasks.inference import load_checkpoint
+from milepost.api.exports import folder as exporting
+from milepost.data.tokenizer.loading import load_tokenizer
+from milepost.runtime.inference import load_checkpoint
 from support.families import continuing, publish
 from support.runs import DOCUMENTS, files_of, write_config
 

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file
 
 from milepost import api
-from milepost.tasks.inference import load_checkpoint
+from milepost.runtime.inference import load_checkpoint
 from support.families import continuing
 from support.quick import in_one_process
 from support.runs import FAST, write_config

@@ -16,12 +16,12 @@ from milepost.core.config.contract import resolve
 from milepost.core.config.loading import parse_yaml
 from milepost.core.errors import KilledError, OutOfMemoryError
 from milepost.model.training.optimizer import Optimizer
+from milepost.runtime.setup.checks import check
+from milepost.runtime.setup.request import Request
+from milepost.runtime.setup.target import open_target
+from milepost.runtime.trainer import worker
 from milepost.storage.run.ledger import open_run
 from milepost.storage.store import open_store
-from milepost.tasks.setup.checks import check
-from milepost.tasks.setup.request import Request
-from milepost.tasks.setup.target import open_target
-from milepost.tasks.trainer import worker
 from support.quick import LocalTrainer
 from support.runs import DOCUMENTS, files_of, write_config, write_jsonl
 
@@ -32,7 +32,7 @@ SECRET = "s3://key:hunter2@bucket/run"
 def probe_here():
     """Saves starting a process, where that is not what is tested."""
 
-    with patch("milepost.tasks.trainer.client.TrainerClient", LocalTrainer):
+    with patch("milepost.runtime.trainer.client.TrainerClient", LocalTrainer):
         yield
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from milepost import api
-from milepost.tasks.sweeping.scaling import Point, fit
+from milepost.runtime.sweeps.scaling import Point, fit
 from support.runs import refused, write_config
 
 SIZES, LENGTHS = (1e7, 3e7, 1e8, 3e8), (2e8, 1e9, 5e9)

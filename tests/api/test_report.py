@@ -15,15 +15,15 @@ from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 
 from milepost import api
-from milepost.api.reporting.page import points_for, render
-from milepost.api.reporting.story import read_story
+from milepost.monitoring.curves import COLOURS, Reducer
+from milepost.monitoring.report.history import read_story
+from milepost.monitoring.report.page import points_for, render
 from milepost.storage.run import layout
 from milepost.storage.run.history import Metrics
 from milepost.storage.run.ledger import open_run
 from milepost.storage.run.state import TimeSpent
 from milepost.storage.run.writer import Writer
 from milepost.storage.store import open_store, seal
-from milepost.tasks.tracking.curves import COLOURS, Reducer
 from support.processes import wait_until
 from support.quick import in_one_process
 from support.runs import files_of, write_config

@@ -7,13 +7,13 @@ from unittest.mock import patch
 import pytest
 
 from milepost import api
+from milepost.runtime.session.checkpointer import Checkpointer
+from milepost.runtime.session.opening import open_session
+from milepost.runtime.session.stop import Stop
+from milepost.runtime.setup.request import Request
+from milepost.runtime.sweeps.definition import open_sweep
+from milepost.runtime.sweeps.driver import Driver
 from milepost.storage.run import liveness
-from milepost.tasks.session.checkpointer import Checkpointer
-from milepost.tasks.session.opening import open_session
-from milepost.tasks.session.stop import Stop
-from milepost.tasks.setup.request import Request
-from milepost.tasks.sweeping.defining import open_sweep
-from milepost.tasks.sweeping.driving import Driver
 from support.crashes import noting_contents
 from support.full_disk import bytes_in, disk_with_room
 from support.oversight import killed_holder
@@ -171,7 +171,7 @@ def test_a_sweep_with_a_live_arm_is_refused_whole(cli, sweep, command):
 
 def test_a_process_that_outlives_its_sweep_starts_no_arm_again(cli, sweep):
     driver = Driver(open_sweep(str(sweep)), pytest.fail, Stop(Request(target=str(sweep))), trust_code=False)
-    with patch("milepost.api.freeing._delete", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with patch("milepost.api.cleanup._delete", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         api.delete(sweep, yes=True)
     assert "partly deleted" in refused(cli, sweep, "sweep", sweep)
     api.delete(sweep, yes=True)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from milepost import api
 from milepost.model.network import wrapped
-from milepost.tasks.inference import load_checkpoint
+from milepost.runtime.inference import load_checkpoint
 from support.families import FAMILIES, config_of, continuing, publish
 from support.formats import write
 from support.quick import in_one_process

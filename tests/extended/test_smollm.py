@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from milepost import api
-from milepost.tasks.inference import load_checkpoint
+from milepost.runtime.inference import load_checkpoint
 from support.runs import DOCUMENTS
 
 NAME, SEQ_LEN, SCORED_TOKENS = "HuggingFaceTB/SmolLM2-135M", 512, 4096

@@ -8,9 +8,9 @@ from markdown_it import MarkdownIt
 from prefect.states import Cancelling
 
 from milepost import api, flows
-from milepost.tasks.tracking import names
-from milepost.tasks.tracking.events import Stepped
-from milepost.tasks.tracking.progress import Pace
+from milepost.monitoring import names
+from milepost.monitoring.events import Stepped
+from milepost.monitoring.progress import Pace
 from support.flow_runs import artifacts_of, ask, flow_runs_of, logs_of, task_runs_of
 from support.processes import wait_until
 from support.relay import Relay

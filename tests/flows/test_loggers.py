@@ -6,8 +6,8 @@ from unittest.mock import patch
 import pytest
 
 from milepost import api
-from milepost.tasks.tracking import loggers
-from milepost.tasks.tracking.events import Stepped
+from milepost.monitoring import loggers
+from milepost.monitoring.events import Stepped
 from support.runs import files_of, write_config
 from support.scored_tasks import write_task
 

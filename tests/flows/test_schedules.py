@@ -9,10 +9,10 @@ from prefect.client.schemas.schedules import CronSchedule, RRuleSchedule
 
 from milepost import api, flows
 from milepost.core.errors import BusyError, DeviceError, DivergedError, MachineError, StoreError, TrainerError
-from milepost.flows.deploy.turns import turn
+from milepost.flows.device_queue import turn
 from milepost.flows.schedules import longest_gap
-from milepost.tasks.session.opening import open_session
-from milepost.tasks.setup.request import Request
+from milepost.runtime.session.opening import open_session
+from milepost.runtime.setup.request import Request
 from support.flow_runs import ask, late_ticks, run_deployment, run_tick, schedules_of, take
 from support.oversight import Webhook, killed_holder, make_older
 from support.processes import wait_until
@@ -218,7 +218,7 @@ def test_a_weekend_is_no_stall():
 
 
 def test_a_tick_that_is_refused_before_its_claim_says_so(scheduled, monkeypatch):
-    refusal = patch("milepost.tasks.session.opening.check", side_effect=api.BadInputError("Untrusted.", "Trust it."))
+    refusal = patch("milepost.runtime.session.opening.check", side_effect=api.BadInputError("Untrusted.", "Trust it."))
     with Webhook(monkeypatch) as hook, refusal:
         assert run_tick(scheduled).is_failed()
     assert (hook.titles, is_on(scheduled)) == ([f"{Path(scheduled).name} cannot go on"], False)

@@ -10,11 +10,11 @@ from prefect import get_client
 from prefect.runtime import flow_run as this_flow_run
 
 from milepost import api, flows
-from milepost.flows.deploy.turns import turn
 from milepost.flows.deployments import deploy
-from milepost.tasks.session.opening import open_session
-from milepost.tasks.session.session import Session
-from milepost.tasks.setup.request import Request
+from milepost.flows.device_queue import turn
+from milepost.runtime.session.opening import open_session
+from milepost.runtime.session.session import Session
+from milepost.runtime.setup.request import Request
 from support.flow_runs import ask, flow_runs_of, late_ticks, press_pause, run_deployment, run_tick, take
 from support.processes import wait_until
 from support.runs import result_of, unbroken, write_config
@@ -22,7 +22,7 @@ from support.runs import result_of, unbroken, write_config
 
 @pytest.fixture(autouse=True)
 def deployed(engine, monkeypatch):
-    monkeypatch.setattr("milepost.flows.recording._PREFECT_SECONDS", 0.2)
+    monkeypatch.setattr("milepost.flows.reporters._PREFECT_SECONDS", 0.2)
     with get_client(sync_client=True) as client:
         deploy(client)
 

@@ -14,7 +14,7 @@ from milepost.core.config import Hardware
 from milepost.core.errors import BadInputError, DeviceError
 from milepost.model.training import devices, hardware
 from milepost.model.training.distributed import Distributed
-from milepost.tasks.trainer import launchers
+from milepost.runtime.trainer import launchers
 from support.networks import trainer_for
 from support.runs import entries_of, write_config
 

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 
 from milepost.core.config import Optimizer, Schedule
 from milepost.core.records import RunningMoments, StepState
-from milepost.model.training.guard import check_step, will_skip
 from milepost.model.training.muon import Muon
 from milepost.model.training.optimizer import UPDATE_RULES
 from milepost.model.training.schedule import lr_multiplier
 from milepost.model.training.state import gathered, load_state, state_arrays
+from milepost.model.training.step_guard import check_step, will_skip
 from support.networks import in_transformers_names, random_batch, trainer_for, transformers_twin
 
 ADAMW = {"train.optimizer": {"name": "adamw", "lr": 1e-3, "eps": 1e-4}, "train.schedule.warmup_steps": 0}

@@ -10,10 +10,10 @@ from azure.storage.blob import BlobClient, BlobProperties, BlobServiceClient, Re
 from milepost import api
 from milepost.core.config.loading import validate
 from milepost.core.units import format_bytes
+from milepost.monitoring.deleted_files import describe_retention
 from milepost.storage.run.state import RunState
 from milepost.storage.store import open_store
 from milepost.storage.store.backend import Retention
-from milepost.tasks.tracking.deleted_files import describe_retention
 from support.gcs import GcsStandIn
 from support.runs import TINY, write_config
 from support.stores import Azurite

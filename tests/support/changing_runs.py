@@ -18,7 +18,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from milepost import api
 from milepost.model.network.transformer import Transformer
 from milepost.model.training.trainer import Trainer
-from milepost.tasks.tracking.events import Committed, Evaluated
+from milepost.monitoring.events import Committed, Evaluated
 
 from .crashes import after_a_kill, killed_at
 from .plain_run import ADDED_ROWS, SEQ_LEN, SOURCE_ROWS, WARMUP, Course, Keep, Learned, PlainRun, Terms

@@ -8,20 +8,20 @@ import pytest
 
 from milepost import api
 from milepost.core.config import Data
-from milepost.storage.corpus.documents import Conversation
-from milepost.storage.corpus.inventory import Corpus, list_sources, survey
-from milepost.storage.corpus.reading import read_file, skip_counter_for
-from milepost.storage.corpus.rules import CURRENT_RULES, Rules
-from milepost.storage.dataset.blocks import BlockReader
-from milepost.storage.dataset.manifest import Dataset, read_manifest
-from milepost.storage.dataset.tokens import Tokens
+from milepost.data.corpus.documents import Conversation
+from milepost.data.corpus.inventory import Corpus, list_sources, survey
+from milepost.data.corpus.reading import read_file, skip_counter_for
+from milepost.data.corpus.rules import CURRENT_RULES, Rules
+from milepost.data.dataset.blocks import BlockReader
+from milepost.data.dataset.manifest import Dataset, read_manifest
+from milepost.data.dataset.tokens import Tokens
+from milepost.data.tokenizer.loading import load_tokenizer
+from milepost.data.tokenizer.tokenizer import Tokenizer
+from milepost.runtime.setup.target import run_of
 from milepost.storage.run import layout
 from milepost.storage.run.ledger import open_run
 from milepost.storage.run.state import Plan
 from milepost.storage.store import Store
-from milepost.storage.tokenizer.loading import load_tokenizer
-from milepost.storage.tokenizer.tokenizer import Tokenizer
-from milepost.tasks.setup.target import run_of
 
 from .runs import write_config
 
@@ -73,7 +73,7 @@ def prepare(folder, train="corpus.jsonl", overrides=None, **top_level):
 
 
 def as_the_last_release():
-    return patch("milepost.tasks.setup.sources.CURRENT_RULES", Rules.V2)
+    return patch("milepost.runtime.setup.sources.CURRENT_RULES", Rules.V2)
 
 
 def read_source(path, rules=CURRENT_RULES, **options):

@@ -11,14 +11,14 @@ from prefect.flow_engine import run_flow
 from prefect.states import Pending, Suspended
 
 from milepost.flows import continue_run
-from milepost.tasks.tracking.names import label
+from milepost.monitoring.names import label
 
 from .processes import wait_until
 from .quick import LocalTrainer
 
 
 def local_trainer():
-    return patch("milepost.tasks.session.trainer_proxy.TrainerClient", LocalTrainer)
+    return patch("milepost.runtime.session.trainer_proxy.TrainerClient", LocalTrainer)
 
 
 def ask(method, *arguments, **options):

@@ -5,10 +5,10 @@ from unittest.mock import patch
 import numpy as np
 
 from milepost.core.config import Config
-from milepost.storage.dataset import shards
-from milepost.storage.dataset.continuation import continued
-from milepost.storage.dataset.manifest import Dataset
-from milepost.storage.dataset.tokens import Tokens
+from milepost.data.dataset import shards
+from milepost.data.dataset.continuation import continued
+from milepost.data.dataset.manifest import Dataset
+from milepost.data.dataset.tokens import Tokens
 from milepost.storage.store import open_store
 
 PART = 1_000_000

@@ -78,7 +78,7 @@ class Command:
     def trainers(self):
         def found():
             with suppress(psutil.NoSuchProcess):
-                return [child for child in self.children() if "milepost.tasks.trainer.process" in child.cmdline()]
+                return [child for child in self.children() if "milepost.runtime.trainer.process" in child.cmdline()]
 
         return wait_until(found)
 

@@ -11,8 +11,8 @@ from prefect.utilities.annotations import quote
 
 from milepost.core.records import StepRow
 from milepost.flows import pipeline
-from milepost.tasks.trainer.protocol import Uploaded
-from milepost.tasks.trainer.worker import Worker
+from milepost.runtime.trainer.protocol import Uploaded
+from milepost.runtime.trainer.worker import Worker
 
 
 class LocalTrainer:
@@ -69,5 +69,5 @@ def without_prefect():
 
 @contextmanager
 def in_one_process():
-    with without_prefect(), patch("milepost.tasks.session.trainer_proxy.TrainerClient", LocalTrainer):
+    with without_prefect(), patch("milepost.runtime.session.trainer_proxy.TrainerClient", LocalTrainer):
         yield

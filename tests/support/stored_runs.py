@@ -161,7 +161,7 @@ def sweep(folder):
         run_request(request.replace(stop_after_steps=2), subscribers)
         raise InterruptedError
 
-    with patch("milepost.api.sweeping.run_request", stop_after_the_halving), suppress(InterruptedError):
+    with patch("milepost.api.sweeps.run_request", stop_after_the_halving), suppress(InterruptedError):
         api.sweep(config, vary={"train.steps": [16]})
 
 

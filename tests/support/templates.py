@@ -6,7 +6,7 @@ import json
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from milepost.storage.tokenizer.loading import load_tokenizer
+from milepost.data.tokenizer.loading import load_tokenizer
 
 from .formats import TEXTS, write
 from .runs import DOCUMENTS

@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 
 from milepost import api
-from milepost.storage.dataset import shards
+from milepost.data.dataset import shards
 from support.datasets import hub_tokenizer, prepare
 from support.runs import DOCUMENTS, write_config, write_jsonl
 

@@ -5,7 +5,7 @@ import pytest
 
 from milepost import api
 from milepost.core.errors import BadInputError
-from milepost.storage.corpus import ranges, token_files
+from milepost.data.corpus import ranges, token_files
 from support.datasets import opened, prepare
 from support.formats import COMPRESSORS, TEXTS, WRITERS, jsonl, llmc, megatron, npy, records_of, write
 from support.runs import DOCUMENTS, TINY, copy_files, write_config

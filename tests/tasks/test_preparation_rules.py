@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from milepost import api
-from milepost.storage.corpus.rules import CURRENT_RULES, Rules
+from milepost.data.corpus.rules import CURRENT_RULES, Rules
 from support.datasets import as_the_last_release, opened, prepare
 from support.formats import jsonl, write
 from support.runs import DOCUMENTS, rows_of, write_config, write_jsonl
@@ -36,7 +36,7 @@ def test_runs_with_different_rules_share_no_tokens_and_order_an_ordinary_corpus_
     settings = {"data.store": "tokens", "tokenizer": "bytes", "data.validation": 0}
     with as_the_last_release():
         old = prepare(tmp_path, "set", settings, run="old")
-    with patch("milepost.storage.dataset.tokenizing.read_file", side_effect=LookupError), pytest.raises(LookupError):
+    with patch("milepost.data.dataset.tokenizing.read_file", side_effect=LookupError), pytest.raises(LookupError):
         prepare(tmp_path, "set", settings, run="new")
     new = prepare(tmp_path, "set", settings, run="new")
     assert (old.corpus.rules, new.corpus.rules) == (Rules.V2, CURRENT_RULES)

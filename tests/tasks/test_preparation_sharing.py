@@ -11,12 +11,12 @@ from prefect_dask import DaskTaskRunner
 
 from milepost import api
 from milepost.core.errors import BadInputError, DamagedError
+from milepost.data.corpus import ranges
+from milepost.data.dataset import leases, pieces, tokenizing
 from milepost.flows import prepare as prepare_flow
-from milepost.storage.corpus import ranges
-from milepost.storage.dataset import leases, pieces, tokenizing
+from milepost.monitoring.events import Advanced
 from milepost.storage.store import open_store
 from milepost.tasks import tokenize
-from milepost.tasks.tracking.events import Advanced
 from support.datasets import opened, prepare
 from support.formats import COMPRESSORS, jsonl, records_of, write
 from support.processes import wait_until
@@ -165,7 +165,7 @@ def test_a_lease_passes_on_when_it_is_released_or_its_holder_falls_silent(tmp_pa
 
 
 def test_a_dask_cluster_gives_the_dataset_of_one_process(prefect, tmp_path, monkeypatch):
-    monkeypatch.setattr("milepost.storage.dataset.assignments._MOST_FILES", 10)
+    monkeypatch.setattr("milepost.data.dataset.assignments._MOST_FILES", 10)
     write(tmp_path / "corpus", {f"{number}.txt": text for number, text in enumerate(DOCUMENTS[:40])})
     settings = {"data.train": "corpus", "tokenizer": {"vocab_size": 400}, "train.steps": 2}
     alone = write_config(tmp_path, settings, "alone.yaml", run="alone")

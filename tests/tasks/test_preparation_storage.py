@@ -7,7 +7,7 @@ import pytest
 
 from milepost import api
 from milepost.core.errors import DamagedError
-from milepost.storage.dataset import pieces, shards, split, tokenizing
+from milepost.data.dataset import pieces, shards, split, tokenizing
 from milepost.storage.store import Store
 from support.datasets import opened, prepare
 from support.formats import write

@@ -5,10 +5,10 @@ from transformers import PreTrainedTokenizerFast
 
 from milepost.core.config import Data
 from milepost.core.errors import BadInputError
-from milepost.storage.corpus import ranges
-from milepost.storage.corpus.inventory import list_sources, survey
-from milepost.storage.corpus.rules import CURRENT_RULES, Rules
-from milepost.storage.tokenizer import bpe
+from milepost.data.corpus import ranges
+from milepost.data.corpus.inventory import list_sources, survey
+from milepost.data.corpus.rules import CURRENT_RULES, Rules
+from milepost.data.tokenizer import bpe
 from support.datasets import prepare
 from support.formats import WRITERS, jsonl, records_of, write
 from support.runs import DOCUMENTS

@@ -7,7 +7,7 @@ import tokenizers
 
 from milepost import api
 from milepost.core.errors import BadInputError
-from milepost.storage.dataset import pieces, split
+from milepost.data.dataset import pieces, split
 from support.datasets import opened, prepare
 from support.formats import jsonl, write
 from support.runs import DOCUMENTS, refused, rows_of, write_config, write_jsonl

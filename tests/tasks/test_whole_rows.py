@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from milepost import api
 from milepost.core.errors import BadInputError
-from milepost.storage.dataset.rows import whole_rows
-from milepost.storage.dataset.tokens import Tokens
+from milepost.data.dataset.rows import whole_rows
+from milepost.data.dataset.tokens import Tokens
 from support.datasets import opened, prepare
 from support.formats import jsonl, write
 from support.runs import DOCUMENTS, result_of, rows_of, write_config, write_jsonl

@@ -9,8 +9,8 @@ from pathlib import Path
 
 def inject(kind, folder, step=None, times=10**6, rank="0"):
     from milepost.model.training.trainer import Trainer
+    from milepost.runtime.trainer import rendezvous, worker
     from milepost.storage.store.store import Store, open_store
-    from milepost.tasks.trainer import rendezvous, worker
 
     real_step, real_put, real_fetch = Trainer.step, Store.put, Store.fetch
 
@@ -53,7 +53,7 @@ def inject(kind, folder, step=None, times=10**6, rank="0"):
 
 # Under a launcher, the command itself is the trainer of a later rank.
 if (
-    "milepost.tasks.trainer.process" in sys.orig_argv
+    "milepost.runtime.trainer.process" in sys.orig_argv
     or os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) != "0"
 ):
     inject(**json.loads(os.environ["TRAINER_FAULT"]))

@@ -36,7 +36,7 @@ def fake_the_other_ranks(torch, seen):
 
     dist.rendezvous = lambda *_, **__: iter([(dist.HashStore(),)])
     with suppress(ImportError):  # The check also runs on earlier releases.
-        importlib.import_module("milepost.tasks.trainer.rendezvous").agree_on_a_name = lambda *_: "alone"
+        importlib.import_module("milepost.runtime.trainer.rendezvous").agree_on_a_name = lambda *_: "alone"
     dist.init_process_group = lambda _, **options: init("fake", **options | {"store": dist.HashStore()})
     dist.new_group, ddp.__init__ = new_fake_group, build_with_hook
 
@@ -103,5 +103,5 @@ def observe():
     Connection.send = observed_send
 
 
-if "milepost.tasks.trainer.process" in sys.orig_argv:
+if "milepost.runtime.trainer.process" in sys.orig_argv:
     observe()

@@ -1,0 +1,47 @@
+"""Starts one machine's ranks through torchrun, keeping the exit code and the signals that torchrun would lose."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from ..core.errors import RUN_AGAIN, BadInputError
+
+
+def torchrun(arguments: Sequence[str]) -> int:
+    """Takes torchrun's options, then a command of Milepost's. Returns the exit code of this machine's first rank."""
+    import psutil
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    from ..core.processes import STOP_SIGNALS
+
+    options, signalled = run.parse_args(list(arguments)), []
+    if options.training_script not in ("train", "plan"):
+        raise BadInputError(
+            f"{options.training_script} is not a command that runs on several machines.",
+            "Give torchrun's options, then `train` or `plan`: milepost torchrun --nnodes 2 ... train RUN",
+        )
+    options.training_script_args[:0] = ["-P", "-m", "milepost.cli.main", options.training_script]
+    options.training_script, options.no_python = sys.executable, True
+
+    def pass_on(number: int, _frame: object) -> None:
+        signalled.append(number)
+        if not (ranks := psutil.Process().children()):
+            raise KeyboardInterrupt  # It is still waiting for the other machines.
+        for rank in ranks:
+            with suppress(psutil.NoSuchProcess):
+                rank.send_signal(number)
+
+    previous = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
+    try:
+        # Off the main thread torchrun leaves signals alone. It would give a rank only 30 s for its upload.
+        ThreadPoolExecutor(1).submit(run.run, options).result()
+    except ChildFailedError as error:
+        code = error.failures[min(error.failures)].exitcode
+        return code if code > 0 else RUN_AGAIN if signalled else 1
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    return 0

@@ -1,0 +1,133 @@
+"""Which rows each step trains on: a pure function of the step and a short list of segments."""
+
+import bisect
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+
+from ..config import Config
+from ..errors import BadInputError
+from ..records import Record
+from .shuffle import Order
+
+Ancestry = tuple[str, ...]
+"""The identities that a stream of tokens has had as files were added to it, and last its present one."""
+
+
+class Segment(Record):
+    """A stretch of steps with one dataset, row length, batch and mixture."""
+
+    after_step: int
+    """It starts with the step after this one."""
+    tokens_before: int
+    dataset: str
+    """The path of its manifest."""
+    seed: int
+    seq_len: int
+    batch_rows: int
+    weights: tuple[float, ...]
+    epoch_rows: tuple[int, ...]
+    """Each part of the mixture has this many rows in one epoch."""
+    positions: tuple[int, ...]
+    """For each part, the rows that were taken before this segment, besides its share of `skipped_rows`."""
+    skipped_rows: int = 0
+    """Rows of the mixture that are passed over at its start."""
+    whole_epochs: bool = False
+    """Each epoch ends with a step, whose batch may be short. Only for a dataset of one part."""
+    streams: tuple[Ancestry, ...] = ()
+    """By these a part is known again in another dataset. Format 1 did not record them."""
+    orders: tuple[Order, ...] = ()
+    """This is empty where each part is shuffled by the seed and its own number."""
+    most_epochs: float = 0.0
+    """The most that the run had reached before, since adding data lowers the count."""
+
+    def order_of(self, part: int) -> Order:
+        return self.orders[part] if self.orders else Order(key=f"{self.seed}/{part}", rows=self.epoch_rows[part])
+
+    def resumed(self, step: int) -> "Segment":
+        """The same batches, as a segment that starts after `step`."""
+        skipped = self.skipped_rows + self.rows_after(step)
+        return self.replace(after_step=step, tokens_before=self.tokens_after(step), skipped_rows=skipped)
+
+    def rows_after(self, step: int) -> int:
+        """Counts the rows that this segment has trained on by then."""
+        steps = step - self.after_step
+        if not self.whole_epochs:
+            return steps * self.batch_rows
+        (epoch_rows,) = self.epoch_rows
+        left = epoch_rows - (self.positions[0] + self.skipped_rows) % epoch_rows
+        if steps * self.batch_rows < left:
+            return steps * self.batch_rows
+        epochs, steps = divmod(steps - math.ceil(left / self.batch_rows), math.ceil(epoch_rows / self.batch_rows))
+        return left + epochs * epoch_rows + steps * self.batch_rows
+
+    def tokens_after(self, step: int) -> int:
+        return self.tokens_before + self.rows_after(step) * self.seq_len
+
+    def positions_after(self, step: int) -> tuple[int, ...]:
+        taken = apportion(self.skipped_rows + self.rows_after(step), self.weights)
+        return tuple(map(sum, zip(self.positions, taken, strict=True)))
+
+    def epochs_after(self, step: int) -> Fraction:
+        return Fraction(sum(self.positions_after(step)), sum(self.epoch_rows))
+
+
+Segments = tuple[Segment, ...]
+
+
+def apportion(rows: int, weights: Sequence[float]) -> list[int]:
+    """Divides the first `rows` rows among the parts. No count ever falls as `rows` grows.
+
+    The parts are halved again and again, so each count is within log2(parts) / 2 rows, rounded up, of exact.
+    """
+    if len(weights) == 1:
+        return [rows]
+    left, right = weights[: len(weights) // 2], weights[len(weights) // 2 :]
+    share = sum(map(Fraction, left)) / sum(map(Fraction, weights))
+    to_left = math.floor(rows * share + Fraction(1, 2))
+    return apportion(to_left, left) + apportion(rows - to_left, right)
+
+
+def segment_of(segments: Segments, step: int) -> Segment:
+    return next((segment for segment in reversed(segments) if segment.after_step < step), segments[0])
+
+
+def first_step_with(reached: Callable[[int], bool], after: int, last: int = 1 << 48) -> int:
+    """The first step from `after` on at which something that only grows has been reached, else `last`."""
+    return after + bisect.bisect_left(range(after, last), True, key=reached)
+
+
+def tokens_after(segments: Segments, step: int) -> int:
+    return segment_of(segments, step).tokens_after(step)
+
+
+def epochs_after(segments: Segments, step: int) -> Fraction:
+    """Counts epochs of the dataset that the steps after `step` use."""
+    return segment_of(segments, step + 1).epochs_after(step)
+
+
+def extended(segments: Segments, segment: Segment) -> Segments:
+    return (*(earlier for earlier in segments if earlier.after_step < segment.after_step), segment)
+
+
+def spans(segments: Segments, last_step: int) -> list[tuple[Segment, int]]:
+    """Each segment with the step that it ends on."""
+    return list(zip(segments, [*(later.after_step for later in segments[1:]), last_step], strict=True))
+
+
+def total_steps(config: Config, segments: Segments, step: int, epoch_words: int | None) -> int:
+    """For a run that is at `step`."""
+    train = config.train
+    if train.steps is not None:
+        return train.steps
+    if (tokens := train.tokens) is not None:
+        return first_step_with(lambda later: tokens_after(segments, later) >= tokens, step)
+    if train.words is None:
+        epochs = Fraction(str(train.epochs))
+    elif epoch_words:
+        epochs = Fraction(train.words, epoch_words)
+    else:
+        raise BadInputError("train.words needs a corpus of text to count them in.", "Give train.tokens instead.")
+    first = segments[0]
+    epochs += Fraction(-(-config.data.offset_tokens // first.seq_len), sum(first.epoch_rows))
+    return first_step_with(lambda later: epochs_after(segments, later) >= epochs, step)

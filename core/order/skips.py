@@ -1,0 +1,116 @@
+"""Rows that a person chose to pass over. They are known by their place in a source, so no rollback forgets them."""
+
+import itertools
+from collections.abc import Iterator
+
+from ..records import Record
+from .segments import Segment, Segments, apportion, extended, first_step_with, segment_of, spans
+from .shuffle import Order
+
+
+class Skip(Record):
+    """The positions from `start` up to `stop` in one order of one stream."""
+
+    stream: str
+    seq_len: int
+    order: Order
+    start: int
+    stop: int
+    mixture: tuple[int, ...]
+    """Every part stood here. The skips that share this were made together, and are passed together."""
+
+
+Skips = tuple[Skip, ...]
+
+
+def skips_for(segments: Segments, step: int, batches: int, earlier: Skips) -> Skips:
+    """Makes the skips for the `batches` that come after `step`, which are counted without the `earlier` ones."""
+    ahead: Segments = (segment_of(segments, step + 1),)
+    first = ahead[0]
+    while (due := next_skip(ahead[-1], max(step, ahead[-1].after_step), earlier)) is not None:
+        ahead = extended(ahead, past_skips(ahead[-1], due, earlier))
+    stops = segment_of(ahead, step + batches).positions_after(step + batches)
+    return tuple(_between(first, first.positions_after(step), stops))
+
+
+def skips_in(segments: Segments, offset_rows: int) -> Skips:
+    """Finds the skips that format 1 recorded only as a gap between two segments."""
+    found: list[Skip] = []
+    for before, after in itertools.pairwise((segments[0].replace(skipped_rows=offset_rows), *segments)):
+        # Where format 1 started a source again, it planned to train on the skipped rows, and that plan stands.
+        forgotten = {skip for _, skip in _ahead(after, after.after_step, tuple(found))}
+        found = [skip for skip in found if skip not in forgotten]
+        if (before.dataset, before.seed, before.seq_len) == (after.dataset, after.seed, after.seq_len):
+            found += _between(after, before.positions_after(after.after_step), after.positions_after(after.after_step))
+    return tuple(found)
+
+
+def next_skip(segment: Segment, step: int, skips: Skips) -> int | None:
+    """The first step from `step` on after which the segment would train on a skipped row."""
+
+    def reached(part: int, skip: Skip) -> int:
+        return first_step_with(lambda later: segment.positions_after(later + 1)[part] > skip.start, step)
+
+    return min(itertools.starmap(reached, _ahead(segment, step, skips)), default=None)
+
+
+def past_skips(segment: Segment, step: int, skips: Skips) -> Segment:
+    """The segment that follows `step`, with each part moved past the skips that it has come to."""
+    now, after_next = segment.positions_after(step), segment.positions_after(step + 1)
+    moved, ahead = list(now), _ahead(segment, step, skips)
+    reached = {skip.mixture for part, skip in ahead if skip.start < after_next[part]}
+    for part, skip in ahead:
+        if skip.mixture in reached and (skip.start <= now[part] or skip.start < after_next[part]):
+            moved[part] = max(moved[part], skip.stop)
+    # The mixture counts the skipped rows as taken, so the later batches are those that it would have had.
+    resumed = segment.resumed(step)
+    rows = resumed.skipped_rows + sum(moved) - sum(now)
+    shares = zip(moved, apportion(rows, segment.weights), strict=True)
+    return resumed.replace(skipped_rows=rows, positions=tuple(position - share for position, share in shares))
+
+
+def lapsed(segments: Segments, skips: Skips) -> set[Skip]:
+    """The skips that do not hold, since their stream takes another order before it gets past them."""
+    present = {identity for ancestry in segments[-1].streams for identity in ancestry}
+    passed = {
+        skip
+        for segment, end in spans(segments, 1 << 48)
+        for part, skip in _applying(segment, skips)
+        if segment.positions_after(end)[part] >= skip.stop
+    }
+    passed |= {
+        skip
+        for segment in segments
+        for skip in skips
+        for part, ancestry in enumerate(segment.streams)
+        if skip.stream in ancestry and _taken_over_after(segment.order_of(part), skip)
+    }
+    return {skip for skip in skips if skip.stream in present} - passed
+
+
+def _taken_over_after(order: Order, skip: Skip) -> bool:
+    """Says whether an amendment at the very step of the skip went on from its far side."""
+    if not order.earlier:
+        return False
+    epoch, place = divmod(order.since, order.rows)
+    position = order.recut.earlier_position if order.recut else epoch * order.earlier.rows + place
+    from_here = order.earlier.seen_from(skip.start) == skip.order and position >= skip.stop
+    return from_here or _taken_over_after(order.earlier, skip)
+
+
+def _between(segment: Segment, starts: tuple[int, ...], stops: tuple[int, ...]) -> Iterator[Skip]:
+    for part, (start, stop) in enumerate(zip(starts, stops, strict=True)):
+        if start < stop:
+            stream, order = segment.streams[part][-1], segment.order_of(part).seen_from(start)
+            yield Skip(stream=stream, seq_len=segment.seq_len, order=order, start=start, stop=stop, mixture=starts)
+
+
+def _applying(segment: Segment, skips: Skips) -> Iterator[tuple[int, Skip]]:
+    for (part, ancestry), skip in itertools.product(enumerate(segment.streams), skips):
+        same_rows = (skip.stream, skip.seq_len) == (ancestry[-1], segment.seq_len)
+        if same_rows and skip.order == segment.order_of(part).seen_from(skip.start):
+            yield part, skip
+
+
+def _ahead(segment: Segment, step: int, skips: Skips) -> list[tuple[int, Skip]]:
+    return [(part, skip) for part, skip in _applying(segment, skips) if segment.positions_after(step)[part] < skip.stop]

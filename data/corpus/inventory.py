@@ -1,0 +1,219 @@
+"""The inventory of a corpus: the files of each source, and how they differ from those of another."""
+
+import hashlib
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from pydantic import Field, model_validator
+
+from ...core.config import Data, Source
+from ...core.errors import BadInputError
+from ...core.records import Record
+from ...storage.store import urls
+from ...storage.store.transfers import overlapped
+from .file_lists import Files, keys_of
+from .files import Blob, CorpusFile, some_names
+from .listing import Found, find_files
+from .rules import CURRENT_RULES, Rules
+from .selection import Selection, Use, select
+from .streams import open_raw
+
+OnBytes = Callable[[int], None]
+"""Told of each amount read. It may raise, to stop the work."""
+OnSelection = Callable[[Selection], None]
+
+_LARGE_FILE_BYTES = 1 << 20
+
+
+class StandIn(Record):
+    """Files that were found to hold the same documents as those that the run has packed."""
+
+    files: Files
+    packed: Files
+
+
+class Corpus(Record):
+    format_version = 3
+
+    train: tuple[Files, ...]
+    """There is one entry for each part of the mixture."""
+    validation: tuple[Files, ...]
+    passed_over: dict[str, int]
+    stand_ins: tuple[StandIn, ...] = ()
+    retired: tuple[Files, ...] = ()
+    """Parts that have left the mixture. One that comes back is packed as it was, so that it keeps its place."""
+    earlier_validation: dict[str, Files] = Field(default_factory=dict)
+    """Validation sources that amendments have replaced. Their copies stay out of the files that knew them."""
+    rules: Rules
+    """The run's files are chosen and read by this version of the rules, also those that join it later."""
+    listing_digest: str | None = None
+    """A corpus with archives notes what was listed, so that a later start need not unpack them to find it the same."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_rules(cls, stored: Any) -> Any:
+        """Format 2 had a flag for the second version, and format 1 had nothing."""
+        return {"rules": Rules.V2 if stored.get("guarded") else Rules.V1} | stored
+
+    @property
+    def files(self) -> Files:
+        return sum(self.train + self.validation, Files())
+
+    @property
+    def keys(self) -> list[list[list[str]]]:
+        return [[sorted(file.key for file in part) for part in side] for side in (self.train, self.validation)]
+
+    @property
+    def lots(self) -> list[tuple[int, str, int, float]]:
+        """The files that an amendment has set apart for packing, each with the number of its part."""
+        files = ((number, file) for number, part in enumerate(self.train) for file in part)
+        return sorted(
+            (number, file.key, file.lot, file.held_out) for number, file in files if file.lot or file.held_out
+        )
+
+
+Part = tuple[Source, ...]
+
+
+class Listing(NamedTuple):
+    """What each source of a config names, before any file is opened."""
+
+    data: Data
+    found: dict[Source, list[Found]]
+
+    def digest(self) -> str | None:
+        """Returns None if a file could change without a sign."""
+        digest = hashlib.sha256(self.data.model_dump_json(include={"train", "validation"}).encode())
+        for file in itertools.chain(*self.found.values()):
+            if not (file.blob.stamp or file.hidden):
+                return None
+            digest.update(repr((file.url, file.blob.size, file.blob.stamp)).encode())
+        return digest.hexdigest()
+
+
+def list_sources(
+    data: Data, outside: tuple[str, ...] = (), only: Sequence[Source] | None = None, rules: Rules = CURRENT_RULES
+) -> Listing:
+    sources = data.train + data.validation_sources if only is None else only
+    return Listing(
+        data, {source: find_files(source.path, source.storage_options, outside, rules) for source in sources}
+    )
+
+
+def not_found(paths: Sequence[str]) -> BadInputError:
+    return BadInputError(
+        f"No file is at {', '.join(paths)}.",
+        "Correct the path. In a config file, a relative path starts at that file's folder.",
+    )
+
+
+def survey(
+    listing: Listing,
+    known: Corpus | None = None,
+    stored: Mapping[Part, Files] | None = None,
+    on_selection: OnSelection = lambda _: None,
+    *,
+    rules: Rules = CURRENT_RULES,
+) -> Corpus:
+    """Decides how each file is read. Those that `known` has with the same size and stamp keep their hash.
+
+    The parts and single sources in `stored` are not looked at, and have the files given there.
+    """
+    stored = stored or {}
+    wanted = (source for part in listing.data.all_parts if part not in stored for source in part)
+    if absent := [source.path for source in wanted if (source,) not in stored and not listing.found[source]]:
+        raise not_found(absent)
+    seen = sum((stand_in.files for stand_in in known.stand_ins), known.files) if known else Files()
+    blobs = (blob for file in seen for blob in file.blobs)
+    hashes = {(blob.url, blob.size, blob.stamp): blob.sha256 for blob in blobs if blob.stamp}
+    passed_over: Counter[str] = Counter()
+
+    def recalled(blob: Blob) -> Blob:
+        return replace(blob, sha256=sha256) if (sha256 := hashes.get((blob.url, blob.size, blob.stamp))) else blob
+
+    def files_of(source: Source, use: Use) -> Iterable[CorpusFile]:
+        on_selection(selection := select(source, listing.found[source], use))
+        passed_over.update({reason: len(names) for reason, names in selection.passed_over.items()})
+        return (file.with_blobs(recalled) for file in selection.files) if hashes else selection.files
+
+    def part(sources: Part, use: Use) -> Files:
+        if sources in stored:
+            return stored[sources]
+        files = (
+            replace(file, source=number) if rules >= Rules.V3 and file.source != number else file
+            for number, source in enumerate(sources)
+            for file in stored.get((source,)) or files_of(source, use)
+        )
+        # A file that two sources of one part name is read once.
+        return Files({(file.blob.url, file.reading): file for file in files}.values())
+
+    validation = tuple(part((source,), Use(rules, validates=True)) for source in listing.data.validation_sources)
+    use = Use(rules, held_out=frozenset(file.blob.url for files in validation for file in files))
+    train = tuple(part(sources, use) for sources in listing.data.parts)
+    if known and stored:
+        passed_over |= Counter(known.passed_over)
+    has_archives = any(file.blob.archive for files in train + validation for file in files)
+    digest = listing.digest() if has_archives else None
+    return Corpus(train=train, validation=validation, passed_over=passed_over, rules=rules, listing_digest=digest)
+
+
+def files_to_score(listing: Listing) -> Iterator[CorpusFile]:
+    """Reads each source as validation text, so a folder with splits gives the one that is held out."""
+    if absent := [source.path for source, found in listing.found.items() if not found]:
+        raise not_found(absent)
+    for source, found in listing.found.items():
+        yield from select(source, found, Use(CURRENT_RULES, validates=True)).files
+
+
+def unhashed_bytes(corpus: Corpus) -> int:
+    return sum(blob.size for file in corpus.files for blob in file.blobs if not blob.sha256)
+
+
+def with_hashes(corpus: Corpus, on_bytes: OnBytes) -> Corpus:
+    def hashed(blob: Blob) -> Blob:
+        if blob.sha256:
+            return blob
+        digest = hashlib.sha256()
+        with open_raw(blob) as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+                on_bytes(len(block))
+        return replace(blob, sha256=digest.hexdigest())
+
+    def hashed_file(file: CorpusFile) -> CorpusFile:
+        return file.with_blobs(hashed)
+
+    def hashed_part(part: Files) -> Files:
+        # On small local files, threads cost more than they save.
+        waits = any(file.blob.size > _LARGE_FILE_BYTES or not urls.is_local(file.blob.url) for file in part)
+        return Files(overlapped(hashed_file, part, at_once=8) if waits else map(hashed_file, part))
+
+    train, validation = (tuple(map(hashed_part, side)) for side in (corpus.train, corpus.validation))
+    return corpus.replace(train=train, validation=validation)
+
+
+def describe_change(stored: Corpus, wanted: Corpus) -> str | None:
+    """Says what differs, or returns None if both hold the same content."""
+    if stored.keys == wanted.keys:
+        return None
+    if [sorted(side) for side in stored.keys] == [sorted(side) for side in wanted.keys]:
+        return "the same sources in another order"
+    return "; ".join(_changes(stored, wanted)) or "the same files, divided differently among the sources"
+
+
+def _changes(stored: Corpus, wanted: Corpus) -> Iterator[str]:
+    def only_in(corpus: Corpus, other: Corpus) -> dict[str, str]:
+        extra = keys_of(corpus.files) - keys_of(other.files)
+        return {urls.basename(file.blob.url): file.blob.sha256 for file in corpus.files if file.key in extra}
+
+    old, new = only_in(stored, wanted), only_in(wanted, stored)
+    groups = {
+        "changed": [name for name in new if name in old and old[name] != new[name]],
+        "now read with other options": [name for name in new if old.get(name) == new[name]],
+        "added": [name for name in new if name not in old],
+        "removed": [name for name in old if name not in new],
+    }
+    yield from (f"{some_names(names)} {what}" for what, names in groups.items() if names)

@@ -1,0 +1,191 @@
+"""Reads the documents of a file, whatever its format.
+
+`read_file` chooses the reader. Text, notebooks and files of tokens yield their documents directly. JSON, CSV, Parquet
+and Arrow yield records, in which `documents_in` finds the text. A new format needs a branch here, and a rule in
+formats.py that recognises it.
+
+The functions further down only peek at the start of a file, so that a source can be checked before it is tokenized.
+"""
+
+import re
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
+from typing import Any
+
+from ...core.config import Reading
+from ...core.errors import BadInputError
+from .conversations import without_nulls_in_tools
+from .csv_files import read_csv
+from .documents import Conversation, MarkedPassage, Passage, SkipCounter
+from .fields import Layout, documents_in, find_layout, no_text_field
+from .file_lists import Files
+from .files import Blob, CorpusFile
+from .formats import RECORD_FORMATS
+from .json_records import read_json
+from .notebooks import read_notebook
+from .parquet_files import Row, column_names, first_rows, read_arrow, read_parquet
+from .plain import read_text, with_open_ends
+from .ranges import WHOLE, FileRange
+from .rules import Rules
+from .streams import TextStream, lines_before, open_text
+from .token_files import ForeignTokens, read_token_file
+from .wikiextractor import read_articles
+
+_MAX_TITLE_LINES = 20
+"""As many lines as the CSV reader searches for a header."""
+_WHOLE_FILE_READERS = {"notebook": read_notebook, "wikiextractor": read_articles}
+
+Item = Passage | Conversation | ForeignTokens
+
+
+def skip_counter_for(file: CorpusFile, file_range: FileRange = WHOLE) -> SkipCounter:
+    url = file.blob.url
+    if file.reading.format in ("parquet", "arrow"):
+        return SkipCounter(url, file.skips_bad_records, "row")
+
+    def count_lines_before() -> int:
+        return lines_before(file.blob, file_range.start) if file_range.start else 0
+
+    return SkipCounter(url, file.skips_bad_records, "line", count_lines_before)
+
+
+def read_file(file: CorpusFile, counter: SkipCounter, file_range: FileRange = WHOLE) -> Iterator[Item]:
+    items = _read_items(file, counter, file_range)
+    if file.reading.special_tokens:
+        return (MarkedPassage(*item) if isinstance(item, Passage) else item for item in items)
+    return items
+
+
+def _read_items(file: CorpusFile, counter: SkipCounter, file_range: FileRange) -> Iterator[Item]:
+    if file.holds_tokens:
+        yield from read_token_file(file, *file_range)
+    elif file.reading.format == "text":
+        with open_text(file.blob, file.reading.encoding, *file_range) as stream:
+            text = read_text(stream, file.reading.separator, counter, splits_at_markers=file.splits_at_markers)
+            yield from with_open_ends(text, at_start=file_range.start > 0, at_end=file_range.stop is not None)
+    elif file.reading.format in _WHOLE_FILE_READERS:
+        with open_text(file.blob, file.reading.encoding) as stream:
+            yield from _WHOLE_FILE_READERS[file.reading.format](stream, counter)
+    else:
+        is_table = file.reading.format in ("parquet", "arrow")
+        drops_null_parameters = is_table and file.holds_conversations and file.rules >= Rules.V3
+        for layout, number, record in _read_rows(file, counter, file_range):
+            if drops_null_parameters:
+                record = without_nulls_in_tools(record)
+            yield from documents_in(record, layout, number, counter)
+
+
+def _read_rows(file: CorpusFile, counter: SkipCounter, file_range: FileRange) -> Generator[Row]:
+    blob = file.blob
+    reading = file.reading
+    if reading.format == "parquet":
+        yield from read_parquet(blob, reading.text_field, *file_range)
+    elif reading.format == "arrow":
+        yield from read_arrow(blob, reading.text_field)
+    else:
+        with open_text(blob, reading.encoding, *file_range) as stream:
+            if not stream.head:
+                counter.skipped["empty texts"] += 1
+            elif reading.format in ("csv", "tsv"):
+                yield from read_csv(stream, reading, counter)
+            else:
+                layout = _opening_layout(file) if file_range.start else None
+                yield from _json_rows(stream, layout, reading.text_field, counter)
+
+
+def whole_records(file: CorpusFile) -> Generator[tuple[Layout | None, Any]]:
+    """Yields the first records with all their fields. Unlike the reader, it goes on where the layout is unclear."""
+    blob = file.blob
+    reading = file.reading
+    counter = SkipCounter(blob.url, skip_bad_records=True)
+    if reading.format in ("parquet", "arrow"):
+        yield from first_rows(blob, reading.format, reading.text_field)
+    elif reading.format in ("csv", "tsv"):
+        for table_layout, _, record in _read_rows(file, counter, WHOLE):
+            yield table_layout, record
+    else:
+        with open_text(blob, reading.encoding) as stream:
+            layout = None
+            for _, record in read_json(stream, counter):
+                if isinstance(record, dict):
+                    layout = layout or _layout_of_record(record, reading.text_field)
+                yield layout, record
+
+
+def field_names(blob: Blob, reading: Reading) -> list[str]:
+    """Returns the fields of the first record. For CSV, where titles may come first, it is every cell near the top.
+
+    What cannot be read is left for the reader to report.
+    """
+    with suppress(BadInputError):
+        if reading.format in ("parquet", "arrow"):
+            return column_names(blob, reading.format)
+        if reading.format in ("json", "jsonl", "csv", "tsv"):
+            with open_text(blob, reading.encoding) as stream:
+                if reading.format in ("csv", "tsv"):
+                    lines = stream.head.splitlines()[:_MAX_TITLE_LINES]
+                    return [cell.strip('" ') for line in lines for cell in re.split("[,;|\t]", line)]
+                records = read_json(stream, SkipCounter(blob.url, skip_bad_records=True))
+                _, first = next(records, (0, None))
+                return list(first) if isinstance(first, dict) else []
+    return []
+
+
+def opens_with_chat(file: CorpusFile) -> bool:
+    """Says whether the file's first document is a conversation. An error is left for the reader to report."""
+    counter = SkipCounter(file.blob.url, skip_bad_records=True)
+    try:
+        first = next(read_file(file, counter), None)
+    except BadInputError:
+        return False
+    return isinstance(first, Conversation)
+
+
+def layout_of(file: CorpusFile) -> Layout | None:
+    """Returns the layout of the file's first record. Plain text and tokens have none."""
+    if file.reading.format not in RECORD_FORMATS:
+        return None
+    with closing(_read_rows(file, skip_counter_for(file), WHOLE)) as rows:
+        for layout, _, _ in rows:
+            return layout
+    return None
+
+
+def _opening_layout(file: CorpusFile) -> Layout | None:
+    """Finds the layout of the file's first records, so that a later range is read as it would be in one go."""
+    with open_text(file.blob, file.reading.encoding) as stream:
+        for _, record in read_json(stream, skip_counter_for(file)):
+            if not isinstance(record, dict):
+                return None
+            layout = _layout_of_record(record, file.reading.text_field)
+            if layout:
+                return layout
+    return None
+
+
+def _layout_of_record(record: dict[str, Any], text_field: str | None) -> Layout | None:
+    strings = [name for name, value in record.items() if isinstance(value, str | None)]
+    return find_layout(list(record), text_field, strings)
+
+
+def _json_rows(
+    stream: TextStream, layout: Layout | None, text_field: str | None, counter: SkipCounter
+) -> Iterator[Row]:
+    """The first object settles the layout, unless it is a bad record that may be skipped."""
+    failure = None
+    for number, record in read_json(stream, counter):
+        if layout is None and isinstance(record, dict):
+            layout = _layout_of_record(record, text_field)
+            if layout is None:
+                failure = failure or no_text_field(counter.place(number), record, text_field)
+                if not counter.skip_bad_records:
+                    raise failure
+        yield layout or Layout("named", (text_field or "text",)), number, record
+    if failure and layout is None:
+        raise failure
+
+
+def require_documents(part: Files, name: str) -> None:
+    """Reads as far as the first document, so that an empty or unreadable source is refused at once."""
+    if not any(next(read_file(file, skip_counter_for(file)), None) for file in part):
+        raise BadInputError(f"{name} holds no text: every document is empty.", "Point it at files with text in them.")

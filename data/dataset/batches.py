@@ -1,0 +1,157 @@
+"""The batches of a run: for training by step, and for validation."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...core.order.recutting import Stretch
+from ...core.order.segments import Segment, Segments, segment_of
+from ...core.records import IGNORE
+from ...storage.store import Store
+from .blocks import BlockReader, DiskCache
+from .manifest import read_manifest
+from .tokens import Tokens
+
+_LOOKAHEAD_TOKENS = 4 << 20
+_VALIDATION_STRETCHES = 64
+
+
+class Batch(NamedTuple):
+    rows: NDArray[np.int64]
+    """The shape is [rows, seq_len + 1]. All but the last column are the inputs."""
+    targets: NDArray[np.int64]
+    """[rows, seq_len], with IGNORE where there is no loss."""
+    documents: NDArray[np.int64]
+    """The shape is [rows, seq_len]. Inputs of the same document have the same number."""
+
+    @classmethod
+    def of(cls, rows: Sequence[Tokens], seq_len: int) -> "Batch":
+        """Short rows are padded with tokens that are not targets."""
+        ids = np.zeros((len(rows), seq_len + 1), np.int64)
+        ends, is_target = np.zeros_like(ids, bool), np.zeros_like(ids, bool)
+        for index, row in enumerate(rows):
+            ids[index, : len(row)], ends[index, : len(row)] = row.ids, row.ends
+            is_target[index, : len(row)] = row.targets
+        documents = (np.cumsum(ends, axis=1) - ends)[:, :-1]
+        return cls(ids, np.where(is_target, ids, IGNORE)[:, 1:], documents)
+
+
+class Batches:
+    def __init__(self, data: Store, segments: Segments, disk: DiskCache | None = None) -> None:
+        self._data, self._segments, self._disk = data, segments, disk
+        self._segment: Segment | None = None
+        self._parts: list[_Part] = []
+        self._maker = ThreadPoolExecutor(1)
+        self._coming: tuple[int, Future[Batch]] | None = None
+
+    def at(self, step: int, *, read_ahead: bool = True) -> Batch:
+        """With `read_ahead`, the next step's batch is put together while the caller uses this one."""
+        coming, self._coming = self._coming, None
+        # One that failed ahead of need, in an outage, may well succeed now.
+        ready = coming and not coming[1].exception() and coming[0] == step
+        batch = coming[1].result() if coming and ready else self._make(step, read_ahead)
+        if read_ahead:
+            self._coming = step + 1, self._maker.submit(self._make, step + 1, read_ahead)
+        return batch
+
+    def close(self) -> None:
+        self._maker.shutdown(wait=False, cancel_futures=True)
+        self._close_parts()
+
+    def _make(self, step: int, read_ahead: bool) -> Batch:
+        segment = segment_of(self._segments, step)
+        if segment is not self._segment:
+            streams = read_manifest(self._data, segment.dataset).at(segment.seq_len).train
+            self._close_parts()
+            readers = [BlockReader(self._data, stream, self._disk) for stream in streams]
+            self._segment = segment
+            self._parts = [_Part(reader, segment, part) for part, reader in enumerate(readers)]
+        ranges = zip(self._parts, segment.positions_after(step - 1), segment.positions_after(step), strict=True)
+        requested = [(part, part.request(first, stop - first, read_ahead)) for part, first, stop in ranges]
+        return Batch.of([part.read(row) for part, rows in requested for row in rows], segment.seq_len)
+
+    def _close_parts(self) -> None:
+        for part in self._parts:
+            part.reader.close()
+
+
+class _Part:
+    """One part of the mixture, in its shuffled order."""
+
+    def __init__(self, reader: BlockReader, segment: Segment, part: int) -> None:
+        self.reader = reader
+        self._seq_len = segment.seq_len
+        self._row_tokens = reader.stream.row_tokens
+        self._rows_per_block = max(1, reader.stream.block_tokens // segment.seq_len)
+        self._order = segment.order_of(part)
+        share = segment.weights[part] / sum(segment.weights)
+        self._lookahead = min(segment.epoch_rows[part], 1 + int(share * _LOOKAHEAD_TOKENS / segment.seq_len))
+        self._fetched = range(0)
+
+    def request(self, position: int, count: int, read_ahead: bool) -> list[list[Stretch]]:
+        """Says where each row is. Their blocks, and those of the rows to come, start to arrive."""
+        rows = self._prefetch(position, count)
+        stop = position + count
+        if read_ahead and stop + self._lookahead * 3 // 4 not in self._fetched:
+            first = self._fetched.stop if stop in self._fetched else stop
+            self._fetched = range(position, stop + self._lookahead)
+            self._prefetch(first, self._fetched.stop - first)
+        return rows
+
+    def read(self, row: list[Stretch]) -> Tokens:
+        return _spliced([self.reader.read(start, length + 1) for start, length in row])
+
+    def _prefetch(self, position: int, count: int) -> list[list[Stretch]]:
+        numbers = self._order.take(position, count, self._rows_per_block).tolist()
+        if self._row_tokens:
+            rows = [[Stretch(number * self._row_tokens, self._seq_len)] for number in numbers]
+        else:
+            rows = [self._order.stretches(number, self._seq_len) for number in numbers]
+        self.reader.prefetch((start, length + 1) for row in rows for start, length in row)
+        return rows
+
+
+def _spliced(runs: Sequence[Tokens]) -> Tokens:
+    """Joins runs that each end with a target into one row. Nothing leads up to the first token of a later run."""
+    if len(runs) == 1:
+        return runs[0]
+    row = Tokens.join([*(run[:-1] for run in runs), runs[-1][-1:]])
+    seams = np.cumsum([len(run) - 1 for run in runs[:-1]])
+    row.ends[seams - 1] = True
+    row.targets[seams] = False
+    return row
+
+
+def validation_rows(reader: BlockReader, seq_len: int, most_tokens: int | None) -> Iterator[Tokens]:
+    """Yields rows that score each token once. Under a limit, they come in stretches spread over the stream."""
+    targets, stride = max(0, reader.stream.length_in_rows - 1), reader.stream.row_tokens or seq_len
+    rows = -(-targets // seq_len)
+    left = targets if most_tokens is None else min(targets, most_tokens)
+    wanted = -(-left // seq_len)
+    stretch = max(1, -(-wanted // _VALIDATION_STRETCHES))
+    # Each stretch moves forward by its share of the rows that are left out.
+    chosen = [row + (row // stretch * stretch) * (rows - wanted) // wanted for row in range(wanted)]
+    for index, row in enumerate(chosen):
+        length = min(seq_len, targets - row * seq_len, left)
+        if index % 256 == 0:
+            reader.prefetch((later * stride, 2) for later in chosen[index : index + 512])
+        yield reader.read(row * stride, length + 1)
+        left -= length
+
+
+def rows_of(runs: Iterable[Tokens], seq_len: int, most_tokens: int | None) -> Iterator[Tokens]:
+    """Consecutive rows of tokens that are not in the store."""
+    rest = Tokens.join([])
+    left = float("inf") if most_tokens is None else most_tokens
+    for run in runs:
+        rest = Tokens.join([rest, run])
+        while len(rest) > (length := int(min(seq_len, left))):
+            yield rest[: length + 1]
+            rest, left = rest[length:], left - length
+            if not left:
+                return
+    if len(rest) > 1:
+        yield rest

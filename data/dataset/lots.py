@@ -1,0 +1,158 @@
+"""Arranges a changed corpus so that as much as possible of what a run trains on keeps its rows."""
+
+import itertools
+import logging
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from ...core.config import Data
+from ...storage.store import Store, StoredFile, digest_of, urls
+from ..corpus.file_lists import Files, keys_of, without
+from ..corpus.files import CorpusFile, some_names
+from ..corpus.inventory import Corpus, StandIn
+from ..corpus.reading import read_file, skip_counter_for
+from ..corpus.rules import Rules
+from ..tokenizer.tokenizer import Tokenizer
+from .encoding import encode
+from .pieces import Pieces
+from .split import documents_in
+from .tokens import Tokens
+
+log = logging.getLogger(__name__)
+
+SameDocuments = Callable[[Files, Files], bool]
+
+
+def with_stand_ins(wanted: Corpus, stored: Corpus, same_documents: SameDocuments) -> Corpus:
+    """Puts the stored files in place of those that hold the same documents in another form."""
+    stand_ins = list(stored.stand_ins)
+
+    def as_packed(files: Files) -> Files:
+        for stand_in in stand_ins:
+            if not without(stand_in.files, files):
+                files = without(files, stand_in.files) + stand_in.packed
+        return files
+
+    def side(wanted_parts: tuple[Files, ...], stored_parts: tuple[Files, ...]) -> tuple[Files, ...]:
+        parts = [as_packed(files) for files in wanted_parts]
+        for packed in stored_parts:
+            if keys_of(packed) in map(keys_of, parts):
+                continue
+            for number, files in enumerate(parts):
+                added, removed = without(files, packed), without(packed, files)
+                is_new = keys_of(files) not in map(keys_of, stored_parts)
+                if is_new and added and removed and same_documents(added, removed):
+                    stand_ins.append(StandIn(files=added, packed=removed))
+                    parts[number] = without(files, added) + removed
+                    break
+        return tuple(parts)
+
+    train, validation = side(wanted.train, stored.train), side(wanted.validation, stored.validation)
+    return wanted.replace(train=train, validation=validation, stand_ins=tuple(stand_ins))
+
+
+def in_lots(wanted: Corpus, data: Data, stored: Corpus, stored_share: float) -> Corpus:
+    """A part that has all the files of an earlier one is packed as that one was, with its new files after them."""
+    stored = _with_validation_noted(stored, wanted)
+    present = _with_shares(stored, stored_share)
+    earlier = [*present, *stored.retired]
+
+    def arranged(files: Files) -> Files:
+        packed = max((part for part in earlier if _goes_on_in(part, files, data)), key=len, default=Files())
+        if packed:
+            earlier.remove(packed)
+        found = {file.key: file for file in files}
+        kept = (
+            replace(
+                found[file.key],
+                lot=file.lot,
+                held_out=file.held_out if data.validation_sources else 0.0,
+                earlier_validation=file.earlier_validation,
+            )
+            for file in packed
+        )
+        # Of two copies the one in the older lot stays, so new files must be younger than those of every part.
+        older = stored.files if data.deduplicate else packed
+        lot = 1 + max((file.lot for file in older), default=-1)
+        return Files(kept) + _in_lot(without(files, packed), lot)
+
+    # A part that is unchanged chooses first, or one that has its files among others could take its lots.
+    unchanged = [keys_of(part) for part in present]
+    turns = sorted(enumerate(wanted.train), key=lambda numbered: keys_of(numbered[1]) not in unchanged)
+    train = {number: arranged(files) for number, files in turns}
+    in_use = {file.earlier_validation for part in (*train.values(), *earlier) for file in part}
+    return wanted.replace(
+        train=tuple(train[number] for number in sorted(train)),
+        validation=tuple(_in_lot(part, 0) for part in wanted.validation),
+        retired=tuple(earlier),
+        earlier_validation={key: files for key, files in stored.earlier_validation.items() if key in in_use},
+    )
+
+
+def _in_lot(files: Files, lot: int) -> Files:
+    return Files(replace(file, lot=lot, held_out=0.0, earlier_validation="") for file in files)
+
+
+def _with_validation_noted(stored: Corpus, wanted: Corpus) -> Corpus:
+    """Where the validation sources change, each stored file notes those whose copies it has been leaving out."""
+    before, after = (digest_of(sorted(itertools.chain(*corpus.keys[1]))) for corpus in (stored, wanted))
+    if before == after or stored.rules < Rules.V3:
+        return stored
+
+    def noted(file: CorpusFile) -> CorpusFile:
+        key = file.earlier_validation or before
+        return replace(file, earlier_validation="" if key == after else key)
+
+    return stored.replace(
+        train=tuple(Files(map(noted, part)) for part in stored.train),
+        retired=tuple(Files(map(noted, part)) for part in stored.retired),
+        earlier_validation=stored.earlier_validation | {before: sum(stored.validation, Files())},
+    )
+
+
+def restarting(corpus: Corpus, data: Data, stored: Corpus, stored_share: float) -> list[int]:
+    """The parts whose rows are all new, where some earlier part has no successor, so that they may hold its text."""
+    earlier = [*_with_shares(stored, stored_share), *stored.retired]
+    goes_on = [any(_goes_on_in(part, files, data) for part in earlier) for files in corpus.train]
+    return [number for number, found in enumerate(goes_on) if not found and corpus.retired]
+
+
+def _with_shares(corpus: Corpus, share: float) -> list[Files]:
+    return [Files(replace(file, held_out=file.held_out or share) for file in part) for part in corpus.train]
+
+
+def _goes_on_in(packed: Files, files: Files, data: Data) -> bool:
+    same_split = data.validation_sources or all(file.held_out == data.validation_share for file in packed)
+    return bool(same_split) and not without(packed, files)
+
+
+def hold_same_documents(
+    data: Store, tokenizer_file: StoredFile | None, raise_if_stopped: Callable[[], None], files: Files, packed: Files
+) -> bool:
+    """Says whether `files` give the tokens of `packed`, in any order. It stops at the first new document."""
+    tokenizer = Tokenizer.fetch(data, tokenizer_file)
+    pieces = Pieces(data, tokenizer.sha256 if tokenizer else None).refresh()
+    spans = [pieces.of_file(file) for file in packed]
+    if None in spans:
+        return False
+    log.info(
+        "Comparing the documents of %s with the stored ones.", some_names([urls.basename(f.blob.url) for f in files])
+    )
+
+    def hashes(runs: Iterable[Tokens]) -> Iterator[int]:
+        for number, document in enumerate(documents_in(runs)):
+            if number % 1000 == 0:
+                raise_if_stopped()
+            yield document.digest % (1 << 64)
+
+    stored = np.sort(array("Q", hashes(run for _, run in pieces.runs(span for some in spans for span in some or ()))))
+    found = array("Q")
+    for file in files:
+        for digest in hashes(encode(read_file(file, counter := skip_counter_for(file)), tokenizer, counter)):
+            if (place := stored.searchsorted(np.uint64(digest))) == len(stored) or int(stored[place]) != digest:
+                return False
+            found.append(digest)
+    return np.array_equal(np.sort(found), stored)

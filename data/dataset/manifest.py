@@ -1,0 +1,195 @@
+"""A dataset: packed streams of tokens, and their identity."""
+
+from collections.abc import Iterable, Sequence
+
+from pydantic import Field
+
+from ...core.config import Config, Data, Source
+from ...core.errors import DamagedError
+from ...core.order.segments import Ancestry
+from ...core.records import DatasetSummary, Record
+from ...storage.store import Store, StoredFile, digest_of, urls
+from ..corpus.files import CorpusFile
+from ..corpus.inventory import Corpus
+from ..corpus.rules import Rules
+from .shards import Stream, stored_shards
+
+EARLIER_SPLIT = "documents of the earlier validation split"
+COPIES = "copies of documents"
+COPIES_OF_VALIDATION = "copies of validation documents"
+TRAINED_ON = "validation documents that are trained on"
+WHOLE = " whole"
+
+# A longer list of sources without weights or names is taken for the shards of one corpus.
+_MOST_UNNAMED_SOURCES = 20
+
+
+class Packing(Record):
+    """These settings decide what becomes of a corpus's tokens."""
+
+    validation_share: float
+    deduplicate: bool
+    whole: tuple[bool, ...] = ()
+    """For each part and validation source, this says whether its rows hold whole documents."""
+    seq_lens: tuple[int, ...] = ()
+    """Such rows are packed for each of these lengths."""
+    cuts_text: bool = False
+    """A document that is too long for such a row is cut, and not left out."""
+    pooled_sources: int = 0
+    """This many sources share one part, and each gets a validation stream of its own."""
+
+    @classmethod
+    def of(cls, config: Config, corpus: Corpus) -> "Packing":
+        data = config.data
+        packing = cls(validation_share=data.validation_share, deduplicate=data.deduplicate)
+        if corpus.rules >= Rules.V3 and _scores_pooled_sources_apart(data):
+            # Files that stand in for others keep the number that their source had then.
+            last_source = max(file.source for file in corpus.train[0])
+            packing = packing.replace(pooled_sources=len(data.train) if last_source < len(data.train) else 0)
+        whole = tuple(packs_whole(data, part) for part in corpus.train + corpus.validation)
+        if not any(whole):
+            return packing
+        seq_lens = tuple(sorted(set(config.train.seq_lens)))
+        return packing.replace(whole=whole, seq_lens=seq_lens, cuts_text=data.packing == "auto")
+
+
+def _scores_pooled_sources_apart(data: Data) -> bool:
+    is_pooled = len(data.parts) < len(data.train)
+    are_told_apart = len(data.train) <= _MOST_UNNAMED_SOURCES or any(source.name for source in data.train)
+    return bool(is_pooled and are_told_apart and data.validation_share)
+
+
+def source_names(sources: Sequence[Source]) -> list[str]:
+    """A source without a `name` is called after its path, and numbered if that does not tell it from another."""
+    names = [source.name or urls.basename(source.path) for source in sources]
+    if len(set(names)) == len(names):
+        return names
+    numbered = enumerate(zip(sources, names, strict=True), 1)
+    return [source.name or f"{number}: {name}" for number, (source, name) in numbered]
+
+
+def packs_whole(data: Data, files: Iterable[CorpusFile]) -> bool:
+    return data.packing == "whole" or (data.packing == "auto" and any(file.holds_conversations for file in files))
+
+
+class Rows(Record):
+    """These streams serve one length. A part that is not packed whole has its usual stream here."""
+
+    train: tuple[Stream, ...]
+    validation: tuple[Stream, ...]
+    too_long: int
+    shortened: int = 0
+    """This many conversations lost their last turns."""
+    cut: tuple[bool, ...]
+    """For each part, this says whether long text was cut to fit."""
+    padding_tokens: int
+
+
+class Dataset(Record):
+    rules: Rules = Rules.V2
+    """These are its corpus's. The first two versions pack and order a dataset alike."""
+    tokenizer: StoredFile | None
+    tokenizer_sha256: str | None
+    vocabulary: int
+    train: tuple[Stream, ...]
+    """There is a stream for each part of the mixture."""
+    validation: tuple[Stream, ...]
+    """There is a stream for each validation source, or else for each source of the training text."""
+    validation_share: float
+    contents: tuple[str, ...]
+    """A hash of the documents of each part and validation source, in any order."""
+    documents: int
+    skipped: dict[str, int]
+    left_out: tuple[Stream, ...] = ()
+    """Copies and earlier splits are kept here, so that the corpus can be packed in another way without its files."""
+    validation_documents_in_training: int | None = None
+    rows: dict[int, Rows] = Field(default_factory=dict)
+    """Where documents are kept whole, each length has rows of its own."""
+
+    def at(self, seq_len: int) -> "Dataset":
+        """Gives the dataset with the streams that rows of this length are read from."""
+        rows = self.rows.get(seq_len)
+        return self.replace(train=rows.train, validation=rows.validation) if rows else self
+
+    def part_tokens(self, seq_len: int) -> list[int]:
+        return [stream.length_in_rows for stream in self.at(seq_len).train]
+
+    @property
+    def shards(self) -> list[StoredFile]:
+        whole = (stream for rows in self.rows.values() for stream in rows.train + rows.validation if stream.row_tokens)
+        return [shard for stream in (*self.train, *self.validation, *self.left_out, *whole) for shard in stream.shards]
+
+    @property
+    def validation_shards(self) -> list[StoredFile]:
+        streams = (*self.validation, *(stream for rows in self.rows.values() for stream in rows.validation))
+        return [shard for stream in streams for shard in stream.shards]
+
+    @property
+    def streams(self) -> tuple[Ancestry, ...]:
+        """A part has other rows when it is packed whole, and so counts as another stream."""
+        packed = self.at(min(self.rows, default=0)).train
+        kinds = (
+            WHOLE * bool(stream.row_tokens) + " and cut" * any(rows.cut[part] for rows in self.rows.values())
+            for part, stream in enumerate(packed)
+        )
+        return tuple(tuple(it + kind for it in stream.ancestry) for stream, kind in zip(self.train, kinds, strict=True))
+
+    @property
+    def train_words(self) -> int | None:
+        """The count is None if some of the tokens were made elsewhere."""
+        counts = [part.words for part in self.train]
+        return None if None in counts else sum(filter(None, counts))
+
+    def validation_text(self, most_tokens: int | str) -> str:
+        """Returns a hash that is equal where evaluations under that limit score the same tokens."""
+        streams = self.at(max(self.rows, default=0)).validation
+        binds = isinstance(most_tokens, int) and most_tokens < sum(stream.tokens for stream in streams)
+        return digest_of([sorted(stream.identity for stream in streams), most_tokens if binds else "all"])
+
+    def missing_shards(self, data: Store) -> list[StoredFile]:
+        present = stored_shards(data)
+        return [shard for shard in self.shards if shard.path not in present]
+
+
+def summarise(dataset: Dataset, passed_over: dict[str, int], seq_len: int) -> DatasetSummary:
+    """The fingerprint covers the documents, the tokenizer and the split, but no file's name, time or format."""
+    skipped = dataset.skipped | passed_over
+    for length, its in dataset.rows.items():
+        if its.too_long:
+            skipped[f"documents too long for a row of {length:,}"] = its.too_long
+        if its.shortened:
+            skipped[f"ends of conversations too long for a row of {length:,}"] = its.shortened
+    rows, row_tokens = dataset.rows.get(seq_len), sum(stream.tokens for stream in dataset.at(seq_len).train)
+    identity: list[object] = [dataset.tokenizer_sha256, dataset.contents, len(dataset.train), dataset.validation_share]
+    return DatasetSummary(
+        fingerprint=digest_of(identity + ([skipped[EARLIER_SPLIT]] if EARLIER_SPLIT in skipped else [])),
+        documents=dataset.documents,
+        train_tokens=sum(stream.tokens for stream in dataset.train),
+        validation_tokens=sum(stream.tokens for stream in dataset.validation),
+        skipped=sum(skipped.values()),
+        skipped_by_reason=skipped,
+        validation_documents_in_training=dataset.validation_documents_in_training,
+        padding=rows.padding_tokens / max(1, row_tokens) if rows else None,
+    )
+
+
+def manifest_path(corpus: Corpus, tokenizer_sha256: str | None, packing: Packing) -> str:
+    """Where the dataset made from these inputs is published."""
+    inputs: list[object] = [corpus.keys, tokenizer_sha256, packing.validation_share, *corpus.lots]
+    inputs += ["deduplicate"] * packing.deduplicate
+    inputs += [packing.whole, packing.seq_lens, packing.cuts_text] if packing.whole else []
+    if packing.pooled_sources:
+        inputs += [packing.pooled_sources, sorted((file.key, file.source) for file in corpus.train[0])]
+    if corpus.earlier_validation:
+        for parts in (corpus.train, corpus.retired):
+            noted = (file for part in parts for file in part if file.earlier_validation)
+            inputs.append(sorted((file.key, file.lot, file.earlier_validation) for file in noted))
+    return f"datasets/{digest_of(inputs)}.json"
+
+
+def read_manifest(data: Store, path: str) -> Dataset:
+    if not (dataset := data.read_record(path, Dataset)):
+        raise DamagedError(
+            f"{data.url}/{path} is missing or damaged.", "Run `milepost prepare` on the run to rebuild it."
+        )
+    return dataset

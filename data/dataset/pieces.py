@@ -1,0 +1,242 @@
+"""Finds, reads and publishes the tokens of files, whether they are still in pieces or packed already."""
+
+import hashlib
+import itertools
+import json
+import sqlite3
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from ...core.errors import BadInputError, DamagedError
+from ...core.records import Record
+from ...storage.store import Store, StoredFile, digest_of, seal
+from ...storage.store.transfers import overlapped
+from ..corpus import ranges
+from ..corpus.documents import BAD_RECORDS
+from ..corpus.files import CorpusFile
+from ..corpus.ranges import FileRange
+from .shards import Stream, stored_shards
+from .spans import PackedPart, PackedPiece, Piece, Span
+from .tokens import Tokens, dtype_for
+
+SPAN_CHARACTERS = 8 << 20
+
+_HELD_PIECES = 16
+_RUN_TOKENS, _RUN_SPANS = 1 << 20, 5000
+_PARTS, _ROUTES = "parts", "routes"
+
+
+class Holder(NamedTuple):
+    """A piece, without the list of its spans."""
+
+    path: str
+    file: StoredFile
+    """This holds the tokens, or for a packed piece its record."""
+    tokens: int
+    spans: int
+    largest_id: int
+    dtype: str = ""
+    streams: tuple[Stream, ...] = ()
+    """Only a packed piece has these."""
+
+
+class StoredSpan(NamedTuple):
+    span: Span
+    holder: Holder
+    start: int
+    """Its first token has this place in the piece."""
+
+
+class Pieces:
+    """What the store holds for one tokenizer, as of the latest `refresh`."""
+
+    def __init__(self, data: Store, tokenizer_sha256: str | None) -> None:
+        self._data, self._tokenizer_sha256 = data, tokenizer_sha256
+        # Spans that were cut to other sizes would not join up.
+        self.folder = f"pieces/{digest_of([tokenizer_sha256, ranges.RANGE_BYTES, SPAN_CHARACTERS])}"
+        self._holders: list[Holder] = []
+        self._known: set[str] = set()
+        self._half_deleted: dict[str, Piece] = {}
+        # A corpus may have millions of files, so their spans are listed in a temporary database on disk.
+        self._index = sqlite3.connect("", check_same_thread=False)
+        self._index_lock = threading.Lock()  # Packing reads ahead in a thread.
+        self._index.execute(
+            "CREATE TABLE spans (file, start, stop, number, last, tokens, skipped, texts, packed, holder, at)"
+        )
+        self._index.execute("CREATE INDEX by_range ON spans (file, start)")
+        weakref.finalize(self, self._index.close)
+
+    def refresh(self) -> "Pieces":
+        """Parts are listed last, since another run deletes a piece only after it has published its part."""
+        present = self._paths(self.folder)
+        paths = sorted(path for path in present - self._known if path.endswith(".json"))
+        pieces = overlapped(lambda path: self._data.read_record(path, Piece), paths, at_once=16)
+        for path, piece in zip(paths, pieces, strict=True):
+            if piece and piece.tokens.path in present:
+                self._add(path, piece.tokens, piece, dtype=piece.dtype)
+            elif piece:
+                self._half_deleted[path] = piece
+        if parts := list(self._parts()):
+            shards = stored_shards(self._data)
+            for _, part in parts:
+                files = [file for file in part.pieces if file.path not in self._known]
+                packed = overlapped(lambda file: self._data.read_record(file.path, PackedPiece), files, at_once=4)
+                for file, each in zip(files, packed, strict=True):
+                    if each and each.is_readable(part.streams, shards):
+                        self._add(file.path, file, each, streams=part.streams)
+        return self
+
+    def of_range(self, file: CorpusFile, start: int) -> dict[int, StoredSpan]:
+        """Gives the spans by number. One that left out bad records serves only a source that asks for that."""
+        spans = self._spans(file.tokens_key, start)
+        return {it.span.number: it for it in spans if file.skips_bad_records or BAD_RECORDS not in it.span.skipped}
+
+    def of_file(self, file: CorpusFile) -> list[StoredSpan] | None:
+        """Gives the file's spans in order, or None unless they are all there."""
+        found: list[StoredSpan] = []
+        start: int | None = 0
+        while start is not None:
+            if not is_complete(spans := self.of_range(file, start)):
+                return None
+            found += [spans[number] for number in range(len(spans))]
+            start = found[-1].span.portion.stop
+        return found
+
+    def of_files(self, files: Iterable[CorpusFile]) -> Iterator[StoredSpan]:
+        """Gives the spans of files that must all be tokenized."""
+        for file in files:
+            spans = self.of_file(file)
+            if spans is None:
+                raise BadInputError(
+                    f"{self._data.url} lacks the tokens of {file.blob.url}, so it is an incomplete copy.",
+                    "Finish copying it, or run its config where the corpus is.",
+                )
+            yield from spans
+
+    def runs(self, spans: Iterable[StoredSpan]) -> Iterator[tuple[list[Span], Tokens]]:
+        """Yields the tokens of one large span, or of many small ones, at a time."""
+        held: OrderedDict[str, tuple[Tokens, int]] = OrderedDict()
+        group: list[Span] = []
+        tokens: list[Tokens] = []
+        count = 0
+        for stored in spans:
+            if stored.holder.path not in held:
+                stored, whole = self._fetch(stored)
+                held[stored.holder.path] = whole, stored.holder.spans
+            whole, spans_left = held.pop(stored.holder.path)
+            if spans_left > 1:
+                held[stored.holder.path] = whole, spans_left - 1
+                if len(held) > _HELD_PIECES:
+                    held.popitem(last=False)
+            group.append(stored.span)
+            tokens.append(whole[stored.start : stored.start + stored.span.tokens])
+            if (count := count + stored.span.tokens) >= _RUN_TOKENS or len(group) == _RUN_SPANS:
+                yield group, Tokens.join(tokens)
+                group, tokens, count = [], [], 0
+        if group:
+            yield group, Tokens.join(tokens)
+
+    def publish(self, spans: Sequence[Span], tokens: Tokens) -> None:
+        largest_id = int(tokens.ids.max(initial=0))
+        payload = tokens.to_bytes(dtype := dtype_for(largest_id + 1))
+        sha256 = hashlib.sha256(payload).hexdigest()
+        self._data.write(path := f"{self.folder}/{sha256}.bin", payload)
+        stored = StoredFile(path=path, size=len(payload), sha256=sha256)
+        piece = Piece(tokens=stored, dtype=dtype, largest_id=largest_id, spans=tuple(spans))
+        name = digest_of([(span.file, span.portion, span.number) for span in spans])
+        self._data.publish(f"{self.folder}/{name}.json", piece)
+
+    def publish_packed(self, piece: PackedPiece) -> StoredFile:
+        return self._put(_ROUTES, piece)
+
+    def publish_part(self, part: PackedPart) -> None:
+        if all(stream.tokens != 1 for stream in part.streams):  # No block holds a lone token.
+            self._put(_PARTS, part)
+
+    def delete_packed(self) -> None:
+        """Deletes each piece whose spans can all be read from shards."""
+        twin = "SELECT 1 FROM spans WHERE packed AND (file, start, number) = (own.file, own.start, own.number)"
+        rows = self._index.execute(f"SELECT DISTINCT holder FROM spans own WHERE NOT EXISTS ({twin})")
+        needed = {self._holders[number].file.path for (number,) in rows}  # Two pieces may have the same tokens.
+
+        def delete(holder: Holder) -> None:
+            self._data.delete(holder.file.path)
+            self._data.delete(holder.path)
+
+        spare = (holder for holder in self._holders if not holder.streams and holder.file.path not in needed)
+        for _ in overlapped(delete, spare, at_once=8):
+            pass
+        for path, piece in self._half_deleted.items():  # A kill came between a piece's two files.
+            if all(self._is_packed(span) for span in piece.spans):
+                self._data.delete(path)
+
+    def copy_to(self, target: Store, files: Iterable[CorpusFile]) -> None:
+        """Makes the tokens of these files available in `target`, through its shards where it has them."""
+        shards = stored_shards(target)
+        for path, part in self._parts():
+            if all(shard.path in shards for stream in part.streams for shard in stream.shards):
+                for _ in overlapped(lambda file: target.copy(self._data, file, file.path), part.pieces, at_once=8):
+                    pass
+                target.write(path, seal(part))
+        theirs = Pieces(target, self._tokenizer_sha256).refresh()
+        lacking = (span for file in files if theirs.of_file(file) is None for span in self.of_file(file) or ())
+        for _ in overlapped(lambda run: theirs.publish(*run), self.runs(lacking), at_once=4):
+            pass
+
+    def _is_packed(self, span: Span) -> bool:
+        return any(it.span == span and it.holder.streams for it in self._spans(span.file, span.portion.start))
+
+    def _paths(self, folder: str) -> set[str]:
+        return {f"{folder}/{name}" for name in self._data.names(folder)}
+
+    def _parts(self) -> Iterator[tuple[str, PackedPart]]:
+        for path in sorted(self._paths(f"{self.folder}/{_PARTS}")):
+            if part := self._data.read_record(path, PackedPart):
+                yield path, part
+
+    def _put(self, folder: str, record: Record) -> StoredFile:
+        sealed = seal(record)
+        return self._data.put(f"{self.folder}/{folder}/{hashlib.sha256(sealed).hexdigest()}.json", sealed)
+
+    def _add(
+        self, path: str, file: StoredFile, piece: Piece | PackedPiece, dtype: str = "", streams: tuple[Stream, ...] = ()
+    ) -> None:
+        *places, total = itertools.accumulate((span.tokens for span in piece.spans), initial=0)
+        where = bool(streams), len(self._holders)
+        rows = [
+            (it.file, *it.portion, it.number, it.last, it.tokens, json.dumps(it.skipped), it.texts, *where, at)
+            for it, at in zip(piece.spans, places, strict=True)
+        ]
+        with self._index_lock:
+            self._index.executemany("INSERT INTO spans VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+        self._holders.append(Holder(path, file, total, len(piece.spans), piece.largest_id, dtype, streams))
+        self._known.add(path)
+
+    def _spans(self, key: str, start: int) -> Iterator[StoredSpan]:
+        """Packed spans come last, and so are preferred."""
+        query = "SELECT stop, number, last, tokens, skipped, texts, holder, at FROM spans WHERE file = ? AND start = ?"
+        with self._index_lock:
+            rows = self._index.execute(f"{query} ORDER BY packed, holder", (key, start)).fetchall()
+        for stop, number, last, tokens, skipped, texts, holder, at in rows:
+            span = Span(key, FileRange(start, stop), number, bool(last), tokens, json.loads(skipped), texts)
+            yield StoredSpan(span, self._holders[holder], at)
+
+    def _fetch(self, stored: StoredSpan) -> tuple[StoredSpan, Tokens]:
+        """Returns the whole piece. Where another run has packed and deleted it meanwhile, that is another one."""
+        span, holder, _ = stored
+        if holder.streams:
+            return stored, self._data.fetch_record(holder.file, PackedPiece).read(self._data, holder.streams)
+        try:
+            return stored, Tokens.from_bytes(self._data.fetch(holder.file), holder.dtype, holder.tokens)
+        except DamagedError as error:
+            for other in self.refresh()._spans(span.file, span.portion.start):
+                if other.span == span and other.holder.streams:
+                    return self._fetch(other)
+            raise DamagedError(error.cause, "Delete it and run the config again: its text is tokenized anew.") from None
+
+
+def is_complete(spans: dict[int, StoredSpan]) -> bool:
+    return (final := spans.get(len(spans) - 1)) is not None and final.span.last

@@ -1,0 +1,152 @@
+"""The packed form of a stream of tokens: shards made of blocks that each carry a checksum."""
+
+import copy
+import hashlib
+from collections.abc import Container
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+
+from ...core.records import Record
+from ...storage.store import Store, StoredFile, digest_of
+from .tokens import Tokens, stored_size
+from .words import WordCounter
+
+BLOCK_TOKENS = 1 << 16
+SHARD_BLOCKS = 128
+SHARD_FOLDER = "shards"
+_CHECKSUM_BYTES = 16
+
+
+class Stream(Record):
+    """Block N holds the tokens from N * block_tokens, and one more, so a row that ends with it needs no other."""
+
+    tokens: int
+    targets: int
+    words: int | None = None
+    """Separated by white space, in the text that the tokens spell. None with tokens made elsewhere."""
+    dtype: str
+    block_tokens: int
+    shard_blocks: int
+    shards: tuple[StoredFile, ...]
+    prefixes: tuple[str, ...] = ()
+    """The identities of the shorter streams that this one begins with, from before files were added."""
+    prefix_tokens: tuple[int, ...] = ()
+    """Those streams had this many tokens."""
+    row_tokens: int = 0
+    """Padded rows of whole documents have this many tokens each. Other rows share their last token with the next."""
+
+    @property
+    def length_in_rows(self) -> int:
+        """Gives the tokens that a plain stream with as many rows would have."""
+        return self.tokens - self.tokens // self.row_tokens + 1 if self.row_tokens else self.tokens
+
+    @property
+    def identity(self) -> str:
+        return digest_of([shard.sha256 for shard in self.shards])
+
+    @property
+    def ancestry(self) -> tuple[str, ...]:
+        return (*self.prefixes, self.identity)
+
+    def tokens_in(self, block: int) -> int:
+        return min(self.block_tokens + 1, self.tokens - block * self.block_tokens)
+
+    def blocks_of(self, start: int, length: int) -> range:
+        return range(start // self.block_tokens, (start + length - 2) // self.block_tokens + 1)
+
+    def shards_of(self, start: int, length: int) -> tuple[StoredFile, ...]:
+        blocks = self.blocks_of(start, length)
+        return self.shards[blocks[0] // self.shard_blocks : blocks[-1] // self.shard_blocks + 1]
+
+    def locate(self, block: int) -> tuple[StoredFile, int, int]:
+        """The shard and the range of its bytes."""
+        shard, place = divmod(block, self.shard_blocks)
+        start = place * (stored_size(self.block_tokens + 1, self.dtype) + _CHECKSUM_BYTES)
+        return (self.shards[shard], start, start + stored_size(self.tokens_in(block), self.dtype) + _CHECKSUM_BYTES)
+
+
+def stored_shards(data: Store) -> set[str]:
+    return {f"{SHARD_FOLDER}/{name}" for name in data.names(SHARD_FOLDER)}
+
+
+def _checksum(block: int, payload: bytes) -> bytes:
+    return hashlib.sha256(block.to_bytes(8, "little") + payload).digest()[:_CHECKSUM_BYTES]
+
+
+def is_intact(block: int, data: bytes) -> bool:
+    return _checksum(block, data[:-_CHECKSUM_BYTES]) == data[-_CHECKSUM_BYTES:]
+
+
+class StreamWriter:
+    """Shards are named by content, so those in `stored` are not sent again. One goes up while the next is filled."""
+
+    def __init__(self, data: Store, dtype: str, stored: Container[str], words: WordCounter | None = None) -> None:
+        self._data, self._dtype, self._stored, self._word_counter = data, dtype, stored, words
+        self._waiting: list[Tokens] = []
+        self.tokens = self._targets = self._words = self._blocks = 0
+        self._shard: list[bytes] = []
+        """These blocks have no checksum yet."""
+        self._shards: list[Future[StoredFile]] = []
+        self._prefixes: list[Stream] = []
+        self._uploads = True
+        self._uploader = ThreadPoolExecutor(1)
+
+    def add(self, tokens: Tokens) -> None:
+        self._waiting.append(tokens)
+        self.tokens += len(tokens)
+        if self.tokens > (self._blocks + 1) * BLOCK_TOKENS:
+            rest = Tokens.join(self._waiting)
+            while len(rest) > BLOCK_TOKENS:
+                self._add_block(rest[: BLOCK_TOKENS + 1])
+                rest = rest[BLOCK_TOKENS:]
+            self._waiting = [rest]
+
+    def mark_prefix(self) -> None:
+        """Notes the identity that the stream would have if it ended here."""
+        ended = copy.copy(self)
+        ended._shard, ended._shards, ended._uploads = self._shard.copy(), self._shards.copy(), False
+        self._prefixes.append(ended.finish())
+
+    def finish(self) -> Stream:
+        if len(rest := Tokens.join(self._waiting)) > 1:
+            self._add_block(rest)
+        if self._shard:
+            self._end_shard()
+        return Stream(
+            tokens=self.tokens,
+            targets=self._targets,
+            words=self._words if self._word_counter else None,
+            dtype=self._dtype,
+            block_tokens=BLOCK_TOKENS,
+            shard_blocks=SHARD_BLOCKS,
+            shards=tuple(shard.result() for shard in self._shards),
+            prefixes=tuple(prefix.identity for prefix in self._prefixes),
+            prefix_tokens=tuple(prefix.tokens for prefix in self._prefixes),
+        )
+
+    def close(self) -> None:
+        """Waits for an upload that is under way."""
+        self._uploader.shutdown()
+
+    def _add_block(self, tokens: Tokens) -> None:
+        self._shard.append(tokens.to_bytes(self._dtype))
+        if self._word_counter:
+            self._words += self._word_counter.count(tokens.ids, continued=self._blocks > 0)
+        self._blocks += 1
+        self._targets += int(np.count_nonzero(tokens.targets[1:]))
+        if self._blocks % SHARD_BLOCKS == 0:
+            self._end_shard()
+
+    def _end_shard(self) -> None:
+        if self._shards:
+            self._shards[-1].result()
+        self._shards.append(self._uploader.submit(self._upload, self._shard, self._blocks - len(self._shard)))
+        self._shard = []
+
+    def _upload(self, blocks: list[bytes], first: int) -> StoredFile:
+        shard = b"".join(part for number, it in enumerate(blocks, first) for part in (it, _checksum(number, it)))
+        sha256 = hashlib.sha256(shard).hexdigest()
+        if (path := f"{SHARD_FOLDER}/{sha256}.bin") not in self._stored and self._uploads:
+            self._data.write(path, shard)
+        return StoredFile(path=path, size=len(shard), sha256=sha256)

@@ -1,0 +1,125 @@
+"""Keeps Prefect, TensorBoard and Weights & Biases up to date with a session, and polls Prefect for Cancel and Pause.
+
+Training must not wait for any of them, so each has a reporter on a thread of its own, which catches up from the store
+when it is woken. Only the last round is waited for, and only for as long as the machine can spare.
+"""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import ArtifactCreate
+from prefect.client.schemas.objects import FlowRun
+from prefect.context import FlowRunContext
+from prefect.runtime import flow_run as this_flow_run
+
+from ..core.records import Evaluation, TaskEvaluation
+from ..monitoring import names
+from ..monitoring.artifacts import Artifacts, describe_evaluation
+from ..monitoring.background import Background
+from ..monitoring.checkpoint_history import CheckpointHistory
+from ..monitoring.events import Committed, Evaluated, Event, Prepared
+from ..monitoring.loggers import TensorBoard, WeightsAndBiases
+from ..runtime.session.session import Session
+from ..storage.run.references import Reference
+from ..storage.store import urls
+from .deploy.client import PrefectUnavailableError, brief_client
+from .suspension import Suspension
+
+log = logging.getLogger(__name__)
+
+_PREFECT_SECONDS = 5
+"""Seconds between two polls, and so about the longest that Cancel or Pause goes unnoticed."""
+_LOGGER_RETRY_SECONDS = 60
+"""Each commit wakes a logger, so this only sets how soon it tries again after a failure."""
+_LAST_ROUND_SECONDS = 60
+"""The longest that the end of a session waits for the reporters."""
+_HURRIED_SECONDS = 3
+"""What they get even on a machine that is going down, which is enough for a request or two."""
+
+
+def current_flow_run() -> FlowRun:
+    context = FlowRunContext.get()
+    assert context
+    assert context.flow_run
+    return context.flow_run
+
+
+def name_after(client: SyncPrefectClient, run: str) -> None:
+    """Names and tags the current flow run after `run`."""
+    flow_run = current_flow_run()
+    label = names.label(run)
+    tags = {*flow_run.tags, f"run:{label}"}
+    client.update_flow_run(flow_run.id, name=f"{this_flow_run.flow_name} {label}", tags=sorted(tags))
+
+
+@contextmanager
+def recording(session: Session, suspension: Suspension, after_release: ExitStack) -> Iterator[None]:
+    """Runs the reporters. Their last round is left to `after_release`, since releasing the claim is more urgent."""
+    config = session.setup.config
+    flow_run_id = current_flow_run().id
+    checkpoint_history = CheckpointHistory(session.store.impatient())
+    artifacts = Artifacts(checkpoint_history, flow_run_id)
+    named = False
+
+    def poll_cancel_and_pause(client: SyncPrefectClient) -> None:
+        state = client.read_flow_run(flow_run_id).state
+        if state and (state.is_cancelling() or state.is_cancelled()):
+            session.stop.cancel()
+        suspension.hear(state)
+
+    def update_prefect() -> None:
+        nonlocal named
+        with brief_client() as client:
+            poll_cancel_and_pause(client)  # Without a worker, nobody sends a signal for them.
+            if not named:
+                name_after(client, session.store.url)
+                named = True
+            artifacts.send(client, session.state, last=session.outcome is not None)
+
+    def wake(event: Event) -> None:
+        if isinstance(event, Prepared | Committed | Evaluated):
+            for reporter in reporters:
+                reporter.wake()
+
+    def finish() -> None:
+        seconds = min(_LAST_ROUND_SECONDS, session.stop.spare_seconds())
+        deadline = time.monotonic() + max(_HURRIED_SECONDS, seconds)
+        for reporter in reporters:
+            reporter.end()
+        for reporter in reporters:
+            reporter.join(deadline - time.monotonic())
+
+    reporters = [Background("Prefect", update_prefect, _PREFECT_SECONDS)]
+    if config.log.tensorboard:
+        reporters.append(Background("TensorBoard", TensorBoard(checkpoint_history).catch_up, _LOGGER_RETRY_SECONDS))
+    if config.log.wandb_project:
+        wandb = WeightsAndBiases(checkpoint_history, config)
+        reporters.append(Background("Weights & Biases", wandb.catch_up, _LOGGER_RETRY_SECONDS, then=wandb.close))
+    session.subscribe(checkpoint_history, artifacts, wake)
+    after_release.callback(finish)
+    try:
+        yield
+    finally:
+        # A worker passes Cancel on as a SIGTERM, like that of a machine going down. Only the server knows which.
+        if session.stop.signal and not session.stop.paused:
+            with suppress(PrefectUnavailableError), brief_client(_HURRIED_SECONDS, retries=0) as client:
+                poll_cancel_and_pause(client)
+
+
+def record_evaluation(checkpoint: str, evaluation: Evaluation | TaskEvaluation) -> None:
+    run = urls.absolute(Reference.parse(checkpoint).run)
+    artifact = ArtifactCreate(
+        key=f"score-{names.key(run)}",
+        type="markdown",
+        data=describe_evaluation(checkpoint, evaluation),
+        flow_run_id=current_flow_run().id,
+    )
+    try:
+        with brief_client() as client:
+            name_after(client, run)
+            client.create_artifact(artifact)
+    except PrefectUnavailableError as error:
+        log.warning("%s The result is in this log only.", error.cause)

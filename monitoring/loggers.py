@@ -1,0 +1,154 @@
+"""Copies committed metrics to TensorBoard and to Weights & Biases.
+
+Both are fed from the store and never from a step in flight, so a step that a kill undid is not in them,
+and one that was committed just before a kill is made up at the next start.
+"""
+
+import importlib.util
+import re
+import secrets
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..core.config import Config, Log
+from ..core.errors import missing_extra
+from ..core.records import Evaluation, Record, StepRow
+from ..storage.run import history
+from ..storage.run.layout import TENSORBOARD
+from ..storage.store import seal
+from . import names
+from .checkpoint_history import CheckpointHistory
+
+_EVENT_FILE = re.compile(r"events\.out\.tfevents\.(\d{12}-[0-9a-f]{12})\.(train|validation)")
+_WANDB_RECORD = "wandb.json"
+
+Point = tuple[int, dict[str, float]]
+
+
+def require_extras(log: Log) -> None:
+    if log.tensorboard and not importlib.util.find_spec("tensorboardX"):
+        raise missing_extra("tensorboard", "log.tensorboard")
+    if log.wandb_project and not importlib.util.find_spec("wandb"):
+        raise missing_extra("wandb", "log.wandb_project")
+
+
+def _training(rows: Iterable[StepRow]) -> Iterator[Point]:
+    for row in rows:
+        values = {name: getattr(row, name) for name in ("loss", "lr", "grad_norm", "tokens", "tokens_per_second")}
+        yield row.step, {f"train/{name}": value for name, value in values.items() if value is not None}
+
+
+def _validation(step: int, evaluation: Evaluation) -> Point:
+    values = evaluation.metrics | {f"loss/{source}": loss for source, loss in evaluation.loss_by_source.items()}
+    return step, {f"validation/{name}": value for name, value in values.items()}
+
+
+class TensorBoard:
+    """An event file for each chunk and each evaluation, so that a rollback can take its own steps away."""
+
+    def __init__(self, checkpoint_history: CheckpointHistory) -> None:
+        self._history = checkpoint_history
+        self._present: set[str] | None = None
+
+    def catch_up(self) -> None:
+        require_extras(Log(tensorboard=True))
+        store, chunks = self._history.store, self._history.chunks()
+        if self._present is None:
+            self._present = set(filter(_EVENT_FILE.fullmatch, store.names(TENSORBOARD)))
+        ids = {chunk.id for chunk in chunks}
+        for name in sorted(self._present):
+            # A file beyond our latest chunk may be that of a process which has taken the run over.
+            if (chunk_id := name.split(".")[3]) not in ids and chunks and chunk_id < chunks[-1].id:
+                store.delete(f"{TENSORBOARD}/{name}")
+                self._present.remove(name)
+        for chunk in chunks:
+            self._write(f"{chunk.id}.train", _training(history.rows(store, [chunk])))
+            if chunk.evaluation:
+                self._write(f"{chunk.id}.validation", [_validation(chunk.step, chunk.evaluation)])
+
+    def _write(self, suffix: str, points: Iterable[Point]) -> None:
+        assert self._present is not None
+        if (name := f"events.out.tfevents.{suffix}") in self._present:
+            return
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.proto.summary_pb2 import Summary
+        from tensorboardX.record_writer import RecordWriter
+
+        with tempfile.TemporaryDirectory() as folder:
+            writer, now = RecordWriter(f"{folder}/events"), time.time()
+            writer.write(Event(wall_time=now, file_version="brain.Event:2").SerializeToString())
+            for step, values in points:
+                summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()])
+                writer.write(Event(wall_time=now, step=step, summary=summary).SerializeToString())
+            writer.close()
+            self._history.store.write(f"{TENSORBOARD}/{name}", Path(folder, "events").read_bytes())
+        self._present.add(name)
+
+
+class _Sent(Record):
+    """What a W&B run has been given. It is kept in the store, since W&B's offline mode cannot be asked."""
+
+    project: str
+    run_id: str
+    chunk: str | None = None
+    evaluated: tuple[int, ...] = ()
+
+
+class WeightsAndBiases:
+    """W&B cannot take steps back, so after a rollback the history goes to a new W&B run in the same group."""
+
+    def __init__(self, checkpoint_history: CheckpointHistory, config: Config) -> None:
+        self._history, self._config = checkpoint_history, config
+        self._sent: _Sent | None = None
+        self._run: Any = None
+
+    def catch_up(self) -> None:
+        require_extras(Log(wandb_project=(project := str(self._config.log.wandb_project))))
+        store, chunks = self._history.store, self._history.chunks()
+        ids: list[str | None] = [None, *(chunk.id for chunk in chunks)]
+        sent = self._sent or store.read_record(_WANDB_RECORD, _Sent)
+        if not sent or sent.project != project or sent.chunk not in ids:
+            self.close()
+            sent = _Sent(project=project, run_id=secrets.token_hex(8))
+        self._sent = sent
+        for chunk in chunks[ids.index(sent.chunk) :]:
+            self._send(list(_training(history.rows(store, [chunk]))), chunk=chunk.id)
+        evaluated = set(sent.evaluated)
+        for chunk in chunks:
+            if chunk.evaluation and chunk.step not in evaluated:
+                self._send([_validation(chunk.step, chunk.evaluation)], evaluated=(*self._sent.evaluated, chunk.step))
+
+    def close(self) -> None:
+        run, self._run = self._run, None
+        if run:
+            run.finish()
+
+    def _send(self, points: Iterable[Point], **progress: object) -> None:
+        assert self._sent
+        self._run = self._run or self._open(self._sent)
+        for step, values in points:
+            self._run.log({"step": step, **values})
+        self._sent = self._sent.replace(**progress)
+        self._history.store.write(_WANDB_RECORD, seal(self._sent))
+
+    def _open(self, sent: _Sent) -> Any:
+        import wandb
+
+        url = self._history.store.url
+        run = wandb.init(
+            project=sent.project,
+            id=sent.run_id,
+            name=names.label(url),
+            group=names.key(url),
+            config=self._config.model_dump(mode="json"),
+            allow_val_change=True,
+            resume="allow",
+            reinit="create_new",
+            settings=wandb.Settings(silent=True, console="off"),
+        )
+        # An axis of our own, since W&B's drops an evaluation that is made up after later steps.
+        run.define_metric("*", step_metric="step")
+        return run

@@ -1,0 +1,172 @@
+"""A run at a glance."""
+
+import time
+from collections.abc import Container, Iterable
+from typing import Literal
+
+from pydantic import Field
+
+from ..core.config import Data
+from ..core.records import DatasetSummary, Evaluation, Machine, Record, TaskScores
+from ..data.dataset.manifest import source_names
+from ..storage.run import control, layout, liveness
+from ..storage.run.control import Controls
+from ..storage.run.history import with_vitals
+from ..storage.run.ledger import Head
+from ..storage.run.retention import best_of, last_is_clearly_worse
+from ..storage.run.scores import scores_of
+from ..storage.run.state import Origin, Phase, RunState, TimeSpent
+from ..storage.store import Store
+from .cost import seconds_left
+from .goodput import Advice, advice, goodput
+from .health import Activity, Finding, findings
+
+State = Literal["preparing", "running", "interrupted", "damaged"] | Phase
+
+
+class Status(Record):
+    run: str
+    state: State
+    """Only a list of runs says `damaged`, for one that cannot be read."""
+    step: int
+    """The last one that is committed."""
+    live_step: int | None
+    """The last one trained, while the run is running."""
+    total_steps: int | None
+    tokens: int
+    checkpoints: tuple[int, ...]
+    weights_sha256: str | None
+    validation_loss: float | None
+    """This is the loss of the newest checkpoint that is evaluated."""
+    validation_loss_by_source: dict[str, float] = Field(default_factory=dict)
+    """This is its loss on each source, by name."""
+    dataset: DatasetSummary | None
+    lineage: tuple[Origin, ...]
+    """This says where its first weights came from, then where those came from."""
+    holder: str | None
+    machine: Machine | None
+    error: str | None
+    seconds: TimeSpent
+    goodput: float | None = None
+    """This share of `seconds` went into committed steps."""
+    advice: Advice | None = None
+    """This one change would raise goodput most."""
+    health: tuple[Finding, ...] = ()
+    training_loss: float | None = None
+    """This is the median of the latest committed steps."""
+    seconds_left: float | None = None
+    """This much machine time is still needed, at the run's own pace and with its overheads."""
+    last_activity: float | None = None
+    """This is the Unix time of the latest entry or heartbeat."""
+    pause_asked: bool = False
+    """The holder has been asked to pause, and has not yet."""
+    bytes: int | None = None
+    """The run's own files have this size. Only `status` itself counts them."""
+    cost: float | None = None
+    """This is in the currency of `hardware.price_per_hour`, for the time that had a price."""
+    unpriced_seconds: float = 0.0
+    cost_of_preemptions: float | None = None
+    tasks: TaskScores = Field(default_factory=dict)
+    """These are the latest scores on tasks, which are those of `tasks_step`."""
+    tasks_step: int | None = None
+    best_step: int | None = None
+    """`RUN@best` names this step."""
+    best_validation_loss: float | None = None
+    last_is_worse: bool = False
+    """`validation_loss` is above `best_validation_loss` by more than noise."""
+    set_aside: tuple[int, ...] = ()
+    """Rollbacks have left the checkpoints of these steps behind. They stay until `prune`."""
+    bits_per_byte: float | None = None
+    """This is `validation_loss` for each byte of text, which compares across tokenizers."""
+    tokenizer_sha256: str | None = None
+    """Losses per token compare only between runs that agree in this. Tokens made elsewhere have none."""
+
+
+def tokenizers_differ(statuses: Iterable[Status]) -> bool:
+    """Says whether these runs must be compared in bits per byte. One that is not prepared has no tokenizer yet."""
+    return len({status.tokenizer_sha256 for status in statuses if status.dataset}) > 1
+
+
+def status_of(store: Store, head: Head, state: RunState, folders: Container[str] = layout.FOLDERS) -> Status:
+    """A caller that knows which `folders` the run has saves requests for the others."""
+    assert head.newest
+    controls = control.read_controls(store, head) if layout.CONTROL in folders else Controls()
+    scores = scores_of(store, state.checkpoints, look=layout.SCORES in folders)
+    for kept in state.checkpoints:
+        if kept.id in scores and kept.step >= (state.tasks_step or 0):
+            state = state.replace(tasks=scores[kept.id], tasks_step=kept.step)
+    state, claim = with_vitals(store, head, state), state.claim
+    held = bool(claim and liveness.is_alive(store, head, claim))
+    if paused := controls.pause_asked and not held and not state.finished:
+        state = state.replace(phase="paused")
+    activity = Activity(held=held, interrupted=bool(claim) and not held)
+    if controls.schedule and not state.finished:
+        idle = min(store.age(layout.entry_path(state.advanced_slot)) or 0.0, control.schedule_age(store))
+        activity = activity._replace(idle_seconds=idle, tick_seconds=controls.schedule.gap_seconds)
+    status = released_status(store.url, state, activity).replace(last_activity=head.newest.entry.time)
+    if not claim or paused:
+        return status
+    status = status.replace(holder=f"process {claim.pid} on {claim.host}", error=None)
+    if not held:
+        return status.replace(state="interrupted")
+    beat = liveness.last_beat(store, claim)
+    step = max(state.step, beat.step if beat else 0)
+    return status.replace(
+        state="running" if state.plan else "preparing",
+        live_step=step,
+        seconds_left=seconds_left(state, step),
+        last_activity=time.time(),
+        pause_asked=controls.pause_asked,
+    )
+
+
+def released_status(url: str, state: RunState, activity: Activity = Activity()) -> Status:  # noqa: B008
+    latest, plan, spending = state.latest, state.plan, state.spending
+    best = best_of(state.checkpoints)
+    evaluation = next((kept.evaluation for kept in reversed(state.checkpoints) if kept.evaluation), None)
+    return Status(
+        run=url,
+        state=state.phase,
+        step=state.step,
+        live_step=None,
+        total_steps=plan.total_steps if plan else state.config.train.steps,
+        tokens=latest.tokens if latest else 0,
+        checkpoints=tuple(checkpoint.step for checkpoint in state.checkpoints),
+        weights_sha256=latest.weights_sha256 if latest else None,
+        validation_loss=evaluation.loss if evaluation else None,
+        validation_loss_by_source=_loss_by_source(evaluation, state.config.data) if evaluation else {},
+        dataset=plan.dataset if plan else None,
+        lineage=state.origins,
+        holder=None,
+        machine=state.machine,
+        error=state.error or (str(state.unfinished_start(url)) if state.awaits_its_data else None),
+        seconds=state.time,
+        goodput=goodput(state),
+        advice=advice(state),
+        health=findings(url, state, activity),
+        training_loss=state.vitals.losses.recent if state.vitals else None,
+        seconds_left=seconds_left(state, state.step),
+        tasks=state.tasks,
+        tasks_step=state.tasks_step,
+        best_step=best.step if best else None,
+        best_validation_loss=best.evaluation.loss if best and best.evaluation else None,
+        last_is_worse=last_is_clearly_worse(state.checkpoints),
+        set_aside=tuple(sorted(checkpoint.step for checkpoint in state.set_aside)),
+        bits_per_byte=next((it.evaluation.bits_per_byte for it in reversed(state.checkpoints) if it.evaluation), None),
+        tokenizer_sha256=plan.tokenizer_sha256 if plan else None,
+        cost=spending.cost,
+        unpriced_seconds=round(max(0.0, state.time.total - spending.priced_seconds), 3),
+        cost_of_preemptions=None if spending.cost is None else spending.preempted_cost,
+    )
+
+
+def _loss_by_source(evaluation: Evaluation, data: Data) -> dict[str, float]:
+    """An evaluation names its sources only where there are several."""
+    names = source_names(data.validation_sources or data.train)
+    return evaluation.loss_by_source or ({names[0]: evaluation.loss} if len(names) == 1 else {})
+
+
+def damaged_status(url: str, error: str) -> Status:
+    unknown = ("live_step", "total_steps", "weights_sha256", "validation_loss", "dataset", "holder", "machine")
+    known = {"run": url, "state": "damaged", "error": error, "step": 0, "tokens": 0, "checkpoints": (), "lineage": ()}
+    return Status.model_validate(dict.fromkeys(unknown) | known | {"seconds": TimeSpent()})

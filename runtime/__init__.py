@@ -1,0 +1,5 @@
+"""What the pipeline's stages run on. None of it needs Prefect.
+
+`setup` turns a target into a checked config. A `session` is one process's hold on a run. It drives the `trainer`, a
+child process, which also runs the `evaluation`. `sweeps` takes many runs in turn.
+"""

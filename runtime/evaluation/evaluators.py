@@ -1,0 +1,153 @@
+"""The evaluator seam, and its users. An evaluator takes a model, and gives named metrics or samples."""
+
+import itertools
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from ...core.config import Config
+from ...core.errors import BadInputError, DivergedError
+from ...core.records import IGNORE, Evaluation, Sample, Sampling, TaskScores, perplexity
+from ...data.corpus.rules import Rules
+from ...data.dataset.batches import Batch, validation_rows
+from ...data.dataset.blocks import BlockReader, cache_for
+from ...data.dataset.manifest import Dataset, source_names
+from ...data.dataset.tokens import Tokens
+from ...data.tokenizer.tokenizer import Tokenizer
+from ...model.network.generation import generate
+from ...model.training.language_model import LanguageModel
+from ...storage.store import Store
+from ..usage import Usage
+from .batching import Batcher
+from .task_scores import TaskSources, score_tasks
+
+
+class Subject(NamedTuple):
+    """A checkpoint's model, with all that an evaluator may need beside it."""
+
+    model: LanguageModel
+    tokenizer: Tokenizer | None
+    seq_len: int
+    validation: Mapping[str, Iterable[Tokens]]
+    """The rows of each source of validation text."""
+    may_go_on: Callable[[], bool] = lambda: True
+    """Every rank must ask this equally often. Once it says no, the evaluator returns None."""
+    tasks: TaskSources | None = None
+    usage: Usage | None = None
+    """Tasks need the model's context and its stop tokens."""
+
+
+class Findings(NamedTuple):
+    metrics: Mapping[str, float] = {}
+    samples: tuple[Sample, ...] = ()
+    tasks: Mapping[str, dict[str, float]] = {}
+
+
+Evaluator = Callable[[Subject], Findings | None]
+
+
+def validation_loss(subject: Subject) -> Findings | None:
+    """Scores every target token of the validation text, each with the same weight."""
+    model, tokenizer, seq_len, sources, may_go_on, *_ = subject
+    nats, tokens, text_bytes = dict.fromkeys(sources, 0.0), dict.fromkeys(sources, 0), 0
+    for name, source in sources.items():
+        rows = iter(source)
+        while some := list(itertools.islice(rows, model.rows_at_once(seq_len))):
+            if not may_go_on():
+                return None
+            batch = Batch.of(some, seq_len)
+            targets = batch.targets[batch.targets != IGNORE]
+            nats[name] += model.nats(*batch)
+            tokens[name] += len(targets)
+            text_bytes += int(tokenizer.byte_lengths[targets].sum()) if tokenizer else 0
+    if not (all_tokens := sum(tokens.values())):
+        raise BadInputError(
+            "There is no target token to evaluate on.", "Give the run validation text, or name some with --data."
+        )
+    if not math.isfinite(all_nats := sum(nats.values())):
+        raise DivergedError("The validation loss is not finite.", "Roll back to an earlier checkpoint.")
+    metrics = {"loss": all_nats / all_tokens, "perplexity": perplexity(all_nats / all_tokens), "tokens": all_tokens}
+    metrics |= {"bits_per_byte": all_nats / math.log(2) / text_bytes} if text_bytes else {}
+    metrics |= {f"loss/{name}": nats[name] / count for name, count in tokens.items() if count and len(tokens) > 1}
+    return Findings(metrics)
+
+
+def samples(subject: Subject) -> Findings | None:
+    """Continues each of `evaluate.prompts`."""
+    settings, found = subject.model.config.evaluate, []
+    if not subject.tokenizer or not settings.prompts:
+        return Findings()
+    sampling = Sampling(max_tokens=settings.sample_tokens)
+    with subject.model.kept_whole():
+        for prompt in settings.prompts:
+            if not subject.may_go_on():
+                return None
+            text = continuation(subject.model, subject.tokenizer, prompt, sampling, subject.seq_len)
+            found.append(Sample(prompt=prompt, text=text))
+    return Findings(samples=tuple(found))
+
+
+def tasks(subject: Subject) -> Findings | None:
+    """Scores the tasks of lm-evaluation-harness that are due."""
+    if not subject.tokenizer or not subject.tasks or not subject.usage:
+        return Findings()
+    batcher = Batcher(subject.model, subject.tokenizer, subject.usage, subject.may_go_on)
+    with subject.model.kept_whole():
+        scores = score_tasks(subject.tasks, batcher, subject.model.config.evaluate)
+    return None if scores is None else Findings(tasks=scores)
+
+
+EVALUATORS: tuple[Evaluator, ...] = (validation_loss, samples, tasks)
+
+
+def run_evaluators(subject: Subject, evaluators: Sequence[Evaluator] = ()) -> Evaluation | None:
+    """Runs these evaluators, or else all. An evaluation is whole, so one that is cut short gives None."""
+    metrics, texts, scores = dict[str, float](), list[Sample](), TaskScores()
+    for evaluator in evaluators or EVALUATORS:
+        if (findings := evaluator(subject)) is None:
+            return None
+        metrics |= findings.metrics
+        texts += findings.samples
+        scores |= findings.tasks
+    return Evaluation.from_metrics(metrics, texts).replace(tasks=scores)
+
+
+def validation_sources(
+    data: Store, dataset: Dataset, config: Config, seq_len: int, most_tokens: int | None
+) -> dict[str, Iterator[Tokens]]:
+    """The rows of each source. A limit is shared in proportion to their sizes."""
+    sources = config.data.validation_sources or config.data.train
+    names = source_names(sources)[: len(dataset.validation)]  # Pooled sources may share one stream.
+    dataset = dataset.at(seq_len)
+    total = sum(stream.tokens for stream in dataset.validation) or 1
+
+    def rows(reader: BlockReader) -> Iterator[Tokens]:
+        # The start of a conversation has no target, so at least one row of whole documents is scored.
+        least = seq_len if reader.stream.row_tokens and dataset.rules >= Rules.V3 else 1
+        share = None if most_tokens is None else max(least, most_tokens * reader.stream.tokens // total)
+        try:
+            yield from validation_rows(reader, seq_len, share)
+        finally:
+            reader.close()
+
+    disk = cache_for(data, config.hardware.cache_gb)
+    return {name: rows(BlockReader(data, stream, disk)) for name, stream in zip(names, dataset.validation, strict=True)}
+
+
+def continuation(
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    prompt: str,
+    sampling: Sampling,
+    context: int,
+    stops: Container[int] = (),
+) -> str:
+    """The text after the prompt, up to the end of its document or any of `stops`. An empty prompt starts a new one."""
+    ids = [*tokenizer.begin, *tokenizer.encode([prompt])[0].tolist()] or [tokenizer.end_of_text]
+    vocabulary, caches = tokenizer.vocabulary, model.network.new_caches
+    tokens = generate(
+        model.logits, ids, sampling, context=context, vocabulary=vocabulary, gaps=tokenizer.gaps, new_caches=caches
+    )
+    new = list(itertools.takewhile(lambda token: token != tokenizer.end_of_text and token not in stops, tokens))
+    # Decoded together, since some tokenizers drop the space that starts a text.
+    return tokenizer.decode(ids + new).removeprefix(tokenizer.decode(ids))

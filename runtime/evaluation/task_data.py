@@ -1,0 +1,201 @@
+"""Has the harness build a task: once from wherever its data is, and after that from a copy of the data.
+
+The harness has no setting for where data comes from, so `datasets.load_dataset` is replaced while a task is built.
+"""
+
+import difflib
+import functools
+import importlib
+import io
+import logging
+import os
+import random
+import threading
+import types
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import datasets
+import jinja2.sandbox
+import lm_eval.api.registry
+import lm_eval.utils
+import numpy as np
+import pyarrow.parquet
+import tqdm
+from lm_eval.tasks import TaskManager
+from lm_eval.tasks._factory import TaskFactory
+from lm_eval.tasks._index import TaskIndex
+
+from ...core.errors import BadInputError, MilepostError
+from ...storage.run.scores import FUNCTION, TaskDefinition, items_in
+from ...storage.store import digest_of
+from .task_definitions import describe
+
+_FEWSHOT_SEED = 1234  # These seeds are the harness's own defaults.
+_UNUSED_ROWS = 16
+_in_use = threading.RLock()
+
+
+class Fetched(NamedTuple):
+    definition: TaskDefinition
+    data: bytes
+    """This is a zip file, with a Parquet file for each split."""
+
+
+@contextmanager
+def harness() -> Iterator[None]:
+    """Keeps the harness quiet, seeded and away from the process's random state, with its templates in a sandbox."""
+    sandbox = jinja2.sandbox.SandboxedEnvironment(undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
+    sandbox.filters |= lm_eval.utils.env.filters
+    silent = functools.partialmethod(tqdm.tqdm.__init__, disable=True)
+    with _in_use, ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        random.seed(0)
+        np.random.seed(_FEWSHOT_SEED)
+        stack.enter_context(redirect_stdout(io.StringIO()))
+        stack.enter_context(patch.object(lm_eval.utils, "env", sandbox))
+        stack.enter_context(patch.object(tqdm.tqdm, "__init__", silent))
+        stack.enter_context(patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False))
+        stack.enter_context(patch.dict(os.environ, DISABLE_MULTIPROC="1"))  # A trainer must not fork.
+        stack.callback((logger := logging.getLogger("lm_eval")).setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
+        if not datasets.are_progress_bars_disabled():
+            datasets.disable_progress_bars()
+            stack.callback(datasets.enable_progress_bars)
+        yield
+
+
+def fetch(name: str, definition: TaskDefinition, shots: int | None) -> Fetched:
+    """Downloads the task's data, and builds its first request, so that a fault shows now."""
+    loaded, real = dict[str, Any](), datasets.load_dataset
+
+    def load(*arguments: Any, **options: Any) -> Any:
+        key = _key(*arguments, **options)
+        files = {"data_files": _located(options["data_files"], Path(name).parent)} if "data_files" in options else {}
+        return loaded.setdefault(key, real(*arguments, **options | files))
+
+    try:
+        with harness():
+            tasks = list(_build(definition, shots, load)["tasks"].values())
+            if any(getattr(task, "MULTIMODAL", False) for task in tasks):
+                raise ValueError("it needs images or sound")
+            for task in tasks:
+                task.build_all_requests(limit=1)
+            data = _zipped({key: _needed(dataset, tasks) for key, dataset in loaded.items()})
+    except MilepostError:
+        raise
+    except Exception as error:
+        raise BadInputError(
+            f"The task {name} cannot be loaded: {describe(error)}",
+            "Check the task, and that this machine can reach its data. Other machines then need only the store.",
+        ) from None
+    return Fetched(definition.replace(runs_answers=any(getattr(it, "UNSAFE_CODE", False) for it in tasks)), data)
+
+
+def build(fetched: Fetched, shots: int | None) -> Any:
+    """Returns the harness's tasks and groups, with no network. It belongs inside `harness()`."""
+    archive = zipfile.ZipFile(io.BytesIO(fetched.data))
+
+    def load(*arguments: Any, **options: Any) -> Any:
+        key = _key(*arguments, **options)
+        splits = {
+            name.partition("/")[2]: datasets.Dataset(pyarrow.parquet.read_table(io.BytesIO(archive.read(name))))
+            for name in archive.namelist()
+            if name.startswith(f"{key}/")
+        }
+        if not splits:
+            raise LookupError("its stored data is for another version of lm-evaluation-harness")
+        return splits["."] if "." in splits else datasets.DatasetDict(splits)
+
+    return _build(fetched.definition, shots, load)
+
+
+@functools.cache
+def _manager(*, with_names: bool) -> TaskManager:
+    """Listing the harness's own tasks takes seconds, so a plain task file does without."""
+    return TaskManager(include_defaults=with_names)
+
+
+def _build(definition: TaskDefinition, shots: int | None, load: Callable[..., Any]) -> Any:
+    spec = definition.spec
+    manager = _manager(with_names=isinstance(spec, str) or "group" in spec)
+    if isinstance(spec, str) and spec not in manager.all_tasks:
+        close = ", ".join(difflib.get_close_matches(spec.lower(), manager.all_tasks))
+        raise BadInputError(
+            f"lm-evaluation-harness has no task {spec!r}." + f" Did you mean {close}?" * bool(close),
+            "`lm_eval ls tasks` lists them. The name of a task file ends in .yaml.",
+        )
+    for key, metric in items_in(spec):
+        # The harness would fetch any other metric from the Hub, and run it.
+        if key == "metric" and isinstance(metric, str) and not definition.has_code and not _is_built_in(metric):
+            raise BadInputError(f"The harness has no metric {metric!r}.", "Correct it, or add `hf_evaluate: true`.")
+    with patch.object(datasets, "load_dataset", load):
+        resolved = _with_functions(spec, definition.modules, {})
+        if isinstance(spec, dict) and "group" in spec and isinstance(spec.get("task"), list):
+            # Given as it is, the group's own keys would be laid over each of its tasks.
+            entry = TaskIndex.entry_from_config(resolved)
+            resolved = TaskFactory().build(entry, overrides=None, registry=dict(manager.task_index))
+        built = manager.load([resolved])
+    for task in built["tasks"].values():
+        own = task.get_config("num_fewshot")  # As in the harness, a task that insists on 0 keeps it.
+        task.set_config(key="num_fewshot", value=(own or 0) if shots is None or own == 0 else shots)
+        task.set_fewshot_seed(seed=_FEWSHOT_SEED)
+    return built
+
+
+def _is_built_in(metric: str) -> bool:
+    importlib.import_module("lm_eval.api.metrics")
+    return metric in lm_eval.api.registry.metric_registry
+
+
+def _with_functions(value: Any, sources: dict[str, str], modules: dict[str, types.ModuleType]) -> Any:
+    if isinstance(value, list):
+        return [_with_functions(item, sources, modules) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if FUNCTION not in value:
+        return {key: _with_functions(item, sources, modules) for key, item in value.items()}
+    name, _, function = value[FUNCTION].rpartition(".")
+    if name in sources and name not in modules:
+        modules[name] = types.ModuleType(name)
+        exec(compile(sources[name], f"{name}.py", "exec"), vars(modules[name]))
+    return getattr(modules.get(name) or importlib.import_module(name), function)
+
+
+def _key(*arguments: Any, **options: Any) -> str:
+    return digest_of([list(map(str, arguments)), {name: str(value) for name, value in options.items()}])
+
+
+def _located(files: Any, folder: Path) -> Any:
+    """The harness looks in the working folder. A file that is not there is looked for beside the task file."""
+    if isinstance(files, dict):
+        return {split: _located(each, folder) for split, each in files.items()}
+    if isinstance(files, list):
+        return [_located(each, folder) for each in files]
+    is_relative = isinstance(files, str) and "://" not in files and not os.path.isabs(files)
+    return str(folder / files) if is_relative and not any(Path().glob(files)) and any(folder.glob(files)) else files
+
+
+def _needed(dataset: Any, tasks: list[Any]) -> dict[str, Any]:
+    """Without few-shot examples only one split is scored, and the training split may be a hundred times its size."""
+    if isinstance(dataset, datasets.Dataset):
+        return {".": dataset}
+    users = [task.config for task in tasks if task.dataset is dataset]
+    scored = {config.test_split or config.validation_split for config in users}
+    if not users or None in scored or any(config.num_fewshot for config in users):
+        return dict(dataset)
+    return {name: rows if name in scored else rows.take(min(_UNUSED_ROWS, len(rows))) for name, rows in dataset.items()}
+
+
+def _zipped(splits_by_key: dict[str, dict[str, Any]]) -> bytes:
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for key, splits in splits_by_key.items():
+            for name, rows in splits.items():
+                rows.to_parquet(table := io.BytesIO())
+                archive.writestr(zipfile.ZipInfo(f"{key}/{name}"), table.getvalue())  # It has no date, and so one hash.
+    return file.getvalue()

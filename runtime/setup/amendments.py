@@ -1,0 +1,71 @@
+"""Applies a config to a run that has trained, and changes only what differs."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from ...core.config import Config
+from ...core.config.contract import differences
+from ...core.errors import DamagedError
+from ...core.order.segments import total_steps
+from ...data.dataset.manifest import Dataset
+from ...storage.run.checkpoints import Manifest
+from ...storage.run.state import Checkpoint, Plan, RunState
+from ...storage.store import Store
+from .effects import effects_of
+from .planning import planned, require_future
+from .retiming import Terms, keeps_its_length, retimed
+
+
+class Amended(NamedTuple):
+    state: RunState
+    effects: list[str]
+    """Sentences on what it does to the data and the schedules."""
+
+
+def amended(store: Store, state: RunState, config: Config, manifest: str, dataset: Dataset) -> Amended:
+    """`state` as it goes on under `config` on that dataset. Nothing is written."""
+    assert state.plan
+    stored, step = Terms(state.config, state.plan), state.step
+    wanted = Terms(*planned(config, state.plan, step, manifest, dataset))
+    if not differences(stored.config, wanted.config) and manifest == stored.plan.manifest:
+        return Amended(state.replace(config=wanted.config, plan=wanted.plan), [])
+    require_steps_left(stored, wanted, step, dataset)
+    trained = _trained_under(store, state.checkpoints[-1], stored)
+    wanted = Terms(wanted.config, retimed(trained, wanted, step))
+    state = state.replace(config=wanted.config, plan=wanted.plan, checkpoints=_kept(state, wanted.plan))
+    effects = effects_of(stored, state, step)
+    if state.checkpoints[-1].finished and config.keep.finished and stored.plan.total_steps == step:
+        average = f", and its average as @{step}:average" * bool(stored.config.train.average)
+        effects.append(f"The finished model is kept as @{step}{average}.")
+    return Amended(state, effects)
+
+
+def _trained_under(store: Store, latest: Checkpoint, stored: Terms) -> Terms:
+    """An amendment that no step has used yet is no place to go on from."""
+    with suppress(DamagedError):  # training will fall back from it
+        manifest = store.fetch_record(latest.manifest, Manifest)
+        # Format 1 did not record the streams, which the stored plan has by now.
+        segments = stored.plan.segments if manifest.plan.manifest == stored.plan.manifest else manifest.plan.segments
+        return Terms(manifest.config, manifest.plan.replace(segments=segments))
+    return stored
+
+
+def require_steps_left(before: Terms, after: Terms, step: int, dataset: Dataset) -> None:
+    """A length in tokens, epochs or words that the run has passed would end it wherever the rate stands."""
+    if not step or after.plan.total_steps > step or keeps_its_length(before, after):
+        return
+    segments, words = before.plan.segments, dataset.at(after.config.train.seq_len).train_words
+    if total_steps(after.config, segments, step - 1, words) < step:
+        require_future(min(step - 1, total_steps(after.config, segments, segments[0].after_step, words)), step)
+    last = after.plan.segments[-1]
+    if before.plan.total_steps > step and not after.config.train.steps and last.streams != segments[-1].streams:
+        require_future(min(step - 1, total_steps(after.config, (last,), 0, words)), step)
+
+
+def _kept(state: RunState, plan: Plan) -> tuple[Checkpoint, ...]:
+    *earlier, latest = state.checkpoints
+    if state.trained and plan.total_steps > state.step:
+        latest = latest.replace(finished=True)
+    if plan.can_evaluate:
+        return (*earlier, latest)
+    return tuple(kept.replace(evaluation_due=bool(kept.evaluation)) for kept in (*earlier, latest))

@@ -1,0 +1,218 @@
+"""Says what a change does to the data and the schedules, before it is applied."""
+
+import itertools
+import math
+import shlex
+from collections.abc import Iterator
+
+from ...core.config import Config
+from ...core.order.segments import Ancestry, Segment, Segments, first_step_with, segment_of, spans, tokens_after
+from ...core.order.shuffle import Shuffle
+from ...core.order.skips import lapsed
+from ...data.corpus.files import some_names
+from ...data.dataset import shards
+from ...data.dataset.continuation import Place, begins_with, places
+from ...data.dataset.manifest import WHOLE
+from ...model.training.schedule import decay_start, dropout_at, is_averaged, lr_multiplier, read_clock
+from ...storage.run.state import RunState
+from ...storage.store import urls
+from .retiming import Terms
+
+SKIPS_LAPSE = "Batches that were skipped may come again, since their source now takes another order."
+_REPEATS_THAT_MATTER = 0.02  # This is a share of the run's tokens.
+
+
+def effects_of(before: Terms, state: RunState, step: int) -> list[str]:
+    """`state` is the run after the change, which applies after `step`."""
+    assert state.plan
+    after = Terms(state.config, state.plan)
+    return [
+        *_on_the_data(before, after, step),
+        *_on_validation(before, after, step),
+        *_on_the_rate(before, after, step),
+        *_on_the_decay(before, state, step),
+        *_on_dropout_and_the_average(before, after, step),
+    ]
+
+
+def costly_length_changes(config: Config, segments: Segments, total_steps: int) -> Iterator[str]:
+    """Warns a new run of each stage of `seq_len_schedule` that repeats a share of its text that matters."""
+    total, names = tokens_after(segments, total_steps), part_names(config)
+    for earlier, later in itertools.pairwise(segments):
+        if earlier.seq_len == later.seq_len:
+            continue
+        for part, position in enumerate(earlier.positions_after(later.after_step)):
+            to_come = (total - later.tokens_before) * later.weights[part] / sum(later.weights)
+            repeated = _repeated_tokens(Place(earlier, part, position), later, part, to_come=to_come)
+            if repeated > _REPEATS_THAT_MATTER * total:
+                yield (
+                    f"After step {later.after_step:,}, {names[part]} is cut into rows of {later.seq_len:,} tokens. "
+                    f"About {repeated:,} tokens will repeat in place of unseen ones. One length throughout avoids that."
+                )
+
+
+def part_names(config: Config) -> list[str]:
+    return [some_names([urls.basename(source.path) for source in part]) for part in config.data.parts]
+
+
+def _on_the_data(before: Terms, after: Terms, step: int) -> Iterator[str]:
+    was, now = segment_of(before.plan.segments, step + 1), segment_of(after.plan.segments, step + 1)
+    past = tuple(segment for segment in after.plan.segments if segment.after_step < step) or (was,)
+    found, names = places(past, step, now.streams), part_names(after.config)
+    left_behind = _left_behind(before, past, step, found)
+    if (was.streams, was.seed, was.seq_len) == (now.streams, now.seed, now.seq_len):
+        same_batches = (was.batch_rows, was.weights) == (now.batch_rows, now.weights)
+        yield "The batches stay the same." if same_batches else "The data goes on from the same rows. None repeats."
+    else:
+        for part, place in enumerate(found):
+            yield _on_a_part(
+                names[part], now, part, place, left_behind, present=bool(place and place.segment is past[-1])
+            )
+        for name, ancestry in zip(part_names(before.config), was.streams, strict=True):
+            if name not in names and not any(begins_with(stream, ancestry) for stream in now.streams):
+                yield f"{name} is left out. If it is added again, it goes on from where it stands."
+    planned = {(segment.after_step, segment.seq_len) for segment in before.plan.segments}
+    for earlier, later in itertools.pairwise(after.plan.segments):
+        is_new = earlier.seq_len != later.seq_len and (later.after_step, later.seq_len) not in planned
+        if is_new and step < later.after_step < after.plan.total_steps:
+            for part, position in enumerate(earlier.positions_after(later.after_step)):
+                effect = _recut(names[part], Place(earlier, part, position), later, part)
+                yield f"After step {later.after_step:,}, {effect}"
+    if lapsed(after.plan.segments, after.plan.skips) - lapsed(before.plan.segments, before.plan.skips):
+        yield SKIPS_LAPSE
+
+
+def _left_behind(before: Terms, past: tuple[Segment, ...], step: int, found: list[Place | None]) -> str:
+    """Describes the text that was trained on and that no part goes on from. New rows may hold it again."""
+    trained: dict[Ancestry, int] = {}
+    for segment, end in spans(past, step):
+        for part, position in enumerate(segment.positions_after(end)):
+            trained[segment.streams[part]] = min(position, segment.epoch_rows[part]) * segment.seq_len
+    left = {
+        ancestry: tokens
+        for ancestry, tokens in trained.items()
+        if tokens and not any(place and begins_with(place.ancestry, ancestry) for place in found)
+        if not any(other != ancestry and begins_with(other, ancestry) for other in trained)
+    }
+    named = dict(zip(before.plan.segments[-1].streams, part_names(before.config), strict=True))
+    names = dict.fromkeys(
+        f"the earlier {named[ancestry]}" if ancestry in named else "earlier data" for ancestry in left
+    )
+    return f"{' or '.join(names)}, of which {sum(left.values()):,} tokens are trained on," if left else ""
+
+
+def _on_a_part(name: str, now: Segment, part: int, place: Place | None, left_behind: str, *, present: bool) -> str:
+    overlap = f" Whatever text it shares with {left_behind} will repeat." if left_behind else ""
+    if not place:
+        return f"{name} starts from its first row.{overlap}"
+    before, rows = place.segment, now.epoch_rows[part]
+    grew = place.ancestry != now.streams[part]
+    overlap = overlap if grew or not present else ""
+    if before.seq_len != now.seq_len:
+        return _recut(name, place, now, part, grew=grew) + overlap
+    epoch, row = divmod(now.positions_after(now.after_step)[part], rows)
+    text = f"{name} goes on from where it stood, {row / rows:.0%} into epoch {epoch + 1}."
+    if grew:
+        added = (rows - before.epoch_rows[place.part]) * now.seq_len
+        text += f" Its {added:,} new tokens are mixed into the rest of that epoch."
+    if before.seed != now.seed:
+        text += " The rows that are left of that epoch are shuffled anew, and none repeats."
+    return text + overlap
+
+
+def _recut(name: str, place: Place, now: Segment, part: int, *, grew: bool = False) -> str:
+    text = f"{name} is cut into rows of {now.seq_len:,} tokens."
+    if repeated := _repeated_tokens(place, now, part, grew=grew):
+        return f"{text} About {repeated:,} tokens of this epoch will repeat, and as many are passed over."
+    is_unplanned = not place.segment.order_of(place.part).handover
+    if now.order_of(part).earlier and now.seq_len > place.segment.seq_len and is_unplanned:
+        return f"{text} None repeats. Text between rows that are trained on is joined into the epoch's last rows."
+    return f"{text} None repeats."
+
+
+def _repeated_tokens(place: Place, now: Segment, part: int, *, grew: bool = False, to_come: float = math.inf) -> int:
+    """Where both lengths divide a block, the blocks keep their order, and only the present window is mixed anew."""
+    if now.order_of(part).earlier:
+        return 0  # It goes on with the text that the earlier order had left.
+    before, order = place.segment, place.segment.order_of(place.part).seen_from(place.position)
+    trained, stretch = place.position % order.rows, order.rows
+    aligned = not (shards.BLOCK_TOKENS % before.seq_len or shards.BLOCK_TOKENS % now.seq_len)
+    is_whole = WHOLE in place.ancestry[0]  # Then each length groups the documents in its own way.
+    if aligned and not is_whole and not grew and not order.earlier and before.seed == now.seed:
+        window = Shuffle(order.key, order.rows, shards.BLOCK_TOKENS // before.seq_len).window_rows
+        trained, stretch = trained % window, min(window, order.rows - trained // window * window)
+    repeated_rows = trained * min(stretch - trained, to_come / before.seq_len) / stretch
+    if is_whole and not grew:  # The new rows have another share of padding.
+        return round(repeated_rows * now.epoch_rows[part] / order.rows) * now.seq_len
+    return round(repeated_rows) * before.seq_len
+
+
+def _on_validation(before: Terms, after: Terms, step: int) -> Iterator[str]:
+    old, new = before.config.data, after.config.data
+    if old.validation_share and new.validation_sources:
+        yield "The documents of the earlier validation split stay out of training."
+    if step and new.validation_share > old.validation_share:
+        yield "The new validation split may hold documents that are trained on already."
+    if not after.plan.can_evaluate:
+        yield from ["There is nothing to evaluate on from here."] * before.plan.can_evaluate
+    elif before.plan.can_evaluate and before.plan.validation_text != after.plan.validation_text:
+        yield "Validation now scores other text, so its losses are ranked apart from the earlier ones."
+
+
+def _on_the_rate(before: Terms, after: Terms, step: int) -> Iterator[str]:
+    (config, plan), total = after, after.plan.total_steps
+    if total != before.plan.total_steps:
+        yield f"The run ends at step {total:,}, in place of {before.plan.total_steps:,}."
+    old, new, rewarmup = before.rate_after(step), after.rate_after(step), plan.timeline.rewarmup
+    if total == step:
+        yield f"No step is left, so the learning rate ends at {before.rate_after(step - 1):.3g}."
+    elif rewarmup and rewarmup.after_step == step and rewarmup.steps > 1:
+        peak, end = config.train.optimizer.lr, step + rewarmup.steps
+        reached = peak * lr_multiplier(config.train.schedule, end, total, plan.timeline)
+        yield f"The learning rate warms up from {peak * rewarmup.from_ratio:.3g} to {reached:.3g} at step {end:,}."
+    elif f"{old:.3g}" == f"{new:.3g}":
+        yield f"The learning rate goes on from {new:.3g}."
+    else:
+        yield f"The learning rate goes from {old:.3g} to {new:.3g} at step {step + 1:,}."
+
+
+def _on_the_decay(before: Terms, state: RunState, step: int) -> Iterator[str]:
+    """Warming up again after a decay ends worse than never having decayed."""
+    assert state.plan
+    (config, plan), rewarmup = before, state.plan.timeline.rewarmup
+    if not rewarmup or rewarmup.after_step != step or state.plan.total_steps <= plan.total_steps:
+        return
+    schedule = config.train.schedule
+
+    def has_decayed(later: int) -> bool:
+        done, total = read_clock(plan.timeline.rate, later, plan.total_steps)
+        return done > (schedule.anneal.after_step if schedule.anneal else decay_start(schedule, total))
+
+    if (start := first_step_with(has_decayed, 0, step + 1) - 1) >= step:
+        return
+    text = f"The rate has decayed since step {start:,}. A branch from before the decay usually ends at a lower loss"
+    earlier = [f"{state.config.run}@{kept.step}" for kept in state.checkpoints if 0 < kept.step <= start]
+    earlier = earlier or [
+        f"{it.source}@{it.step}" for it in state.origins[:1] if it.kind == "branch" and it.step <= start
+    ]
+    if earlier:
+        yield f"{text}: milepost branch {shlex.quote(earlier[-1])} NEW_RUN, with the same change."
+    else:
+        yield f"{text}, but no checkpoint from then is kept. keep.milestones keeps one."
+
+
+def _on_dropout_and_the_average(before: Terms, after: Terms, step: int) -> Iterator[str]:
+    def dropout(terms: Terms, step: int) -> float:
+        return dropout_at(terms.config.train, step, terms.plan.total_steps, terms.plan.timeline)
+
+    def averages(terms: Terms, step: int) -> bool:
+        return is_averaged(terms.config.train, step, terms.plan.total_steps, terms.plan.timeline) is not None
+
+    if after.plan.total_steps == step:
+        return
+    if before.config.train.ffn_dropout != after.config.train.ffn_dropout:
+        yield f"Dropout goes from {dropout(before, step):.3g} to {dropout(after, step + 1):.3g}."
+    if averages(before, step) and not averages(after, step + 1):
+        yield "The weight average " + (
+            "starts again near the new end." if after.config.train.average else "is dropped."
+        )

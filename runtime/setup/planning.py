@@ -1,0 +1,97 @@
+"""Works out what a config comes to on a dataset."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ...core.config import Config
+from ...core.config.contract import resolve, with_batch
+from ...core.errors import BadInputError
+from ...core.order.segments import Ancestry, Segments, total_steps
+from ...core.order.skips import Skips, skips_in
+from ...data.corpus.rules import Rules
+from ...data.dataset.continuation import continued, numbered_streams
+from ...data.dataset.manifest import Dataset
+from ...storage.run.state import Plan, RunState
+from ...storage.store import Store
+
+
+class ResolvedPlan(NamedTuple):
+    config: Config
+    """Its defaults are resolved."""
+    segments: Segments
+    total_steps: int
+
+
+def resolve_plan(
+    config: Config,
+    earlier: Segments,
+    step: int,
+    manifest: str,
+    part_tokens: Sequence[int],
+    words: int | None,
+    vocabulary: int,
+    streams: Sequence[Ancestry] = (),
+    skips: Skips = (),
+    by_length: Mapping[int, Sequence[int]] = {},
+    *,
+    rules: Rules,
+) -> ResolvedPlan:
+    """The steps after `step`, on a dataset of that size. Those up to it keep their `earlier` segments."""
+    config = with_batch(config, sum(part_tokens), words)
+    segments = continued(earlier, step, config, manifest, part_tokens, streams, skips, by_length, rules)
+    total = total_steps(config, segments, step, words)
+    return ResolvedPlan(resolve(config, vocabulary=vocabulary, total_steps=total), segments, total)
+
+
+def planned(config: Config, plan: Plan, step: int, manifest: str, dataset: Dataset) -> tuple[Config, Plan]:
+    """The config with its defaults resolved, and `plan` with the steps after `step` laid out anew."""
+    part_tokens, words = dataset.part_tokens(config.train.seq_len), dataset.at(config.train.seq_len).train_words
+    by_length = {seq_len: dataset.part_tokens(seq_len) for seq_len in dataset.rows}
+    config, segments, total = resolve_plan(
+        config,
+        plan.segments,
+        step,
+        manifest,
+        part_tokens,
+        words,
+        dataset.vocabulary,
+        dataset.streams,
+        plan.skips,
+        by_length,
+        rules=dataset.rules,
+    )
+    require_future(total, step)
+    return config, plan.replace(
+        segments=segments,
+        total_steps=total,
+        words_per_token=words and words / sum(part_tokens),
+        can_evaluate=all(any(it.targets for it in dataset.at(length).validation) for length in config.train.seq_lens),
+        validation_text=dataset.validation_text(config.evaluate.tokens),
+    )
+
+
+def require_future(total_steps: int | None, step: int) -> None:
+    if total_steps is not None and total_steps < step:
+        raise BadInputError(
+            f"The run would end at step {total_steps}, and is at step {step} already.",
+            "Make it longer, or start from an earlier checkpoint.",
+        )
+
+
+def upgraded(state: RunState, data: Store) -> RunState:
+    """Adds what format 1 did not record, from the run's datasets. No batch and no rate changes."""
+    if not (plan := state.plan) or plan.segments[0].streams:
+        return state
+    datasets = {path: data.read_record(path, Dataset) for path in {segment.dataset for segment in plan.segments}}
+    segments = tuple(
+        segment.replace(streams=dataset.streams if dataset else numbered_streams(segment.dataset, len(segment.weights)))
+        for segment in plan.segments
+        for dataset in [datasets[segment.dataset]]
+    )
+    present = datasets[plan.manifest]
+    text = present.validation_text(state.config.evaluate.tokens) if present else None
+    skips = skips_in(segments, offset_rows=-(-state.config.data.offset_tokens // segments[0].seq_len))
+    return state.replace(
+        plan=plan.replace(segments=segments, skips=skips, validation_text=text),
+        checkpoints=tuple(kept.replace(validation_text=kept.validation_text or text) for kept in state.checkpoints),
+    )

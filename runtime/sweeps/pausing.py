@@ -1,0 +1,60 @@
+"""Pauses a whole sweep, and takes it up again.
+
+A sweep's pause is a file, which keeps every process from starting an arm, and an ordinary pause of each arm that has
+steps left, which stops those that are under way. The file is written first and deleted last, so after a kill either
+command finishes its work. Only an explicit `milepost sweep` resumes. A schedule leaves the sweep alone.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from ...core.errors import FencedError
+from ...storage.run import control, liveness
+from ...storage.run.ledger import open_run
+from ...storage.store import Store, open_store
+from ...storage.sweeps import Pause, publish_pause, read_pause, withdraw_pause
+from ..session.claim import holding
+from .arm_status import read_standings
+from .definition import Sweep
+
+_POLL_SECONDS = 1.0
+
+
+def begin_pause(sweep: Sweep) -> bool:
+    """Keeps further arms from being started. Returns False, and does nothing, if the sweep is complete."""
+    standings = read_standings(sweep, decide=False)
+    if all(standing.is_done for standing in standings):
+        return False
+    if not read_pause(sweep.store):
+        paused = (it.arm.name for it in standings if it.state and it.state.phase == "paused")
+        publish_pause(sweep.store, Pause(paused_before=tuple(paused)))
+    return True
+
+
+def resume(sweep: Sweep, raise_if_stopped: Callable[[], None]) -> None:
+    """Lifts the sweep's pause, and gives each arm that has failed another try, unless it has diverged."""
+    pause = read_pause(sweep.store)
+    for standing in read_standings(sweep, decide=False):
+        state = standing.state
+        if not state or not state.is_left_alone or standing.has_diverged:
+            continue
+        has_failed = state.phase == "failed" and not standing.dropped_at
+        if has_failed or (pause and state.phase == "paused" and standing.arm.name not in pause.paused_before):
+            _reopen(open_store(standing.store.url), raise_if_stopped)
+    if pause:
+        withdraw_pause(sweep.store)
+
+
+def _reopen(store: Store, raise_if_stopped: Callable[[], None]) -> None:
+    while True:
+        raise_if_stopped()
+        head, state = open_run(store)
+        if not control.with_pause(store, head, state).is_left_alone:
+            return
+        if state.claim and liveness.is_alive(store, head, state.claim):
+            time.sleep(_POLL_SECONDS)  # The holder is about to pause, which would undo this.
+            continue
+        reopened = state.replace(phase="stopped", error=None, faults=0)
+        with suppress(FencedError), holding(store, head, state.config, reopened):
+            pass

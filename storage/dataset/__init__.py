@@ -1,1 +1,0 @@
-"""Tokens in the store, and the order in which a run trains on them."""

@@ -1,1 +1,0 @@
-"""Scores a model on the tasks of lm-evaluation-harness."""
