@@ -16,9 +16,8 @@ from ..monitoring.status import Status
 from ..runtime.checkpoint_reader import OpenedCheckpoint, open_checkpoint
 from ..runtime.setup.target import anchored, run_of
 from ..storage.run import history, layout
-from ..storage.run.checkpoints import Saved, copy_checkpoint
+from ..storage.run.checkpoints import Reference, Saved, copy_checkpoint
 from ..storage.run.ledger import read_head
-from ..storage.run.references import Reference
 from ..storage.run.state import Origin, Plan, RunState
 from ..storage.store import Store, digest_of, open_store
 from ..storage.store.transfers import overlapped

@@ -21,9 +21,8 @@ from ..runtime.sweeps.definition import open_sweep
 from ..storage import sweeps
 from ..storage.run import control, layout
 from ..storage.run.checkpoints import check_intact
-from ..storage.run.ledger import CLUTTER, Head, no_run, raw_head, sweep_definitions
+from ..storage.run.ledger import CLUTTER, Head, Writer, no_run, raw_head, sweep_definitions
 from ..storage.run.state import RunState
-from ..storage.run.writer import Writer
 from ..storage.store import Store, open_store, seal, urls
 from ..storage.store.folder import PARTIAL, DiskFullError
 from ..storage.store.transfers import overlapped

@@ -56,7 +56,7 @@ def drill(
 
     Both are made in a new folder under `scratch`, which may be in a bucket, and deleted afterwards.
     """
-    from ..flows.deploy.temporary import prefect_server
+    from ..flows.server import prefect_server
 
     if kills < 1 or chunk_steps < 1:
         raise BadInputError("A drill needs at least one kill, and one step a chunk.", "Give positive numbers.")

@@ -8,9 +8,8 @@ from typing import NamedTuple
 from ..core.errors import BadInputError, FencedError
 from ..monitoring.status import Status, released_status, status_of
 from ..runtime.setup.target import run_of
-from ..storage.run.checkpoints import check_intact
+from ..storage.run.checkpoints import Reference, check_intact
 from ..storage.run.ledger import Head, open_run
-from ..storage.run.references import Reference
 from ..storage.run.state import RunState
 from ..storage.store import Store
 from .training import Path

@@ -5,10 +5,9 @@ import time
 from contextlib import suppress
 
 from ..core.errors import BadInputError, FencedError
-from ..monitoring.discovery import statuses_under
-from ..monitoring.status import State, Status, status_of
+from ..monitoring.status import State, Status, status_of, statuses_under
 from ..runtime.setup.target import run_of
-from ..storage.run import control, liveness
+from ..storage.run import control
 from ..storage.run.ledger import open_run, sweep_definitions
 from ..storage.run.state import TimeSpent
 from ..storage.store import Store, open_store, urls
@@ -46,7 +45,7 @@ def _pause_run(store: Store, *, wait: bool) -> Status:
     asked = None
     while True:
         head, state = open_run(store)
-        if state.claim and liveness.is_alive(store, head, state.claim):
+        if state.claim and control.is_alive(store, head, state.claim):
             if asked != state.claim.token:  # The holder may have changed since, so the ledger is read again.
                 control.ask_to_pause(store, asked := state.claim.token)
             elif wait:

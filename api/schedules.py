@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.errors import BadInputError, MilepostError
 from ..core.records import Record
-from ..core.units import parse_duration
+from ..core.text import parse_duration
 from ..runtime.session.stop import Stop
 from ..runtime.setup.request import Request
 from ..runtime.setup.target import open_target, run_of
@@ -17,7 +17,7 @@ from ..storage.run import control
 from ..storage.run.ledger import open_run
 from ..storage.run.state import RunState
 from ..storage.store import open_store
-from ..storage.store.mounts import note_mounted
+from ..storage.store.folder import note_mounted
 from ..storage.sweeps import latest_definition, read_pause
 from .training import Path, prepare
 
@@ -76,8 +76,7 @@ def schedule(
     note_mounted(run)
 
     from ..flows import deployments, schedules
-    from ..flows.deploy.client import brief_client
-    from ..flows.deploy.temporary import prefect_server
+    from ..flows.server import brief_client, prefect_server
 
     with prefect_server(), brief_client(30) as client:
         if not deployments.continuation(client, of_sweeps=is_sweep):
@@ -101,8 +100,7 @@ def unschedule(target: Path, overrides: Mapping[str, Any] | None = None) -> Sche
         control.forget_schedule(store)
 
     from ..flows import deployments, schedules
-    from ..flows.deploy.client import brief_client
-    from ..flows.deploy.temporary import prefect_server
+    from ..flows.server import brief_client, prefect_server
 
     with prefect_server(), brief_client(30) as client:
         both = filter(None, (deployments.continuation(client, of_sweeps=kind) for kind in (False, True)))

@@ -24,11 +24,8 @@ def serve(port: int = 4200, *, on_ready: Callable[[Serving], None] = lambda _: N
 
         from prefect.settings import get_current_settings
 
-        from ..flows.deploy.client import brief_client, shown
-        from ..flows.deploy.password import chosen_password, password_file
-        from ..flows.deploy.temporary import prefect_server
-        from ..flows.deployments import deploy
-        from ..flows.worker import work
+        from ..flows.deployments import deploy, work
+        from ..flows.server import brief_client, chosen_password, password_file, prefect_server, shown
 
         def raise_if_stopped() -> None:
             if stopping.is_set():

@@ -17,8 +17,7 @@ from measuring import MILEPOST, TINY, run_measured, scratch, write_config
 
 from milepost import api
 from milepost.storage.run import history, layout
-from milepost.storage.run.ledger import open_run
-from milepost.storage.run.writer import Writer
+from milepost.storage.run.ledger import Writer, open_run
 from milepost.storage.store import Store, urls
 from milepost.storage.store.transfers import overlapped
 

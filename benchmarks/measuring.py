@@ -80,7 +80,7 @@ def write_config(folder: Path, settings: Mapping[str, Any]) -> Path:
 @contextmanager
 def prefect_running() -> Iterator[None]:
     """For this process and the commands that it starts."""
-    from milepost.flows.deploy.temporary import prefect_server
+    from milepost.flows.server import prefect_server
 
     with prefect_server() as url, patch.dict(os.environ, PREFECT_API_URL=url):
         yield

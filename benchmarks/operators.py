@@ -16,8 +16,8 @@ from speed import PEERS, SHAPES, Shape
 from speed_peers import by_operator
 
 from milepost.core.config import Config
+from milepost.model.training.devices import configure
 from milepost.model.training.hardware import detect
-from milepost.model.training.runtime import configure
 from milepost.model.training.trainer import Trainer
 
 STEPS = 3

@@ -25,8 +25,8 @@ from milepost import api
 from milepost.core.config import Config
 from milepost.core.config.contract import resolve, with_batch
 from milepost.core.config.loading import merge, nest, parse_overrides, parse_yaml
+from milepost.model.training.devices import configure
 from milepost.model.training.hardware import detect
-from milepost.model.training.runtime import configure
 from milepost.model.training.trainer import Trainer
 
 FIXED = {"hardware.threads": 1, "hardware.compile": False, "chunk": {"steps": 10**9, "minutes": 15}}

@@ -9,7 +9,7 @@ from cyclopts import Parameter
 from .. import api
 from ..core.config.loading import parse_overrides
 from ..core.errors import BadInputError
-from ..core.units import counted
+from ..core.text import counted
 from .options import Json, Set, Target
 from .output import say, show_json
 

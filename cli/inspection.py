@@ -12,7 +12,7 @@ from .. import api
 from ..api.inspection import metrics_as_csv
 from ..core.errors import BadInputError
 from ..core.records import shown_tasks
-from ..core.units import counted, format_bytes, format_cost, format_count, format_duration
+from ..core.text import counted, format_bytes, format_cost, format_count, format_duration
 from .options import Json, Run
 from .output import say, show_fields, show_json, until_stdout_closes
 

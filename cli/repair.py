@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from .. import api
 from ..core.config.loading import parse_overrides
-from ..core.units import format_bytes
+from ..core.text import format_bytes
 from .options import Checkpoint, Json, Run, Set, TakeOver, Target
 from .output import say, show_json
 

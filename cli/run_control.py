@@ -12,7 +12,7 @@ from .. import api
 from ..api.cleanup import Confirm
 from ..core.config.loading import parse_overrides
 from ..core.errors import BadInputError
-from ..core.units import counted, format_bytes, format_duration
+from ..core.text import counted, format_bytes, format_duration
 from ..monitoring.status import tokenizers_differ
 from ..storage.run.ledger import sweep_definitions
 from ..storage.store import open_store, urls

@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from .. import api
 from ..core.config.loading import parse_overrides
-from ..core.units import format_bytes, format_cost, format_count, format_duration
+from ..core.text import format_bytes, format_cost, format_count, format_duration
 from ..monitoring.progress import describe_machine, describe_source
 from ..runtime.trainer.launchers import is_follower, note_target
 from .options import Json, Set, Target, TrustCode

@@ -10,7 +10,7 @@ from cyclopts import Parameter
 from .. import api
 from ..core.config.loading import parse_overrides, parse_yaml
 from ..core.errors import RUN_AGAIN, BadInputError, MilepostError
-from ..core.units import format_count, parse_count
+from ..core.text import format_count, parse_count
 from ..runtime.sweeps.ranking import table_of
 from .options import Json, Set, TrustCode
 from .output import say, show_fields, show_json, show_table

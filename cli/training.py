@@ -9,7 +9,7 @@ from cyclopts import Parameter
 from .. import api
 from ..core.config.loading import parse_overrides
 from ..core.errors import RUN_AGAIN
-from ..core.units import format_count
+from ..core.text import format_count
 from .inspection import describe_best, describe_dataset
 from .options import Amend, Json, Set, TakeOver, Target, TrustCode
 from .output import say, show_fields, show_json, watching

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .config import Hardware
 from .errors import CompileError, OutOfMemoryError
 from .records import Machine
-from .units import counted
+from .text import counted
 
 FIT_AGAIN = 0
 """A `micro_batch_rows` of this value asks for a size to be chosen from the memory estimate."""

@@ -27,11 +27,11 @@ from ..runtime.session.stop import Stop, StoppedError
 from ..runtime.setup.request import Outcome, Request
 from ..runtime.setup.target import anchored, run_of
 from ..storage.store import urls
-from .deploy.temporary import prefect_server
 from .device_queue import turn
 from .logs import logging_to_prefect
 from .parameters import erase_secret_parameters, redact_parameters, refuse_secret_parameters
 from .reporters import recording
+from .server import prefect_server
 from .suspension import Suspension, announce_suspended_end, is_resumed, raise_if_suspended
 
 Parameters = ParamSpec("Parameters")

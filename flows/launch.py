@@ -25,11 +25,9 @@ from prefect.settings import (
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random
 
 from ..runtime.session.session import Session
-from .deploy.client import API_ERRORS, PrefectUnavailableError, brief_client, unavailable
-from .deploy.password import logged_in
-from .deploy.temporary import prefect_server
 from .harness import run_flow, run_stages
 from .pipeline import prepare, prepare_data, pretrain, train
+from .server import API_ERRORS, PrefectUnavailableError, brief_client, logged_in, prefect_server, unavailable
 
 log = logging.getLogger(__name__)
 

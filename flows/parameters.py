@@ -10,8 +10,8 @@ from typing import Any
 from ..core.config.storage_options import redact_options
 from ..core.redaction import redact_url
 from ..storage.store import urls
-from .deploy.client import PrefectUnavailableError, brief_client
 from .reporters import current_flow_run
+from .server import PrefectUnavailableError, brief_client
 
 
 def redact_parameters(value: Any, key: str = "") -> Any:

@@ -18,14 +18,13 @@ from prefect.runtime import flow_run as this_flow_run
 from ..core.records import Evaluation, TaskEvaluation
 from ..monitoring import names
 from ..monitoring.artifacts import Artifacts, describe_evaluation
-from ..monitoring.background import Background
-from ..monitoring.checkpoint_history import CheckpointHistory
 from ..monitoring.events import Committed, Evaluated, Event, Prepared
 from ..monitoring.loggers import TensorBoard, WeightsAndBiases
+from ..monitoring.reporters import Background, CheckpointHistory
 from ..runtime.session.session import Session
-from ..storage.run.references import Reference
+from ..storage.run.checkpoints import Reference
 from ..storage.store import urls
-from .deploy.client import PrefectUnavailableError, brief_client
+from .server import PrefectUnavailableError, brief_client
 from .suspension import Suspension
 
 log = logging.getLogger(__name__)

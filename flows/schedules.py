@@ -38,10 +38,10 @@ from ..storage.run import control
 from ..storage.run.ledger import Head, open_run, raw_head, read_entry
 from ..storage.run.state import RunState
 from ..storage.store import Store
-from ..storage.store.mounts import note_mounted, require_mounted
-from .deploy.client import PrefectUnavailableError, brief_client
+from ..storage.store.folder import note_mounted, require_mounted
 from .harness import EarlyEnd, require_absolute
 from .reporters import current_flow_run, name_after
+from .server import PrefectUnavailableError, brief_client
 from .suspension import RESUMING
 
 log = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from prefect.events.related import tags_as_related_resources
 from prefect.states import Running
 
 from ..runtime.session.stop import Stop
-from .deploy.client import PrefectUnavailableError, brief_client
+from .server import PrefectUnavailableError, brief_client
 
 RESUMING = "Resuming"
 """The name of the state that Resume sets."""

@@ -20,7 +20,7 @@ from ..runtime.setup.target import run_of
 from ..runtime.sweeps.definition import open_sweep
 from ..runtime.sweeps.driver import Driver
 from ..runtime.sweeps.ranking import SweepResult, rank
-from ..storage.store.mounts import note_mounted, require_mounted
+from ..storage.store.folder import note_mounted, require_mounted
 from ..storage.sweeps import latest_definition
 from .harness import EarlyEnd, on_a_worker, require_absolute, run_flow, run_request
 from .pipeline import prepare_data, train

@@ -15,15 +15,14 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from ..core.errors import MilepostError
-from ..core.text import printable
-from ..core.units import format_count
+from ..core.text import format_count, printable
 from ..storage.run import layout
 from ..storage.run.state import RunState
 from ..storage.store import Store
 from .apprise_process import notify
-from .background import Background
 from .events import Committed, Evaluated, Event
 from .names import label
+from .reporters import Background
 from .status import Status
 
 VARIABLE = "MILEPOST_NOTIFY"

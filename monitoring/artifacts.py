@@ -12,14 +12,13 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 
 from ..core.records import DatasetSummary, Evaluation, TaskEvaluation
-from ..core.text import printable
-from ..core.units import counted, format_count
+from ..core.text import counted, format_count, printable
 from ..storage.run.history import chunk_columns
 from ..storage.run.state import Checkpoint, RunState
 from . import curves, names
-from .checkpoint_history import CheckpointHistory
 from .events import Event, Prepared, Stepped
 from .health import Activity, findings
+from .reporters import CheckpointHistory
 
 _TABLE_ROWS = 100
 _CURVE_CHUNKS = 256

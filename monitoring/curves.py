@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.units import format_count
+from ..core.text import format_count
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..core.records import Record
-from ..core.units import format_duration
+from ..core.text import format_duration
 from ..storage.run.state import RunState
 
 # The bounds on a chunk's automatic length. They limit the harm of a wrong estimate, either way.

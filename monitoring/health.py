@@ -11,11 +11,10 @@ from pydantic import Field
 
 from ..core.order.segments import apportion, segment_of
 from ..core.records import Record
-from ..core.units import format_count, format_duration
+from ..core.text import format_count, format_duration
+from ..storage.run.health_summary import CLEAR_EXCESS, FEWEST_JUDGED_STEPS, Losses, Scale, Vitals, large_rise
 from ..storage.run.retention import clear_difference
-from ..storage.run.stability import CLEAR_EXCESS, FEWEST_JUDGED_STEPS, Scale, large_rise
 from ..storage.run.state import Plan, RunState
-from ..storage.run.vitals import Losses, Vitals
 from .goodput import LONGEST_SECONDS
 
 Kind = Literal["diverged", "guessing", "spike", "skipping", "overfitting", "repetition", "slow", "dying", "stalled"]

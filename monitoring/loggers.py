@@ -20,7 +20,7 @@ from ..storage.run import history
 from ..storage.run.layout import TENSORBOARD
 from ..storage.store import seal
 from . import names
-from .checkpoint_history import CheckpointHistory
+from .reporters import CheckpointHistory
 
 _EVENT_FILE = re.compile(r"events\.out\.tfevents\.(\d{12}-[0-9a-f]{12})\.(train|validation)")
 _WANDB_RECORD = "wandb.json"

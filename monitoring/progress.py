@@ -2,18 +2,25 @@
 
 Both are subscribers to the session's events. A single step's loss and speed are noisy, so the figures are smoothed over
 the latest steps. Lines that a bar would repeat go to a logger of their own, which can be silenced while a bar is shown.
+
+One more subscriber warns of what a bucket will bill. A run deletes nearly all of its checkpoints, but soft delete or
+versioning keeps them, out of sight of `status` and `prune`, and they can come to hundreds of times the size of the run.
 """
 
 import logging
+import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from statistics import fmean, median_low
 
 from ..core.records import FileGroup, Machine, SourcePreview, StepRow, perplexity
-from ..core.units import counted, format_bytes, format_count, format_duration
+from ..core.text import counted, format_bytes, format_count, format_duration
+from ..storage.run.state import RunState
+from ..storage.store.backend import Retention
 from .events import Advanced, Committed, Evaluated, Event, Paced, Prepared, Stepped, Subscriber, Surveyed
+from .goodput import chunk_length
 
 log = logging.getLogger(__name__)
 
@@ -200,3 +207,39 @@ def progress_bar() -> Iterator[Subscriber]:
 
     with Live(Spinner("dots", "starting"), console=console, transient=True, redirect_stdout=False) as live:
         yield show
+
+
+_DAY_SECONDS = 86_400
+
+
+def describe_retention(retention: Retention, state: RunState, checkpoint_bytes: int, training_seconds: float) -> str:
+    """`state` has the times of a step and an upload, from which the length of a chunk follows."""
+    if retention.days is None:
+        how_long = "until a lifecycle rule removes them"
+        kept_seconds = training_seconds
+    else:
+        how_long = "for a day" if retention.days == 1 else f"for {retention.days:g} days"
+        kept_seconds = min(training_seconds, retention.days * _DAY_SECONDS)
+    checkpoints = max(1, math.ceil(kept_seconds / chunk_length(state)))
+    return (
+        f"The bucket has {retention.feature} on, so it keeps deleted checkpoints {how_long}, and bills them. "
+        f"For this run they will come to about {format_bytes(checkpoints * checkpoint_bytes)}. {retention.remedy}"
+    )
+
+
+class DeletedFilesNotice:
+    """A subscriber that warns once, at the first commit, when the size of a checkpoint and the speed are known."""
+
+    def __init__(self, retention: Retention, current_state: Callable[[], RunState]) -> None:
+        self._retention = retention
+        self._current_state = current_state
+        self._has_warned = False
+
+    def __call__(self, event: Event) -> None:
+        if self._has_warned or not isinstance(event, Committed) or not event.rows:
+            return
+        self._has_warned = True
+        state = self._current_state()
+        assert state.plan
+        steps = state.plan.total_steps - state.step + len(event.rows)  # those of this chunk, and those to come
+        log.warning("%s", describe_retention(self._retention, state, event.size, steps * state.step_seconds))

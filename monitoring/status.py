@@ -1,25 +1,37 @@
-"""A run at a glance."""
+"""The status of one run, and of all the runs under a folder or a bucket's prefix.
 
+A status comes from the newest ledger entry, the heartbeat and a few small files, so it takes only a few requests
+however long the run is. The search for runs goes breadth first, and never enters a run's own folders or a store of
+tokens, where a recursive listing would go through every checkpoint file and shard.
+"""
+
+import logging
+import os
 import time
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from typing import Literal
 
 from pydantic import Field
 
 from ..core.config import Data
+from ..core.errors import MilepostError, UnreachableError
 from ..core.records import DatasetSummary, Evaluation, Machine, Record, TaskScores
 from ..data.dataset.manifest import source_names
-from ..storage.run import control, layout, liveness
+from ..storage.run import control, layout
 from ..storage.run.control import Controls
 from ..storage.run.history import with_vitals
-from ..storage.run.ledger import Head
+from ..storage.run.ledger import Head, newest_head
 from ..storage.run.retention import best_of, last_is_clearly_worse
 from ..storage.run.scores import scores_of
 from ..storage.run.state import Origin, Phase, RunState, TimeSpent
-from ..storage.store import Store
+from ..storage.store import Store, urls
+from ..storage.store.folder import PARTIAL
+from ..storage.store.transfers import SMALL_FILES_AT_ONCE, overlapped
 from .cost import seconds_left
 from .goodput import Advice, advice, goodput
 from .health import Activity, Finding, findings
+
+log = logging.getLogger(__name__)
 
 State = Literal["preparing", "running", "interrupted", "damaged"] | Phase
 
@@ -96,7 +108,7 @@ def status_of(store: Store, head: Head, state: RunState, folders: Container[str]
         if kept.id in scores and kept.step >= (state.tasks_step or 0):
             state = state.replace(tasks=scores[kept.id], tasks_step=kept.step)
     state, claim = with_vitals(store, head, state), state.claim
-    held = bool(claim and liveness.is_alive(store, head, claim))
+    held = bool(claim and control.is_alive(store, head, claim))
     if paused := controls.pause_asked and not held and not state.finished:
         state = state.replace(phase="paused")
     activity = Activity(held=held, interrupted=bool(claim) and not held)
@@ -109,7 +121,7 @@ def status_of(store: Store, head: Head, state: RunState, folders: Container[str]
     status = status.replace(holder=f"process {claim.pid} on {claim.host}", error=None)
     if not held:
         return status.replace(state="interrupted")
-    beat = liveness.last_beat(store, claim)
+    beat = control.last_beat(store, claim)
     step = max(state.step, beat.step if beat else 0)
     return status.replace(
         state="running" if state.plan else "preparing",
@@ -170,3 +182,59 @@ def damaged_status(url: str, error: str) -> Status:
     unknown = ("live_step", "total_steps", "weights_sha256", "validation_loss", "dataset", "holder", "machine")
     known = {"run": url, "state": "damaged", "error": error, "step": 0, "tokens": 0, "checkpoints": (), "lineage": ()}
     return Status.model_validate(dict.fromkeys(unknown) | known | {"seconds": TimeSpent()})
+
+
+# A place that has both of these folders is a shared store of tokens.
+_TOKEN_STORE_FOLDERS = {"corpora", "pieces"}
+
+
+def statuses_under(root: Store) -> Iterator[Status]:
+    """Yields the status of each run at or below `root`."""
+    level = [root]
+    seen: set[str] = set()
+    while level:
+        # A symlink may lead back up, or to a run that is listed already. Of two names for a place, the first is used.
+        by_real_url = {_real_url(store): store for store in reversed(level)}
+        unseen = [store for url, store in by_real_url.items() if url not in seen]
+        seen.update(by_real_url)
+        level = []
+        visits = overlapped(_visit, unseen, SMALL_FILES_AT_ONCE)
+        for store, (status, folders) in zip(unseen, visits, strict=True):
+            if status:
+                yield status
+            level += [store.below(folder) for folder in folders]
+
+
+def _real_url(store: Store) -> str:
+    return os.path.realpath(store.url) if urls.is_local(store.url) else store.url
+
+
+def _visit(store: Store) -> tuple[Status | None, set[str]]:
+    """Returns the status of the run that is here, if any, and the folders that may hold others."""
+    folders: set[str] = set()
+    try:
+        folders = {name.removesuffix("/") for name in store.names() if name.endswith("/")} - {PARTIAL}
+        status = _status_if_run(store, folders)
+    except UnreachableError:
+        raise
+    except MilepostError as error:
+        if not folders:  # The listing itself failed.
+            log.warning("%s Runs in it are not listed.", error.cause)
+            return None, folders
+        status = damaged_status(store.url, str(error))
+    if status:
+        return status, folders - layout.FOLDERS
+    if folders.issuperset(_TOKEN_STORE_FOLDERS):
+        return None, folders - layout.DATA_FOLDERS
+    return None, folders
+
+
+def _status_if_run(store: Store, folders: set[str]) -> Status | None:
+    if layout.LEDGER not in folders:
+        return None
+    head = newest_head(store)
+    if head.next_slot == 0:
+        return None
+    if not head.state:
+        return damaged_status(store.url, "No entry of its ledger is readable. Restore it from a copy.")
+    return status_of(store, head, head.state, folders)

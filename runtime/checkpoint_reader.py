@@ -1,19 +1,26 @@
 """Opens a checkpoint by a name such as `RUN@best`, for commands that read a run without holding it.
 
 Opening reads only the ledger's head and the manifest. The weights and the tokenizer are fetched when they are asked
-for. Nothing is locked, so a run that is training may delete the checkpoint meanwhile.
+for. `Usage` adds the context length and generation settings: those of the model's source, as training has changed
+them. Nothing is locked, so a run that is training may delete the checkpoint meanwhile.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..core.config import Config
+from ..core.errors import BadInputError
+from ..data.corpus.inventory import Corpus
+from ..data.corpus.rules import Rules
+from ..data.dataset.manifest import read_manifest
 from ..data.pretrained import SourceFiles
+from ..data.tokenizer.templates import closing_token, has_own_template, turn_markers
+from ..data.tokenizer.tokenizer import Tokenizer
 from ..storage.run import layout
-from ..storage.run.checkpoints import Manifest, reading
+from ..storage.run.checkpoints import Manifest, Reference, reading
 from ..storage.run.ledger import Head, open_run
-from ..storage.run.references import Reference
-from ..storage.run.state import Checkpoint, RunState
+from ..storage.run.state import Checkpoint, Plan, RunState
 from ..storage.store import Store, StoredFile, digest_of, open_store
 
 if TYPE_CHECKING:
@@ -73,3 +80,96 @@ def open_checkpoint(name: str, store_of: Callable[[str], Store] = open_store) ->
     checkpoint = reference.choose(store, head)
     with reading(store, checkpoint) as manifest:
         yield OpenedCheckpoint(reference, store, head, run, checkpoint, manifest)
+
+
+class Usage(NamedTuple):
+    context: int
+    generation: dict[str, Any]
+    """This is the content of a `generation_config.json`."""
+
+    @property
+    def stops(self) -> list[int]:
+        return _listed(self.generation.get("eos_token_id"))
+
+
+def usage_of(opened: OpenedCheckpoint, source: SourceFiles, tokenizer: Tokenizer | None) -> Usage:
+    return usage_in(opened.data, opened.manifest.plan, opened.manifest.config, source, tokenizer)
+
+
+def usage_in(data: Store, plan: Plan, config: Config, source: SourceFiles, tokenizer: Tokenizer | None) -> Usage:
+    theirs = _text_config(source)
+    context = max(context_of(source), *config.train.seq_lens)
+    end = tokenizer.end_of_text if tokenizer else None
+    if not (generation := source.parsed("generation_config.json")):
+        ours: dict[str, Any] = {
+            "bos_token_id": next(iter(tokenizer.begin), end) if tokenizer else None,
+            "eos_token_id": end,
+        }
+        ours |= {"pad_token_id": end}
+        generation = {key: theirs[key] for key in ours if theirs.get(key) is not None} or ours
+    stops = _listed(generation.get("eos_token_id"))
+    taught = _listed(end) if not stops else []
+    if tokenizer and _has_conversations(data, plan):
+        closing = closing_token(tokenizer)
+        taught.insert(0, tokenizer.added_tokens[closing] if closing else tokenizer.end_of_text)
+    if added := [token for token in dict.fromkeys(taught) if token not in stops]:
+        generation["eos_token_id"] = stops + added if len(stops + added) > 1 else added[0]
+    return Usage(context, generation)
+
+
+def context_of(source: SourceFiles) -> int:
+    """Returns the context that a model came with, or 0."""
+    theirs = _text_config(source)
+    published = theirs.get("max_position_embeddings") or theirs.get("n_positions") or 0
+    return max(int(published), source.context)
+
+
+def _text_config(source: SourceFiles) -> dict[str, Any]:
+    config = source.parsed("config.json")
+    return config | dict(config.get("text_config", {}))
+
+
+def handed_on(opened: OpenedCheckpoint) -> SourceFiles:
+    """Returns what a run that starts from this checkpoint keeps of it."""
+    usage = usage_of(opened, source := opened.source_files(), opened.tokenizer())
+    files = source.with_json("generation_config.json", usage.generation)
+    return files.replace(context=usage.context, is_chat_model=is_chat_model(opened))
+
+
+def is_chat_model(opened: OpenedCheckpoint) -> bool:
+    """Tells whether the weights were trained on conversations, in this run or before it."""
+    source, tokenizer = opened.source_files(), opened.tokenizer()
+    if not tokenizer:
+        return False
+    is_preformatted = any(it.special_tokens for it in opened.manifest.config.data.train) and turn_markers(tokenizer)
+    if is_preformatted or _has_conversations(opened.data, opened.manifest.plan):
+        return True
+    if source.is_chat_model is not None:
+        return source.is_chat_model
+    has_brought_weights = any(origin.kind != "branch" for origin in opened.run.origins)
+    return has_brought_weights and is_published_for_chat(source, tokenizer)
+
+
+def is_published_for_chat(source: SourceFiles, tokenizer: Tokenizer) -> bool:
+    """Some base models come with a chat template too, but only a chat model stops where that closes a turn."""
+    if not has_own_template(tokenizer):
+        return False
+    try:
+        closing = closing_token(tokenizer)
+    except BadInputError:  # The template does not work.
+        return False
+    published = (source.parsed("generation_config.json"), _text_config(source))
+    stops = [tokenizer.end_of_text, *(token for it in published for token in _listed(it.get("eos_token_id")))]
+    return closing is None or tokenizer.added_tokens[closing] in stops
+
+
+def _has_conversations(data: Store, plan: Plan) -> bool:
+    corpus = data.fetch_record(plan.corpus, Corpus)
+    if corpus.rules >= Rules.V2:
+        return any(file.holds_conversations for part in (*corpus.train, *corpus.retired) for file in part)
+    # Format 1 did not record it, but there only conversations and masks leave tokens out of the loss.
+    return any(stream.targets < stream.tokens - 1 for stream in read_manifest(data, plan.manifest).train)
+
+
+def _listed(ids: Any) -> list[int]:
+    return list(ids) if isinstance(ids, list) else [] if ids is None else [ids]

@@ -10,7 +10,7 @@ from ..core.config.loading import validate_part
 from ..core.errors import BadInputError, DeviceError
 from ..core.order.segments import segment_of
 from ..core.records import Evaluation, Sampling, TaskEvaluation, TaskScores
-from ..core.units import counted
+from ..core.text import counted
 from ..data.corpus.documents import SURROGATE, BadRecordError, Conversation, Turn
 from ..data.corpus.files import CorpusFile
 from ..data.corpus.inventory import files_to_score, list_sources
@@ -28,7 +28,7 @@ from ..model.training.hardware import detect
 from ..model.training.language_model import LanguageModel
 from ..model.training.schedule import progress_after
 from ..model.training.state import load_state
-from .checkpoint_reader import OpenedCheckpoint, open_checkpoint
+from .checkpoint_reader import OpenedCheckpoint, Usage, open_checkpoint, usage_of
 from .evaluation.batching import Batcher
 from .evaluation.evaluators import Subject, continuation, run_evaluators, validation_loss, validation_sources
 from .evaluation.task_definitions import definition_of
@@ -36,7 +36,6 @@ from .evaluation.task_scores import score_once
 from .setup.scored_tasks import fetch_task
 from .setup.target import anchored, run_of
 from .setup.trust import require_trust
-from .usage import Usage, usage_of
 
 log = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ from ..runtime.setup.effects import costly_length_changes
 from ..runtime.setup.planning import planned, upgraded
 from ..runtime.setup.scored_tasks import store_tasks
 from ..storage.run import layout
+from ..storage.run.health_summary import afresh
 from ..storage.run.state import Plan
-from ..storage.run.vitals import afresh
 from ..storage.store import StoredFile, seal
 from .pack import Packed
 from .stage import stage

@@ -18,8 +18,7 @@ from ...data.tokenizer.tokenizer import Tokenizer
 from ...model.network.build import network_class
 from ...model.network.hf_architecture import with_ids_below
 from ...model.network.hf_config import OWN_FAMILY, OWN_MODULE, changed_from
-from ...runtime.checkpoint_reader import OpenedCheckpoint
-from ...runtime.usage import Usage, usage_of
+from ...runtime.checkpoint_reader import OpenedCheckpoint, Usage, usage_of
 from ...storage.run.scores import scores_of
 from .model_card import model_card
 from .tokenizer_files import checked_tokenizer_files, tokenizer_files

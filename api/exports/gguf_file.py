@@ -14,8 +14,7 @@ from ...core.errors import BadInputError, missing_extra
 from ...data.tokenizer.templates import template_of
 from ...model.network.attention import rope_frequencies
 from ...model.network.builtin import BuiltInNetwork
-from ...runtime.checkpoint_reader import OpenedCheckpoint
-from ...runtime.usage import is_chat_model, usage_of
+from ...runtime.checkpoint_reader import OpenedCheckpoint, is_chat_model, usage_of
 from .gguf_vocabulary import add_vocabulary
 
 _TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "q8_0": "Q8_0"}

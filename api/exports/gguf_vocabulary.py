@@ -13,7 +13,7 @@ from typing import Any
 from ...core.errors import BadInputError
 from ...data.tokenizer.bpe import WORD_PATTERN
 from ...data.tokenizer.tokenizer import Tokenizer
-from ...runtime.usage import Usage
+from ...runtime.checkpoint_reader import Usage
 from .tokenizer_files import definition_of
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import json
 import re
 
 from ...core.records import Evaluation, TaskScores, shown_tasks
-from ...core.units import counted
+from ...core.text import counted
 from ...storage.run.checkpoints import Manifest
 from ...storage.run.state import Origin
 from ...storage.store import urls

@@ -10,10 +10,10 @@ from ...core.config import Config
 from ...core.errors import CompileError, KilledError, MilepostError, OutOfMemoryError, TrainerError
 from ...core.fallbacks import fallback_for
 from ...core.records import Machine, Record, SourcePreview
-from ...core.units import counted, format_bytes
+from ...core.text import counted, format_bytes
 from ...monitoring.cost import overhead
-from ...monitoring.deleted_files import describe_retention
 from ...monitoring.goodput import expected_waste
+from ...monitoring.progress import describe_retention
 from ...runtime.setup.request import Request
 from ...runtime.setup.target import open_target
 from ...runtime.trainer.launchers import has_launcher

@@ -11,8 +11,7 @@ from typing import NamedTuple
 from ...core.config import TrainedTokenizer
 from ...core.errors import BadInputError
 from ...core.order.segments import Ancestry
-from ...data.corpus.file_lists import Files
-from ...data.corpus.files import Blob, CorpusFile
+from ...data.corpus.files import Blob, CorpusFile, Files
 from ...data.corpus.inventory import Corpus
 from ...data.corpus.reading import Item, read_file, skip_counter_for
 from ...data.corpus.streams import open_raw

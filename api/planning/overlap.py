@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ...core.host_memory import has_room_for
+from ...core.host import has_room_for
 from ...core.records import Record
 from ...monitoring.goodput import WORTHWHILE_GAIN, overlap_gain
 from ...storage.run.state import RunState

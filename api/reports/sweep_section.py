@@ -7,8 +7,7 @@ import numpy as np
 from matplotlib.ticker import NullLocator
 
 from ...core.errors import BadInputError
-from ...core.text import printable
-from ...core.units import format_count
+from ...core.text import format_count, printable
 from ...monitoring import curves
 from ...monitoring.names import label
 from ...monitoring.report.page import SweepSection

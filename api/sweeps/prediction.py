@@ -9,7 +9,7 @@ from ...core.config import Config
 from ...core.config.contract import resolve, with_batch
 from ...core.errors import BadInputError
 from ...core.records import Record
-from ...core.units import parse_duration
+from ...core.text import parse_duration
 from ...runtime.setup.target import open_target, run_of
 from ...runtime.sweeps.definition import Sweep, open_sweep
 from ...runtime.sweeps.ranking import rank

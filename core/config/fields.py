@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, TypeAdapter, model_validator
 
-from ..units import parse_count
+from ..text import parse_count
 
 
 class Section(BaseModel):

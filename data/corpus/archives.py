@@ -26,13 +26,13 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from ...core.caches import cache_folder
 from ...core.errors import BadInputError, StoreError
-from ...core.units import format_bytes
+from ...core.host import cache_folder
+from ...core.text import format_bytes
 from ...storage.store import digest_of
-from .access import open_url
 from .compression import DAMAGE, damaged_archive, decompressed
 from .files import Blob
+from .remote import open_url
 
 MAX_EXPANSION = 200
 """An archive may unpack to this many times its size, which stops a zip bomb. Prose unpacks to four or five times."""

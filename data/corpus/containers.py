@@ -1,14 +1,14 @@
-"""Decides what to do with files that hold other files or documents.
+"""Decides what to do with files that are not the data themselves: containers, and placeholders.
 
-A zip or tar archive is read as a folder. Other containers, such as 7z, SQLite or PDF, are recognised by their first
-bytes and cannot be read. One that is likely to be the data itself is refused, since skipping it would train on the
-little that lies beside it. A stray one is skipped and counted.
-
-`among_code` says that the source is a repository of code, where a container is rarely the data.
+A zip or tar archive is read as a folder. Other containers, such as 7z, SQLite or PDF, cannot be read. Git LFS,
+git-annex, DVC, iCloud and browsers leave placeholders for content that they have not fetched. Skipping either kind
+could train on a small part of the data without a warning, so one that is likely to be the data is refused, with a
+remedy. `among_code` says that the source is a repository of code, where that is rarely so.
 """
 
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from ...core.errors import BadInputError
 from ...storage.store import urls
@@ -16,9 +16,54 @@ from ...storage.store.transfers import overlapped
 from . import formats
 from .archives import is_archive, members_of, require_within_limits
 from .files import Blob
+from .formats import holds_records
 from .listing import Found, is_hidden
-from .placeholders import remedy_by_name
 from .streams import read_head
+
+_LFS_POINTER = re.compile(rb"version https://(git-lfs|hawser)\.github\.com/spec/v1\r?\n")
+_ANNEX_POINTER = re.compile(rb"(\.\./)*(\.git)?/annex/objects/\S+\s*\Z")
+_UNFINISHED_DOWNLOAD = re.compile(r".+\.(crdownload|incomplete|aria2)|.+\.\w{2,7}\.part")
+
+
+def remedy_by_content(head: bytes) -> str | None:
+    if _LFS_POINTER.match(head):
+        return "Run `git lfs pull`"
+    if _ANNEX_POINTER.match(head):
+        return "Run `git annex get`"
+    return None
+
+
+def remedy_by_name(file: Found, found: Collection[str]) -> str | None:
+    """`found` has the URLs of all the source's files."""
+    name = urls.basename(file.url)
+    if name.startswith(".") and name.endswith(".icloud"):
+        return "Download it from iCloud"
+    if file.hidden:
+        return _remedy_for_broken_link(file.url)
+    if name.endswith(".dvc"):
+        tracked = file.url[: -len(".dvc")]  # a file or a folder
+        if not any(f"{url}/".startswith(f"{tracked}/") for url in found):
+            return "Run `dvc pull`"
+    if _UNFINISHED_DOWNLOAD.fullmatch(name) and not file.named:
+        return "Let the download finish"
+    return None
+
+
+def _remedy_for_broken_link(path: str) -> str | None:
+    if not os.path.islink(path) or os.path.exists(path):
+        return None
+    if "annex/objects/" in os.readlink(path):
+        return "Run `git annex get`"
+    if holds_records(path):
+        return "Download it again, or copy what the link leads to"
+    return None
+
+
+def not_fetched(url: str, remedy: str) -> BadInputError:
+    return BadInputError(
+        f"{url} only stands in for content that is not here.", f"{remedy}, or name the files that you want with a glob."
+    )
+
 
 MAX_DEPTH = 2
 """An archive may hold archives, as OpenWebText's does."""

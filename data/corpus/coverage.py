@@ -20,10 +20,18 @@ from ...core.errors import BadInputError
 from ...storage.store import urls
 from ...storage.store.transfers import overlapped
 from . import formats
-from .chat_exports import export_field
-from .fields import Layout, paired_fields, text_field_line
+from .conversations import export_field
+from .fields import (
+    Layout,
+    are_turns,
+    encoded_length,
+    is_identifier,
+    paired_fields,
+    strings_in,
+    text_field_line,
+    text_in,
+)
 from .files import Blob, CorpusFile, some_names
-from .nested_fields import are_turns, encoded_length, is_identifier, strings_in, text_in
 from .reading import whole_records
 from .streams import open_text
 

@@ -16,8 +16,8 @@ from ...core.config.data import Format
 from .compression import COMPRESSED_SUFFIXES
 from .files import TOKEN_FORMATS
 from .rules import Rules
+from .text_files import OPENING_TAG
 from .token_files import LLMC_DTYPES
-from .wikiextractor import OPENING_TAG
 
 TEXT_FORMATS = ("text", "json", "jsonl", "csv", "tsv", "notebook", "wikiextractor")
 RECORD_FORMATS = ("json", "jsonl", "csv", "tsv", "parquet", "arrow")

@@ -14,8 +14,7 @@ from ...core.errors import BadInputError
 from ...core.records import Record
 from ...storage.store import urls
 from ...storage.store.transfers import overlapped
-from .file_lists import Files, keys_of
-from .files import Blob, CorpusFile, some_names
+from .files import Blob, CorpusFile, Files, keys_of, some_names
 from .listing import Found, find_files
 from .rules import CURRENT_RULES, Rules
 from .selection import Selection, Use, select

@@ -21,9 +21,8 @@ from fsspec.utils import glob_translate
 
 from ...core.errors import BadInputError
 from ...storage.store import urls
-from .access import filesystem, source_errors
 from .files import Blob
-from .outages import is_transient, retried, status_of
+from .remote import filesystem, is_transient, retried, source_errors, status_of
 from .rules import CURRENT_RULES, Rules
 
 IGNORE_FILE = ".gitignore"

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 from ...core.errors import BadInputError, missing_extra
-from .access import REMOTE_BLOCK_BYTES
 from .fields import Layout, find_layout, no_text_field
 from .files import Blob
+from .remote import REMOTE_BLOCK_BYTES
 from .streams import open_bytes
 
 # A batch has at most this many rows and about this many bytes, so that a table of whole books fits in memory.

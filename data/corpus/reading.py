@@ -18,18 +18,15 @@ from .conversations import without_nulls_in_tools
 from .csv_files import read_csv
 from .documents import Conversation, MarkedPassage, Passage, SkipCounter
 from .fields import Layout, documents_in, find_layout, no_text_field
-from .file_lists import Files
-from .files import Blob, CorpusFile
+from .files import Blob, CorpusFile, Files
 from .formats import RECORD_FORMATS
-from .json_records import read_json
-from .notebooks import read_notebook
+from .json_files import read_json, read_notebook
 from .parquet_files import Row, column_names, first_rows, read_arrow, read_parquet
-from .plain import read_text, with_open_ends
 from .ranges import WHOLE, FileRange
 from .rules import Rules
 from .streams import TextStream, lines_before, open_text
+from .text_files import read_articles, read_text, with_open_ends
 from .token_files import ForeignTokens, read_token_file
-from .wikiextractor import read_articles
 
 _MAX_TITLE_LINES = 20
 """As many lines as the CSV reader searches for a header."""

@@ -19,13 +19,12 @@ from ...core.errors import BadInputError
 from ...storage.store import urls
 from ...storage.store.transfers import overlapped
 from . import formats
-from .containers import passed_over_as_container, with_archives_opened
+from .containers import not_fetched, passed_over_as_container, remedy_by_content, remedy_by_name, with_archives_opened
 from .coverage import require_text_is_used
 from .fields import field_by_shape, find_layout, may_hold_conversations
 from .files import Blob, CorpusFile, some_names
-from .json_records import holds_many_records
+from .json_files import holds_many_records
 from .listing import Found, find_files
-from .placeholders import not_fetched, remedy_by_content, remedy_by_name
 from .reading import field_names, opens_with_chat
 from .repositories import holds_secret, ignored_by_git, is_named_as_credentials
 from .rules import Rules, utf16_of_earlier_rules

@@ -14,10 +14,10 @@ from typing import IO, Any
 
 from ...core.errors import BadInputError
 from ...core.text import encoding_of
-from .access import REMOTE_BLOCK_BYTES, open_url
 from .archives import readable_url
 from .compression import DAMAGE, decompressed
 from .files import Blob
+from .remote import REMOTE_BLOCK_BYTES, open_url
 from .rules import utf16_of_earlier_rules
 
 HEAD_BYTES = 8192

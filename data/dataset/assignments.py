@@ -6,8 +6,7 @@ from typing import NamedTuple
 from ...core.records import Record
 from ...storage.store import digest_of
 from ..corpus import ranges
-from ..corpus.file_lists import Files, in_packing_order
-from ..corpus.files import CorpusFile
+from ..corpus.files import CorpusFile, Files, in_packing_order
 from ..corpus.inventory import Corpus
 from ..corpus.ranges import WHOLE, FileRange
 from .pieces import Pieces, is_complete

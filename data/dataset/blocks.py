@@ -9,8 +9,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 
-from ...core.caches import cache_folder
 from ...core.errors import DamagedError
+from ...core.host import cache_folder
 from ...core.order.shuffle import WINDOW_BLOCKS
 from ...storage.store import Store, urls
 from .shards import Stream, is_intact

@@ -8,8 +8,8 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from ...core.caches import cache_folder
 from ...core.errors import StoreError
+from ...core.host import cache_folder
 
 BATCH_DOCUMENTS = 1 << 18
 

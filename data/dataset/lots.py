@@ -10,8 +10,7 @@ import numpy as np
 
 from ...core.config import Data
 from ...storage.store import Store, StoredFile, digest_of, urls
-from ..corpus.file_lists import Files, keys_of, without
-from ..corpus.files import CorpusFile, some_names
+from ..corpus.files import CorpusFile, Files, keys_of, some_names, without
 from ..corpus.inventory import Corpus, StandIn
 from ..corpus.reading import read_file, skip_counter_for
 from ..corpus.rules import Rules

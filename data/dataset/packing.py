@@ -20,7 +20,7 @@ import numpy as np
 from ...core.errors import BadInputError
 from ...storage.store import Store, StoredFile, digest_of
 from ...storage.store.transfers import one_ahead, overlapped
-from ..corpus.file_lists import Files, in_packing_order
+from ..corpus.files import Files, in_packing_order
 from ..corpus.inventory import Corpus
 from ..corpus.rules import Rules
 from ..tokenizer.tokenizer import Tokenizer

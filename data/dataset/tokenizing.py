@@ -8,8 +8,8 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from ...core.allocator import release_freed_memory
 from ...core.errors import BadInputError, MilepostError
+from ...core.host import release_freed_memory
 from ...storage.store import Store, urls
 from ...storage.store.transfers import overlapped
 from ..corpus.documents import Conversation, Passage, SkipCounter

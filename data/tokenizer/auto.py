@@ -15,8 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict
 
-from ...core.caches import cache_folder
 from ...core.errors import missing_extra
+from ...core.host import cache_folder
 
 _PLAIN_WORDS = "the cat is on a hat"
 _MIXED_TEXT = "It's 12345 o'clock,  Naïve 漢字\n\n\tdef f(x):  return  9"

@@ -18,8 +18,8 @@ import tokenizers
 
 from ...core.errors import BadInputError, MilepostError
 from ...storage.store import digest_of, urls
-from ..corpus.access import open_url
 from ..corpus.listing import find_files
+from ..corpus.remote import open_url
 from ..corpus.rules import CURRENT_RULES, Rules
 from ..pretrained import TOKENIZER_FILES, TOOL_TEMPLATE_FILE, VOCABULARY_FILES, hub_file
 from .auto import resolve

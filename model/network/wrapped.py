@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from ...core.caches import cache_folder
 from ...core.config import Config, Model
 from ...core.errors import BadInputError
+from ...core.host import cache_folder
 from ...core.records import Machine
 from .hf_architecture import has_own_code, import_transformers, with_vocabulary
 from .interface import Cache, NamedTensors, Network, cut_to

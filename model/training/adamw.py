@@ -15,7 +15,7 @@ from torch.optim.adamw import adamw
 from ...core.config import Optimizer as Settings
 from ...core.records import Machine
 from ..network.interface import Network
-from .shards import local
+from .distributed import local
 
 
 class AdamW:

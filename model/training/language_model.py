@@ -19,10 +19,9 @@ from ...core.config import Config
 from ...core.errors import BadInputError
 from ...core.records import IGNORE, Machine
 from ..network.build import build_network
-from .devices import gpu_bytes
+from .devices import DTYPES, end_graph, gpu_bytes
 from .distributed import ALONE, Distributed
 from .memory import fits_gathered
-from .runtime import DTYPES, end_graph
 from .state import Array
 
 log = logging.getLogger(__name__)

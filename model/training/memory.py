@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from ...core.config import Config
 from ...core.errors import DoesNotFitError
 from ...core.records import Machine
-from ...core.units import counted, format_bytes
+from ...core.text import counted, format_bytes
 from ..network.interface import Network
 from .optimizer import optimizer_bytes
 

@@ -1,7 +1,8 @@
-"""Moves live tensors to and from the named arrays that a checkpoint holds.
+"""The tensors that a checkpoint holds: how they are saved and loaded, and the running mean of the weights.
 
 A checkpoint must load on any device and any number of ranks. So it holds whole NumPy arrays, with no trace of DDP or
-FSDP. They pass one at a time, so that no rank needs room for a second copy of the state.
+FSDP, and they pass one at a time. The mean for `train.average` is kept in host memory, divided among the ranks, since a
+second copy of the weights may not fit on the device.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,8 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...core.errors import BadInputError, DivergedError
-from .distributed import ALONE, Distributed
-from .shards import local, own_rows, whole
+from .distributed import ALONE, Distributed, local, own_rows, whole
 
 Array = NDArray[Any]
 
@@ -69,3 +69,32 @@ def load_state(tensors: Mapping[str, Tensor], arrays: Iterable[tuple[str, Array 
             local(tensor).copy_(own_rows(torch.as_tensor(array), tensor))
     if unfilled:
         raise BadInputError(f"This network has {next(iter(unfilled))}, and the checkpoint does not.", _MISMATCH_REMEDY)
+
+
+class WeightAverage:
+    def __init__(self, weights: Mapping[str, Tensor], distributed: Distributed) -> None:
+        self._distributed = distributed
+        trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
+        # Rank 0 owns the buffers. They can differ from rank to rank, and checkpoints hold those of rank 0.
+        self._owners = dict.fromkeys(weights, 0)
+        self._owners.update(distributed.divide([trained]))
+        self.state: dict[str, Tensor] = {}
+        for name, weight in weights.items():
+            device = "cpu" if self._owners[name] == distributed.rank else "meta"
+            self.state[name] = torch.empty(weight.shape, dtype=weight.dtype, device=device)
+
+    @torch.no_grad()
+    def include(self, weights: Mapping[str, Tensor], count: int) -> None:
+        """Adds `weights` to the mean, which is then over `count` copies."""
+        for name, weight in weights.items():
+            mean = self.state[name]
+            values = whole(weight)  # Every rank must take part in the gather, even if it is not the owner.
+            if mean.is_meta:
+                continue
+            if count > 1 and mean.is_floating_point():
+                mean.lerp_(values.cpu(), 1 / count)
+            else:
+                mean.copy_(values)
+
+    def gathered(self) -> Iterator[tuple[str, Tensor]]:
+        return gathered(self.state, self._distributed, self._owners)

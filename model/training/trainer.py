@@ -16,14 +16,12 @@ from torch import Tensor
 from ...core.config import Config
 from ...core.records import IGNORE, Machine, StepState, Timeline
 from ..network.transformer import seed_for
-from .average import WeightAverage
-from .distributed import ALONE, Distributed
+from .devices import end_graph, read_later, recomputing, seed_device
+from .distributed import ALONE, Distributed, local
 from .language_model import LanguageModel
 from .optimizer import Optimizer
-from .runtime import end_graph, read_later, recomputing, seed_device
 from .schedule import UNAMENDED, dropout_at, is_averaged, lr_multiplier, progress_after
-from .shards import local
-from .state import Array, load_state
+from .state import Array, WeightAverage, load_state
 from .step_guard import check_step, next_loss_scale, will_skip
 
 # The same as in `clip_grad_norm_`.

@@ -6,9 +6,8 @@ from typing import NamedTuple
 from ...core.order.segments import tokens_after
 from ...core.records import Sample, task_metrics
 from ...storage.run import history
-from ...storage.run.ledger import Read, open_run
+from ...storage.run.ledger import Read, notable_entries, open_run
 from ...storage.run.scores import scores_of
-from ...storage.run.skimming import notable_entries
 from ...storage.run.state import Checkpoint, Entry, RunState
 from ...storage.store import Store
 from ..curves import Curve, Reducer

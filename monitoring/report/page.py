@@ -16,8 +16,7 @@ from markupsafe import Markup
 
 from ...core.config.contract import flatten
 from ...core.records import shown_tasks
-from ...core.text import printable
-from ...core.units import format_cost, format_count, format_duration
+from ...core.text import format_cost, format_count, format_duration, printable
 from .. import curves
 from ..names import label
 from ..status import tokenizers_differ

@@ -9,7 +9,7 @@ from ...core.records import Sampling
 from ...data.tokenizer.tokenizer import Tokenizer
 from ...model.network.generation import choose
 from ...model.training.language_model import LanguageModel
-from ..usage import Usage
+from ..checkpoint_reader import Usage
 
 _MOST_LOGITS = 1 << 27
 _MOST_GENERATING_ROWS = 64

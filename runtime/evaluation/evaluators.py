@@ -17,7 +17,7 @@ from ...data.tokenizer.tokenizer import Tokenizer
 from ...model.network.generation import generate
 from ...model.training.language_model import LanguageModel
 from ...storage.store import Store
-from ..usage import Usage
+from ..checkpoint_reader import Usage
 from .batching import Batcher
 from .task_scores import TaskSources, score_tasks
 

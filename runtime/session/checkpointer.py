@@ -17,8 +17,8 @@ from typing import TypeVar
 
 from ...core.errors import MilepostError, TrainerError
 from ...storage.run.checkpoints import Saved
+from ...storage.run.ledger import Writer
 from ...storage.run.state import Checkpoint
-from ...storage.run.writer import Writer
 from .loop import Progress, Snapshot
 from .recorder import Recorder, Upload
 from .trainer_proxy import TrainerProxy

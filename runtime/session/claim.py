@@ -18,14 +18,13 @@ from ...core.records import Machine, StepRow
 from ...monitoring.cost import spent
 from ...monitoring.goodput import with_lost_work
 from ...monitoring.status import Status, released_status, status_of
-from ...storage.run import control, layout, liveness
+from ...storage.run import control, layout
 from ...storage.run.checkpoints import Saved, complete_upload
+from ...storage.run.control import Beat
+from ...storage.run.health_summary import afresh
 from ...storage.run.history import with_vitals
-from ...storage.run.ledger import Head, open_run, read_head, require_unused
-from ...storage.run.liveness import Beat
+from ...storage.run.ledger import Head, Writer, open_run, read_head, require_unused
 from ...storage.run.state import Claim, RunState
-from ...storage.run.vitals import afresh
-from ...storage.run.writer import Writer
 from ...storage.store import Store, seal
 from ..setup.checks import require_no_checkpoint
 
@@ -49,21 +48,21 @@ def require_free(
     holder = head.state.claim if head.state else None
     if not holder:
         return
-    exists = liveness.process_exists(holder)  # None if it is on another machine.
+    exists = control.process_exists(holder)  # None if it is on another machine.
     if exists is False:
         return
-    first_beat = liveness.last_beat(store, holder)
+    first_beat = control.last_beat(store, holder)
     announced = False
-    while (silence := liveness.silence(store, head, holder)) < liveness.SILENCE_SECONDS:
+    while (silence := control.silence(store, head, holder)) < control.SILENCE_SECONDS:
         if (
-            (exists and silence < _BEATS_STILL_ALIVE * liveness.BEAT_SECONDS)
-            or liveness.last_beat(store, holder) != first_beat
+            (exists and silence < _BEATS_STILL_ALIVE * control.BEAT_SECONDS)
+            or control.last_beat(store, holder) != first_beat
             or store.age(layout.entry_path(head.next_slot)) is not None
         ):
             raise BusyError(f"{store.url} is in use by process {holder.pid} on {holder.host}.", remedy)
-        if not announced and silence > _BEATS_BEFORE_ANNOUNCING * liveness.BEAT_SECONDS:
+        if not announced and silence > _BEATS_BEFORE_ANNOUNCING * control.BEAT_SECONDS:
             announced = True
-            seconds_left = liveness.SILENCE_SECONDS - silence
+            seconds_left = control.SILENCE_SECONDS - silence
             log.info("%s has gone silent. Taking over in %.0f s, unless it answers.", holder.host, seconds_left)
         raise_if_stopped()
         time.sleep(_WATCH_SECONDS)
@@ -84,7 +83,7 @@ def _claim(store: Store, head: Head, config: Config, state: RunState, start_up_s
         preempted = True
         state, note = _after_unclean_stop(store, head, state, state.claim)
         notes.append(note)
-    claim = liveness.claim_for(writer.token)
+    claim = control.claim_for(writer.token)
     claim = claim.replace(price_per_hour=config.hardware.price_per_hour, follows_preemption=preempted)
     state = spent(with_vitals(store, head, state).replace(claim=claim), start_up=start_up_seconds)
     writer.append("claim", state, " ".join(notes))
@@ -95,7 +94,7 @@ def _claim(store: Store, head: Head, config: Config, state: RunState, start_up_s
 
 def _after_unclean_stop(store: Store, head: Head, state: RunState, holder: Claim) -> tuple[RunState, str]:
     """Counts the time that was lost with a holder that never released the run. Its last heartbeat says how much."""
-    beat = liveness.last_beat(store, holder)
+    beat = control.last_beat(store, holder)
     note = f"Process {holder.pid} on {holder.host} did not release the run. Continuing from step {state.step}"
     redone_seconds = 0.0
     other_seconds = 0.0
@@ -149,7 +148,7 @@ class HeldClaim:
         if not self.writer.first_entry:
             return  # See `looking`.
         if self._thread.is_alive():
-            self._thread.join(liveness.BEAT_SECONDS)
+            self._thread.join(control.BEAT_SECONDS)
         with suppress(MilepostError):
             self._store.delete(layout.heartbeat_path(self.writer.token))
         if self.writer.can_write and not self.fenced:
@@ -159,7 +158,7 @@ class HeldClaim:
 
     def _keep_beating(self) -> None:
         count = 0
-        while not self.fenced and not self._released.wait(liveness.BEAT_SECONDS):
+        while not self.fenced and not self._released.wait(control.BEAT_SECONDS):
             count += 1
             with suppress(MilepostError):
                 self._store.write(layout.heartbeat_path(self.writer.token), seal(self._beat(count)))

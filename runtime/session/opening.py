@@ -14,21 +14,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from ...core.caches import cache_folder
 from ...core.config import Config
 from ...core.errors import BusyError, FencedError, MilepostError
+from ...core.host import cache_folder
 from ...core.preemption import watching_for
 from ...core.redaction import redact_url
 from ...data.corpus.listing import folder_above_glob
 from ...monitoring.alerts import VARIABLE, alert_of_refusal, alerting
 from ...monitoring.cost import overhead
-from ...monitoring.deleted_files import DeletedFilesNotice
 from ...monitoring.events import Paced, Started, Subscriber, Surveyed
+from ...monitoring.progress import DeletedFilesNotice
 from ...storage.run import control, layout
 from ...storage.run.ledger import open_run, unlisted_uploads
 from ...storage.run.state import RunState
 from ...storage.store import digest_of, open_store, urls
-from ...storage.store.mounts import note_mounted, require_mounted
+from ...storage.store.folder import note_mounted, require_mounted
 from ..setup.checks import Setup, check
 from ..setup.request import Request
 from ..setup.target import Target, open_target, run_of

@@ -14,8 +14,8 @@ from ...monitoring.cost import spent
 from ...monitoring.events import Committed, Evaluated, Event, Subscriber
 from ...monitoring.progress import machine_change
 from ...storage.run.checkpoints import Saved, complete_upload
+from ...storage.run.health_summary import Vitals, after_chunk, after_evaluation
 from ...storage.run.state import Kind, RunState, TimeSpent
-from ...storage.run.vitals import Vitals, after_chunk, after_evaluation
 from .claim import HeldClaim
 from .loop import Snapshot
 

@@ -30,9 +30,9 @@ from ...core.presets import optimizer_for
 from ...monitoring.cost import spent
 from ...monitoring.goodput import with_lost_work
 from ...storage.run.checkpoints import Manifest
-from ...storage.run.stability import WINDOW_STEPS
+from ...storage.run.health_summary import WINDOW_STEPS
+from ...storage.run.ledger import Writer
 from ...storage.run.state import Checkpoint, RunState
-from ...storage.run.writer import Writer
 from ...storage.store import Store
 from ..trainer.launchers import has_launcher
 from .checkpointer import Checkpointer

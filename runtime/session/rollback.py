@@ -10,13 +10,13 @@ from ...core.config.contract import differences, with_contract
 from ...core.errors import DamagedCheckpointError, DamagedError
 from ...core.order.segments import first_step_with, segment_of
 from ...core.order.skips import Skips, lapsed, skips_for
-from ...core.units import counted
+from ...core.text import counted
 from ...data.dataset.manifest import read_manifest
 from ...storage.run import history, layout
 from ...storage.run.checkpoints import Manifest, check_intact
+from ...storage.run.health_summary import Vitals, after_evaluation
 from ...storage.run.ledger import open_run, read_entry
 from ...storage.run.state import Checkpoint, LeftHistory, Plan, RunState
-from ...storage.run.vitals import Vitals, after_evaluation
 from ...storage.store import Store
 from ..setup.effects import SKIPS_LAPSE
 from ..setup.init_from import open_origin

@@ -17,7 +17,7 @@ from signal import Signals
 
 from ...core.errors import BadInputError
 from ...core.processes import STOP_SIGNALS
-from ...core.units import parse_duration
+from ...core.text import parse_duration
 from ..setup.request import Reason, Request
 from .loop import Budget
 

@@ -15,8 +15,8 @@ from ...core.records import Evaluation, Machine, StepRow
 from ...monitoring.events import Stepped
 from ...monitoring.progress import log_machine
 from ...storage.run.checkpoints import Saved
+from ...storage.run.health_summary import Vitals, after_step
 from ...storage.run.state import Checkpoint
-from ...storage.run.vitals import Vitals, after_step
 from ..trainer.client import TrainerClient
 from ..trainer.protocol import AwaitUpload, Evaluate, Load, Save, SaveInBackground, Train, Uploaded
 from .claim import HeldClaim

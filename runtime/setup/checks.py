@@ -26,7 +26,7 @@ from ...monitoring.loggers import require_extras
 from ...storage.run import layout
 from ...storage.run.state import Origin, Plan, RunState
 from ...storage.store import Store, urls
-from ..usage import is_published_for_chat
+from ..checkpoint_reader import is_published_for_chat
 from .amendments import amended
 from .conversations import fitted, seq_lens_to_choose_from, with_isolation
 from .effects import part_names

@@ -19,7 +19,7 @@ from ...data.corpus.inventory import Corpus
 from ...data.corpus.rules import Rules
 from ...data.dataset.pieces import Pieces
 from ...data.dataset.tokens import Tokens
-from ..usage import context_of
+from ..checkpoint_reader import context_of
 from .effects import part_names
 from .target import Target
 

@@ -178,7 +178,7 @@ def _as_loaded(config: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _from_run(name: str) -> Start:
-    from ..usage import handed_on
+    from ..checkpoint_reader import handed_on
 
     with open_checkpoint(name) as opened:
         config, step = opened.manifest.config, opened.checkpoint.step

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from ...core.config import Source
 from ...core.errors import BadInputError
-from ...data.corpus.file_lists import Files
-from ...data.corpus.files import some_names
+from ...data.corpus.files import Files, some_names
 from ...data.corpus.inventory import Corpus, Listing, OnSelection, Part, list_sources, survey, with_hashes
 from ...data.corpus.reading import require_documents
 from ...data.corpus.rules import CURRENT_RULES, Rules

@@ -18,8 +18,8 @@ from ...core.config.loading import (
 from ...core.errors import BadInputError
 from ...core.text import encoding_of
 from ...data.pretrained import is_architecture
+from ...storage.run.checkpoints import Reference
 from ...storage.run.ledger import Head, open_run, read_head, require_unused
-from ...storage.run.references import Reference
 from ...storage.store import Store, open_store, urls
 from .init_from import Start, open_origin, open_start
 from .request import Written

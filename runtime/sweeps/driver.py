@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ...core.errors import BadInputError, BusyError, MilepostError, TrainerError
-from ...storage.run import layout, liveness
+from ...storage.run import control, layout
 from ...storage.run.ledger import read_entry, unlisted_uploads
 from ...storage.store import open_store
 from ...storage.sweeps import read_pause
@@ -138,7 +138,7 @@ def _tidy(standing: Standing) -> None:
     if not state or not standing.is_done or head.unreadable:
         return
     if state.claim:
-        is_untidy = not liveness.is_alive(standing.store, head, state.claim)
+        is_untidy = not control.is_alive(standing.store, head, state.claim)
     else:
         unlisted = unlisted_uploads(standing.store, state)
         # An upload stays on purpose behind a damaged entry.

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ...core.errors import FencedError
-from ...storage.run import control, liveness
+from ...storage.run import control
 from ...storage.run.ledger import open_run
 from ...storage.store import Store, open_store
 from ...storage.sweeps import Pause, publish_pause, read_pause, withdraw_pause
@@ -52,7 +52,7 @@ def _reopen(store: Store, raise_if_stopped: Callable[[], None]) -> None:
         head, state = open_run(store)
         if not control.with_pause(store, head, state).is_left_alone:
             return
-        if state.claim and liveness.is_alive(store, head, state.claim):
+        if state.claim and control.is_alive(store, head, state.claim):
             time.sleep(_POLL_SECONDS)  # The holder is about to pause, which would undo this.
             continue
         reopened = state.replace(phase="stopped", error=None, faults=0)

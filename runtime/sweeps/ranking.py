@@ -11,7 +11,7 @@ from pydantic import Field
 from ...core.config.recipe import LENGTH_KEYS
 from ...core.errors import MilepostError
 from ...core.records import Record, TaskScores
-from ...core.units import parse_count
+from ...core.text import parse_count
 from ...monitoring.health import Finding
 from ...monitoring.status import status_of
 from ...storage.store.transfers import overlapped

@@ -17,13 +17,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...core import host_memory
-from ...core.allocator import returning_freed_memory
+from ...core import host
 from ...core.config import Config
 from ...core.config.contract import differences
 from ...core.errors import BadInputError, DamagedCheckpointError, DivergedError
+from ...core.host import returning_freed_memory
 from ...core.records import StepState
-from ...core.units import format_bytes
+from ...core.text import format_bytes
 from ...data import pretrained
 from ...data.dataset.batches import Batches
 from ...model.interop.weight_files import read_weight_files
@@ -185,8 +185,8 @@ class Uploader:
     def _has_room(self, trainer: Trainer) -> bool:
         size = checkpoint_bytes(trainer, with_average=bool(trainer.step_state.averaged))
         needed = size - sum(buffer.nbytes for buffer in self._buffers.values())
-        available = host_memory.available_bytes()
-        if needed <= 0 or host_memory.has_room_for(needed, available):
+        available = host.available_bytes()
+        if needed <= 0 or host.has_room_for(needed, available):
             return True
         if not self._has_warned:
             self._has_warned = True

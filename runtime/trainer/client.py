@@ -14,12 +14,12 @@ from contextlib import nullcontext, suppress
 from multiprocessing.connection import Connection, wait
 from typing import cast, overload
 
-from ...core.caches import cache_folder
 from ...core.config import Config
 from ...core.errors import KilledError, MachineError, MilepostError, TrainerError
+from ...core.host import cache_folder
 from ...core.processes import spawn
 from ...core.records import Evaluation, Machine, StepRow
-from ...core.units import format_duration
+from ...core.text import format_duration
 from ...storage.run.checkpoints import Saved
 from .launchers import environment_of, has_launcher, launcher_variables, local_processes
 from .protocol import (

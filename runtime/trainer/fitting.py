@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core import host_memory
+from ...core import host
 from ...core.errors import CompileError, MilepostError, OutOfMemoryError
 from ...core.fallbacks import fallback_for
 from ...core.records import Machine
 from ...model.network.build import build_network
-from ...model.training import devices, hardware, memory, runtime
+from ...model.training import devices, hardware, memory
 from ...model.training.distributed import Distributed
 from ...model.training.trainer import Trainer
 from .checkpointing import checkpoint_bytes
@@ -50,7 +50,7 @@ def fit(request: Fit, distributed: Distributed, on_step: Callable[[], None]) -> 
         # Machines may differ, and all must cut the batch alike.
         machine = distributed.on_first_rank(lambda: hardware.detect(config, previous, distributed, total_steps, source))
         devices.start_device(config.hardware.model_copy(update={"device": machine.device}))
-        runtime.configure(machine, len(config.train.seq_lens))
+        devices.configure(machine, len(config.train.seq_lens))
         return machine
 
     machine = choose(proven)
@@ -80,7 +80,7 @@ def _rehearse(probe: Probe, distributed: Distributed, on_step: Callable[[], None
     FSDP cannot, but its ranks have equal shards and get equal memory, so they all fail at the same point.
     """
     config, machine, source = probe
-    room = distributed.minimum(runtime.available_bytes())
+    room = distributed.minimum(devices.available_bytes())
     if fallback_for(OutOfMemoryError("", ""), machine, config.hardware):
         room -= _HEADROOM_BYTES  # The last resort may use all of the memory.
     sharded = machine.parallel == "fsdp"
@@ -89,7 +89,7 @@ def _rehearse(probe: Probe, distributed: Distributed, on_step: Callable[[], None
         torch.compile(lambda values: values.sin() + 1)(torch.ones(8, device=machine.device))
 
     def take_a_step() -> None:
-        with runtime.memory_limit(room):
+        with devices.memory_limit(room):
             trainer = Trainer(config, machine, replace(distributed, rehearsing=not sharded), source)
             read_result = trainer.step(1, _LONG_RUN_STEPS, *random_batch(probe, seed=0), on_step)
             read_result()
@@ -100,7 +100,7 @@ def _rehearse(probe: Probe, distributed: Distributed, on_step: Callable[[], None
         failure = _failure_of(compile_something, distributed)
     if not failure:
         failure = _failure_of(take_a_step, distributed)
-    runtime.free_memory(machine)
+    devices.free_memory(machine)
     return failure
 
 
@@ -166,8 +166,8 @@ def take_steps(probe: Probe, distributed: Distributed, on_step: Callable[[], Non
         machine=machine,
         parameters=trainer.model.network.parameter_count,
         checkpoint_bytes=checkpoint_bytes(trainer, with_average=bool(config.train.average)),
-        peak_memory_bytes=-distributed.minimum(-runtime.peak_memory_bytes(machine.device)),  # the largest rank's
+        peak_memory_bytes=-distributed.minimum(-devices.peak_memory_bytes(machine.device)),  # the largest rank's
         estimated_memory_bytes=memory.peak_bytes(build_network(config, "meta", source), machine) if on_gpu else None,
         step_seconds=statistics.median(seconds[1:]),  # The first pays for compiling and for first allocations.
-        host_bytes_free=host_memory.available_bytes(),
+        host_bytes_free=host.available_bytes(),
     )

@@ -11,8 +11,8 @@ import socket
 import subprocess
 import sys
 
-from ...core.accelerators import has_gpu_driver
 from ...core.config import Hardware
+from ...core.host import has_gpu_driver
 
 log = logging.getLogger(__name__)
 

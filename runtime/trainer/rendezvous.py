@@ -19,7 +19,7 @@ import psutil
 import torch.distributed as dist
 
 from ...core.errors import BadInputError, MachineError, MilepostError
-from ...core.units import format_duration
+from ...core.text import format_duration
 from ...model.training.distributed import ALONE, PATIENCE, Distributed
 from .launchers import LISTENER, TARGET
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ...core.errors import MilepostError
 from ...core.order.segments import segment_of
 from ...core.records import StepRow
-from ...model.training import hardware, runtime
+from ...model.training import devices, hardware
 from ...model.training.distributed import Distributed
 from ...model.training.trainer import StepResult
 from .checkpointing import LoadedRun
@@ -34,7 +34,7 @@ class _QueuedStep(NamedTuple):
     step: int
     tokens: int
     read_result: Callable[[], StepResult]
-    stopwatch: runtime.Stopwatch
+    stopwatch: devices.Stopwatch
 
 
 class StepLoop:
@@ -64,7 +64,7 @@ class StepLoop:
                 trained = Trained(out_of_time, halted)
                 break
             next_step = self._queue_step(run)
-            if runtime.runs_ahead(run.trainer.machine):
+            if devices.runs_ahead(run.trainer.machine):
                 if queued:
                     self._report(run, queued)
                 queued = next_step
@@ -83,14 +83,14 @@ class StepLoop:
         return min(self._step_seconds, _LONG_STEP_SECONDS)
 
     def _queue_step(self, run: LoadedRun) -> _QueuedStep:
-        stopwatch = runtime.Stopwatch(run.trainer.machine)
+        stopwatch = devices.Stopwatch(run.trainer.machine)
         plan = run.plan
         step = run.step + 1
         batch = run.batches.at(step)
         run.changed = True
         read_result = run.trainer.step(step, plan.total_steps, *batch, lambda: self._send(Alive()), plan.timeline)
         run.step = step
-        if not runtime.runs_ahead(run.trainer.machine):
+        if not devices.runs_ahead(run.trainer.machine):
             read_result()
         stopwatch.stop()
         return _QueuedStep(step, batch.targets.size, read_result, stopwatch)
@@ -129,7 +129,7 @@ class StepLoop:
             seconds=round(self._step_seconds, 6),
             tokens_per_second=round(speed, 1),
             mfu=hardware.model_flops_utilisation(run.trainer.model.network, machine, segment.seq_len, speed),
-            peak_memory_bytes=runtime.peak_memory_bytes(machine.device),
+            peak_memory_bytes=devices.peak_memory_bytes(machine.device),
         )
 
 

@@ -16,15 +16,15 @@ from ...data.dataset.blocks import cache_for
 from ...data.dataset.manifest import read_manifest
 from ...data.pretrained import SourceFiles
 from ...data.tokenizer.tokenizer import Tokenizer
-from ...model.training import runtime
+from ...model.training import devices
 from ...model.training.distributed import ALONE, Distributed
 from ...model.training.schedule import progress_after
 from ...model.training.trainer import Trainer
 from ...storage.run import layout
 from ...storage.store import Store, open_store
+from ..checkpoint_reader import usage_in
 from ..evaluation.evaluators import Subject, run_evaluators, validation_sources
 from ..evaluation.task_scores import stored_sources
-from ..usage import usage_in
 from .checkpointing import LoadedRun, Uploader, load_origin, restore
 from .fitting import fit, take_steps
 from .protocol import (
@@ -113,7 +113,7 @@ class Worker:
         self._run.batches.close()
         machine = self._run.trainer.machine
         self._run = None
-        runtime.free_memory(machine)
+        devices.free_memory(machine)
 
     def _read(self, command: Load) -> LoadedRun:
         config, plan, checkpoint = command.config, command.plan, command.checkpoint
@@ -165,10 +165,10 @@ class Worker:
             usage = usage_in(run.data, plan, config, files, tokenizer)
             subject = subject._replace(tasks=stored_sources(run.store, plan.tasks), usage=usage)
         # Evaluation has shapes of its own, for which compiling would cost more than it saves.
-        with runtime.uncompiled(model.machine):
+        with devices.uncompiled(model.machine):
             evaluation = run_evaluators(subject)
         if command.with_tasks:
-            self._steps.excused_bytes = runtime.peak_memory_bytes(model.machine.device)
+            self._steps.excused_bytes = devices.peak_memory_bytes(model.machine.device)
         return evaluation
 
 

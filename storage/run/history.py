@@ -17,10 +17,9 @@ from ...core.records import Record, StepRow
 from ..store import Store, StoredFile, seal
 from ..store.transfers import SMALL_FILES_AT_ONCE, overlapped
 from . import layout
-from .ledger import Head, Read, entries, read_entry
-from .skimming import notable_entries
+from .health_summary import Vitals, afresh, after_chunk, after_evaluation
+from .ledger import Head, Read, entries, notable_entries, read_entry
 from .state import Checkpoint, Entry, RunState
-from .vitals import Vitals, afresh, after_chunk, after_evaluation
 
 T = TypeVar("T")
 Columns = dict[str, list[Any]]

@@ -11,8 +11,7 @@ from ...core.order.segments import Segments
 from ...core.order.skips import Skips
 from ...core.records import DatasetSummary, Evaluation, Machine, Record, TaskScores, Timeline
 from ..store import StoredFile
-from .stability import Scale
-from .vitals import Vitals
+from .health_summary import Scale, Vitals
 
 Phase = Literal["stopped", "paused", "failed", "complete"]
 Kind = Literal["claim", "plan", "amend", "commit", "evaluation", "fault", "discard", "rollback", "release"]

@@ -3,20 +3,28 @@
 A kill or a power cut must never leave half a file under its final name. So each file is written under a temporary name,
 synced, and then renamed or hard-linked into place. fsspec's local writes are neither atomic, exclusive nor synced, so
 this uses `os`. On a file system without hard links, a kill can still tear a file that `create` is writing.
+
+A deleted run and one whose share is not mounted both look like a path with nothing at it. To tell them apart, this
+machine notes the inode of a run's parent folder in its cache. Deleting the run leaves that folder in place. Without the
+share, the parent's path leads to another folder or to none.
 """
 
 import errno
 import os
 import re
 import secrets
+import shlex
 import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ...core.errors import StoreError
+from ...core.errors import StoreError, UnreachableError
+from ...core.host import cache_folder
+from . import urls
 from .backend import TransientError
+from .records import digest_of
 
 PARTIAL = ".partial"
 """Files are written here, and given their name once they are whole."""
@@ -181,3 +189,57 @@ def _sync_folder(folder: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def note_mounted(url: str) -> None:
+    """Remembers the parent folder of `url`. Call it after finding a run, a sweep or its data there."""
+    if not urls.is_local(url):
+        return
+    with suppress(OSError):  # Without the note, the worst case is that a schedule stays on for longer.
+        note = _note_path(url)
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(_parent_inode(url))
+
+
+def require_mounted(url: str, *, is_scheduled: bool = False) -> None:
+    """Raises UnreachableError if nothing is at `url` and its share may be missing.
+
+    A path that this machine has never seen passes, since it may just be mistyped. With `is_scheduled` it does not,
+    because a run that has a schedule was there once.
+    """
+    if not urls.is_local(url):
+        return
+    is_empty = _is_empty_folder(url)  # The run may be a mount point itself.
+    if os.path.exists(url) and not is_empty:
+        return
+    try:
+        noted_inode = _note_path(url).read_text()
+    except OSError:
+        if not is_scheduled:
+            return
+    else:
+        # The parent is the same folder as before, so the share is mounted and the run was deleted.
+        if noted_inode == _parent_inode(url) and not is_empty:
+            return
+    remedy = "Mount it, and the run can go on."
+    if is_scheduled:
+        remedy += f" If it is gone for good: milepost schedule {shlex.quote(url)} --off"
+    raise UnreachableError(f"Nothing is at {url} now, and its disk or network share may not be mounted.", remedy)
+
+
+def _note_path(url: str) -> Path:
+    return cache_folder() / "mounts" / digest_of(url)
+
+
+def _parent_inode(url: str) -> str:
+    try:
+        return str(os.stat(urls.parent(url)).st_ino)
+    except OSError:
+        return "missing"
+
+
+def _is_empty_folder(url: str) -> bool:
+    try:
+        return not os.listdir(url)
+    except OSError:
+        return False

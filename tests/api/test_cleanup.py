@@ -166,7 +166,7 @@ def test_a_kill_at_any_store_operation_is_finished_by_running_again(quick, tmp_p
         assert api.verify(root / "run-2").damaged == api.verify(root / "branch").damaged == []
         if any(path.startswith("run/ledger") for path in files):
             assert is_deleted or api.verify(root / "run").damaged == []
-            with patch("milepost.storage.run.liveness.process_exists", return_value=False):
+            with patch("milepost.storage.run.control.process_exists", return_value=False):
                 free(root / "run")
         assert {path for path in files_of(root) if "/ledger/" not in path} == expected
         assert is_deleted != any(path.startswith("ledger/") for path in files_of(root / "run"))
@@ -189,7 +189,7 @@ def test_on_a_bucket_many_broken_off_tries_free_what_one_whole_try_does(finished
             return free(f"{bucket}/run", yes=True)
         return not files_of(f"{bucket}/run")
 
-    with patch("milepost.storage.run.liveness.process_exists", return_value=False):
+    with patch("milepost.storage.run.control.process_exists", return_value=False):
         assert next(deletions for deletions in range(100) if finishes_within(deletions)) > 3
     left, expected = ({path.partition("ledger/")[0] for path in files_of(f"{bucket}/{it}")} for it in ("run", "whole"))
     assert left == expected
@@ -274,7 +274,7 @@ def test_on_a_full_disk_a_kill_while_making_room_is_finished_by_running_again(ru
         shutil.rmtree(run, ignore_errors=True)
         for path, data in files.items():
             open_store(str(tmp_path)).write(path, data)
-        with disk_with_room(tmp_path), patch("milepost.storage.run.liveness.process_exists", return_value=False):
+        with disk_with_room(tmp_path), patch("milepost.storage.run.control.process_exists", return_value=False):
             free(run, yes=True)
         assert {path for path in files_of(run) if not path.startswith("ledger/")} == expected
         assert not kept or api.verify(run).intact_steps == list(kept)

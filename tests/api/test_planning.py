@@ -226,7 +226,7 @@ def test_plan_recommends_overlap_where_it_pays_and_fits(cli, probe_here, tmp_pat
     store = StoreCheck(writable=True, exclusive=True, upload_bytes_per_second=speed)
     with (
         patch("milepost.api.planning.check_store", return_value=store),
-        patch("milepost.core.host_memory.available_bytes", return_value=int(free)),
+        patch("milepost.core.host.available_bytes", return_value=int(free)),
     ):
         shown, found = cli("plan", config).out, api.plan(config)
     assert (verdict in shown, "no room for chunk.overlap" in shown) == (True, verdict == "does not fit")

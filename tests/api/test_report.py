@@ -20,9 +20,8 @@ from milepost.monitoring.report.history import read_story
 from milepost.monitoring.report.page import points_for, render
 from milepost.storage.run import layout
 from milepost.storage.run.history import Metrics
-from milepost.storage.run.ledger import open_run
+from milepost.storage.run.ledger import Writer, open_run
 from milepost.storage.run.state import TimeSpent
-from milepost.storage.run.writer import Writer
 from milepost.storage.store import open_store, seal
 from support.processes import wait_until
 from support.quick import in_one_process

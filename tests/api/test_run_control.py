@@ -8,7 +8,7 @@ from milepost.monitoring.cost import overhead, spent
 from milepost.runtime.session.opening import NotResumableError, open_session
 from milepost.runtime.session.stop import Stop
 from milepost.runtime.setup.request import Request
-from milepost.storage.run import liveness
+from milepost.storage.run import control
 from milepost.storage.run.state import TimeSpent
 from milepost.storage.store.folder import Folder
 from support.oversight import killed_holder
@@ -55,7 +55,7 @@ def test_a_run_is_paused_by_a_process_that_shares_only_its_bucket(start, bucket,
 
 
 def test_a_pause_loses_no_step_and_does_not_stop_the_next_start(quick, tmp_path, monkeypatch):
-    monkeypatch.setattr(liveness, "BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(control, "BEAT_SECONDS", 0.02)
     config, trained = write_config(tmp_path), []
 
     def ask(event):
@@ -110,7 +110,7 @@ def test_a_preemption_wastes_the_lost_steps_at_the_old_price_and_the_next_start_
     api.train(config := write_config(tmp_path, {"hardware.price_per_hour": 3600}), stop_after_steps=5)
     max((tmp_path / "run/ledger").iterdir()).unlink()  # A kill just before the release leaves it so.
     before = api.status(config)
-    with patch.object(liveness, "last_beat", return_value=liveness.Beat(count=1, step=9, uncommitted_seconds=100)):
+    with patch.object(control, "last_beat", return_value=control.Beat(count=1, step=9, uncommitted_seconds=100)):
         after = api.train(config, {"hardware.price_per_hour": 7200}, take_over=True).status
     assert after.cost_of_preemptions == pytest.approx(100 + 2 * (after.seconds.start_up - before.seconds.start_up))
     assert after.cost - before.cost == pytest.approx(100 + 2 * (after.seconds.total - before.seconds.total - 100))

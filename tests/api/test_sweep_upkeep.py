@@ -13,7 +13,7 @@ from milepost.runtime.session.stop import Stop
 from milepost.runtime.setup.request import Request
 from milepost.runtime.sweeps.definition import open_sweep
 from milepost.runtime.sweeps.driver import Driver
-from milepost.storage.run import liveness
+from milepost.storage.run import control
 from support.crashes import noting_contents
 from support.full_disk import bytes_in, disk_with_room
 from support.oversight import killed_holder
@@ -88,7 +88,7 @@ def test_a_sweep_whose_holder_died_before_it_heard_of_the_pause_goes_on(quick, s
 
 
 def test_a_sweep_that_is_training_commits_starts_no_other_arm_and_exits_0(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(liveness, "BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(control, "BEAT_SECONDS", 0.02)
     config, heard = write_config(tmp_path, SETTINGS), threading.Event()
 
     def ask_then_commit(*arguments, real=Checkpointer.upload):
@@ -195,7 +195,7 @@ def after_each_kill(root, command):
         command()
     assert len(contents) >= 5
     yield
-    with patch.object(liveness, "process_exists", return_value=False):
+    with patch.object(control, "process_exists", return_value=False):
         for files in contents.values():
             shutil.rmtree(root)
             root.mkdir()

@@ -2,7 +2,7 @@ import pytest
 
 from milepost.core.config.loading import merge, nest, parse_overrides, parse_settings, validate
 from milepost.core.errors import BadInputError
-from milepost.core.units import parse_count, parse_duration
+from milepost.core.text import parse_count, parse_duration
 
 LEAST = "run: r\ndata: {train: t}\ntrain: {steps: 10}\n"
 

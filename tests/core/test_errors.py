@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 from milepost.core import errors
-from milepost.flows.deploy import client
+from milepost.flows import server
 
 CODES = {
     errors.MilepostError: 3,
@@ -14,12 +14,12 @@ CODES = {
     errors.DivergedError: 3,
     errors.DoesNotFitError: 3,
     errors.BadInputError: 2,
-    client.PrefectLoginError: 2,
+    server.PrefectLoginError: 2,
     errors.StoreError: 1,
     errors.UnreachableError: 1,
     errors.DeviceError: 1,
     errors.TrainerError: 1,
-    client.PrefectUnavailableError: 1,
+    server.PrefectUnavailableError: 1,
     errors.BusyError: 75,
     errors.FencedError: 75,
     errors.MachineError: 75,

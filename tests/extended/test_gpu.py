@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from milepost import api
-from milepost.core.accelerators import has_gpu
 from milepost.core.errors import DoesNotFitError
+from milepost.core.host import has_gpu
 from milepost.monitoring.progress import describe_machine
 from support.networks import random_batch, trainer_for
 from support.runs import result_of, unbroken, write_config

@@ -4,7 +4,7 @@ from unittest.mock import patch
 import pytest
 from prefect.settings import PREFECT_API_URL, Settings, get_current_settings, temporary_settings
 
-from milepost.flows.deploy.client import PrefectUnavailableError, brief_client
+from milepost.flows.server import PrefectUnavailableError, brief_client
 from support.loopback import http_server
 
 

@@ -16,8 +16,8 @@ from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary
 from prefect.states import Cancelling, Running
 
 from milepost import api, flows
-from milepost.flows.deploy.temporary import await_api
 from milepost.flows.deployments import AUTOMATION, crash_automation, deploy
+from milepost.flows.server import await_api
 from milepost.storage.store import open_store
 from support.flow_runs import ask, flow_runs_of, local_trainer, press_pause, run_deployment, schedules_of
 from support.processes import Command, is_gone, wait_until

@@ -17,7 +17,7 @@ from prefect.settings import (
 )
 
 from milepost import api
-from milepost.flows.deploy.password import logged_in, server_password
+from milepost.flows.server import logged_in, server_password
 from support.processes import wait_until
 from support.runs import write_config
 from support.servers import free_port

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from milepost import api
-from milepost.core import accelerators
+from milepost.core import host
 from milepost.core.config import Hardware
 from milepost.core.errors import BadInputError, DeviceError
 from milepost.model.training import devices, hardware
@@ -29,7 +29,7 @@ NVIDIA, TPU, GVNIC, RADEON = (
 @pytest.fixture
 def machine_with(tmp_path, monkeypatch):
     """Lays out the files by which Linux shows these PCI devices and drivers. torch finds no GPU on it."""
-    monkeypatch.setattr(accelerators, "ROOT", root := tmp_path / "root")
+    monkeypatch.setattr(host, "ROOT", root := tmp_path / "root")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
@@ -68,7 +68,7 @@ def test_an_accelerator_that_does_not_start_is_refused_with_the_cause(machine_wi
 def test_other_devices_and_hidden_gpus_leave_the_cpu(machine_with, monkeypatch):
     machine_with(GVNIC, RADEON, driver="kfd")
     assert devices.start_device(Hardware()) == "cpu"
-    (accelerators.ROOT / "dev/nvidia0").touch()
+    (host.ROOT / "dev/nvidia0").touch()
     for name, value in (("CUDA_VISIBLE_DEVICES", ""), ("SLURM_JOB_ID", "7")):
         with monkeypatch.context() as hiding:
             hiding.setenv(name, value)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from milepost.model.training.newton_schulz import orthogonalise
+from milepost.model.training.muon import orthogonalise
 
 SPECTRA = {
     "flat": lambda rank: rank**0,

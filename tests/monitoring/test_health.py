@@ -7,9 +7,9 @@ import pytest
 from milepost import api
 from milepost.core.errors import DivergedError
 from milepost.monitoring.health import Activity, findings
+from milepost.storage.run.health_summary import Vitals, after_chunk
 from milepost.storage.run.history import with_vitals
 from milepost.storage.run.ledger import open_run
-from milepost.storage.run.vitals import Vitals, after_chunk
 from milepost.storage.store import open_store
 from support.oversight import killed_holder
 from support.poison import poisoned

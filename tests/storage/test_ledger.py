@@ -12,9 +12,9 @@ from milepost.core.config import Config, Keep
 from milepost.core.errors import FencedError, UnreachableError
 from milepost.core.records import Evaluation
 from milepost.storage.run import history, layout, ledger
+from milepost.storage.run.ledger import Writer
 from milepost.storage.run.retention import retained
 from milepost.storage.run.state import Checkpoint, RunState
-from milepost.storage.run.writer import Writer
 from milepost.storage.store import Store, StoredFile
 from milepost.storage.store.backend import TransientError
 from support.runs import TINY

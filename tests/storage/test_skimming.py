@@ -6,9 +6,8 @@ from unittest.mock import patch
 import pytest
 
 from milepost import api
-from milepost.storage.run import history, skimming
-from milepost.storage.run.ledger import entries, open_run
-from milepost.storage.run.writer import Writer
+from milepost.storage.run import history, ledger
+from milepost.storage.run.ledger import Writer, entries, open_run
 from milepost.storage.store import open_store
 from support.poison import poisoned
 from support.runs import write_config
@@ -46,7 +45,7 @@ def test_skimming_misses_no_chunk_no_evaluation_and_no_other_entry(quick, tmp_pa
     kinds = ["commit"] * 4 + ["evaluation"] * 20 + ["claim", "fault", "rollback"]
     lengthen(store := open_store(str(tmp_path / "run")), lambda _: random.choice(kinds))
     head = open_run(store)[0]
-    skimmed, whole = list(skimming.notable_entries(store, head)), list(entries(store, head))
+    skimmed, whole = list(ledger.notable_entries(store, head)), list(entries(store, head))
     assert history.lineage(store, head, skimmed) == history.lineage(store, head, whole)
     assert {read.entry.kind for read in whole if read not in skimmed} == {"commit", "evaluation"}
 
@@ -54,7 +53,7 @@ def test_skimming_misses_no_chunk_no_evaluation_and_no_other_entry(quick, tmp_pa
 def test_an_unbroken_run_is_read_from_a_sixth_of_its_entries(quick, tmp_path):
     api.train(write_config(tmp_path), stop_after_steps=1)
     lengthen(store := open_store(str(tmp_path / "run")), lambda _: "evaluation")
-    with patch.object(skimming, "read_entry", side_effect=skimming.read_entry) as read:
+    with patch.object(ledger, "read_entry", side_effect=ledger.read_entry) as read:
         assert len(history.lineage(store, open_run(store)[0])) == 76
     assert read.call_count <= 150 / 6 + 10
 

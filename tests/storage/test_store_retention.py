@@ -9,8 +9,8 @@ from azure.storage.blob import BlobClient, BlobProperties, BlobServiceClient, Re
 
 from milepost import api
 from milepost.core.config.loading import validate
-from milepost.core.units import format_bytes
-from milepost.monitoring.deleted_files import describe_retention
+from milepost.core.text import format_bytes
+from milepost.monitoring.progress import describe_retention
 from milepost.storage.run.state import RunState
 from milepost.storage.store import open_store
 from milepost.storage.store.backend import Retention

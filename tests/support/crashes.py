@@ -65,4 +65,4 @@ def killed_at(number):
 
 def after_a_kill():
     """The killed holder had the id of this very process, which must now count as gone."""
-    return patch("milepost.storage.run.liveness.process_exists", return_value=False)
+    return patch("milepost.storage.run.control.process_exists", return_value=False)

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from milepost.storage.run import liveness
-from milepost.storage.run.ledger import open_run
-from milepost.storage.run.writer import Writer
+from milepost.storage.run import control
+from milepost.storage.run.ledger import Writer, open_run
 from milepost.storage.store import open_store
 
 SECRET = "hook-secret-7f3a"
@@ -53,10 +52,10 @@ def killed_holder(run):
     head, state = open_run(store := open_store(str(run)))
     writer = Writer(store, head)
     stops = state.unclean_stops + bool(state.claim)
-    claim = liveness.claim_for(writer.token).replace(host="spot")
+    claim = control.claim_for(writer.token).replace(host="spot")
     writer.append("claim", state.replace(claim=claim, phase="stopped", unclean_stops=stops))
     yield
-    make_older(run, days=2 * liveness.SILENCE_SECONDS / 86_400)
+    make_older(run, days=2 * control.SILENCE_SECONDS / 86_400)
 
 
 def make_older(folder, days):

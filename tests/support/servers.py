@@ -17,7 +17,7 @@ def free_port():
 def shared_prefect():
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
-    from milepost.flows.deploy.temporary import prefect_server
+    from milepost.flows.server import prefect_server
 
     with ExitStack() as stack:
         url = stack.enter_context(prefect_server())

@@ -180,7 +180,7 @@ def record(name, target):
         with (
             in_one_process(),
             patch("socket.gethostname", return_value=HOST),
-            patch("milepost.storage.run.liveness._boot", return_value="example-boot"),
+            patch("milepost.storage.run.control._boot", return_value="example-boot"),
         ):
             (folder := PLACE / name).mkdir()
             RUNS[name](folder)

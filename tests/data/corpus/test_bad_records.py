@@ -4,7 +4,7 @@ import re
 import pytest
 
 from milepost.core.errors import BadInputError
-from milepost.data.corpus import csv_files, documents, fields, json_records
+from milepost.data.corpus import csv_files, documents, fields, json_files
 from support.datasets import read_source
 from support.formats import COMPRESSORS, WRITERS, jsonl, records_of, write
 
@@ -74,9 +74,9 @@ def test_a_truncated_table_is_refused(tmp_path, name):
 
 @pytest.fixture
 def low_limit(monkeypatch):
-    for module in (csv_files, documents, fields, json_records):
+    for module in (csv_files, documents, fields, json_files):
         monkeypatch.setattr(module, "MAX_RECORD_CHARACTERS", 1000)
-    monkeypatch.setattr(json_records, "_READ_CHARACTERS", 100)
+    monkeypatch.setattr(json_files, "_READ_CHARACTERS", 100)
 
 
 @pytest.mark.usefixtures("low_limit")

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from milepost.core.errors import BadInputError
-from milepost.data.corpus import plain, ranges
+from milepost.data.corpus import ranges, text_files
 from support.datasets import prepare, read_source
 from support.formats import PICTURE, jsonl, notebook, wiki_articles, write
 
@@ -52,7 +52,7 @@ def test_markers_do_not_depend_on_the_size_of_each_read(tmp_path_factory, parts,
     path = write(tmp_path_factory.getbasetemp(), {"markers.txt": "Start" + "".join(parts)})
     expected = read_source(path)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plain, "_READ_CHARACTERS", size)
+        patch.setattr(text_files, "_READ_CHARACTERS", size)
         assert read_source(path) == expected
 
 

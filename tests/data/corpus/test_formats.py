@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from milepost.core.errors import BadInputError
-from milepost.data.corpus import documents, json_records, plain
+from milepost.data.corpus import documents, json_files, text_files
 from support.datasets import read_source
 from support.formats import COMPRESSORS, TEXTS, WRITERS, delimited, jsonl, parquet, records_of, write
 
@@ -177,8 +177,8 @@ def test_the_size_of_each_read_makes_no_difference(tmp_path_factory, texts, size
     folder = tmp_path_factory.getbasetemp()
     files = {"reads.txt": "\n<end>\n".join(texts), "reads.json": json.dumps(records_of(texts), indent=1)}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plain, "_READ_CHARACTERS", size)
-        patch.setattr(json_records, "_READ_CHARACTERS", size)
+        patch.setattr(text_files, "_READ_CHARACTERS", size)
+        patch.setattr(json_files, "_READ_CHARACTERS", size)
         patch.setattr(documents, "PASSAGE_CHARACTERS", 4)
         patch.setattr(documents, "LONGEST_PASSAGE_CHARACTERS", 12)
         for name, content in files.items():

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import pytest
 
 from milepost.core.errors import BadInputError, UnreachableError
-from milepost.data.corpus import outages
-from milepost.data.corpus.access import open_url
+from milepost.data.corpus import remote
+from milepost.data.corpus.remote import open_url
 from support.corpus_servers import SERVERS, hub
 from support.datasets import read_source
 from support.formats import jsonl, parquet, records_of, write
@@ -145,5 +145,5 @@ def test_a_server_that_never_answered_is_given_up_soon(waits):
         raise ConnectionRefusedError
 
     with pytest.raises(ConnectionRefusedError):
-        outages.retried("https://mistyped/a.txt", refused)
+        remote.retried("https://mistyped/a.txt", refused)
     assert 1 < sum(waits) <= 3

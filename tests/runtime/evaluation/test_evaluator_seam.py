@@ -12,11 +12,11 @@ from milepost import api
 from milepost.data.dataset.tokens import Tokens
 from milepost.data.tokenizer.loading import load_tokenizer
 from milepost.monitoring.artifacts import describe_evaluation
+from milepost.runtime.checkpoint_reader import Usage
 from milepost.runtime.evaluation import evaluators
 from milepost.runtime.evaluation.evaluators import EVALUATORS, Findings, Subject
 from milepost.runtime.evaluation.task_definitions import definition_of
 from milepost.runtime.setup.scored_tasks import fetch_task
-from milepost.runtime.usage import Usage
 from support.networks import trainer_for
 from support.runs import entries_of, write_config
 from support.scored_tasks import write_task

@@ -8,8 +8,8 @@ from unittest.mock import patch
 import pytest
 
 from milepost import api
-from milepost.storage.run import ledger, liveness
-from milepost.storage.run.writer import Writer
+from milepost.storage.run import control, ledger
+from milepost.storage.run.ledger import Writer
 from milepost.storage.store import open_store, seal
 from milepost.storage.store.folder import Folder
 from support.crashes import after_a_kill
@@ -126,12 +126,12 @@ def held_elsewhere(quick, tmp_path):
     api.train(write_config(tmp_path), stop_after_steps=20)
     store = open_store(str(tmp_path / "run"))
     writer = Writer(store, ledger.read_head(store))
-    writer.append("claim", writer.state.replace(claim=liveness.claim_for(writer.token).replace(host="elsewhere")))
+    writer.append("claim", writer.state.replace(claim=control.claim_for(writer.token).replace(host="elsewhere")))
     return writer
 
 
 def test_a_holder_on_another_host_is_left_alone_while_it_beats(held_elsewhere):
-    store, beat = held_elsewhere.store, seal(liveness.Beat(count=1, step=25, uncommitted_seconds=1))
+    store, beat = held_elsewhere.store, seal(control.Beat(count=1, step=25, uncommitted_seconds=1))
     beats_meanwhile = patch("time.sleep", lambda _: store.write(f"heartbeats/{held_elsewhere.token}.json", beat))
     with beats_meanwhile, pytest.raises(api.BusyError, match="on elsewhere"):
         api.train(store.url)

@@ -9,8 +9,7 @@ import pytest
 
 from milepost import api
 from milepost.core.records import StepRow
-from milepost.storage.run.stability import Scale
-from milepost.storage.run.vitals import Vitals, afresh, after_step
+from milepost.storage.run.health_summary import Scale, Vitals, afresh, after_step
 from support.poison import poisoned
 from support.runs import DOCUMENTS, entries_of, result_of, unbroken, write_config, write_jsonl
 
@@ -47,7 +46,7 @@ def test_a_divergence_stops_the_run_whatever_its_chunks_and_says_how_to_go_on(cl
 
 def test_a_real_trainer_is_halted_in_the_middle_of_its_chunk(real_trainer, tmp_path):
     config = write_config(tmp_path, ADAMW | RUINOUS | {"train.steps": 10**5, "chunk.minutes": 60})
-    with patch("milepost.storage.run.stability._LONGEST_PERIOD_STEPS", 30), pytest.raises(api.DivergedError):
+    with patch("milepost.storage.run.health_summary._LONGEST_PERIOD_STEPS", 30), pytest.raises(api.DivergedError):
         api.train(config)
     assert 60 <= api.status(config).step < 10**4
 

@@ -12,12 +12,11 @@ from unittest.mock import patch
 import pytest
 
 from milepost import api
-from milepost.core import host_memory
+from milepost.core import host
 from milepost.core.errors import DivergedError, FencedError, StoreError, TrainerError
 from milepost.model.training.trainer import Trainer
 from milepost.runtime.trainer import checkpointing
-from milepost.storage.run.ledger import open_run
-from milepost.storage.run.writer import Writer
+from milepost.storage.run.ledger import Writer, open_run
 from milepost.storage.store import open_store
 from support.processes import wait_until
 from support.runs import entries_of, garbage_in, result_of, unbroken, write_config
@@ -169,7 +168,7 @@ def test_only_the_wait_counts_as_saving(quick, tmp_path):
 
 
 def test_without_the_memory_it_says_so_once_and_waits(cli, tmp_path):
-    with patch.object(host_memory, "available_bytes", return_value=1000):
+    with patch.object(host, "available_bytes", return_value=1000):
         result = cli("train", config := write_config(tmp_path, OVERLAP))
     assert result.err.count("Training waits for uploads") == 1
     assert not any(entry.state.snapshot_seconds for entry in entries_of(tmp_path / "run"))
@@ -189,9 +188,9 @@ def test_the_memory_is_that_of_the_tightest_cgroup(tmp_path, monkeypatch, member
         (group := tmp_path / folder / level).mkdir(parents=True)
         (group / limit).write_text(most)
         (group / "memory.stat").write_text(f"{used} 2000\nfile 2900\n")
-    monkeypatch.setattr(host_memory, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(host_memory, "_GROUPS", tmp_path)
-    assert host_memory.available_bytes() == 3000
+    monkeypatch.setattr(host, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(host, "_GROUPS", tmp_path)
+    assert host.available_bytes() == 3000
 
 
 def test_prefect_shows_two_ranks_training_during_an_upload(start, tmp_path):

@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from milepost import api
-from milepost.core.caches import cache_folder
+from milepost.core.host import cache_folder
 from support.processes import is_gone, wait_until
 from support.runs import copy_files, result_of, unbroken, write_config
 from support.trainer_faults import Fault

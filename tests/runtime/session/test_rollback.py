@@ -9,8 +9,7 @@ import pytest
 
 from milepost import api
 from milepost.monitoring.report.history import read_story
-from milepost.storage.run.ledger import read_head
-from milepost.storage.run.writer import Writer
+from milepost.storage.run.ledger import Writer, read_head
 from milepost.storage.store import open_store
 from support.poison import poisoned
 from support.runs import (

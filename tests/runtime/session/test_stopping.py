@@ -9,7 +9,7 @@ from milepost import api
 from milepost.model.training.trainer import Trainer
 from milepost.monitoring.events import Advanced, Stepped
 from milepost.runtime.session import claim
-from milepost.storage.run.writer import Writer
+from milepost.storage.run.ledger import Writer
 from milepost.storage.store import Store
 from support.processes import is_gone
 from support.quick import in_one_process

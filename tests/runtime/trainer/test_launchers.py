@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 
 from milepost import api
-from milepost.core.caches import cache_folder
+from milepost.core.host import cache_folder
 from milepost.runtime.trainer.launchers import launcher_variables
 from support.processes import is_gone, wait_until
 from support.runs import write_config

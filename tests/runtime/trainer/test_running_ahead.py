@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from milepost import api
-from milepost.model.training import runtime, step_guard
+from milepost.model.training import devices, step_guard
 from milepost.model.training import trainer as training
 from milepost.runtime.trainer import step_loop
 from support.poison import poisoned
@@ -23,7 +23,7 @@ def running_ahead(long_step_seconds=float("inf")):
         return lambda *arguments, **options: order.append(word) or function(*arguments, **options)
 
     with (
-        patch.object(runtime, "runs_ahead", return_value=True),
+        patch.object(devices, "runs_ahead", return_value=True),
         patch.object(step_loop, "_LONG_STEP_SECONDS", long_step_seconds),
         patch.object(training.Trainer, "_forward_backward", noting("begin", forward_backward)),
         patch.object(training, "check_step", noting("check", step_guard.check_step)),

@@ -1,14 +1,15 @@
-"""Reads plain text. A file is one document, or is split at a separator or at `<|endoftext|>`.
+"""Reads plain text, and the output of WikiExtractor.
 
-A file may be larger than memory, so it is read in pieces. The catch is that a separator can lie across two pieces, so
-the end of each piece is held back until the next has come.
+A text file is one document, or is split at a separator or at `<|endoftext|>`. It may be larger than memory, so it is
+read in pieces. The catch is that a separator can lie across two pieces, so the end of each is held back until the next
+has come. In WikiExtractor's files, each article between a `<doc …>` line and a `</doc>` line is a document.
 """
 
 import itertools
 import re
 from collections.abc import Iterator
 
-from .documents import NOT_UTF8, Passage, SkipCounter, has_surrogate, passages
+from .documents import MAX_RECORD_CHARACTERS, NOT_UTF8, Passage, SkipCounter, has_surrogate, passages
 from .streams import TextStream
 
 END_OF_TEXT = "<|endoftext|>"
@@ -96,3 +97,35 @@ def _split_documents(pieces: Iterator[str], separator: str, pattern: re.Pattern[
         dropped = max(0, start - _CONTEXT_CHARACTERS)
         buffer = buffer[dropped:]
         start -= dropped
+
+
+OPENING_TAG = re.compile(r'\s*<doc id="[^"\n]*" [^\n]*?\btitle="[^\n]*?">')
+_CLOSING_TAG = "</doc>"
+
+
+def read_articles(stream: TextStream, counter: SkipCounter) -> Iterator[Passage]:
+    lines: list[str] | None = None  # It is None between two articles.
+    first_line = 0
+    while True:
+        number = stream.line
+        line = stream.readline(MAX_RECORD_CHARACTERS)
+        opening = OPENING_TAG.match(line.lstrip("\ufeff"))
+        if lines is not None and (opening or not line):
+            counter.bad_record(first_line, f"this article has no {_CLOSING_TAG}")
+        if not line:
+            return
+        if opening:
+            lines = [opening.string[opening.end() :]]
+            first_line = number
+        elif lines is None:
+            if line.strip():
+                counter.bad_record(number, "this line is outside any <doc> (`format: text` reads the file as it is)")
+        elif line.strip() != _CLOSING_TAG:
+            lines.append(line)
+        else:
+            article = "".join(lines).strip("\n")
+            lines = None
+            if has_surrogate(article):
+                counter.bad_record(first_line, NOT_UTF8)
+            else:
+                yield from passages([article], counter)

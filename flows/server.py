@@ -1,11 +1,21 @@
-"""Runs a Prefect server, for as long as it is needed, when no other is configured.
+"""Prefect's server: a client that never waits long, the server's password, and a temporary server.
 
-Prefect would start one by itself, but that one dies of a Ctrl-C meant for the run, outlives a killed parent, and is
-stopped before it has recorded the last task runs. So the server is a child process of ours. It gets a socket that is
-already bound, and is killed only once it has the history.
+Prefect's own client retries for minutes, and training must not wait that long for a record of its history. Ours gives
+up after seconds, and raises `PrefectUnavailableError`.
+
+When no server is configured, one is run as a child process for as long as it is needed. The one that Prefect would
+start by itself dies of a Ctrl-C meant for the run, outlives a killed parent, and is stopped before it has recorded the
+last task runs.
+
+A worker runs whatever a deployment names, and any local user or web page can reach a port on loopback. So every server
+that Milepost starts asks for a password, which is kept beside the database.
 """
 
+import fcntl
+import os
+import secrets
 import socket
+import stat
 import subprocess
 import tempfile
 import time
@@ -17,16 +27,117 @@ from uuid import UUID
 
 import httpx
 from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import TaskRunFilter, TaskRunFilterId
+from prefect.context import SettingsContext, get_settings_context
 from prefect.events.worker import EventsWorker
+from prefect.exceptions import PrefectException
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_current_settings, temporary_settings
 
-from ...core.errors import BadInputError
-from ...core.processes import spawn
-from ...tasks.stage import recent_task_runs
-from .client import PrefectUnavailableError
-from .password import logged_in, server_password
+from ..core.errors import BAD_INPUT, MAY_PASS, BadInputError, MilepostError
+from ..core.processes import spawn
+from ..tasks.stage import recent_task_runs
+
+API_ERRORS = (httpx.HTTPError, PrefectException)
+
+
+class PrefectUnavailableError(MilepostError):
+    """The server did not start, did not answer, or refused."""
+
+    exit_code = MAY_PASS
+
+
+class PrefectLoginError(PrefectUnavailableError):
+    """The server does not accept our credentials."""
+
+    exit_code = BAD_INPUT
+
+
+def _settings_with_retries(retries: int) -> SettingsContext:
+    """Copies the settings, since `temporary_settings` validates all of them, at a tenth of a second for each poll."""
+    context = get_settings_context()
+    client = context.settings.client.model_copy(update={"max_retries": retries})
+    return SettingsContext(profile=context.profile, settings=context.settings.model_copy(update={"client": client}))
+
+
+@contextmanager
+def brief_client(seconds: float = 10, retries: int = 2) -> Iterator[SyncPrefectClient]:
+    """`seconds` is the timeout of each request. A few retries get past a server whose SQLite is locked."""
+    try:
+        with _settings_with_retries(retries), get_client({"timeout": seconds}, sync_client=True) as client:
+            yield client
+    except API_ERRORS as error:
+        raise unavailable(error) from None
+
+
+def unavailable(error: Exception) -> PrefectUnavailableError:
+    """The error's own text is left out, since it can quote an address with a password in it."""
+    server = f"The Prefect server at {shown(get_current_settings().api.url or '')}"
+    remedy = "Check PREFECT_API_URL, or start a server with `milepost serve`."
+    if not isinstance(error, httpx.HTTPStatusError):
+        return PrefectUnavailableError(f"{server} does not answer ({type(error).__name__}).", remedy)
+    cause = f"{server} answered {error.response.status_code} {error.response.reason_phrase}."
+    if error.response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+        return PrefectLoginError(cause, "Set PREFECT_API_AUTH_STRING to its password, or PREFECT_API_KEY to your key.")
+    return PrefectUnavailableError(cause, remedy)
+
+
+def shown(url: str) -> str:
+    """Returns the URL without its password and query, for a message."""
+    return str(httpx.URL(url).copy_with(userinfo=b"", query=None))
+
+
+_OWNER_ONLY = stat.S_IRUSR | stat.S_IWUSR
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+
+
+def password_file() -> Path:
+    return get_current_settings().home / "milepost-password"
+
+
+def chosen_password() -> str | None:
+    """Returns the password that the user has set in Prefect's own settings. It takes the place of the file."""
+    chosen = get_current_settings().server.api.auth_string
+    return chosen.get_secret_value() if chosen else None
+
+
+def server_password() -> str:
+    """Creates the password on first use. It has the form user:password, as Prefect's login expects."""
+    if chosen := chosen_password():
+        return chosen
+    path = password_file()
+    try:
+        path.parent.mkdir(mode=stat.S_IRWXU, parents=True, exist_ok=True)
+        with open(os.open(path, os.O_RDWR | os.O_CREAT, _OWNER_ONLY), "r+") as file:
+            with suppress(OSError):  # Some network mounts have no locks.
+                fcntl.flock(file, fcntl.LOCK_EX)
+            if stat.S_IMODE(path.stat().st_mode) != _OWNER_ONLY:  # A copy or a restore can widen it.
+                path.chmod(_OWNER_ONLY)
+            password = file.read().strip()
+            if not password:
+                password = f"milepost:{secrets.token_urlsafe(24)}"
+                file.write(f"{password}\n")
+            return password
+    except OSError as error:
+        raise PrefectUnavailableError(
+            f"The password of Prefect's server cannot be kept in {path}: {error.strerror}.",
+            "Set PREFECT_HOME to a folder of your own on a local disk, or PREFECT_API_URL to a running server.",
+        ) from None
+
+
+@contextmanager
+def logged_in() -> Iterator[None]:
+    """Makes clients send our password, if the configured server is on this machine and they have no credentials."""
+    api = get_current_settings().api
+    is_local = api.url and httpx.URL(api.url).host in _LOOPBACK
+    has_credentials = api.auth_string or api.key
+    if is_local and not has_credentials and (chosen_password() or password_file().exists()):
+        with temporary_settings({PREFECT_API_AUTH_STRING: server_password()}):
+            yield
+    else:
+        yield
+
 
 NO_ANALYTICS = {"DO_NOT_TRACK": "1", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
 
