@@ -16,7 +16,7 @@ from ..monitoring.status import Status
 from ..runtime.checkpoint_reader import OpenedCheckpoint, open_checkpoint
 from ..runtime.setup.target import anchored, run_of
 from ..storage.run import history, layout
-from ..storage.run.checkpoints import Reference, Saved, copy_checkpoint
+from ..storage.run.checkpoints import Reference, SavedState, copy_checkpoint
 from ..storage.run.ledger import read_head
 from ..storage.run.state import Origin, Plan, RunState
 from ..storage.store import Store, digest_of, open_store
@@ -126,7 +126,7 @@ def _copy_parent(
         require_steps_left(before, after, step, dataset)
         config, plan = after.config, retimed(before, after, step)
 
-        def upload(checkpoint_id: str) -> Saved:
+        def upload(checkpoint_id: str) -> SavedState:
             saved = copy_checkpoint(parent, manifest.saved, store, checkpoint_id)  # first, before it is pruned
             if not config.data.store:
                 _copy_data(data, plan, layout.data_store(store, config))

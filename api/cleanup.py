@@ -21,7 +21,7 @@ from ..runtime.sweeps.definition import open_sweep
 from ..storage import sweeps
 from ..storage.run import control, layout
 from ..storage.run.checkpoints import check_intact
-from ..storage.run.ledger import CLUTTER, Head, Writer, no_run, raw_head, sweep_definitions
+from ..storage.run.ledger import CLUTTER, Head, Writer, no_run, read_unchecked_head, sweep_definitions
 from ..storage.run.state import RunState
 from ..storage.store import Store, open_store, seal, urls
 from ..storage.store.folder import PARTIAL, DiskFullError
@@ -120,7 +120,7 @@ def _plan_pruning_of_arms(store: Store, overrides: Mapping[str, Any], *, for_exp
         )
     prunings = []
     for arm in _arms_of(store, sweep.definition):
-        if state := raw_head(arm).state:
+        if state := read_unchecked_head(arm).state:
             prunings.append(_plan_pruning(arm.url, overrides, for_export=for_export and state.finished))
     return prunings
 
@@ -203,7 +203,7 @@ def delete(run: Path, *, shared_tokens: bool = False, yes: Confirm = False) -> R
     store = run_of(os.fspath(run))
     if sweep_definitions(store):
         return _delete_sweep(store, yes, shared_tokens=shared_tokens)
-    head = raw_head(store)
+    head = read_unchecked_head(store)
     if not head.next_slot:
         return _delete_remains(store, yes, shared_tokens=shared_tokens)
     if not head.state:
@@ -229,7 +229,7 @@ def _plan_deleting(store: Store, head: Head, *, shared_tokens: bool) -> Removal:
 def _delete_run(store: Store, head: Head, *, shared_tokens: bool) -> None:
     state, last_slot = head.state, head.next_slot - 1
     if state:
-        store.patience = state.config.chunk.outage_minutes * 60
+        store.retry_seconds = state.config.chunk.outage_minutes * 60
     if state and not state.deleted:
         _make_room(store, state, _checkpoint_files(store, head))
         # This entry fences any other writer, and is the last file to go. Deleting cannot wait for room for it.
@@ -256,7 +256,7 @@ def _checkpoint_files(store: Store, head: Head) -> Iterator[str]:
 def _delete_sweep(store: Store, yes: Confirm, *, shared_tokens: bool) -> Removal:
     """Removed arms go too, since their tokens do."""
     definition, next_number = _last_readable_definition(store)
-    arms = [(arm, raw_head(arm)) for arm in _arms_of(store, definition)]
+    arms = [(arm, read_unchecked_head(arm)) for arm in _arms_of(store, definition)]
     removals = [_plan_deleting(arm, head, shared_tokens=False) for arm, head in arms if head.next_slot]
     sizes, arm_urls = store.sizes(), {arm.url for arm, _ in arms}
     files = _files_of_sweep(store, sizes, arm_urls, shared_tokens=shared_tokens)

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ..core.config.contract import with_batch
-from ..core.errors import BAD_INPUT, WILL_NOT_PASS, BadInputError, MilepostError, TrainerError
+from ..core.errors import EXIT_BAD_INPUT, EXIT_PERMANENT, BadInputError, MilepostError, TrainerError
 from ..core.records import Machine, Record
 from ..data.dataset.leases import SCRATCH_VARIABLE
 from ..runtime.setup.target import open_target
@@ -127,7 +127,7 @@ def _train(config: str, api_url: str, kill_after_step: int | None, delay: float)
                 os.killpg(process.pid, signal.SIGKILL)
             raise
     if process.returncode and not killed:
-        kind = {BAD_INPUT: BadInputError, WILL_NOT_PASS: MilepostError}.get(process.returncode, TrainerError)
+        kind = {EXIT_BAD_INPUT: BadInputError, EXIT_PERMANENT: MilepostError}.get(process.returncode, TrainerError)
         raise kind(f"The drill's run failed:\n{''.join(lines[-20:]).rstrip()}", "Mend that, then drill again.")
     return reached
 

@@ -47,7 +47,7 @@ def verify(run: Path) -> Verification:
     """Hashes the ledger, checkpoints, metrics and data again. It changes nothing, and the run may be live."""
     store, audit = run_of(os.fspath(run)), _Audit()
     head, state = ledger.open_run(store)
-    store.patience = state.config.chunk.outage_minutes * 60
+    store.retry_seconds = state.config.chunk.outage_minutes * 60
     try:
         chunks = history.lineage(store, head, _checked_entries(store, head, audit))
     except DamagedError:

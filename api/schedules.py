@@ -76,9 +76,9 @@ def schedule(
     note_mounted(run)
 
     from ..flows import deployments, schedules
-    from ..flows.server import brief_client, prefect_server
+    from ..flows.server import prefect_server, short_timeout_client
 
-    with prefect_server(), brief_client(30) as client:
+    with prefect_server(), short_timeout_client(30) as client:
         if not deployments.continuation(client, of_sweeps=is_sweep):
             deployments.deploy(client)
         deployment_id = deployments.continuation(client, of_sweeps=is_sweep)
@@ -100,9 +100,9 @@ def unschedule(target: Path, overrides: Mapping[str, Any] | None = None) -> Sche
         control.forget_schedule(store)
 
     from ..flows import deployments, schedules
-    from ..flows.server import brief_client, prefect_server
+    from ..flows.server import prefect_server, short_timeout_client
 
-    with prefect_server(), brief_client(30) as client:
+    with prefect_server(), short_timeout_client(30) as client:
         both = filter(None, (deployments.continuation(client, of_sweeps=kind) for kind in (False, True)))
         if not (deployment_id := next((each for each in both if schedules.of_run(client, each, run)), None)):
             raise BadInputError(f"{run} has no schedule on this Prefect server.", "Check the path and PREFECT_API_URL.")

@@ -25,7 +25,7 @@ def serve(port: int = 4200, *, on_ready: Callable[[Serving], None] = lambda _: N
         from prefect.settings import get_current_settings
 
         from ..flows.deployments import deploy, work
-        from ..flows.server import brief_client, chosen_password, password_file, prefect_server, shown
+        from ..flows.server import configured_password, password_file, prefect_server, short_timeout_client, shown
 
         def raise_if_stopped() -> None:
             if stopping.is_set():
@@ -33,11 +33,11 @@ def serve(port: int = 4200, *, on_ready: Callable[[Serving], None] = lambda _: N
 
         settings = get_current_settings()
         with prefect_server(raise_if_stopped, port=port) as url:
-            with brief_client(30) as client:
+            with short_timeout_client(30) as client:
                 deploy(client)
             ui_url = (settings.api.url and settings.ui_url) or url.removesuffix("/api")
             serving = Serving(api_url=shown(url), ui_url=shown(ui_url), own_server=not settings.api.url)
-            if serving.own_server and not chosen_password():
+            if serving.own_server and not configured_password():
                 serving = serving.replace(password_file=str(password_file()))
             raise_if_stopped()
             asyncio.run(work(stopping, hurrying, lambda: on_ready(serving)))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from ..core.errors import RUN_AGAIN, BadInputError
+from ..core.errors import EXIT_RUN_AGAIN, BadInputError
 
 
 def torchrun(arguments: Sequence[str]) -> int:
@@ -40,7 +40,7 @@ def torchrun(arguments: Sequence[str]) -> int:
         ThreadPoolExecutor(1).submit(run.run, options).result()
     except ChildFailedError as error:
         code = error.failures[min(error.failures)].exitcode
-        return code if code > 0 else RUN_AGAIN if signalled else 1
+        return code if code > 0 else EXIT_RUN_AGAIN if signalled else 1
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -56,7 +56,7 @@ POLICIES: dict[str, tuple[dict[str, Any], float]] = {
 
 
 def state_of(run: object) -> RunState:
-    return open_run(open_store(str(run), patience=60))[1]
+    return open_run(open_store(str(run), retry_seconds=60))[1]
 
 
 def with_chunk(state: RunState, settings: dict[str, Any]) -> RunState:

@@ -89,10 +89,10 @@ def prefect_running() -> Iterator[None]:
 @contextmanager
 def scratch(url: str) -> Iterator[Store]:
     """A new folder under `url`, which is deleted afterwards. Prefect is running meanwhile."""
-    above, name = open_store(url, patience=60), secrets.token_hex(8)
+    above, name = open_store(url, retry_seconds=60), secrets.token_hex(8)
     try:
         with prefect_running():
-            yield open_store(f"{above.url}/{name}", patience=60)
+            yield open_store(f"{above.url}/{name}", retry_seconds=60)
     finally:
         above.delete_folder(name)
 

@@ -33,7 +33,7 @@ class Metered(Store):
     """Counts the bytes of every read that has begun, and makes each take longer, as from a distant bucket."""
 
     def __init__(self, data: Store, delay: float) -> None:
-        super().__init__(data.url, data.backend, data.patience)
+        super().__init__(data.url, data.backend, data.retry_seconds)
         self.sizes: list[int] = []
         self._delay = delay
 
@@ -108,7 +108,7 @@ def main(
     seconds: float = 75,
     rounds: int = 7,
 ) -> None:
-    data = open_store(f"{url}/{(folder := secrets.token_hex(8))}", patience=60)
+    data = open_store(f"{url}/{(folder := secrets.token_hex(8))}", retry_seconds=60)
     train = {"steps": 1, "seq_len": seq_len, "batch_tokens": batch_tokens}
 
     def segments(seed: int) -> Segments:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from .. import api
 from ..core.config.loading import parse_overrides
-from ..core.errors import RUN_AGAIN
+from ..core.errors import EXIT_RUN_AGAIN
 from .options import Checkpoint, Json, Set, TrustCode
 from .output import say, show_json, watching
 
@@ -44,7 +44,7 @@ def import_(
         outcome = api.import_checkpoint(source, config, overrides, trust_code=trust_code, subscribers=subscribers)
     if outcome.cut_short or not outcome.status:
         show_json({"reason": outcome.reason}) if as_json else say("Stopped. Run the same command to go on.")
-        return RUN_AGAIN
+        return EXIT_RUN_AGAIN
     _show_new_run(outcome.status, as_json)
     return 0
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
-from ..core.errors import RUN_AGAIN, BadInputError, MilepostError
+from ..core.errors import EXIT_RUN_AGAIN, BadInputError, MilepostError
 from . import deployment, exchange, inspection, models, repair, run_control, starting, sweeps, training
 from .output import set_up_logging, show_error, survive_closed_pipes
 
@@ -60,7 +60,7 @@ def main() -> None:
         sys.stdout.flush()
     except KeyboardInterrupt:
         print("Stopped at once.", file=sys.stderr, flush=True)
-        os._exit(RUN_AGAIN)
+        os._exit(EXIT_RUN_AGAIN)
     sys.exit(code)
 
 

@@ -9,7 +9,7 @@ from cyclopts import Parameter
 
 from .. import api
 from ..core.config.loading import parse_overrides, parse_yaml
-from ..core.errors import RUN_AGAIN, BadInputError, MilepostError
+from ..core.errors import EXIT_RUN_AGAIN, BadInputError, MilepostError
 from ..core.text import format_count, parse_count
 from ..runtime.sweeps.ranking import table_of
 from .options import Json, Set, TrustCode
@@ -59,7 +59,7 @@ def sweep(
     )
     show_json(result.arms) if as_json else _describe(result)
     if result.stopped:
-        return RUN_AGAIN
+        return EXIT_RUN_AGAIN
     if result.complete or result.paused or no_train:
         return 0
     return result.error_code or MilepostError.exit_code

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 
 from .. import api
 from ..core.config.loading import parse_overrides
-from ..core.errors import RUN_AGAIN
+from ..core.errors import EXIT_RUN_AGAIN
 from ..core.text import format_count
 from .inspection import describe_best, describe_dataset
 from .options import Amend, Json, Set, TakeOver, Target, TrustCode
@@ -59,7 +59,7 @@ def train(
             say(f"Warning: {finding.message}")
         if outcome.status and (best := describe_best(outcome.status)):
             say(best)
-    return RUN_AGAIN * outcome.should_run_again
+    return EXIT_RUN_AGAIN * outcome.should_run_again
 
 
 def torchrun(*arguments: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> int:
@@ -85,7 +85,7 @@ def prepare(
         show_fields(describe_dataset(dataset))
     else:
         say(f"{_WHY[outcome.reason]}. What is tokenized is kept; run the same command to go on.")
-    return RUN_AGAIN * outcome.should_run_again
+    return EXIT_RUN_AGAIN * outcome.should_run_again
 
 
 def demo(folder: str = "milepost-demo", /, *, settings: Set = None, as_json: Json = False) -> int:
@@ -98,7 +98,7 @@ def demo(folder: str = "milepost-demo", /, *, settings: Set = None, as_json: Jso
         result = api.demo(folder, parse_overrides(settings or ()), subscribers=subscribers)
     if as_json:
         show_json(result)
-        return RUN_AGAIN * result.outcome.should_run_again
+        return EXIT_RUN_AGAIN * result.outcome.should_run_again
     for sample in result.samples:
         say(f"\n{textwrap.indent((sample.prompt + sample.text).rstrip(), '  | ', lambda _: True)}")
     say(f"\n{_describe(result.outcome)}")
@@ -109,7 +109,7 @@ def demo(folder: str = "milepost-demo", /, *, settings: Set = None, as_json: Jso
         say(f"  milepost status {run}")
         say(f"  milepost train {config} --set train.steps=2000 --amend")
         say("    (kill it whenever you like, and run it again)")
-    return RUN_AGAIN * result.outcome.should_run_again
+    return EXIT_RUN_AGAIN * result.outcome.should_run_again
 
 
 def _describe(outcome: api.Outcome) -> str:

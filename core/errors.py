@@ -8,16 +8,16 @@ another try can help.
 from .redaction import redact_text
 
 # Exit codes.
-MAY_PASS = 1  # Another try may succeed. Python exits with this too, after an unexpected exception.
-BAD_INPUT = 2
-WILL_NOT_PASS = 3  # Another try would fail in the same way.
-RUN_AGAIN = 75  # EX_TEMPFAIL, which batch systems and supervisors read as "retry".
+EXIT_TRANSIENT = 1  # Another try may succeed. Python exits with this too, after an unexpected exception.
+EXIT_BAD_INPUT = 2
+EXIT_PERMANENT = 3  # Another try would fail in the same way.
+EXIT_RUN_AGAIN = 75  # EX_TEMPFAIL, which batch systems and supervisors read as "retry".
 
 
 class MilepostError(Exception):
     """An expected failure. Another try will not cure it, unless a subclass has an exit code that says so."""
 
-    exit_code = WILL_NOT_PASS
+    exit_code = EXIT_PERMANENT
     on_every_rank = False
     """Whether all ranks raise it at the same point, so that none is left waiting in a collective."""
 
@@ -28,9 +28,9 @@ class MilepostError(Exception):
         super().__init__(self.cause, self.remedy)
 
     @property
-    def may_pass(self) -> bool:
+    def is_transient(self) -> bool:
         """Says whether a schedule tries again. It follows from the exit code, so that supervisors do the same."""
-        return self.exit_code in (MAY_PASS, RUN_AGAIN)
+        return self.exit_code in (EXIT_TRANSIENT, EXIT_RUN_AGAIN)
 
     def __str__(self) -> str:
         return f"{self.cause}\n{self.remedy}"
@@ -39,13 +39,13 @@ class MilepostError(Exception):
 class BadInputError(MilepostError):
     """The request cannot be met as written, or would change a run's contract."""
 
-    exit_code = BAD_INPUT
+    exit_code = EXIT_BAD_INPUT
 
 
 class BusyError(MilepostError):
     """Another process holds the run."""
 
-    exit_code = RUN_AGAIN
+    exit_code = EXIT_RUN_AGAIN
 
 
 class FencedError(BusyError):
@@ -55,7 +55,7 @@ class FencedError(BusyError):
 class StoreError(MilepostError):
     """The store refused a request, or is full."""
 
-    exit_code = MAY_PASS
+    exit_code = EXIT_TRANSIENT
 
 
 class UnreachableError(StoreError):
@@ -81,13 +81,13 @@ class DivergedError(MilepostError):
 class DeviceError(MilepostError):
     """The machine has an accelerator that does not start."""
 
-    exit_code = MAY_PASS
+    exit_code = EXIT_TRANSIENT
 
 
 class MachineError(MilepostError):
     """The hardware, its driver or its links have failed, so another machine should take the run."""
 
-    exit_code = RUN_AGAIN
+    exit_code = EXIT_RUN_AGAIN
 
 
 class DoesNotFitError(MilepostError):
@@ -99,7 +99,7 @@ class DoesNotFitError(MilepostError):
 class TrainerError(MilepostError):
     """The trainer process crashed or hung. Another try may succeed."""
 
-    exit_code = MAY_PASS
+    exit_code = EXIT_TRANSIENT
 
 
 class KilledError(TrainerError):

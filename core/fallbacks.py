@@ -12,7 +12,7 @@ from .errors import CompileError, OutOfMemoryError
 from .records import Machine
 from .text import counted
 
-FIT_AGAIN = 0
+ESTIMATE_ROWS = 0
 """A `micro_batch_rows` of this value asks for a size to be chosen from the memory estimate."""
 
 
@@ -25,13 +25,13 @@ class Fallback(NamedTuple):
 def fallback_for(error: Exception, machine: Machine, hardware: Hardware) -> Fallback | None:
     """Returns the cheapest remedy for `error` that is left, or None if there is none."""
     if isinstance(error, CompileError) and machine.compile and hardware.compile == "auto":
-        return Fallback(machine.replace(compile=False, micro_batch_rows=FIT_AGAIN), "uncompiled")
+        return Fallback(machine.replace(compile=False, micro_batch_rows=ESTIMATE_ROWS), "uncompiled")
     if not isinstance(error, OutOfMemoryError):
         return None
     if hardware.micro_batch_rows == "auto" and machine.micro_batch_rows > 1:
         rows = machine.micro_batch_rows // 2
         return Fallback(machine.replace(micro_batch_rows=rows), f"with micro-batches of {counted(rows, 'row')}")
-    machine = machine.replace(micro_batch_rows=FIT_AGAIN)
+    machine = machine.replace(micro_batch_rows=ESTIMATE_ROWS)
     if hardware.activation_checkpointing == "auto" and not machine.activation_checkpointing:
         return Fallback(machine.replace(activation_checkpointing=True), "with activation checkpointing")
     if hardware.parallel == "auto" and machine.parallel == "ddp":

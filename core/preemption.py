@@ -75,7 +75,7 @@ _PROVIDERS = {
 
 
 @contextmanager
-def watching_for(notice: PreemptionNotice | None, on_notice: Callable[[], None]) -> Iterator[None]:
+def watching_for_preemption(notice: PreemptionNotice | None, on_notice: Callable[[], None]) -> Iterator[None]:
     """Calls `on_notice` once, from another thread, if a notice comes while the block runs.
 
     Nothing waits for that thread, so a slow or absent service delays nothing.

@@ -35,7 +35,7 @@ from .harness import HEARTBEAT_SECONDS, TAG
 from .pipeline import continue_run, prepare, pretrain
 from .schedules import drop_missed_ticks
 from .scoring import evaluate
-from .server import API_ERRORS, PrefectUnavailableError, brief_client
+from .server import API_ERRORS, PrefectUnavailableError, short_timeout_client
 from .sweeping import sweep
 
 log = logging.getLogger(__name__)
@@ -139,7 +139,7 @@ async def _poll(worker: ProcessWorker, heartbeat_seconds: float) -> None:
 
 def _drop_missed_ticks() -> None:
     """This comes before the ticks are fetched, since each would start a process."""
-    with brief_client() as client:
+    with short_timeout_client() as client:
         for deployment_id in (continuation(client), continuation(client, of_sweeps=True)):
             if deployment_id:
                 drop_missed_ticks(client, deployment_id)

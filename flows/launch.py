@@ -27,7 +27,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_rand
 from ..runtime.session.session import Session
 from .harness import run_flow, run_stages
 from .pipeline import prepare, prepare_data, pretrain, train
-from .server import API_ERRORS, PrefectUnavailableError, brief_client, logged_in, prefect_server, unavailable
+from .server import API_ERRORS, PrefectUnavailableError, logged_in, prefect_server, short_timeout_client, unavailable
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ def launch(session: Session) -> None:
 
 
 @contextmanager
-def one_server(raise_if_stopped: Callable[[], None]) -> Iterator[None]:
+def shared_prefect_server(raise_if_stopped: Callable[[], None]) -> Iterator[None]:
     """Lets the flows that are launched inside share a temporary server, which takes seconds to start."""
     with prefect_server(raise_if_stopped):
         yield
@@ -99,7 +99,7 @@ def _configured_server_answers() -> bool:
     """True also if none is configured. A machine that restarts during an outage must still train."""
     try:
         if get_current_settings().api.url:
-            with logged_in(), brief_client(retries=0) as client:
+            with logged_in(), short_timeout_client(retries=0) as client:
                 client.hello().raise_for_status()
     except PrefectUnavailableError as error:
         log.warning("%s Training goes on, with its history in this machine's own Prefect database.", error.cause)

@@ -11,7 +11,7 @@ from ..core.config.storage_options import redact_options
 from ..core.redaction import redact_url
 from ..storage.store import urls
 from .reporters import current_flow_run
-from .server import PrefectUnavailableError, brief_client
+from .server import PrefectUnavailableError, short_timeout_client
 
 
 def redact_parameters(value: Any, key: str = "") -> Any:
@@ -32,7 +32,7 @@ def redact_parameters(value: Any, key: str = "") -> Any:
 
 def refuse_secret_parameters(parameters: object) -> None:
     if redact_parameters(parameters) != parameters:
-        raise urls.secret_in("A parameter")
+        raise urls.secret_in_url_error("A parameter")
 
 
 def erase_secret_parameters() -> None:
@@ -40,6 +40,6 @@ def erase_secret_parameters() -> None:
     flow_run = current_flow_run()
     redacted = redact_parameters(flow_run.parameters)
     if redacted != flow_run.parameters:
-        with suppress(PrefectUnavailableError), brief_client() as client:
+        with suppress(PrefectUnavailableError), short_timeout_client() as client:
             client.update_flow_run(flow_run.id, parameters=redacted)
-        raise urls.secret_in("A parameter")
+        raise urls.secret_in_url_error("A parameter")

@@ -20,16 +20,16 @@ from ..monitoring import names
 from ..monitoring.artifacts import Artifacts, describe_evaluation
 from ..monitoring.events import Committed, Evaluated, Event, Prepared
 from ..monitoring.loggers import TensorBoard, WeightsAndBiases
-from ..monitoring.reporters import Background, CheckpointHistory
+from ..monitoring.reporters import BackgroundReporter, CheckpointHistory
 from ..runtime.session.session import Session
 from ..storage.run.checkpoints import Reference
 from ..storage.store import urls
-from .server import PrefectUnavailableError, brief_client
+from .server import PrefectUnavailableError, short_timeout_client
 from .suspension import Suspension
 
 log = logging.getLogger(__name__)
 
-_PREFECT_SECONDS = 5
+_PREFECT_POLL_SECONDS = 5
 """Seconds between two polls, and so about the longest that Cancel or Pause goes unnoticed."""
 _LOGGER_RETRY_SECONDS = 60
 """Each commit wakes a logger, so this only sets how soon it tries again after a failure."""
@@ -46,7 +46,7 @@ def current_flow_run() -> FlowRun:
     return context.flow_run
 
 
-def name_after(client: SyncPrefectClient, run: str) -> None:
+def name_flow_run_after(client: SyncPrefectClient, run: str) -> None:
     """Names and tags the current flow run after `run`."""
     flow_run = current_flow_run()
     label = names.label(run)
@@ -59,7 +59,7 @@ def recording(session: Session, suspension: Suspension, after_release: ExitStack
     """Runs the reporters. Their last round is left to `after_release`, since releasing the claim is more urgent."""
     config = session.setup.config
     flow_run_id = current_flow_run().id
-    checkpoint_history = CheckpointHistory(session.store.impatient())
+    checkpoint_history = CheckpointHistory(session.store.without_retries())
     artifacts = Artifacts(checkpoint_history, flow_run_id)
     named = False
 
@@ -71,10 +71,10 @@ def recording(session: Session, suspension: Suspension, after_release: ExitStack
 
     def update_prefect() -> None:
         nonlocal named
-        with brief_client() as client:
+        with short_timeout_client() as client:
             poll_cancel_and_pause(client)  # Without a worker, nobody sends a signal for them.
             if not named:
-                name_after(client, session.store.url)
+                name_flow_run_after(client, session.store.url)
                 named = True
             artifacts.send(client, session.state, last=session.outcome is not None)
 
@@ -91,12 +91,16 @@ def recording(session: Session, suspension: Suspension, after_release: ExitStack
         for reporter in reporters:
             reporter.join(deadline - time.monotonic())
 
-    reporters = [Background("Prefect", update_prefect, _PREFECT_SECONDS)]
+    reporters = [BackgroundReporter("Prefect", update_prefect, _PREFECT_POLL_SECONDS)]
     if config.log.tensorboard:
-        reporters.append(Background("TensorBoard", TensorBoard(checkpoint_history).catch_up, _LOGGER_RETRY_SECONDS))
+        reporters.append(
+            BackgroundReporter("TensorBoard", TensorBoard(checkpoint_history).catch_up, _LOGGER_RETRY_SECONDS)
+        )
     if config.log.wandb_project:
         wandb = WeightsAndBiases(checkpoint_history, config)
-        reporters.append(Background("Weights & Biases", wandb.catch_up, _LOGGER_RETRY_SECONDS, then=wandb.close))
+        reporters.append(
+            BackgroundReporter("Weights & Biases", wandb.catch_up, _LOGGER_RETRY_SECONDS, then=wandb.close)
+        )
     session.subscribe(checkpoint_history, artifacts, wake)
     after_release.callback(finish)
     try:
@@ -104,7 +108,7 @@ def recording(session: Session, suspension: Suspension, after_release: ExitStack
     finally:
         # A worker passes Cancel on as a SIGTERM, like that of a machine going down. Only the server knows which.
         if session.stop.signal and not session.stop.paused:
-            with suppress(PrefectUnavailableError), brief_client(_HURRIED_SECONDS, retries=0) as client:
+            with suppress(PrefectUnavailableError), short_timeout_client(_HURRIED_SECONDS, retries=0) as client:
                 poll_cancel_and_pause(client)
 
 
@@ -117,8 +121,8 @@ def record_evaluation(checkpoint: str, evaluation: Evaluation | TaskEvaluation) 
         flow_run_id=current_flow_run().id,
     )
     try:
-        with brief_client() as client:
-            name_after(client, run)
+        with short_timeout_client() as client:
+            name_flow_run_after(client, run)
             client.create_artifact(artifact)
     except PrefectUnavailableError as error:
         log.warning("%s The result is in this log only.", error.cause)

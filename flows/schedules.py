@@ -35,13 +35,13 @@ from ..runtime.session.stop import Stop
 from ..runtime.setup.request import Outcome, Request
 from ..runtime.setup.target import run_of
 from ..storage.run import control
-from ..storage.run.ledger import Head, open_run, raw_head, read_entry
+from ..storage.run.ledger import Head, open_run, read_entry, read_unchecked_head
 from ..storage.run.state import RunState
 from ..storage.store import Store
 from ..storage.store.folder import note_mounted, require_mounted
 from .harness import EarlyEnd, require_absolute
-from .reporters import current_flow_run, name_after
-from .server import PrefectUnavailableError, brief_client
+from .reporters import current_flow_run, name_flow_run_after
+from .server import PrefectUnavailableError, short_timeout_client
 from .suspension import RESUMING
 
 log = logging.getLogger(__name__)
@@ -132,8 +132,8 @@ def tick(request: Request) -> Iterator[None]:
             with alerting_if_refused(request):
                 require_absolute(request.target)
                 store = run_of(request.target)
-                with suppress(PrefectUnavailableError), brief_client() as client:
-                    name_after(client, store.url)
+                with suppress(PrefectUnavailableError), short_timeout_client() as client:
+                    name_flow_run_after(client, store.url)
                     if deployment_id := current_flow_run().deployment_id:
                         drop_missed_ticks(client, deployment_id)
                 require_mounted(store.url, is_scheduled=bool(current_flow_run().deployment_id))
@@ -156,13 +156,13 @@ def tick(request: Request) -> Iterator[None]:
         except BusyError as error:
             raise EarlyEnd("RunBusy", error.cause) from None
         except MilepostError as error:
-            if not error.may_pass:
+            if not error.is_transient:
                 end_schedule(store, "another try would fail alike")
             raise
 
 
 def _is_deleted(store: Store) -> bool:
-    head = raw_head(store)
+    head = read_unchecked_head(store)
     if head.state:
         return bool(head.state.deleted)
     return not head.next_slot  # The ledger is gone, or was never there.
@@ -197,7 +197,7 @@ def _note_own_schedule(store: Store) -> None:
     own = schedule_of(flow_run)
     if not own or not flow_run.deployment_id:
         return
-    with suppress(PrefectUnavailableError), brief_client() as client:
+    with suppress(PrefectUnavailableError), short_timeout_client() as client:
         for each in client.read_deployment_schedules(flow_run.deployment_id):
             if each.id == own and isinstance(each.schedule, CronSchedule | IntervalSchedule | RRuleSchedule):
                 gap = longest_gap(each.schedule)
@@ -222,11 +222,11 @@ def _leave_if_not_needed(store: Store, request: Request) -> None:
     elif state.phase == "failed" and not state.error_may_pass:
         end_schedule(store, "the run has failed")
         raise EarlyEnd("RunFailed", f"{store.url} has failed: {state.error}")
-    elif _had_a_turn(store, head):
+    elif _claimed_since_due(store, head):
         raise EarlyEnd(MISSED, f"{store.url} has had a turn since this tick was due.")
 
 
-def _had_a_turn(store: Store, head: Head) -> bool:
+def _claimed_since_due(store: Store, head: Head) -> bool:
     """Says whether the run was claimed since this tick was due. Clocks that differ only cost or add one tick."""
     flow_run = current_flow_run()
     if not schedule_of(flow_run) or not flow_run.expected_start_time:
@@ -252,6 +252,6 @@ def end_schedule(store: Store | None, reason: str) -> None:
             control.forget_schedule(store)
     own = schedule_of(flow_run)
     # After an outage, the next tick comes to the same conclusion.
-    with suppress(PrefectUnavailableError), brief_client() as client:
+    with suppress(PrefectUnavailableError), short_timeout_client() as client:
         if switch_off(client, flow_run.deployment_id, store.url if store else None, own):
             log.info("The schedule is switched off, since %s.", reason)

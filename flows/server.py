@@ -35,7 +35,7 @@ from prefect.exceptions import PrefectException
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_current_settings, temporary_settings
 
-from ..core.errors import BAD_INPUT, MAY_PASS, BadInputError, MilepostError
+from ..core.errors import EXIT_BAD_INPUT, EXIT_TRANSIENT, BadInputError, MilepostError
 from ..core.processes import spawn
 from ..tasks.stage import recent_task_runs
 
@@ -45,13 +45,13 @@ API_ERRORS = (httpx.HTTPError, PrefectException)
 class PrefectUnavailableError(MilepostError):
     """The server did not start, did not answer, or refused."""
 
-    exit_code = MAY_PASS
+    exit_code = EXIT_TRANSIENT
 
 
 class PrefectLoginError(PrefectUnavailableError):
     """The server does not accept our credentials."""
 
-    exit_code = BAD_INPUT
+    exit_code = EXIT_BAD_INPUT
 
 
 def _settings_with_retries(retries: int) -> SettingsContext:
@@ -62,7 +62,7 @@ def _settings_with_retries(retries: int) -> SettingsContext:
 
 
 @contextmanager
-def brief_client(seconds: float = 10, retries: int = 2) -> Iterator[SyncPrefectClient]:
+def short_timeout_client(seconds: float = 10, retries: int = 2) -> Iterator[SyncPrefectClient]:
     """`seconds` is the timeout of each request. A few retries get past a server whose SQLite is locked."""
     try:
         with _settings_with_retries(retries), get_client({"timeout": seconds}, sync_client=True) as client:
@@ -96,7 +96,7 @@ def password_file() -> Path:
     return get_current_settings().home / "milepost-password"
 
 
-def chosen_password() -> str | None:
+def configured_password() -> str | None:
     """Returns the password that the user has set in Prefect's own settings. It takes the place of the file."""
     chosen = get_current_settings().server.api.auth_string
     return chosen.get_secret_value() if chosen else None
@@ -104,7 +104,7 @@ def chosen_password() -> str | None:
 
 def server_password() -> str:
     """Creates the password on first use. It has the form user:password, as Prefect's login expects."""
-    if chosen := chosen_password():
+    if chosen := configured_password():
         return chosen
     path = password_file()
     try:
@@ -132,7 +132,7 @@ def logged_in() -> Iterator[None]:
     api = get_current_settings().api
     is_local = api.url and httpx.URL(api.url).host in _LOOPBACK
     has_credentials = api.auth_string or api.key
-    if is_local and not has_credentials and (chosen_password() or password_file().exists()):
+    if is_local and not has_credentials and (configured_password() or password_file().exists()):
         with temporary_settings({PREFECT_API_AUTH_STRING: server_password()}):
             yield
     else:

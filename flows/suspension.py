@@ -16,7 +16,7 @@ from prefect.events.related import tags_as_related_resources
 from prefect.states import Running
 
 from ..runtime.session.stop import Stop
-from .server import PrefectUnavailableError, brief_client
+from .server import PrefectUnavailableError, short_timeout_client
 
 RESUMING = "Resuming"
 """The name of the state that Resume sets."""
@@ -59,7 +59,7 @@ class Suspension:
         """Leaves the flow run Suspended, if Resume can take it up from there."""
         self._request.raise_if_requested()
         if self._cannot_resume:  # The server would refuse any end from Suspended.
-            with suppress(PrefectUnavailableError), brief_client() as client:
+            with suppress(PrefectUnavailableError), short_timeout_client() as client:
                 client.set_flow_run_state(self._flow_run.id, Running(), force=True)
 
 
@@ -84,6 +84,6 @@ def is_resumed() -> bool:
     """Says whether a person has pressed Resume on the current flow run."""
     context = FlowRunContext.get()
     if context and context.flow_run and context.flow_run.deployment_id:
-        with suppress(PrefectUnavailableError), brief_client() as client:
+        with suppress(PrefectUnavailableError), short_timeout_client() as client:
             return any(state.name == RESUMING for state in client.read_flow_run_states(context.flow_run.id))
     return False

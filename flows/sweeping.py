@@ -66,7 +66,7 @@ def sweep(run: str, time_limit: str | None = None) -> SweepResult:
     elif result.paused:
         raise EarlyEnd("RunPaused", f"{opened.store.url} is paused. Only `milepost sweep` resumes it.")
     elif driver.errors and not stopped:
-        if not any(error.may_pass for error in driver.errors.values()):
+        if not any(error.is_transient for error in driver.errors.values()):
             end_schedule(opened.store, "another try would fail alike")
         raise MilepostError(f"These arms could not be trained: {', '.join(driver.errors)}.", "The log says why.")
     else:
@@ -79,6 +79,6 @@ def _ending_the_schedule_if_hopeless() -> Iterator[None]:
     try:
         yield
     except MilepostError as error:
-        if not error.may_pass:
+        if not error.is_transient:
             end_schedule(None, "another try would fail alike")
         raise

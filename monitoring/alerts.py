@@ -22,13 +22,13 @@ from ..storage.store import Store
 from .apprise_process import notify
 from .events import Committed, Evaluated, Event
 from .names import label
-from .reporters import Background
+from .reporters import BackgroundReporter
 from .status import Status
 
-VARIABLE = "MILEPOST_NOTIFY"
+NOTIFY_VARIABLE = "MILEPOST_NOTIFY"
 """The environment variable that lists the Apprise URLs."""
 
-_FAREWELL_SECONDS = 30
+_LAST_ALERTS_SECONDS = 30
 """The longest that the end of a session waits for its last alerts."""
 _RETRY_SECONDS = 60
 """A failed delivery is tried again after this long, unless a commit comes first."""
@@ -84,11 +84,11 @@ def _body(text: str, run: str) -> str:
     return f"{printable(text)[:_MAX_BODY_CHARACTERS]}\n{printable(run)}"
 
 
-def alert_of_refusal(url: str, error: MilepostError, slot: int) -> Alert:
+def refusal_alert(url: str, error: MilepostError, slot: int) -> Alert:
     """Tells of a start that failed before its claim. It is sent again once the ledger has moved on from `slot`."""
     body = _body(str(error), url)
     # The text of an outage differs from try to try, so its key goes by the type of the error.
-    kind = type(error).__name__ if error.may_pass else zlib.crc32(body.encode())
+    kind = type(error).__name__ if error.is_transient else zlib.crc32(body.encode())
     return Alert(f"refused-{slot}-{kind}", "failure", f"{label(url)} cannot go on", body)
 
 
@@ -100,13 +100,13 @@ def alerting(
 
     It yields a subscriber, which may also be called with None to start a round. Only the last round is waited for.
     """
-    listed = os.environ.get(VARIABLE, "").strip(" ,\r\n")
+    listed = os.environ.get(NOTIFY_VARIABLE, "").strip(" ,\r\n")
     urls = [url for url in _BETWEEN_URLS.split(listed) if url]
-    impatient_store = store.impatient()
+    impatient_store = store.without_retries()
     senders = []
     for number, url in enumerate(urls, 1):
         recipient = _Recipient(impatient_store, number, url, find_alerts)
-        senders.append(Background(f"URL {number} of {VARIABLE}", recipient.catch_up, _RETRY_SECONDS))
+        senders.append(BackgroundReporter(f"URL {number} of {NOTIFY_VARIABLE}", recipient.catch_up, _RETRY_SECONDS))
 
     def wake(event: Event | None) -> None:
         if isinstance(event, Committed | Evaluated | None):
@@ -116,7 +116,7 @@ def alerting(
     try:
         yield wake
     finally:
-        deadline = time.monotonic() + min(_FAREWELL_SECONDS, spare_seconds())
+        deadline = time.monotonic() + min(_LAST_ALERTS_SECONDS, spare_seconds())
         for sender in senders:
             sender.end()
         for sender in senders:

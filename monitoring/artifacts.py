@@ -101,7 +101,7 @@ class Artifacts:
         for chunk, columns in zip(missing, fetched, strict=True):
             self._losses[chunk.id] = np.array([columns["step"], columns["loss"]], float)
         self._losses = {name: self._losses[name] for name in chosen}
-        training, validation = (curves.Reducer(chunks[-1].step, _CURVE_POINTS) for _ in range(2))
+        training, validation = (curves.CurveBinner(chunks[-1].step, _CURVE_POINTS) for _ in range(2))
         for steps, losses in self._losses.values():
             training.add(steps, losses)
         scores = {chunk.step: chunk.evaluation.loss for chunk in chunks if chunk.evaluation}

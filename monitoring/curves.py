@@ -35,7 +35,7 @@ class Curve(NamedTuple):
     high: Values
 
 
-class Reducer:
+class CurveBinner:
     """Takes values in any number of parts, in constant memory."""
 
     def __init__(self, last_x: float, points: int) -> None:

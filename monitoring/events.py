@@ -1,8 +1,8 @@
 """The events that a session sends to its subscribers.
 
 Progress bars, alerts and loggers all follow a run, and the session should know none of them. So it calls each
-subscriber with each event. Training waits for those calls, so slow work belongs in a `Background`. Anything that is
-meant only to be read by a person goes through `logging` instead.
+subscriber with each event. Training waits for those calls, so slow work belongs in a `BackgroundReporter`. Anything
+that is meant only to be read by a person goes through `logging` instead.
 """
 
 from collections.abc import Callable

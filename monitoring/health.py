@@ -1,8 +1,8 @@
 """Health rules: what is wrong with a run, and what to try.
 
 Each rule is a pure function that returns a `Finding` or None, and `findings` lists them all. The rules read only the
-summary in the newest ledger entry (vitals.py), so they cost no further requests, and they cannot see uncommitted
-steps. They only report. Whether a run stops for a divergence is decided in stability.py.
+summary in the newest ledger entry (health_summary.py), so they cost no further requests, and they cannot see
+uncommitted steps. They only report. Whether a run stops for a divergence is decided in that summary.
 """
 
 from typing import Literal, NamedTuple
@@ -12,8 +12,8 @@ from pydantic import Field
 from ..core.order.segments import apportion, segment_of
 from ..core.records import Record
 from ..core.text import format_count, format_duration
-from ..storage.run.health_summary import CLEAR_EXCESS, FEWEST_JUDGED_STEPS, Losses, Scale, Vitals, large_rise
-from ..storage.run.retention import clear_difference
+from ..storage.run.health_summary import CLEAR_EXCESS, FEWEST_JUDGED_STEPS, HealthSummary, Losses, Scale, large_rise
+from ..storage.run.retention import validation_noise_margin
 from ..storage.run.state import Plan, RunState
 from .goodput import LONGEST_SECONDS
 
@@ -91,7 +91,7 @@ def _recent_loss(losses: Losses) -> float | None:
     return losses.recent
 
 
-def _rise_began_at(vitals: Vitals) -> int:
+def _rise_began_at(vitals: HealthSummary) -> int:
     return vitals.losses.above_since or vitals.since_step + 1
 
 
@@ -106,7 +106,7 @@ def _lower_the_rate(state: RunState) -> str:
     return "Start again with a lower train.optimizer.lr"
 
 
-def _diverged(state: RunState, vitals: Vitals) -> Finding | None:
+def _diverged(state: RunState, vitals: HealthSummary) -> Finding | None:
     stability = vitals.stability
     remedy = _lower_the_rate(state)
     evidence: str | None
@@ -127,7 +127,7 @@ def _diverged(state: RunState, vitals: Vitals) -> Finding | None:
 
 
 def _early_sign_of_divergence(losses: Losses, scale: Scale) -> str | None:
-    """Describes a loss that is bad enough to report before stability.py has made up its mind."""
+    """Describes a loss that is bad enough to report before it counts as a divergence."""
     recent = _recent_loss(losses)
     if recent is None or losses.first is None:
         return None
@@ -143,7 +143,7 @@ def _early_sign_of_divergence(losses: Losses, scale: Scale) -> str | None:
     return None
 
 
-def _spike(state: RunState, vitals: Vitals) -> Finding | None:
+def _spike(state: RunState, vitals: HealthSummary) -> Finding | None:
     losses = vitals.losses
     if _recent_loss(losses) is None or losses.best is None or losses.windows_above < _SPIKE_WINDOWS:
         return None
@@ -155,7 +155,7 @@ def _spike(state: RunState, vitals: Vitals) -> Finding | None:
     return Finding(kind="spike", message=message, step=began, episode=losses.best_step)
 
 
-def _guessing(state: RunState, plan: Plan, vitals: Vitals) -> Finding | None:
+def _guessing(state: RunState, plan: Plan, vitals: HealthSummary) -> Finding | None:
     """Finds a run that has never learned more than the frequency of each token."""
     losses = vitals.losses
     recent = _recent_loss(losses)
@@ -179,14 +179,14 @@ def _guessing(state: RunState, plan: Plan, vitals: Vitals) -> Finding | None:
     return Finding(kind="guessing", message=message, step=state.step)
 
 
-def _overfitting(vitals: Vitals) -> Finding | None:
+def _overfitting(vitals: HealthSummary) -> Finding | None:
     """Finds a validation loss that rises while the training loss falls."""
     best = vitals.scores.best
     later = vitals.scores.since_best
     if not best or not later:
         return None
     latest = later[-1]
-    margin = clear_difference(best.tokens)
+    margin = validation_noise_margin(best.tokens)
     rises = [score.validation - best.validation for score in later]
     has_risen_twice = len(rises) == 2 and min(rises) > margin
     has_risen_far = rises[-1] > _LONE_RISE_MARGINS * margin
@@ -202,7 +202,7 @@ def _overfitting(vitals: Vitals) -> Finding | None:
     return Finding(kind="overfitting", message=message, step=best.step, episode=best.step)
 
 
-def _skipping(state: RunState, vitals: Vitals) -> Finding | None:
+def _skipping(state: RunState, vitals: HealthSummary) -> Finding | None:
     skips = [step for step in vitals.skips if step > state.step - _SKIPPING_STEPS]
     if len(skips) < _MANY_SKIPS:
         return None

@@ -39,7 +39,7 @@ class ProgressLines:
     def __init__(self, every_seconds: float) -> None:
         self._every_seconds = every_seconds
         self._last_line = time.monotonic()
-        self._pace = Pace()
+        self._pace = RecentSteps()
 
     def __call__(self, event: Event) -> None:
         match event:
@@ -144,7 +144,7 @@ def machine_change(before: Machine | None, after: Machine) -> str:
     return f"Changed since the last commit: {'; '.join(changes)}." if changes else ""
 
 
-class Pace:
+class RecentSteps:
     """Smooths the figures of recent steps."""
 
     def __init__(self) -> None:
@@ -186,7 +186,7 @@ def progress_bar() -> Iterator[Subscriber]:
     from rich.table import Table
     from rich.text import Text
 
-    pace = Pace()
+    pace = RecentSteps()
     console = Console(stderr=True, soft_wrap=True)
 
     def bar(label: str, done: int, total: int, count: str) -> Table:

@@ -24,7 +24,7 @@ _JOIN_SECONDS_WHILE_FAILING = 2
 """A reporter whose last call failed will probably fail again, so the end of a session hardly waits for it."""
 
 
-class Background:
+class BackgroundReporter:
     """Calls `work` whenever it is woken, and after each `idle_seconds`. Wake-ups that come meanwhile count as one.
 
     So `work` must catch up from wherever it is, which also makes a failed call harmless. `then` is called at the end.

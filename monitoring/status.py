@@ -19,8 +19,8 @@ from ..core.records import DatasetSummary, Evaluation, Machine, Record, TaskScor
 from ..data.dataset.manifest import source_names
 from ..storage.run import control, layout
 from ..storage.run.control import Controls
-from ..storage.run.history import with_vitals
-from ..storage.run.ledger import Head, newest_head
+from ..storage.run.history import with_health_summary
+from ..storage.run.ledger import Head, read_ledger_head
 from ..storage.run.retention import best_of, last_is_clearly_worse
 from ..storage.run.scores import scores_of
 from ..storage.run.state import Origin, Phase, RunState, TimeSpent
@@ -107,7 +107,7 @@ def status_of(store: Store, head: Head, state: RunState, folders: Container[str]
     for kept in state.checkpoints:
         if kept.id in scores and kept.step >= (state.tasks_step or 0):
             state = state.replace(tasks=scores[kept.id], tasks_step=kept.step)
-    state, claim = with_vitals(store, head, state), state.claim
+    state, claim = with_health_summary(store, head, state), state.claim
     held = bool(claim and control.is_alive(store, head, claim))
     if paused := controls.pause_asked and not held and not state.finished:
         state = state.replace(phase="paused")
@@ -121,7 +121,7 @@ def status_of(store: Store, head: Head, state: RunState, folders: Container[str]
     status = status.replace(holder=f"process {claim.pid} on {claim.host}", error=None)
     if not held:
         return status.replace(state="interrupted")
-    beat = control.last_beat(store, claim)
+    beat = control.last_heartbeat(store, claim)
     step = max(state.step, beat.step if beat else 0)
     return status.replace(
         state="running" if state.plan else "preparing",
@@ -232,7 +232,7 @@ def _visit(store: Store) -> tuple[Status | None, set[str]]:
 def _status_if_run(store: Store, folders: set[str]) -> Status | None:
     if layout.LEDGER not in folders:
         return None
-    head = newest_head(store)
+    head = read_ledger_head(store)
     if head.next_slot == 0:
         return None
     if not head.state:

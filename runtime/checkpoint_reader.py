@@ -76,7 +76,7 @@ def open_checkpoint(name: str, store_of: Callable[[str], Store] = open_store) ->
     store = store_of(reference.run)
     head, run = open_run(store)
     # The store has answered, so its URL is right. A long download should now outlast an outage.
-    store.patience = run.config.chunk.outage_minutes * 60
+    store.retry_seconds = run.config.chunk.outage_minutes * 60
     checkpoint = reference.choose(store, head)
     with reading(store, checkpoint) as manifest:
         yield OpenedCheckpoint(reference, store, head, run, checkpoint, manifest)

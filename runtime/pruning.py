@@ -13,7 +13,7 @@ from contextlib import suppress
 from ..core.errors import MilepostError
 from ..storage.run import layout
 from ..storage.run.checkpoints import Manifest
-from ..storage.run.ledger import raw_head, read_entry
+from ..storage.run.ledger import read_entry, read_unchecked_head
 from ..storage.run.retention import best_of, retained_in
 from ..storage.run.state import Checkpoint, Plan, RunState
 from ..storage.store import Store, open_store, urls
@@ -90,7 +90,7 @@ def borrowers(store: Store, own_arms: Container[str] = ()) -> list[str]:
 
     def borrows(other: Store) -> bool:
         try:
-            state = raw_head(other).state
+            state = read_unchecked_head(other).state
             if not state or not state.config.data.store:
                 return False
             return layout.data_store(other, state.config).url == tokens_url

@@ -87,16 +87,16 @@ def arm_store(store: Store, arm: ArmDefinition) -> Store:
 
 def folders_around(run: str) -> tuple[str, ...]:
     """For an arm, gives the sweep's other folders. They are no part of a corpus that they lie in."""
-    if not (root := layout.sweep_around(run)):
+    if not (root := layout.enclosing_sweep(run)):
         return ()
     return tuple(f"{root}/{name}" for name in (ARMS, layout.SWEEP, PARTIAL))
 
 
 def uses_tokens_of_its_sweep(run: Store, config: Config) -> bool:
-    root = layout.sweep_around(run.url)
+    root = layout.enclosing_sweep(run.url)
     if not root or layout.data_store(run, config).url != f"{root}/{layout.DATA}":
         return False
-    return bool(sweep_definitions(open_store(root, run.patience)))
+    return bool(sweep_definitions(open_store(root, run.retry_seconds)))
 
 
 def cutoff_path(step: int) -> str:

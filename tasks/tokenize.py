@@ -15,7 +15,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from ..core.config import TrainedTokenizer
 from ..core.errors import BadInputError, DamagedError, StoreError
 from ..core.records import Record
-from ..data.corpus.archives import free_unpacked, stop_reading_unpacked
+from ..data.corpus.archives import delete_unpacked_archives, release_unpacked_archives
 from ..data.corpus.inventory import Corpus, unhashed_bytes, with_hashes
 from ..data.dataset import tokenizing
 from ..data.dataset.assignments import Assignment, assignments_for, unfinished
@@ -87,7 +87,7 @@ def tokenize(session: Session, setup: Setup) -> Tokenized:
             f"{session.data.url}/{missing[0].path} is missing, and cannot be made again. {error.cause}",
             "Restore it from a copy, or run the config where the corpus is.",
         ) from None
-    free_unpacked()
+    delete_unpacked_archives()
 
     is_bound = session.state.plan and session.state.plan.manifest == manifest
     if has_conversations(corpus) and (len(setup.seq_lens) > 1 or not is_bound):
@@ -185,7 +185,7 @@ def _submit(
     caller = TaskRunContext.get()
     with caller.model_copy(update={"parameters": {}}) if caller else nullcontext():
         # As JSON, since Prefect would search each of thousands of records for futures.
-        return tokenize_piece.submit(data.url, data.patience, tokenizer, work.model_dump_json(), label, here)
+        return tokenize_piece.submit(data.url, data.retry_seconds, tokenizer, work.model_dump_json(), label, here)
 
 
 def _result_if_ready(future: Any) -> int | None:
@@ -200,15 +200,20 @@ def _result_if_ready(future: Any) -> int | None:
 
 @stage("tokenize-piece", "tokenize-piece {label}")
 def tokenize_piece(
-    data_url: str, patience: float, tokenizer: TokenizerRef | None, work: str, label: str, here: _InThisProcess | None
+    data_url: str,
+    retry_seconds: float,
+    tokenizer: TokenizerRef | None,
+    work: str,
+    label: str,
+    here: _InThisProcess | None,
 ) -> int:
     """Returns the bytes of progress that it could not report itself."""
-    data, on_bytes = here or _InThisProcess(open_store(data_url, patience), lambda _: None)
+    data, on_bytes = here or _InThisProcess(open_store(data_url, retry_seconds), lambda _: None)
     assignment = Assignment.model_validate_json(work)
     tokenizing.tokenize(data, Tokenizer.fetch(data, tokenizer.file if tokenizer else None), assignment, on_bytes)
     if here:
         return 0
-    stop_reading_unpacked()  # A worker outlives the preparation.
+    release_unpacked_archives()  # A worker outlives the preparation.
     return assignment.size
 
 

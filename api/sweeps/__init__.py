@@ -57,7 +57,7 @@ def sweep(
             nonlocal has_server
             if not has_server:
                 has_server = True
-                stack.enter_context(launch.one_server(stop.raise_if_stopped))
+                stack.enter_context(launch.shared_prefect_server(stop.raise_if_stopped))
             return run_request(request, ())
 
         stack.enter_context(stop.listening())

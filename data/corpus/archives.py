@@ -30,13 +30,13 @@ from ...core.errors import BadInputError, StoreError
 from ...core.host import cache_folder
 from ...core.text import format_bytes
 from ...storage.store import digest_of
-from .compression import DAMAGE, damaged_archive, decompressed
+from .compression import DECOMPRESSION_ERRORS, damaged_archive_error, decompressed
 from .files import Blob
 from .remote import open_url
 
 MAX_EXPANSION = 200
 """An archive may unpack to this many times its size, which stops a zip bomb. Prose unpacks to four or five times."""
-MAX_BYTES_OF_ANY = 10**9
+ALWAYS_ALLOWED_BYTES = 10**9
 """Any archive may unpack to this many bytes, however small it is."""
 MAX_MEMBERS = 5_000_000
 """Empty files take no bytes, but each takes an inode and an entry of the index."""
@@ -79,7 +79,7 @@ def is_archive(head: bytes) -> bool:
 
 
 def require_within_limits(archive: Blob, size: int, members: int) -> None:
-    limit = max(MAX_EXPANSION * archive.size, MAX_BYTES_OF_ANY)
+    limit = max(MAX_EXPANSION * archive.size, ALWAYS_ALLOWED_BYTES)
     if size > limit or members > MAX_MEMBERS:
         excess = f"{MAX_MEMBERS:,} files" if members > MAX_MEMBERS else format_bytes(limit)
         raise BadInputError(
@@ -118,7 +118,7 @@ def _start_reading(cache: Path) -> None:
             fcntl.flock(_shared_locks[cache], fcntl.LOCK_SH)
 
 
-def stop_reading_unpacked() -> None:
+def release_unpacked_archives() -> None:
     """Lets another process free the copies. One that is needed after all is unpacked again."""
     with _shared_locks_mutex:
         while _shared_locks:
@@ -126,9 +126,9 @@ def stop_reading_unpacked() -> None:
             lock_file.close()
 
 
-def free_unpacked() -> None:
+def delete_unpacked_archives() -> None:
     """Deletes every unpacked archive, unless another process is reading some."""
-    stop_reading_unpacked()
+    release_unpacked_archives()
     cache = _archives_folder(os.environ.get("MILEPOST_CACHE"))
     # An OSError means that another process holds the lock, or that nothing was ever unpacked.
     with suppress(OSError), cache.with_suffix(".lock").open("r+b") as lock:
@@ -209,8 +209,8 @@ def _write_members(archive: Blob, folder: Path) -> dict[str, Member]:
                 else:
                     member = members.get(_normalized_name(entry.hard_link_to), Member(None, 0))
                 members[_normalized_name(entry.name)] = member  # As on disk, the later of two with one name stays.
-        except (zipfile.BadZipFile, tarfile.TarError, *DAMAGE) as error:
-            raise damaged_archive(archive.url, error) from None
+        except (zipfile.BadZipFile, tarfile.TarError, *DECOMPRESSION_ERRORS) as error:
+            raise damaged_archive_error(archive.url, error) from None
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise _no_room(archive, folder, error) from None

@@ -22,7 +22,7 @@ else:
     from backports import zstd
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, zstd.ZstdError)
+DECOMPRESSION_ERRORS = (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, zstd.ZstdError)
 """What the decompressors raise for a truncated or corrupt file."""
 
 _MAGIC = re.compile(
@@ -38,7 +38,7 @@ def is_compressed(head: bytes) -> bool:
     return bool(_MAGIC.match(head))
 
 
-def damaged_archive(url: str, error: Exception) -> BadInputError:
+def damaged_archive_error(url: str, error: Exception) -> BadInputError:
     notes = "".join(getattr(error, "__notes__", ()))  # A reader notes there how far it came.
     return BadInputError(
         f"{url} is a truncated or damaged archive{notes}: {error}",
@@ -56,13 +56,13 @@ def decompressed(raw: IO[bytes], url: str) -> Iterator[IO[bytes]]:
     with reader:
         try:
             yield reader
-        except DAMAGE as error:
-            raise damaged_archive(url, error) from None
+        except DECOMPRESSION_ERRORS as error:
+            raise damaged_archive_error(url, error) from None
         except OSError as error:
             if error.errno:
                 raise
             # bz2 reports bad data as an OSError without a number.
-            raise damaged_archive(url, error) from None
+            raise damaged_archive_error(url, error) from None
 
 
 def _decompressor(raw: IO[bytes]) -> Any:

@@ -25,7 +25,7 @@ _ANNEX_POINTER = re.compile(rb"(\.\./)*(\.git)?/annex/objects/\S+\s*\Z")
 _UNFINISHED_DOWNLOAD = re.compile(r".+\.(crdownload|incomplete|aria2)|.+\.\w{2,7}\.part")
 
 
-def remedy_by_content(head: bytes) -> str | None:
+def placeholder_remedy_by_content(head: bytes) -> str | None:
     if _LFS_POINTER.match(head):
         return "Run `git lfs pull`"
     if _ANNEX_POINTER.match(head):
@@ -33,7 +33,7 @@ def remedy_by_content(head: bytes) -> str | None:
     return None
 
 
-def remedy_by_name(file: Found, found: Collection[str]) -> str | None:
+def placeholder_remedy_by_name(file: Found, found: Collection[str]) -> str | None:
     """`found` has the URLs of all the source's files."""
     name = urls.basename(file.url)
     if name.startswith(".") and name.endswith(".icloud"):
@@ -59,7 +59,7 @@ def _remedy_for_broken_link(path: str) -> str | None:
     return None
 
 
-def not_fetched(url: str, remedy: str) -> BadInputError:
+def not_fetched_error(url: str, remedy: str) -> BadInputError:
     return BadInputError(
         f"{url} only stands in for content that is not here.", f"{remedy}, or name the files that you want with a glob."
     )
@@ -125,7 +125,7 @@ def _may_be_archive(file: Found) -> bool:
     """Goes by the name alone, so that most files need not be opened."""
     if file.hidden or formats.suffix_of(file.url) in _ZIPPED_FORMATS:
         return False
-    return file.named or not (formats.is_named_as_text(file.url) or remedy_by_name(file, ()))
+    return file.named or not (formats.is_named_as_text(file.url) or placeholder_remedy_by_name(file, ()))
 
 
 def _expand(file: Found, outermost: Blob, depth_left: int, member_sizes: list[int]) -> list[Found]:
@@ -152,7 +152,7 @@ def _members(archive: Blob) -> Iterator[Found]:
         yield Found(blob, named=False, hidden=hidden)
 
 
-def passed_over_as_container(file: Found, head: bytes, *, among_code: bool) -> str | None:
+def container_skip_reason(file: Found, head: bytes, *, among_code: bool) -> str | None:
     """Returns the reason to skip a stray container, or None if it is none. One that may be the data is refused."""
     suffix = formats.suffix_of(file.url)
     remedy = "Unpack or convert it; docs/data.md lists the formats"

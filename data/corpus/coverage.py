@@ -31,7 +31,7 @@ from .fields import (
     text_field_line,
     text_in,
 )
-from .files import Blob, CorpusFile, some_names
+from .files import Blob, CorpusFile, abbreviate_names
 from .reading import whole_records
 from .streams import open_text
 
@@ -124,7 +124,7 @@ def _unused_weight(sample: _Sample) -> float:
     return _UNUSED_WEIGHT_BESIDE_A_USUAL_NAME if sample.has_usual_name else 1.0
 
 
-def spread_over(files: Sequence[CorpusFile]) -> list[tuple[CorpusFile, float]]:
+def sample_files_by_size(files: Sequence[CorpusFile]) -> list[tuple[CorpusFile, float]]:
     """Samples files at even steps through the bytes of all. Each comes with the bytes that it stands for."""
     if len(files) <= _SAMPLE_FILES:
         return [(file, file.blob.size) for file in files]
@@ -136,7 +136,7 @@ def spread_over(files: Sequence[CorpusFile]) -> list[tuple[CorpusFile, float]]:
 
 
 def _weighted_samples(source: Source, files: Sequence[CorpusFile], *, among_code: bool) -> list[_Sample]:
-    chosen = spread_over(files)
+    chosen = sample_files_by_size(files)
     samples = _samples_of(source, [file for file, _ in chosen], among_code=among_code)
     for sample, (_, size) in zip(samples, chosen, strict=True):
         sample.weight = size / sample.read
@@ -319,7 +319,7 @@ def _glob_for(source: Source, files: Sequence[CorpusFile]) -> str:
 
 
 def _unused_files_error(source: Source, blobs: Sequence[Blob], kind: str, remedy: str) -> BadInputError:
-    names = some_names([urls.basename(blob.url) for blob in blobs])
+    names = abbreviate_names([urls.basename(blob.url) for blob in blobs])
     return BadInputError(f"Most of the text in {source.path} would go unused. It is in {kind}: {names}.", remedy)
 
 

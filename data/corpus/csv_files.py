@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from ...core.config import Reading
 from ...core.errors import BadInputError
 from .documents import MAX_RECORD_CHARACTERS, SkipCounter
-from .fields import Layout, find_layout, no_text_field
+from .fields import Layout, find_layout, no_text_field_error
 from .streams import TextStream
 
 _HEADER_SEARCH_ROWS = 20
@@ -117,7 +117,7 @@ def _find_header(head: str, reading: Reading, url: str) -> _Table:
     first_line = next((line for line in lines if line.strip()), "")
     names = [name.strip('" ') for name in re.split(f"[{_delimiters(reading)}]", first_line)]
     remedy = " If it has no header, set `text_column`, counted from 1."
-    raise no_text_field(url, dict.fromkeys(names, ""), reading.text_field, remedy)
+    raise no_text_field_error(url, dict.fromkeys(names, ""), reading.text_field, remedy)
 
 
 def _filled_cells(row: list[str]) -> int:

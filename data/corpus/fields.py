@@ -247,7 +247,7 @@ def may_hold_conversations(names: Sequence[str], text_field: str | None) -> bool
     return bool(text_field) or layout.shape != "named" or layout.fields[0].strip().lower() in _CHAT_NAMES
 
 
-def field_by_shape(url: str, names: Sequence[str]) -> str | None:
+def prompt_completion_field(url: str, names: Sequence[str]) -> str | None:
     """Returns the `text_field` for a prompt and its completion, if these are such. Preference data is refused."""
     present = {name.strip().lower() for name in names}
     if present.intersection(_CHAT_NAMES) or {"instruction", "output"} <= present:
@@ -297,7 +297,7 @@ def text_field_line(name: str) -> str:
     return f"`text_field: {name if is_plain else json.dumps(name, ensure_ascii=False)}`"
 
 
-def no_text_field(place: str, record: dict[str, Any], text_field: str | None, remedy: str = "") -> BadInputError:
+def no_text_field_error(place: str, record: dict[str, Any], text_field: str | None, remedy: str = "") -> BadInputError:
     """Builds the error for an unclear layout. A caller that knows only a table's columns passes empty texts."""
     listed = ", ".join(repr(name[:40]) for name in list(record)[:20]) or "none"
     problem = f"there is no field {text_field!r}" if text_field else "no field is clearly the text"

@@ -131,7 +131,7 @@ def _reading_key(reading: Reading) -> str:
     return digest_of(reading.model_dump(exclude_defaults=True, exclude={"bad_records"}))
 
 
-def some_names(names: list[str], most: int = 5) -> str:
+def abbreviate_names(names: list[str], most: int = 5) -> str:
     """Lists names for a message, as in `a, b and 3 more`."""
     listed = ", ".join(names[:most])
     if len(names) > most:

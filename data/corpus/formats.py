@@ -48,7 +48,7 @@ _CODE_SUFFIX = re.compile(
 )
 _MAX_SCRIPTS_IN_A_DATASET = 10
 """A data set may come with this many scripts that built or load it, or with one for each of its files."""
-MOST_HELPERS = 2
+MAX_HELPER_SCRIPTS = 2
 """A script or two that fetched some texts do not make those texts a repository."""
 _NOTEBOOK_SUFFIX = ".ipynb"
 _PROSE_SUFFIXES = (".txt", ".md", ".rst", ".html")
@@ -103,7 +103,7 @@ def folder_kind(files: Sequence[tuple[str, int]], format: Format | None, rules: 
     if scripts == 0:
         return "texts"
     # Helper scripts are fewer than half of the files, and less than a tenth of the bytes.
-    only_helpers = scripts <= MOST_HELPERS and 2 * scripts < len(files) and 10 * sum(script_sizes) < all_bytes
+    only_helpers = scripts <= MAX_HELPER_SCRIPTS and 2 * scripts < len(files) and 10 * sum(script_sizes) < all_bytes
     return "texts" if only_helpers and rules >= Rules.V2 else "code"
 
 

@@ -14,7 +14,7 @@ from ...core.errors import BadInputError
 from ...core.records import Record
 from ...storage.store import urls
 from ...storage.store.transfers import overlapped
-from .files import Blob, CorpusFile, Files, keys_of, some_names
+from .files import Blob, CorpusFile, Files, abbreviate_names, keys_of
 from .listing import Found, find_files
 from .rules import CURRENT_RULES, Rules
 from .selection import Selection, Use, select
@@ -215,4 +215,4 @@ def _changes(stored: Corpus, wanted: Corpus) -> Iterator[str]:
         "added": [name for name in new if name not in old],
         "removed": [name for name in old if name not in new],
     }
-    yield from (f"{some_names(names)} {what}" for what, names in groups.items() if names)
+    yield from (f"{abbreviate_names(names)} {what}" for what, names in groups.items() if names)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 from ...core.errors import BadInputError, missing_extra
-from .fields import Layout, find_layout, no_text_field
+from .fields import Layout, find_layout, no_text_field_error
 from .files import Blob
 from .remote import REMOTE_BLOCK_BYTES
 from .streams import open_bytes
@@ -137,7 +137,7 @@ def _table_layout(blob: Blob, schema: Any, text_field: str | None) -> Layout:
     texts = _string_columns(schema)
     layout = find_layout(schema.names, text_field, texts)
     if not layout or layout.fields[0] not in schema.names:
-        raise no_text_field(blob.url, dict.fromkeys(schema.names) | dict.fromkeys(texts, ""), text_field)
+        raise no_text_field_error(blob.url, dict.fromkeys(schema.names) | dict.fromkeys(texts, ""), text_field)
     return layout
 
 

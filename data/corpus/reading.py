@@ -17,7 +17,7 @@ from ...core.errors import BadInputError
 from .conversations import without_nulls_in_tools
 from .csv_files import read_csv
 from .documents import Conversation, MarkedPassage, Passage, SkipCounter
-from .fields import Layout, documents_in, find_layout, no_text_field
+from .fields import Layout, documents_in, find_layout, no_text_field_error
 from .files import Blob, CorpusFile, Files
 from .formats import RECORD_FORMATS
 from .json_files import read_json, read_notebook
@@ -25,14 +25,14 @@ from .parquet_files import Row, column_names, first_rows, read_arrow, read_parqu
 from .ranges import WHOLE, FileRange
 from .rules import Rules
 from .streams import TextStream, lines_before, open_text
-from .text_files import read_articles, read_text, with_open_ends
-from .token_files import ForeignTokens, read_token_file
+from .text_files import mark_cut_documents, read_articles, read_text
+from .token_files import PretokenizedIds, read_token_file
 
 _MAX_TITLE_LINES = 20
 """As many lines as the CSV reader searches for a header."""
 _WHOLE_FILE_READERS = {"notebook": read_notebook, "wikiextractor": read_articles}
 
-Item = Passage | Conversation | ForeignTokens
+Item = Passage | Conversation | PretokenizedIds
 
 
 def skip_counter_for(file: CorpusFile, file_range: FileRange = WHOLE) -> SkipCounter:
@@ -59,7 +59,7 @@ def _read_items(file: CorpusFile, counter: SkipCounter, file_range: FileRange) -
     elif file.reading.format == "text":
         with open_text(file.blob, file.reading.encoding, *file_range) as stream:
             text = read_text(stream, file.reading.separator, counter, splits_at_markers=file.splits_at_markers)
-            yield from with_open_ends(text, at_start=file_range.start > 0, at_end=file_range.stop is not None)
+            yield from mark_cut_documents(text, at_start=file_range.start > 0, at_end=file_range.stop is not None)
     elif file.reading.format in _WHOLE_FILE_READERS:
         with open_text(file.blob, file.reading.encoding) as stream:
             yield from _WHOLE_FILE_READERS[file.reading.format](stream, counter)
@@ -128,7 +128,7 @@ def field_names(blob: Blob, reading: Reading) -> list[str]:
     return []
 
 
-def opens_with_chat(file: CorpusFile) -> bool:
+def starts_with_conversation(file: CorpusFile) -> bool:
     """Says whether the file's first document is a conversation. An error is left for the reader to report."""
     counter = SkipCounter(file.blob.url, skip_bad_records=True)
     try:
@@ -174,7 +174,7 @@ def _json_rows(
         if layout is None and isinstance(record, dict):
             layout = _layout_of_record(record, text_field)
             if layout is None:
-                failure = failure or no_text_field(counter.place(number), record, text_field)
+                failure = failure or no_text_field_error(counter.place(number), record, text_field)
                 if not counter.skip_bad_records:
                     raise failure
         yield layout or Layout("named", (text_field or "text",)), number, record

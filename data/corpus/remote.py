@@ -82,7 +82,7 @@ def is_transient(error: BaseException) -> bool:
     return any(_LOST_CONNECTION.search(name) for name in names)
 
 
-def seconds_to_wait(error: BaseException) -> float:
+def retry_after_seconds(error: BaseException) -> float:
     """Returns what the reply's Retry-After asks for, which is a number of seconds or a date."""
     for cause in _causes(error):
         retry_after = _headers_of(cause).get("retry-after", "").strip()
@@ -117,7 +117,7 @@ def retried(url: str, request: Callable[[], T]) -> T:
         return error
 
     def wait(state: RetryCallState) -> float:
-        return max(_BACKOFF(state), seconds_to_wait(error_of(state)))
+        return max(_BACKOFF(state), retry_after_seconds(error_of(state)))
 
     def gives_up(state: RetryCallState) -> bool:
         # A server that has never answered is more likely mistyped than down.
@@ -202,7 +202,7 @@ def _unreachable(error: Exception, url: str, problem: str) -> UnreachableError:
         return UnreachableError(
             f"{url} cannot be reached: {problem}", "Check the network and the address, then run again."
         )
-    seconds = seconds_to_wait(error)
+    seconds = retry_after_seconds(error)
     when = f"in {seconds:,.0f} seconds, as it asks" if seconds >= 1 else "later"
     return UnreachableError(
         f"The server of {url} is busy or down: it answers with status {status}.",

@@ -73,7 +73,7 @@ def _clone_folder(git_url: str) -> str:
 def _is_source_code(files: Sequence[Found], ignored: set[str]) -> bool:
     """Tells a repository of code from a script or two beside the data that they fetched."""
     scripts = sum(1 for file in files if file.url not in ignored and formats.is_code(file.url))
-    if scripts > formats.MOST_HELPERS:
+    if scripts > formats.MAX_HELPER_SCRIPTS:
         return True
     left_out = (file for file in files if file.url in ignored)
     data_bytes = sum(file.blob.size for file in left_out if formats.is_named_as_data(file.url))

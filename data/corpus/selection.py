@@ -19,16 +19,22 @@ from ...core.errors import BadInputError
 from ...storage.store import urls
 from ...storage.store.transfers import overlapped
 from . import formats
-from .containers import not_fetched, passed_over_as_container, remedy_by_content, remedy_by_name, with_archives_opened
+from .containers import (
+    container_skip_reason,
+    not_fetched_error,
+    placeholder_remedy_by_content,
+    placeholder_remedy_by_name,
+    with_archives_opened,
+)
 from .coverage import require_text_is_used
-from .fields import field_by_shape, find_layout, may_hold_conversations
-from .files import Blob, CorpusFile, some_names
+from .fields import find_layout, may_hold_conversations, prompt_completion_field
+from .files import Blob, CorpusFile, abbreviate_names
 from .json_files import holds_many_records
 from .listing import Found, find_files
-from .reading import field_names, opens_with_chat
+from .reading import field_names, starts_with_conversation
 from .repositories import holds_secret, ignored_by_git, is_named_as_credentials
 from .rules import Rules, utf16_of_earlier_rules
-from .splits import outside_the_split
+from .splits import files_outside_split
 from .streams import HEAD_BYTES, is_utf8, read_head, text_encoding
 
 log = logging.getLogger(__name__)
@@ -90,7 +96,7 @@ def select(source: Source, found: list[Found], use: Use) -> Selection:
     if classifier.unsplit:
         log.warning(
             "%s will be read as one document. To split it, set `separator: <|endoftext|>`.",
-            some_names(classifier.unsplit),
+            abbreviate_names(classifier.unsplit),
         )
     if not selection.files:
         raise _nothing_to_read(selection)
@@ -218,15 +224,15 @@ class _Classifier:
     def _with_record_layout(self, file: CorpusFile, format: Format) -> CorpusFile:
         """Adds what the first record shows: a prompt and its completion, or a conversation."""
         names = field_names(file.blob, file.reading)
-        text_field = self._source.text_field or field_by_shape(file.blob.url, names)
+        text_field = self._source.text_field or prompt_completion_field(file.blob.url, names)
         file = replace(file, reading=_reading(self._source, format, text_field))
-        holds_conversations = may_hold_conversations(names, text_field) and opens_with_chat(file)
+        holds_conversations = may_hold_conversations(names, text_field) and starts_with_conversation(file)
         return replace(file, holds_conversations=holds_conversations)
 
     def _reason_by_name(self, file: Found) -> str | None:
         is_needed = self._rules >= Rules.V2 and self._kind != "code" and file.url not in self._left_out
-        if is_needed and (remedy := remedy_by_name(file, self._found)):
-            raise not_fetched(file.url, remedy)
+        if is_needed and (remedy := placeholder_remedy_by_name(file, self._found)):
+            raise not_fetched_error(file.url, remedy)
         if file.hidden:
             return "hidden files"
         if self._kind == "dataset" and not file.named and formats.is_dataset_note(file.url, self._rules):
@@ -234,13 +240,13 @@ class _Classifier:
         return self._left_out.get(file.url)
 
     def _reason_by_content(self, file: Found, head: bytes) -> str | None:
-        if remedy := remedy_by_content(head):
+        if remedy := placeholder_remedy_by_content(head):
             if self._kind != "code" or file.named:
-                raise not_fetched(file.url, remedy)
+                raise not_fetched_error(file.url, remedy)
             return "files that were not fetched"
         if self._source.format or self._source.dtype:
             return None
-        return passed_over_as_container(file, head, among_code=self._kind == "code")
+        return container_skip_reason(file, head, among_code=self._kind == "code")
 
     def _is_data_set(self, file: Found, head: bytes) -> bool:
         """Tells records with a text, which are data wherever they lie, from a repository's own JSON and CSV."""
@@ -315,7 +321,7 @@ def _left_out(source: Source, files: list[Found], kind: formats.FolderKind, use:
     left_out = {}
     # A repository's `test` folder is no split.
     if source.split or (use.rules >= Rules.V2 and kind != "code"):
-        left_out = outside_the_split(source, files, use.rules, validates=use.validates, of_records=kind == "dataset")
+        left_out = files_outside_split(source, files, use.rules, validates=use.validates, of_records=kind == "dataset")
     if use.rules < Rules.V2:
         return left_out
 

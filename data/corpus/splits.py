@@ -52,7 +52,7 @@ class _NameContext(NamedTuple):
     after: str
 
 
-def outside_the_split(
+def files_outside_split(
     source: Source, files: Sequence[Found], rules: Rules, *, validates: bool, of_records: bool
 ) -> dict[str, str]:
     """Returns the reason for each file that is left out. `of_records` is false for a folder of plain texts."""

@@ -15,7 +15,7 @@ from typing import IO, Any
 from ...core.errors import BadInputError
 from ...core.text import encoding_of
 from .archives import readable_url
-from .compression import DAMAGE, decompressed
+from .compression import DECOMPRESSION_ERRORS, decompressed
 from .files import Blob
 from .remote import REMOTE_BLOCK_BYTES, open_url
 from .rules import utf16_of_earlier_rules
@@ -142,6 +142,6 @@ def open_text(blob: Blob, declared: str | None, start: int = 0, stop: int | None
                 f"{blob.url} is not valid {encoding} after line {stream.line}.",
                 "Save it as UTF-8, or set `encoding` on this source.",
             ) from None
-        except (*DAMAGE, OSError) as error:
+        except (*DECOMPRESSION_ERRORS, OSError) as error:
             error.add_note(f" (it reads up to line {stream.line})")
             raise

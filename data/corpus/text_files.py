@@ -44,7 +44,7 @@ def read_text(
         yield from passages((text for _, text in group), counter)
 
 
-def with_open_ends(range_passages: Iterator[Passage], *, at_start: bool, at_end: bool) -> Iterator[Passage]:
+def mark_cut_documents(range_passages: Iterator[Passage], *, at_start: bool, at_end: bool) -> Iterator[Passage]:
     """Marks a range's first or last document as going on beyond it, since a file is cut in the middle of documents."""
     previous = next(range_passages, None)
     if previous is None:

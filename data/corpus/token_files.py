@@ -38,7 +38,7 @@ _TINY_VOCABULARY = 16
 """A file with no more different ids than this may really have only small ones."""
 
 
-class ForeignTokens(NamedTuple):
+class PretokenizedIds(NamedTuple):
     """A stretch of a file of tokens."""
 
     ids: NDArray[Any]
@@ -60,7 +60,7 @@ class TokenLayout(NamedTuple):
     """The position after each document's last token, in rising order."""
 
 
-def read_token_file(file: CorpusFile, first: int, last: int | None) -> Iterator[ForeignTokens]:
+def read_token_file(file: CorpusFile, first: int, last: int | None) -> Iterator[PretokenizedIds]:
     layout = token_layout(file)
     last = layout.count if last is None else last
     with ExitStack() as stack:
@@ -80,7 +80,7 @@ def read_token_file(file: CorpusFile, first: int, last: int | None) -> Iterator[
             targets = None
             if mask and file.mask:
                 targets = _targets_of_mask(mask.read(len(ids)), file.mask.url, start)
-            yield ForeignTokens(ids, ends, targets, last=stop == layout.count)
+            yield PretokenizedIds(ids, ends, targets, last=stop == layout.count)
 
 
 def _targets_of_mask(mask: bytes, url: str, start: int) -> NDArray[np.bool_]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ...core.errors import BadInputError
 from ..corpus.documents import BadRecordError, Conversation, MarkedPassage, Passage, SkipCounter
 from ..corpus.reading import Item
-from ..corpus.token_files import ForeignTokens
+from ..corpus.token_files import PretokenizedIds
 from ..tokenizer import chat
 from ..tokenizer.tokenizer import Tokenizer
 from .tokens import Tokens, dtype_for
@@ -62,8 +62,8 @@ def encode_groups(groups: Sequence[tuple[list[Item], SkipCounter]], tokenizer: T
         nonlocal taken
         refused: set[int] = set()
         for kind, some in itertools.groupby(items, type):
-            if kind is ForeignTokens:
-                yield from (_checked(cast(ForeignTokens, run), tokenizer, counter.url) for run in some)
+            if kind is PretokenizedIds:
+                yield from (_checked(cast(PretokenizedIds, run), tokenizer, counter.url) for run in some)
             elif tokenizer is None:
                 raise BadInputError(
                     f"{counter.url} holds text, and this run has no tokenizer.",
@@ -142,7 +142,7 @@ def _conversations(
             yield Tokens(ids, np.arange(len(ids)) == len(ids) - 1, targets)
 
 
-def _checked(run: ForeignTokens, tokenizer: Tokenizer | None, url: str) -> Tokens:
+def _checked(run: PretokenizedIds, tokenizer: Tokenizer | None, url: str) -> Tokens:
     limit = tokenizer.vocabulary if tokenizer else MAX_VOCABULARY
     for value in (int(run.ids.min()), int(run.ids.max())):
         if not 0 <= value < limit:

@@ -26,7 +26,7 @@ def mark_as_shared(data: Store) -> None:
 
 def _store_of_leases(data: Store) -> Store:
     scratch = os.environ.get(SCRATCH_VARIABLE)
-    return open_store(scratch, data.patience) if scratch else data
+    return open_store(scratch, data.retry_seconds) if scratch else data
 
 
 class Leases:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...core.config import Data
 from ...storage.store import Store, StoredFile, digest_of, urls
-from ..corpus.files import CorpusFile, Files, keys_of, some_names, without
+from ..corpus.files import CorpusFile, Files, abbreviate_names, keys_of, without
 from ..corpus.inventory import Corpus, StandIn
 from ..corpus.reading import read_file, skip_counter_for
 from ..corpus.rules import Rules
@@ -138,7 +138,8 @@ def hold_same_documents(
     if None in spans:
         return False
     log.info(
-        "Comparing the documents of %s with the stored ones.", some_names([urls.basename(f.blob.url) for f in files])
+        "Comparing the documents of %s with the stored ones.",
+        abbreviate_names([urls.basename(f.blob.url) for f in files]),
     )
 
     def hashes(runs: Iterable[Tokens]) -> Iterator[int]:

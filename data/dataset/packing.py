@@ -19,7 +19,7 @@ import numpy as np
 
 from ...core.errors import BadInputError
 from ...storage.store import Store, StoredFile, digest_of
-from ...storage.store.transfers import one_ahead, overlapped
+from ...storage.store.transfers import overlapped, prefetched
 from ..corpus.files import Files, in_packing_order
 from ..corpus.inventory import Corpus
 from ..corpus.rules import Rules
@@ -306,7 +306,7 @@ class _Packer:
         return documents_in(run for _, run in self._runs(lot))
 
     def _runs(self, lot: _Lot) -> Iterator[tuple[list[Span], Tokens]]:
-        for spans, run in one_ahead(self._pieces.runs(self._spans(lot))):
+        for spans, run in prefetched(self._pieces.runs(self._spans(lot))):
             yield spans, run
             self._advance(len(run))
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ...core.errors import BadInputError
-from ..corpus.coverage import spread_over
+from ..corpus.coverage import sample_files_by_size
 from ..corpus.documents import Conversation, Passage, SkipCounter
 from ..corpus.files import CorpusFile
 from ..corpus.reading import read_file
@@ -46,7 +46,7 @@ def require_tokenizer_suits(selection: Selection, tokenizer: Tokenizer) -> None:
 
 
 def _sampled(files: list[CorpusFile]) -> Iterator[_Text]:
-    chosen = spread_over(files)
+    chosen = sample_files_by_size(files)
     total = max(1.0, sum(size for _, size in chosen))
     for file, size in chosen:
         start = _start_of(file)

@@ -69,7 +69,7 @@ class Network(nn.Module, ABC):
         """These modules are compiled, checkpointed and sharded one at a time."""
         return list(getattr(self.module, "blocks", ()))
 
-    def halves_blocks(self, machine: Machine) -> bool:
+    def gathers_in_half_precision(self, machine: Machine) -> bool:
         """Says whether FSDP sends the blocks in half precision on this machine."""
         return self.has_half_precision_blocks and machine.precision != "fp32"
 

@@ -72,7 +72,7 @@ def configure(machine: Machine, seq_lens: int = 1) -> None:
         keep_freed_memory()
 
 
-def recomputing(machine: Machine, forward: Callable[..., Any]) -> Callable[..., Any]:
+def with_activation_checkpointing(machine: Machine, forward: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps `forward` in activation checkpointing. XLA has its own, without which it would merge the two passes."""
     if machine.device == "xla":
         return functools.partial(importlib.import_module("torch_xla.utils.checkpoint").checkpoint, forward)

@@ -24,7 +24,7 @@ from ...core.errors import MilepostError
 
 T = TypeVar("T")
 
-PATIENCE = timedelta(days=1)
+COLLECTIVE_TIMEOUT = timedelta(days=1)
 """The timeout of a collective.
 
 It is long, because the other ranks wait while rank 0 uploads or its parent process is busy. A real hang is noticed by
@@ -36,7 +36,7 @@ the parent process instead.
 def _process_group(device: str) -> Any:
     if device == "cuda":
         # Made on first use, since NCCL's group reads torch's `deterministic` setting only when it is created.
-        return dist.new_group(backend="nccl", timeout=PATIENCE)
+        return dist.new_group(backend="nccl", timeout=COLLECTIVE_TIMEOUT)
     return dist.group.WORLD
 
 
@@ -48,12 +48,12 @@ class Distributed:
     """Number of ranks on this machine."""
     device: str = "cpu"
     """The kind of device through which large tensors are sent."""
-    rehearsing: bool = False
+    is_trial: bool = False
     """True in a trial step that tests whether the memory suffices. It allocates as usual, but never communicates."""
 
     @property
     def _connected(self) -> bool:
-        return self.size > 1 and not self.rehearsing
+        return self.size > 1 and not self.is_trial
 
     def all_reduce(self, values: Tensor, operation: Any = None) -> Tensor:
         """Sums over the ranks, unless `operation` is another ReduceOp."""
@@ -127,7 +127,7 @@ class Distributed:
             else:
                 yield name, self.from_owner(torch.empty(shape, dtype=dtype, device="meta"), owner=0)
 
-    def share_updates(self, weights: Mapping[str, Tensor], owners: Mapping[str, int]) -> None:
+    def broadcast_from_owners(self, weights: Mapping[str, Tensor], owners: Mapping[str, int]) -> None:
         """Overwrites each weight that has an owner with the owner's copy."""
         if not self._connected:
             return
@@ -157,7 +157,7 @@ class Distributed:
     def replicate(self, module: nn.Module) -> nn.Module:
         """Wraps the module in DDP. Its gradients then live in DDP's buckets, and must be zeroed and not dropped."""
         trained = [weight for weight in module.parameters() if weight.requires_grad]
-        if self.rehearsing:
+        if self.is_trial:
             for weight in trained:
                 weight.grad = torch.zeros_like(weight)  # This takes the memory that the buckets would.
             return module
@@ -191,7 +191,7 @@ class Distributed:
             root.set_reduce_scatter_unused_params(True)
 
 
-ALONE = Distributed()
+SINGLE_PROCESS = Distributed()
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -18,14 +18,14 @@ import torch
 
 from ...core.config import Config, Hardware
 from ...core.errors import BadInputError
-from ...core.fallbacks import FIT_AGAIN
+from ...core.fallbacks import ESTIMATE_ROWS
 from ...core.records import Machine, Precision
 from ...core.source_hash import code_sha256
 from ..network.build import build_network
 from ..network.interface import Network
 from . import memory
 from .devices import device_name, gpu_bytes, peak_flops, start_device
-from .distributed import ALONE, Distributed
+from .distributed import SINGLE_PROCESS, Distributed
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ _NCCL_SHARED_MEMORY_BYTES = 512 << 20
 def detect(
     config: Config,
     previous: Machine | None = None,
-    distributed: Distributed = ALONE,
+    distributed: Distributed = SINGLE_PROCESS,
     total_steps: int = 0,
     source: bytes | None = None,
     *,
@@ -72,7 +72,7 @@ def detect(
         wants_compile = previous.compile
     else:
         wants_compile = _compile_repays(network, device, total_steps * config.train.step_tokens)
-    asked_rows = FIT_AGAIN if hardware.micro_batch_rows == "auto" else hardware.micro_batch_rows
+    asked_rows = ESTIMATE_ROWS if hardware.micro_batch_rows == "auto" else hardware.micro_batch_rows
     batch_rows = config.train.step_tokens // seq_len
     machine = Machine(
         device=device,
@@ -91,11 +91,11 @@ def detect(
     )
 
     candidates = _candidates(machine, hardware)
-    as_before = [candidate for candidate in candidates if previous and has_same_plan(candidate, previous)]
+    as_before = [candidate for candidate in candidates if previous and has_same_memory_use(candidate, previous)]
     if previous and as_before:
-        rows = previous.micro_batch_rows if asked_rows == FIT_AGAIN else asked_rows
+        rows = previous.micro_batch_rows if asked_rows == ESTIMATE_ROWS else asked_rows
         machine = as_before[0].replace(micro_batch_rows=min(rows, batch_rows))
-        if machine.micro_batch_rows != FIT_AGAIN and rows == previous.micro_batch_rows:
+        if machine.micro_batch_rows != ESTIMATE_ROWS and rows == previous.micro_batch_rows:
             return machine
         candidates = [machine]  # Only the size of the micro-batch is open.
     if device == "cuda" and trains:
@@ -120,7 +120,7 @@ def _candidates(machine: Machine, hardware: Hardware) -> list[Machine]:
     ]
 
 
-def has_same_plan(machine: Machine, earlier: Machine) -> bool:
+def has_same_memory_use(machine: Machine, earlier: Machine) -> bool:
     """Says whether a row takes the same memory on both."""
     # Format 1 did not record activation checkpointing, and None matches either value.
     if earlier.activation_checkpointing not in (None, machine.activation_checkpointing):

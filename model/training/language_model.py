@@ -20,7 +20,7 @@ from ...core.errors import BadInputError
 from ...core.records import IGNORE, Machine
 from ..network.build import build_network
 from .devices import DTYPES, end_graph, gpu_bytes
-from .distributed import ALONE, Distributed
+from .distributed import SINGLE_PROCESS, Distributed
 from .memory import fits_gathered
 from .state import Array
 
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 class LanguageModel:
     def __init__(
-        self, config: Config, machine: Machine, distributed: Distributed = ALONE, source: bytes | None = None
+        self, config: Config, machine: Machine, distributed: Distributed = SINGLE_PROCESS, source: bytes | None = None
     ) -> None:
         """`source` is the code of `model.factory`. The weights are left to be initialised or loaded."""
         self.config = config
@@ -47,7 +47,7 @@ class LanguageModel:
                 "Correct the model's settings, or the expected number.",
             )
         if self.sharded:
-            dtype = DTYPES[machine.precision] if network.halves_blocks(machine) else None
+            dtype = DTYPES[machine.precision] if network.gathers_in_half_precision(machine) else None
             self.distributed.shard(network, network.blocks, dtype)
         self._parameters: dict[str, Tensor] = dict(network.module.named_parameters())
         persistent = network.module.state_dict().keys()
@@ -81,7 +81,7 @@ class LanguageModel:
         return logits
 
     @contextmanager
-    def kept_whole(self) -> Iterator[None]:
+    def unsharded(self) -> Iterator[None]:
         """Under FSDP, gathers each block once for all the forward passes inside, if the device has room for that."""
         modules: list[Any] = [self.network, *self.network.blocks] if self.sharded else []
         if self.sharded and self.machine.device == "cuda":

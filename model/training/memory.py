@@ -61,7 +61,7 @@ def _peak_estimator(network: Network, config: Config, machine: Machine) -> Calla
     def peak(rows: int) -> int:
         tokens = rows * machine.seq_len
         activations = tokens * token_bytes + network.workspace_bytes(machine, tokens)
-        if machine.parallel == "ddp" or rows < rows_of_a_rank(config, machine):
+        if machine.parallel == "ddp" or rows < rows_per_rank(config, machine):
             # The gradients are there throughout, in DDP's buckets or from an earlier micro-batch.
             during_backward = activations + gathered + gradients
         else:
@@ -77,16 +77,16 @@ def _fsdp_bytes(network: Network, machine: Machine) -> int:
     """Estimates what FSDP has gathered at any one time: the weights outside the blocks, and a few blocks."""
     blocks = [sum(weight.nbytes for weight in block.parameters()) for block in network.blocks]
     outside = sum(weight.nbytes for weight in network.parameters()) - sum(blocks)
-    copies = _FSDP_BLOCKS_IN_HALF if network.halves_blocks(machine) else _FSDP_BLOCKS_IN_FP32
+    copies = _FSDP_BLOCKS_IN_HALF if network.gathers_in_half_precision(machine) else _FSDP_BLOCKS_IN_FP32
     return outside + copies * max(blocks, default=outside)
 
 
-def rows_of_a_rank(config: Config, machine: Machine) -> int:
+def rows_per_rank(config: Config, machine: Machine) -> int:
     """Returns the most rows that one rank has in a step."""
     return math.ceil(config.train.step_tokens / (machine.seq_len * machine.processes))
 
 
-def even_size(rows: int, most: int) -> int:
+def even_micro_batch_size(rows: int, most: int) -> int:
     """Cuts `rows` into the fewest micro-batches of at most `most`, evenly, and returns the size of the largest."""
     micro_batches = math.ceil(rows / max(1, most))
     return math.ceil(rows / micro_batches)
@@ -102,7 +102,7 @@ def _usable_bytes(card_bytes: int, machine: Machine) -> int:
 def fit_to_host(network: Network, machine: Machine) -> Machine:
     """Chooses the micro-batch size off a GPU, unless `machine` has one already."""
     tokens = min(_CPU_MICRO_BATCH_TOKENS, _CPU_ACTIVATION_BYTES // network.activation_bytes_per_token(machine))
-    rows = even_size(rows_of_a_rank(network.config, machine), tokens // machine.seq_len)
+    rows = even_micro_batch_size(rows_per_rank(network.config, machine), tokens // machine.seq_len)
     return machine.replace(micro_batch_rows=machine.micro_batch_rows or rows)
 
 
@@ -138,8 +138,8 @@ def _micro_batch_sizes(config: Config, machine: Machine) -> set[int]:
     """Returns the sizes to choose from: the one that is set, or else all that cut a rank's rows evenly."""
     if machine.micro_batch_rows:
         return {machine.micro_batch_rows}
-    rows = rows_of_a_rank(config, machine)
-    return {even_size(rows, most) for most in range(1, rows + 1)}
+    rows = rows_per_rank(config, machine)
+    return {even_micro_batch_size(rows, most) for most in range(1, rows + 1)}
 
 
 def _relative_step_time(machine: Machine) -> float:
@@ -155,7 +155,7 @@ def fits_gathered(network: Network, machine: Machine, card_bytes: int) -> bool:
     """Says whether a rank of FSDP can hold the whole network beside its own shards."""
     weights = sum(weight.nbytes for weight in network.parameters())
     optimizer_state, _ = optimizer_bytes(network, network.config.train.optimizer, machine)
-    whole_network = weights // 2 if network.halves_blocks(machine) else weights
+    whole_network = weights // 2 if network.gathers_in_half_precision(machine) else weights
     needed = weights // machine.processes + optimizer_state + whole_network + _fsdp_bytes(network, machine)
     return needed <= _usable_bytes(card_bytes, machine)
 

@@ -16,7 +16,7 @@ from ...core.config import Optimizer as Settings
 from ...core.records import Machine
 from ..network.interface import Network
 from .adamw import AdamW
-from .distributed import ALONE, Distributed
+from .distributed import SINGLE_PROCESS, Distributed
 from .muon import Muon
 from .state import Array, gathered, load_state
 
@@ -128,7 +128,9 @@ def optimizer_bytes(network: Network, settings: Settings, machine: Machine) -> t
 
 
 class Optimizer:
-    def __init__(self, network: Network, settings: Settings, machine: Machine, distributed: Distributed = ALONE):
+    def __init__(
+        self, network: Network, settings: Settings, machine: Machine, distributed: Distributed = SINGLE_PROCESS
+    ):
         groups = _group_weights(network, settings)
         self._distributed = distributed
         self._weights = {name: weight for weights in groups.values() for name, weight in weights.items()}
@@ -154,7 +156,7 @@ class Optimizer:
     def step(self, lr_multiplier: float, grad_scale: Tensor, skip: Tensor) -> None:
         for group, rule in self._rules.items():
             rule.step(group.lr * lr_multiplier, group.weight_decay, grad_scale, skip)
-        self._distributed.share_updates(self._weights, self._owners)
+        self._distributed.broadcast_from_owners(self._weights, self._owners)
 
     def gathered_state(self) -> Iterator[tuple[str, Tensor]]:
         """Gathers the state from all ranks, a tensor at a time."""

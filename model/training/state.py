@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...core.errors import BadInputError, DivergedError
-from .distributed import ALONE, Distributed, local, own_rows, whole
+from .distributed import SINGLE_PROCESS, Distributed, local, own_rows, whole
 
 Array = NDArray[Any]
 
@@ -21,7 +21,7 @@ _MISMATCH_REMEDY = "Use the settings, or the source, of the network that it was 
 
 
 def gathered(
-    tensors: Mapping[str, Tensor], distributed: Distributed = ALONE, owners: Mapping[str, int] = {}
+    tensors: Mapping[str, Tensor], distributed: Distributed = SINGLE_PROCESS, owners: Mapping[str, int] = {}
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields each tensor whole, from its shards or from its owner. Every rank must go through all of them."""
     for name, tensor in tensors.items():

@@ -16,8 +16,8 @@ from torch import Tensor
 from ...core.config import Config
 from ...core.records import IGNORE, Machine, StepState, Timeline
 from ..network.transformer import seed_for
-from .devices import end_graph, read_later, recomputing, seed_device
-from .distributed import ALONE, Distributed, local
+from .devices import end_graph, read_later, seed_device, with_activation_checkpointing
+from .distributed import SINGLE_PROCESS, Distributed, local
 from .language_model import LanguageModel
 from .optimizer import Optimizer
 from .schedule import UNAMENDED, dropout_at, is_averaged, lr_multiplier, progress_after
@@ -47,7 +47,7 @@ def clip_grad_divisor(grad_norm: Tensor, clip_norm: float) -> Tensor:
 
 class Trainer:
     def __init__(
-        self, config: Config, machine: Machine, distributed: Distributed = ALONE, source: bytes | None = None
+        self, config: Config, machine: Machine, distributed: Distributed = SINGLE_PROCESS, source: bytes | None = None
     ) -> None:
         self.config = config
         self.machine = machine
@@ -67,7 +67,7 @@ class Trainer:
         if machine.activation_checkpointing:
             # Checkpointing wraps the compiled function, since Dynamo compiles nothing that it enters through it.
             for block in network.blocks or [network.module]:
-                block.forward = recomputing(machine, block.forward)
+                block.forward = with_activation_checkpointing(machine, block.forward)
         self._wrapped_network: Any = self.distributed.replicate(network) if machine.parallel == "ddp" else network
 
     @functools.cached_property

@@ -10,7 +10,7 @@ from ...storage.run.ledger import Read, notable_entries, open_run
 from ...storage.run.scores import scores_of
 from ...storage.run.state import Checkpoint, Entry, RunState
 from ...storage.store import Store
-from ..curves import Curve, Reducer
+from ..curves import Curve, CurveBinner
 from ..status import Status, status_of
 
 COLUMNS = ("loss", "lr", "grad_norm", "tokens_per_second")
@@ -68,7 +68,7 @@ def read_story(store: Store, by: str, points: int = 600) -> Story:
         stints[-1] = stints[-1]._replace(ending="running")
 
     last = getattr(status, by)
-    reducers, skipped = {name: Reducer(last, points) for name in COLUMNS}, 0
+    reducers, skipped = {name: CurveBinner(last, points) for name in COLUMNS}, 0
     for columns in history.chunk_columns(store, (chunk.metrics for chunk in chunks)):
         for name in COLUMNS:
             reducers[name].add(columns[by], columns[name])
@@ -81,7 +81,7 @@ def read_story(store: Store, by: str, points: int = 600) -> Story:
         for name, value in (figures | task_metrics(tasks.get(chunk.id, {}))).items():
             scores.setdefault(name, {})[getattr(chunk, by)] = value
     for name, values in scores.items():
-        reducers[name] = Reducer(last, points if name == "validation" else points // 8)
+        reducers[name] = CurveBinner(last, points if name == "validation" else points // 8)
         reducers[name].add(list(values), list(values.values()))
 
     curves = {name: each.curve() for name, each in reducers.items()}
@@ -93,7 +93,7 @@ def read_story(store: Store, by: str, points: int = 600) -> Story:
 
 def _bits_per_byte(chunks: list[Checkpoint], by: str, last: int, points: int) -> Curve:
     scores = {getattr(chunk, by): chunk.evaluation.bits_per_byte for chunk in chunks if chunk.evaluation}
-    reducer = Reducer(last, points)
+    reducer = CurveBinner(last, points)
     reducer.add(list(scores), list(scores.values()))
     return reducer.curve()
 

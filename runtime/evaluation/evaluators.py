@@ -78,7 +78,7 @@ def samples(subject: Subject) -> Findings | None:
     if not subject.tokenizer or not settings.prompts:
         return Findings()
     sampling = Sampling(max_tokens=settings.sample_tokens)
-    with subject.model.kept_whole():
+    with subject.model.unsharded():
         for prompt in settings.prompts:
             if not subject.may_go_on():
                 return None
@@ -92,7 +92,7 @@ def tasks(subject: Subject) -> Findings | None:
     if not subject.tokenizer or not subject.tasks or not subject.usage:
         return Findings()
     batcher = Batcher(subject.model, subject.tokenizer, subject.usage, subject.may_go_on)
-    with subject.model.kept_whole():
+    with subject.model.unsharded():
         scores = score_tasks(subject.tasks, batcher, subject.model.config.evaluate)
     return None if scores is None else Findings(tasks=scores)
 

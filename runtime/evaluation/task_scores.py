@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from ...core.config import Evaluate
 from ...core.errors import MilepostError
 from ...core.records import TaskScores
-from ...storage.run.scores import Scored, TaskDefinition, scores_path
+from ...storage.run.scores import StoredScores, TaskDefinition, scores_path
 from ...storage.run.state import StoredTask
 from ...storage.store import Store, digest_of
 from ..checkpoint_reader import OpenedCheckpoint
@@ -68,7 +68,7 @@ def score_once(
     inputs = [task.definition.model_dump(), hashlib.sha256(task.data).hexdigest(), version("lm_eval")]
     key = digest_of([*inputs, settings.task_examples, settings.task_shots, batcher.precision, _SCORING_VERSION])
     path = None if opened.reference.average else scores_path(opened.checkpoint.id, key)
-    if path and (stored := opened.store.read_record(path, Scored)):
+    if path and (stored := opened.store.read_record(path, StoredScores)):
         return stored.tasks
     log.info("Scoring %s.", name)
     try:
@@ -78,9 +78,9 @@ def score_once(
             f"The task {name} has failed: {describe(error)}", "Check the task, or leave it out."
         ) from None
     if path:
-        opened.store.patience = 0
+        opened.store.retry_seconds = 0
         with suppress(MilepostError):  # Someone else's run may be ours to read only.
-            opened.store.publish(path, Scored(tasks=scores, time=time.time()))
+            opened.store.publish(path, StoredScores(tasks=scores, time=time.time()))
     return scores
 
 

@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from ...core.errors import MilepostError, TrainerError
-from ...storage.run.checkpoints import Saved
+from ...storage.run.checkpoints import SavedState
 from ...storage.run.ledger import Writer
 from ...storage.run.state import Checkpoint
 from .loop import Progress, Snapshot
@@ -141,7 +141,7 @@ class _BackgroundUpload:
         self._step = step
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="milepost-upload")
         self.started = time.monotonic()
-        self.saved: Future[Saved] = Future()
+        self.saved: Future[SavedState] = Future()
         self.failure: BaseException | None = None
 
     def submit(self, work: Callable[[], object]) -> None:

@@ -19,10 +19,10 @@ from ...monitoring.cost import spent
 from ...monitoring.goodput import with_lost_work
 from ...monitoring.status import Status, released_status, status_of
 from ...storage.run import control, layout
-from ...storage.run.checkpoints import Saved, complete_upload
-from ...storage.run.control import Beat
+from ...storage.run.checkpoints import SavedState, complete_upload
+from ...storage.run.control import Heartbeat
 from ...storage.run.health_summary import afresh
-from ...storage.run.history import with_vitals
+from ...storage.run.history import with_health_summary
 from ...storage.run.ledger import Head, Writer, open_run, read_head, require_unused
 from ...storage.run.state import Claim, RunState
 from ...storage.store import Store, seal
@@ -51,12 +51,12 @@ def require_free(
     exists = control.process_exists(holder)  # None if it is on another machine.
     if exists is False:
         return
-    first_beat = control.last_beat(store, holder)
+    first_beat = control.last_heartbeat(store, holder)
     announced = False
     while (silence := control.silence(store, head, holder)) < control.SILENCE_SECONDS:
         if (
             (exists and silence < _BEATS_STILL_ALIVE * control.BEAT_SECONDS)
-            or control.last_beat(store, holder) != first_beat
+            or control.last_heartbeat(store, holder) != first_beat
             or store.age(layout.entry_path(head.next_slot)) is not None
         ):
             raise BusyError(f"{store.url} is in use by process {holder.pid} on {holder.host}.", remedy)
@@ -85,7 +85,7 @@ def _claim(store: Store, head: Head, config: Config, state: RunState, start_up_s
         notes.append(note)
     claim = control.claim_for(writer.token)
     claim = claim.replace(price_per_hour=config.hardware.price_per_hour, follows_preemption=preempted)
-    state = spent(with_vitals(store, head, state).replace(claim=claim), start_up=start_up_seconds)
+    state = spent(with_health_summary(store, head, state).replace(claim=claim), start_up=start_up_seconds)
     writer.append("claim", state, " ".join(notes))
     for note in notes:
         log.warning("%s", note)
@@ -94,7 +94,7 @@ def _claim(store: Store, head: Head, config: Config, state: RunState, start_up_s
 
 def _after_unclean_stop(store: Store, head: Head, state: RunState, holder: Claim) -> tuple[RunState, str]:
     """Counts the time that was lost with a holder that never released the run. Its last heartbeat says how much."""
-    beat = control.last_beat(store, holder)
+    beat = control.last_heartbeat(store, holder)
     note = f"Process {holder.pid} on {holder.host} did not release the run. Continuing from step {state.step}"
     redone_seconds = 0.0
     other_seconds = 0.0
@@ -120,7 +120,7 @@ class HeldClaim:
         self.uncommitted_rows: list[StepRow] = []
         """The steps since the latest commit. The heartbeat reports them, so that the cost of a kill is known."""
         # A missed beat is not worth retrying: the next one is due soon.
-        self._store = writer.store.impatient()
+        self._store = writer.store.without_retries()
         self._released = threading.Event()
         self._thread = threading.Thread(target=self._keep_beating, name="milepost-heartbeat", daemon=True)
         if writer.state.claim:
@@ -166,11 +166,11 @@ class HeldClaim:
                     self.fenced = True
             self.check_for_pause()
 
-    def _beat(self, count: int) -> Beat:
+    def _beat(self, count: int) -> Heartbeat:
         entry = self.writer.entry
         rows = self.uncommitted_rows.copy()
         seconds = sum(row.seconds for row in rows)
-        return Beat(
+        return Heartbeat(
             count=count,
             step=rows[-1].step if rows else entry.state.step,
             uncommitted_seconds=seconds,
@@ -188,7 +188,7 @@ def holding(
     store.anchor_to(writer.first_entry)
     claim = HeldClaim(writer)
     try:
-        store.patience = config.chunk.outage_minutes * 60
+        store.retry_seconds = config.chunk.outage_minutes * 60
         _delete_leftovers(store, head, writer.token)
         writer.sweep()
         yield claim
@@ -215,7 +215,7 @@ def looking(store: Store, head: Head, config: Config) -> Iterator[HeldClaim]:
 
     Should it write an entry after all, that still takes the next slot or is fenced, as any other does.
     """
-    store.patience = config.chunk.outage_minutes * 60
+    store.retry_seconds = config.chunk.outage_minutes * 60
     claim = HeldClaim(Writer(store, head))
     try:
         yield claim
@@ -224,7 +224,7 @@ def looking(store: Store, head: Head, config: Config) -> Iterator[HeldClaim]:
 
 
 def commit_initial_checkpoint(
-    store: Store, state: RunState, step: int, machine: Machine, upload: Callable[[str], Saved]
+    store: Store, state: RunState, step: int, machine: Machine, upload: Callable[[str], SavedState]
 ) -> Status:
     """Gives a run a first checkpoint that it did not train, for an import or a branch.
 

@@ -17,10 +17,10 @@ from pathlib import Path
 from ...core.config import Config
 from ...core.errors import BusyError, FencedError, MilepostError
 from ...core.host import cache_folder
-from ...core.preemption import watching_for
+from ...core.preemption import watching_for_preemption
 from ...core.redaction import redact_url
 from ...data.corpus.listing import folder_above_glob
-from ...monitoring.alerts import VARIABLE, alert_of_refusal, alerting
+from ...monitoring.alerts import NOTIFY_VARIABLE, alerting, refusal_alert
 from ...monitoring.cost import overhead
 from ...monitoring.events import Paced, Started, Subscriber, Surveyed
 from ...monitoring.progress import DeletedFilesNotice
@@ -65,7 +65,7 @@ def open_session(request: Request, subscribers: Sequence[Subscriber] = ()) -> It
                 session.subscribe(DeletedFilesNotice(retention, lambda: session.state))
         if session.setup.previews:
             session.publish(Surveyed(session.setup.previews))
-        with watching_for(session.setup.config.hardware.preemption_notice, stop.preempt), session.running():
+        with watching_for_preemption(session.setup.config.hardware.preemption_notice, stop.preempt), session.running():
             yield session
 
 
@@ -167,14 +167,14 @@ def alerting_if_refused(request: Request) -> Iterator[None]:
     except BusyError:
         raise  # The run is in other hands, or was left alone on purpose.
     except MilepostError as error:
-        if os.environ.get(VARIABLE) and request.purpose != "prepare":
+        if os.environ.get(NOTIFY_VARIABLE) and request.purpose != "prepare":
             _send_refusal(request, error)
         raise
 
 
 def forget_refusals(request: Request) -> None:
     """After a start that got through, the same refusal is news again."""
-    if os.environ.get(VARIABLE):
+    if os.environ.get(NOTIFY_VARIABLE):
         shutil.rmtree(_local_marks(request), ignore_errors=True)
 
 
@@ -192,7 +192,7 @@ def _send_refusal(request: Request, error: MilepostError) -> None:
         head, _ = open_run(store)
         slot = head.next_slot
         marks = store
-    alert = alert_of_refusal(url, error, slot)
+    alert = refusal_alert(url, error, slot)
     with alerting(marks, lambda: [alert], lambda: math.inf):
         pass  # Its last round sends the alert.
 

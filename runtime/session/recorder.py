@@ -13,8 +13,8 @@ from ...core.records import Evaluation, Machine
 from ...monitoring.cost import spent
 from ...monitoring.events import Committed, Evaluated, Event, Subscriber
 from ...monitoring.progress import machine_change
-from ...storage.run.checkpoints import Saved, complete_upload
-from ...storage.run.health_summary import Vitals, after_chunk, after_evaluation
+from ...storage.run.checkpoints import SavedState, complete_upload
+from ...storage.run.health_summary import HealthSummary, after_chunk, after_evaluation
 from ...storage.run.state import Kind, RunState, TimeSpent
 from .claim import HeldClaim
 from .loop import Snapshot
@@ -24,7 +24,7 @@ class Upload(NamedTuple):
     """A snapshot whose files are in the store. No entry names them yet."""
 
     snapshot: Snapshot
-    saved: Saved
+    saved: SavedState
     started: float
     """When the upload began, by `time.monotonic`."""
     in_background: bool
@@ -92,7 +92,7 @@ class Recorder:
         # The next chunk may be adding rows already.
         rows = tuple(row for row in self._claim.uncommitted_rows.copy() if row.step <= snapshot.step)
         state = self.state
-        state = state.replace(vitals=after_chunk(state.vitals or Vitals(), rows, machine, state.scale))
+        state = state.replace(vitals=after_chunk(state.vitals or HealthSummary(), rows, machine, state.scale))
         checkpoint = complete_upload(self._writer.store, state, snapshot.id, snapshot.step, upload.saved, machine, rows)
 
         seconds = time.monotonic() - upload.started

@@ -14,7 +14,7 @@ from ...core.text import counted
 from ...data.dataset.manifest import read_manifest
 from ...storage.run import history, layout
 from ...storage.run.checkpoints import Manifest, check_intact
-from ...storage.run.health_summary import Vitals, after_evaluation
+from ...storage.run.health_summary import HealthSummary, after_evaluation
 from ...storage.run.ledger import open_run, read_entry
 from ...storage.run.state import Checkpoint, LeftHistory, Plan, RunState
 from ...storage.store import Store
@@ -125,8 +125,8 @@ def _at_checkpoint(store: Store, state: RunState, target: Checkpoint) -> RunStat
     )
 
 
-def _vitals_at(target: Checkpoint, manifest: Manifest) -> Vitals:
-    vitals = manifest.vitals or Vitals(since_step=target.step)
+def _vitals_at(target: Checkpoint, manifest: Manifest) -> HealthSummary:
+    vitals = manifest.vitals or HealthSummary(since_step=target.step)
     if not target.evaluation:
         return vitals
     return after_evaluation(vitals, target.step, target.evaluation, target.validation_text)
@@ -142,7 +142,7 @@ def _at_the_start(store: Store, state: RunState) -> RunState:
         plan=first.plan,
         machine=first.machine,
         checkpoints=(),
-        vitals=Vitals(),
+        vitals=HealthSummary(),
         rewound=state.rewound or bool(state.checkpoints),
     )
 

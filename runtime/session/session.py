@@ -144,7 +144,7 @@ class Session:
         if self.request.purpose != "prepare":
             self.trainer.close()  # No upload may be under way when the entry takes its slot.
         if error and not isinstance(error, StoppedError):
-            self.store.patience = 0  # The store may be what failed, and has been waited for already.
+            self.store.retry_seconds = 0  # The store may be what failed, and has been waited for already.
         self.checkpointer.close()
 
         # Being stopped is no failure, and neither is a second Ctrl-C.
@@ -201,5 +201,5 @@ class Session:
 def _failed(state: RunState, failure: Exception) -> RunState:
     state = state.replace(phase="failed", diverged=isinstance(failure, DivergedError))
     if isinstance(failure, MilepostError):
-        return state.replace(error=str(failure), error_may_pass=failure.may_pass)
+        return state.replace(error=str(failure), error_may_pass=failure.is_transient)
     return state.replace(error=f"{type(failure).__name__}: {failure}", error_may_pass=True)

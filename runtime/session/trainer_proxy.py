@@ -14,8 +14,8 @@ from ...core.errors import MilepostError
 from ...core.records import Evaluation, Machine, StepRow
 from ...monitoring.events import Stepped
 from ...monitoring.progress import log_machine
-from ...storage.run.checkpoints import Saved
-from ...storage.run.health_summary import Vitals, after_step
+from ...storage.run.checkpoints import SavedState
+from ...storage.run.health_summary import HealthSummary, after_step
 from ...storage.run.state import Checkpoint
 from ..trainer.client import TrainerClient
 from ..trainer.protocol import AwaitUpload, Evaluate, Load, Save, SaveInBackground, Train, Uploaded
@@ -37,8 +37,8 @@ class TrainerProxy:
         self._claim = claim
         self._recorder = recorder
         self._chunk_rows: list[StepRow] = []
-        self._vitals = Vitals()
-        self._upload: Future[Saved] | None = None
+        self._vitals = HealthSummary()
+        self._upload: Future[SavedState] | None = None
 
         self.machine: Machine | None = None
         """The hardware, and the choices of `auto`, with which the trainer last loaded or is to load next."""
@@ -63,7 +63,7 @@ class TrainerProxy:
         state = writer.state
         assert state.plan
         self.last_requested = checkpoint
-        self._vitals = state.vitals or Vitals()
+        self._vitals = state.vitals or HealthSummary()
         command = Load(
             config=state.config.model_copy(update={"run": writer.store.url}),
             plan=state.plan,
@@ -96,11 +96,11 @@ class TrainerProxy:
         self._claim.raise_if_fenced()
         return evaluation
 
-    def save(self, checkpoint_id: str) -> Saved:
+    def save(self, checkpoint_id: str) -> SavedState:
         """Uploads straight from the trainer's memory."""
         return self._client.ask(Save(checkpoint_id))
 
-    def save_in_background(self, checkpoint_id: str, saved: Future[Saved]) -> bool:
+    def save_in_background(self, checkpoint_id: str, saved: Future[SavedState]) -> bool:
         """Starts an upload from a copy in host memory, or returns False if there is no room for one.
 
         The trainer is heard only while a command is under way, so `saved` gets its result during a later one.
@@ -131,7 +131,7 @@ class TrainerProxy:
             self.has_diverged = True
         self._recorder.publish(Stepped(row, state.plan.total_steps))
 
-    def _on_uploaded(self, result: Saved | MilepostError) -> None:
+    def _on_uploaded(self, result: SavedState | MilepostError) -> None:
         if self._upload is None or self._upload.done():
             return  # The checkpointer has given this upload up.
         if isinstance(result, MilepostError):

@@ -9,7 +9,7 @@ from ...core.config import Config
 from ...core.order.segments import Ancestry, Segment, Segments, first_step_with, segment_of, spans, tokens_after
 from ...core.order.shuffle import Shuffle
 from ...core.order.skips import lapsed
-from ...data.corpus.files import some_names
+from ...data.corpus.files import abbreviate_names
 from ...data.dataset import shards
 from ...data.dataset.continuation import Place, begins_with, places
 from ...data.dataset.manifest import WHOLE
@@ -52,7 +52,7 @@ def costly_length_changes(config: Config, segments: Segments, total_steps: int) 
 
 
 def part_names(config: Config) -> list[str]:
-    return [some_names([urls.basename(source.path) for source in part]) for part in config.data.parts]
+    return [abbreviate_names([urls.basename(source.path) for source in part]) for part in config.data.parts]
 
 
 def _on_the_data(before: Terms, after: Terms, step: int) -> Iterator[str]:

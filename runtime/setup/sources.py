@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from ...core.config import Source
 from ...core.errors import BadInputError
-from ...data.corpus.files import Files, some_names
+from ...data.corpus.files import Files, abbreviate_names
 from ...data.corpus.inventory import Corpus, Listing, OnSelection, Part, list_sources, survey, with_hashes
 from ...data.corpus.reading import require_documents
 from ...data.corpus.rules import CURRENT_RULES, Rules
 from ...data.dataset.lots import hold_same_documents, in_lots, with_stand_ins
 from ...storage.run import layout
-from ...storage.run.ledger import raw_head
+from ...storage.run.ledger import read_unchecked_head
 from ...storage.store import open_store, urls
 from ...storage.sweeps import arm_store, folders_around, latest_definition
 from .target import Target
@@ -97,11 +97,11 @@ def _rules_of_sweep(target: Target) -> Rules | None:
     """Arms are ranked together, so one that starts late reads the corpus as the others do."""
     if not folders_around(target.config.run):
         return None
-    sweep = open_store(urls.parent(urls.parent(target.config.run)), target.store.patience)
+    sweep = open_store(urls.parent(urls.parent(target.config.run)), target.store.retry_seconds)
     definition = latest_definition(sweep)
     data = layout.data_store(target.store, target.config)
     for arm in definition.arms if definition else ():
-        state = raw_head(arm_store(sweep, arm)).state
+        state = read_unchecked_head(arm_store(sweep, arm)).state
         if state and state.plan and (corpus := data.read_record(state.plan.corpus.path, Corpus)):
             return corpus.rules
     return None
@@ -117,7 +117,7 @@ def _as_the_run_reads(
             today = {(file.blob.url, file.reading) for file in survey(listing, stored, kept).files}
             differing = today ^ {(file.blob.url, file.reading) for file in corpus.files}
             names = sorted({urls.basename(url) for url, _ in differing})
-            problem = names and f"A new run would pass over {some_names(names)}, or read that in another way."
+            problem = names and f"A new run would pass over {abbreviate_names(names)}, or read that in another way."
         except BadInputError as error:
             problem = error.cause
         if problem:

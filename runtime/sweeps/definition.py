@@ -13,7 +13,7 @@ from ...core.config.contract import flatten
 from ...core.config.loading import Settings, merge, nest
 from ...core.errors import BadInputError
 from ...storage.run.layout import ARMS, DATA, SWEEP
-from ...storage.run.ledger import raw_head, read_head, require_unused
+from ...storage.run.ledger import read_head, read_unchecked_head, require_unused
 from ...storage.store import Store, digest_of, urls
 from ...storage.store.folder import PARTIAL
 from ...storage.sweeps import ArmDefinition, Definition, Values, arm_store, latest_definition, publish_definition
@@ -276,7 +276,7 @@ class _Twins:
     def _defaults_of(self, arm: ArmDefinition) -> tuple[Values, Values]:
         """Gives the stored values that differ from today's: all of them, and those that today's do not leave open."""
         if arm.name not in self._defaults:
-            state = raw_head(arm_store(self._sweep.store, arm)).state
+            state = read_unchecked_head(arm_store(self._sweep.store, arm)).state
             stored = _flat(state.config) if state else {}
             today = _flat(_config_of(self._sweep, arm.settings, arm.name)) if state else {}
             differing = {key: value for key, value in stored.items() if value != today.get(key)}

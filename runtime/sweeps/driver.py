@@ -78,7 +78,7 @@ class Driver:
             return False
         except MilepostError as error:
             # An outage would stop every arm alike, but a trainer's crash may come from this arm's settings.
-            if error.may_pass and not isinstance(error, TrainerError):
+            if error.is_transient and not isinstance(error, TrainerError):
                 raise
             log.warning("%s has failed, and the other arms go on. %s", standing.arm.name, error)
             self.errors[standing.arm.name] = error

@@ -31,7 +31,7 @@ from ...model.network.interface import NamedTensors
 from ...model.training.state import gathered, load_state, state_arrays
 from ...model.training.trainer import Trainer
 from ...storage.run import layout
-from ...storage.run.checkpoints import Manifest, Saved, blaming
+from ...storage.run.checkpoints import Manifest, SavedState, blaming_checkpoint
 from ...storage.run.state import Checkpoint, Origin, Plan
 from ...storage.run.tensors import Array, WeightsHash, fetch_tensors, upload_tensors
 from ...storage.store import Store, StoredFile
@@ -110,12 +110,12 @@ def checkpoint_bytes(trainer: Trainer, *, with_average: bool) -> int:
     return weights + optimizer + average
 
 
-def upload(state: State, store: Store, checkpoint_id: str, on_file: Callable[[], None]) -> Saved:
+def upload(state: State, store: Store, checkpoint_id: str, on_file: Callable[[], None]) -> SavedState:
     def files(name: str, arrays: Iterable[tuple[str, Array]]) -> tuple[StoredFile, ...]:
         return upload_tensors(store, f"{layout.checkpoint_folder(checkpoint_id)}/{name}", arrays, on_file)
 
     digest = WeightsHash()
-    return Saved(
+    return SavedState(
         weights=files("weights", digest.passing(state_arrays(state.weights))),
         optimizer=files("optimizer", state_arrays(state.optimizer)),
         average=files("average", state_arrays(state.average)),
@@ -124,7 +124,7 @@ def upload(state: State, store: Store, checkpoint_id: str, on_file: Callable[[],
     )
 
 
-def save(trainer: Trainer, store: Store, checkpoint_id: str, on_file: Callable[[], None]) -> Saved | None:
+def save(trainer: Trainer, store: Store, checkpoint_id: str, on_file: Callable[[], None]) -> SavedState | None:
     """Uploads straight from memory. The ranks after the first return None."""
     state = State.of(trainer)
     try:
@@ -145,7 +145,7 @@ class Uploader:
         self._thread: threading.Thread | None = None
         self._has_warned = False
 
-    def save(self, run: LoadedRun, checkpoint_id: str) -> Saved | None:
+    def save(self, run: LoadedRun, checkpoint_id: str) -> SavedState | None:
         try:
             saved = save(run.trainer, run.store, checkpoint_id, self._alive)
         except DivergedError as error:  # A tensor is not finite.
@@ -225,7 +225,7 @@ def restore(trainer: Trainer, store: Store, checkpoint: Checkpoint, on_file: Cal
     def fetch(files: tuple[StoredFile, ...]) -> Iterator[tuple[str, Array | Tensor]]:
         return distributed.from_first_rank(fetch_tensors(store, files, on_file))
 
-    with blaming(store, checkpoint), returning_freed_memory():
+    with blaming_checkpoint(store, checkpoint), returning_freed_memory():
         manifest = distributed.on_first_rank(lambda: store.fetch_record(checkpoint.manifest, Manifest))
         load_state(trainer.model.weights, fetch(manifest.saved.weights))
         trainer.optimizer.load_state(fetch(manifest.saved.optimizer))

@@ -20,7 +20,7 @@ from ...core.host import cache_folder
 from ...core.processes import spawn
 from ...core.records import Evaluation, Machine, StepRow
 from ...core.text import format_duration
-from ...storage.run.checkpoints import Saved
+from ...storage.run.checkpoints import SavedState
 from .launchers import environment_of, has_launcher, launcher_variables, local_processes
 from .protocol import (
     AwaitUpload,
@@ -104,7 +104,7 @@ class TrainerClient:
     @overload
     def ask(self, command: Train) -> Trained: ...
     @overload
-    def ask(self, command: Save) -> Saved: ...
+    def ask(self, command: Save) -> SavedState: ...
     @overload
     def ask(self, command: SaveInBackground) -> bool: ...
     @overload

@@ -59,7 +59,7 @@ def fit(request: Fit, distributed: Distributed, on_step: Callable[[], None]) -> 
         return machine
     if has_launcher() and (gpus := torch.cuda.device_count()) > distributed.local_size:
         log.warning("This machine has %d GPUs, and its launcher started ranks for %d.", gpus, distributed.local_size)
-    if proven and hardware.has_same_plan(machine, proven) and machine.micro_batch_rows <= proven.micro_batch_rows:
+    if proven and hardware.has_same_memory_use(machine, proven) and machine.micro_batch_rows <= proven.micro_batch_rows:
         return machine
     while error := _rehearse(Probe(config, machine, source), distributed, on_step):
         fallback = fallback_for(error, machine, config.hardware)
@@ -90,7 +90,7 @@ def _rehearse(probe: Probe, distributed: Distributed, on_step: Callable[[], None
 
     def take_a_step() -> None:
         with devices.memory_limit(room):
-            trainer = Trainer(config, machine, replace(distributed, rehearsing=not sharded), source)
+            trainer = Trainer(config, machine, replace(distributed, is_trial=not sharded), source)
             read_result = trainer.step(1, _LONG_RUN_STEPS, *random_batch(probe, seed=0), on_step)
             read_result()
 
@@ -126,9 +126,9 @@ def _failure_of(trial: Callable[[], None], distributed: Distributed) -> Milepost
 def random_batch(probe: Probe, seed: int) -> tuple[Any, Any, Any]:
     """Gives every rank micro-batches of the largest size that a real step has, with the longest rows."""
     config, machine, _ = probe
-    rows_of_a_rank = memory.rows_of_a_rank(config, machine)
-    micro_batch_rows = memory.even_size(rows_of_a_rank, machine.micro_batch_rows)
-    micro_batches = 1 if micro_batch_rows == rows_of_a_rank else _MICRO_BATCHES
+    rows_per_rank = memory.rows_per_rank(config, machine)
+    micro_batch_rows = memory.even_micro_batch_size(rows_per_rank, machine.micro_batch_rows)
+    micro_batches = 1 if micro_batch_rows == rows_per_rank else _MICRO_BATCHES
     shape = (micro_batch_rows * micro_batches * machine.processes, machine.seq_len + 1)
     rows = np.random.default_rng(seed).integers(config.model.vocab_size or 1, size=shape)
     return rows, rows[:, 1:].copy(), np.zeros_like(rows[:, 1:])

@@ -16,8 +16,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
 
-from ...core.errors import RUN_AGAIN, MilepostError, TrainerError
-from ...core.preemption import watching_for
+from ...core.errors import EXIT_RUN_AGAIN, MilepostError, TrainerError
+from ...core.preemption import watching_for_preemption
 from ...core.processes import STOP_SIGNALS, die_with_parent
 from .faults import trainer_error
 from .launchers import is_follower, launcher_variables
@@ -67,7 +67,9 @@ def follow() -> None:
         if not isinstance(message, Reply) or not isinstance(message.value, MilepostError):
             return
         error = message.value
-        if error.exit_code == RUN_AGAIN:  # srun exits with the largest code, and only the first rank may ask again.
+        if (
+            error.exit_code == EXIT_RUN_AGAIN
+        ):  # srun exits with the largest code, and only the first rank may ask again.
             error = TrainerError(error.cause, error.remedy)
         if threading.current_thread() is threading.main_thread():
             raise error
@@ -108,7 +110,7 @@ def serve(receive: Callable[[], Command | Quit], send: Callable[[object], None],
                 require_one_target(distributed)
             if isinstance(command, Load) and is_follower() and os.environ["LOCAL_RANK"] == "0":
                 watching.close()  # The session asks for the first machine, and one rank for each of the others.
-                watching.enter_context(watching_for(command.config.hardware.preemption_notice, halted.set))
+                watching.enter_context(watching_for_preemption(command.config.hardware.preemption_notice, halted.set))
             result = worker.handle(command)
         except Exception as error:
             result = trainer_error(error)

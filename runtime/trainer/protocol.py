@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ...core.config import Config
 from ...core.errors import MilepostError
 from ...core.records import Machine
-from ...storage.run.checkpoints import Saved
+from ...storage.run.checkpoints import SavedState
 from ...storage.run.state import Checkpoint, Origin, Plan
 from ...storage.store import StoredFile
 
@@ -48,7 +48,7 @@ class Trained(NamedTuple):
 
 
 class Save(NamedTuple):
-    """Upload what is in memory as this checkpoint. Answered with Saved."""
+    """Upload what is in memory as this checkpoint. Answered with SavedState."""
 
     checkpoint_id: str
 
@@ -67,7 +67,7 @@ class AwaitUpload(NamedTuple):
 
 
 class Uploaded(NamedTuple):
-    result: Saved | MilepostError
+    result: SavedState | MilepostError
 
 
 class Evaluate(NamedTuple):

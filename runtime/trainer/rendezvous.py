@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from ...core.errors import BadInputError, MachineError, MilepostError
 from ...core.text import format_duration
-from ...model.training.distributed import ALONE, PATIENCE, Distributed
+from ...model.training.distributed import COLLECTIVE_TIMEOUT, SINGLE_PROCESS, Distributed
 from .launchers import LISTENER, TARGET
 
 # How often a rank beats, and looks for an error.
@@ -34,7 +34,7 @@ _PARTING_SECONDS = 5
 class RankMessages:
     """Holds the first error of any rank, in the launcher's key-value store. Without a store it holds nothing."""
 
-    def __init__(self, store: Any = None, distributed: Distributed = ALONE) -> None:
+    def __init__(self, store: Any = None, distributed: Distributed = SINGLE_PROCESS) -> None:
         self._store = store and store.clone()  # A connection that another thread waits on cannot be asked.
         self._rank = distributed.rank
         self._closed = threading.Event()
@@ -106,19 +106,19 @@ def join() -> tuple[Distributed, RankMessages]:
     """Goes by torchrun's variables. The ranks that Milepost starts report their errors to the client directly."""
     rank, size, local_size = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))
     if size == 1:
-        return ALONE, RankMessages()
+        return SINGLE_PROCESS, RankMessages()
     store: Any
     listener = os.environ.get(LISTENER)
     if listener:
         port = int(os.environ["MASTER_PORT"])
         listen_fd = int(listener) if rank == 0 else None
-        store = dist.TCPStore("127.0.0.1", port, size, rank == 0, PATIENCE, master_listen_fd=listen_fd)
+        store = dist.TCPStore("127.0.0.1", port, size, rank == 0, COLLECTIVE_TIMEOUT, master_listen_fd=listen_fd)
     else:
-        store = next(dist.rendezvous("env://", timeout=PATIENCE))[0]
+        store = next(dist.rendezvous("env://", timeout=COLLECTIVE_TIMEOUT))[0]
         store = dist.PrefixStore(agree_on_a_name(store, rank, size), store)
     if local_size < size:
         choose_interface(store, os.environ["MASTER_ADDR"], is_last_rank=rank == size - 1)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=PATIENCE)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
     distributed = Distributed(rank, size, local_size)
     return distributed, RankMessages(None if listener else store, distributed)
 

@@ -17,7 +17,7 @@ from ...data.dataset.manifest import read_manifest
 from ...data.pretrained import SourceFiles
 from ...data.tokenizer.tokenizer import Tokenizer
 from ...model.training import devices
-from ...model.training.distributed import ALONE, Distributed
+from ...model.training.distributed import SINGLE_PROCESS, Distributed
 from ...model.training.schedule import progress_after
 from ...model.training.trainer import Trainer
 from ...storage.run import layout
@@ -50,7 +50,7 @@ class Worker:
     def __init__(
         self,
         send: Callable[[Alive | StepRow | Uploaded], None],
-        distributed: Distributed = ALONE,
+        distributed: Distributed = SINGLE_PROCESS,
         halted: threading.Event | None = None,
     ) -> None:
         self.halted = halted or threading.Event()

@@ -22,7 +22,7 @@ from ...core.records import Machine, Record, StepRow, StepState
 from ..store import Store, StoredFile, digest_of, seal, urls
 from ..store.transfers import LARGE_FILES_AT_ONCE, overlapped
 from . import layout
-from .health_summary import Vitals
+from .health_summary import HealthSummary
 from .history import lineage, save_rows
 from .ledger import Head
 from .retention import best_of, rankings
@@ -31,7 +31,7 @@ from .state import Checkpoint, LeftHistory, Plan, RunState
 log = logging.getLogger(__name__)
 
 
-class Saved(Record):
+class SavedState(Record):
     """The tensor files that the trainer uploaded, and the rest of its state."""
 
     weights: tuple[StoredFile, ...]
@@ -67,8 +67,8 @@ class Manifest(Record):
     machine: Machine
     step_seconds: float
     """Total time of all the steps up to this one."""
-    saved: Saved
-    vitals: Vitals | None = None
+    saved: SavedState
+    vitals: HealthSummary | None = None
 
 
 def complete_upload(
@@ -76,7 +76,7 @@ def complete_upload(
     state: RunState,
     checkpoint_id: str,
     step: int,
-    saved: Saved,
+    saved: SavedState,
     machine: Machine,
     rows: Sequence[StepRow],
 ) -> Checkpoint:
@@ -110,7 +110,7 @@ def complete_upload(
     )
 
 
-def copy_checkpoint(parent: Store, saved: Saved, store: Store, checkpoint_id: str) -> Saved:
+def copy_checkpoint(parent: Store, saved: SavedState, store: Store, checkpoint_id: str) -> SavedState:
     """Copies the tensor files of `saved` from the run `parent` into a new checkpoint folder in `store`."""
     folder = layout.checkpoint_folder(checkpoint_id)
 
@@ -130,12 +130,12 @@ def copy_checkpoint(parent: Store, saved: Saved, store: Store, checkpoint_id: st
 @contextmanager
 def reading(store: Store, checkpoint: Checkpoint) -> Iterator[Manifest]:
     """Yields the checkpoint's manifest. Damage found in the block is reported as damage to this checkpoint."""
-    with blaming(store, checkpoint):
+    with blaming_checkpoint(store, checkpoint):
         yield store.fetch_record(checkpoint.manifest, Manifest)
 
 
 @contextmanager
-def blaming(store: Store, checkpoint: Checkpoint) -> Iterator[None]:
+def blaming_checkpoint(store: Store, checkpoint: Checkpoint) -> Iterator[None]:
     """Turns a DamagedError in the block into a DamagedCheckpointError, so that callers can try an earlier step."""
     try:
         yield

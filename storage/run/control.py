@@ -27,7 +27,7 @@ SILENCE_SECONDS = 60.0
 _START_TIME_TOLERANCE_SECONDS = 2
 
 
-class Beat(Record):
+class Heartbeat(Record):
     """The content of a heartbeat file."""
 
     count: int
@@ -81,8 +81,8 @@ def is_alive(store: Store, head: Head, claim: Claim) -> bool:
     return silence(store, head, claim) < SILENCE_SECONDS
 
 
-def last_beat(store: Store, claim: Claim) -> Beat | None:
-    return store.read_record(layout.heartbeat_path(claim.token), Beat)
+def last_heartbeat(store: Store, claim: Claim) -> Heartbeat | None:
+    return store.read_record(layout.heartbeat_path(claim.token), Heartbeat)
 
 
 _SCHEDULE_NAME = "schedule.json"

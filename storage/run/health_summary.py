@@ -278,7 +278,7 @@ class Speed(Record):
     slow_seconds: float = 0.0
 
 
-class Vitals(Record):
+class HealthSummary(Record):
     since_step: int = 0
     seq_len: int = 0
     lr: float = 0.0
@@ -314,14 +314,14 @@ class Vitals(Record):
         return stored | {"stability": stability}
 
 
-def afresh(vitals: Vitals | None, step: int, *, same_data: bool = False) -> Vitals:
+def afresh(vitals: HealthSummary | None, step: int, *, same_data: bool = False) -> HealthSummary:
     """Starts a new summary after `step`. With `same_data`, later losses are still held to the healthy level so far."""
-    before = vitals or Vitals()
+    before = vitals or HealthSummary()
     stability = before.stability.for_other_settings() if same_data else before.stability.for_other_data()
-    return Vitals(since_step=step, seq_len=before.seq_len, losses=before.losses.afresh(), stability=stability)
+    return HealthSummary(since_step=step, seq_len=before.seq_len, losses=before.losses.afresh(), stability=stability)
 
 
-def after_step(vitals: Vitals, row: StepRow, scale: Scale) -> Vitals:
+def after_step(vitals: HealthSummary, row: StepRow, scale: Scale) -> HealthSummary:
     if row.seq_len != vitals.seq_len:  # Shorter rows have a higher loss.
         vitals = vitals.replace(
             seq_len=row.seq_len,
@@ -341,7 +341,7 @@ def after_step(vitals: Vitals, row: StepRow, scale: Scale) -> Vitals:
     return vitals
 
 
-def after_chunk(vitals: Vitals, rows: Sequence[StepRow], machine: Machine, scale: Scale) -> Vitals:
+def after_chunk(vitals: HealthSummary, rows: Sequence[StepRow], machine: Machine, scale: Scale) -> HealthSummary:
     for row in rows:
         vitals = after_step(vitals, row, scale)
     timed = [row for row in rows if row.seq_len == vitals.seq_len]
@@ -366,7 +366,7 @@ def _speed_after(speed: Speed, rows: Sequence[StepRow], machine: Machine) -> Spe
     return speed.replace(usual=usual, usual_seconds=total, slow_since=None, slow_seconds=0.0)
 
 
-def after_evaluation(vitals: Vitals, step: int, evaluation: Evaluation, text: str | None) -> Vitals:
+def after_evaluation(vitals: HealthSummary, step: int, evaluation: Evaluation, text: str | None) -> HealthSummary:
     """Adds an evaluation. `step` must be the latest commit, so that the training loss is that of the same weights."""
     training = vitals.losses.recent
     if training is None or not math.isfinite(evaluation.loss):

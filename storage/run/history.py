@@ -17,7 +17,7 @@ from ...core.records import Record, StepRow
 from ..store import Store, StoredFile, seal
 from ..store.transfers import SMALL_FILES_AT_ONCE, overlapped
 from . import layout
-from .health_summary import Vitals, afresh, after_chunk, after_evaluation
+from .health_summary import HealthSummary, afresh, after_chunk, after_evaluation
 from .ledger import Head, Read, entries, notable_entries, read_entry
 from .state import Checkpoint, Entry, RunState
 
@@ -102,18 +102,18 @@ def _state_at_commit(store: Store, checkpoint_id: str) -> RunState | None:
     return read.entry.state if read else None
 
 
-def with_vitals(store: Store, head: Head, state: RunState) -> RunState:
+def with_health_summary(store: Store, head: Head, state: RunState) -> RunState:
     """Makes sure that `state` has a health summary. Format 1 stored none, so there the latest chunks are replayed."""
     if state.vitals or not state.checkpoints:
-        return state.replace(vitals=state.vitals or Vitals())
+        return state.replace(vitals=state.vitals or HealthSummary())
     vitals = None
     for read in entries(store, head, max(0, head.next_slot - _REPLAYED_ENTRIES)):
         if read:
             vitals = _replay_entry(store, vitals, read.entry)
-    return state.replace(vitals=vitals or Vitals())
+    return state.replace(vitals=vitals or HealthSummary())
 
 
-def _replay_entry(store: Store, vitals: Vitals | None, entry: Entry) -> Vitals:
+def _replay_entry(store: Store, vitals: HealthSummary | None, entry: Entry) -> HealthSummary:
     state = entry.state
     if entry.kind == "amend":
         vitals = afresh(vitals, state.step)

@@ -56,7 +56,7 @@ def slot_of(checkpoint_id: str) -> int:
     return int(checkpoint_id.partition("-")[0])
 
 
-def sweep_around(run: str) -> str | None:
+def enclosing_sweep(run: str) -> str | None:
     """Returns the URL of the sweep that `run` would be an arm of, going by its path alone."""
     root, _, folder = urls.parent(run).rpartition("/")
     return root if folder == ARMS else None
@@ -67,7 +67,7 @@ def data_store(run: Store, config: Config) -> Store:
     if not config.data.store:
         return run.below(DATA)
     url = _tokens_of_copied_sweep(run, config.data.store) or config.data.store
-    return open_store(url, run.patience)
+    return open_store(url, run.retry_seconds)
 
 
 def _tokens_of_copied_sweep(run: Store, configured_url: str) -> str | None:
@@ -75,14 +75,14 @@ def _tokens_of_copied_sweep(run: Store, configured_url: str) -> str | None:
 
     An arm's `data.store` is an absolute URL, so after a copy it still points into the original sweep.
     """
-    sweep = sweep_around(run.url)
+    sweep = enclosing_sweep(run.url)
     if not sweep or configured_url == f"{sweep}/{DATA}" or urls.basename(configured_url) != DATA:
         return None
     # Both entries are from the arm's first start, so either will do if the other is damaged.
     first = run.read_record(entry_path(0), Entry) or run.read_record(entry_path(1), Entry)
-    original_sweep = sweep_around(first.state.config.run) if first else None
+    original_sweep = enclosing_sweep(first.state.config.run) if first else None
     if configured_url != f"{original_sweep}/{DATA}":
         return None
-    if not open_store(sweep, run.patience).names(SWEEP):  # The arm was copied without its sweep.
+    if not open_store(sweep, run.retry_seconds).names(SWEEP):  # The arm was copied without its sweep.
         return None
     return f"{sweep}/{DATA}"

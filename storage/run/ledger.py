@@ -90,7 +90,7 @@ def read_head(store: Store) -> Head:
     """
     # Uploads are listed first. A live writer then cannot have one beyond the slot after the head we see.
     uploaded = uploads(store)
-    head = newest_head(store)
+    head = read_ledger_head(store)
     if not uploaded:
         return head
     if head.next_slot == 0 or layout.slot_of(uploaded[-1]) > head.next_slot:
@@ -100,7 +100,7 @@ def read_head(store: Store) -> Head:
     return head
 
 
-def newest_head(store: Store) -> Head:
+def read_ledger_head(store: Store) -> Head:
     """Reads the head from the ledger alone, which is enough for looking at a run."""
     slots = _list_slots(store)
     if slots and slots[-1] != len(slots) - 1:
@@ -117,7 +117,7 @@ def newest_head(store: Store) -> Head:
     return head
 
 
-def raw_head(store: Store) -> Head:
+def read_unchecked_head(store: Store) -> Head:
     """Reads the head without any check for gaps, so no training may go on from it."""
     return _head_of(store, _list_slots(store))
 

@@ -1,7 +1,7 @@
 """Decides which checkpoints a run keeps, and which of them is the best.
 
 A checkpoint stays if any rule of `keep` wants it, if it is the last healthy one, or if it still awaits its evaluation.
-These are pure functions, and writer.py deletes the rest. Losses on different validation texts cannot be compared, so
+These are pure functions, and ledger.py deletes the rest. Losses on different validation texts cannot be compared, so
 each text has a best checkpoint of its own.
 """
 
@@ -37,7 +37,7 @@ def _lowest_loss_then_latest(checkpoint: Checkpoint) -> tuple[float, int]:
     return checkpoint.evaluation.loss, -checkpoint.step
 
 
-def clear_difference(tokens: int) -> float:
+def validation_noise_margin(tokens: int) -> float:
     """Returns how far apart two validation losses on this many tokens must be to differ by more than noise."""
     return _CHECKPOINT_NOISE + _TOKEN_NOISE / math.sqrt(max(1, tokens))
 
@@ -54,7 +54,7 @@ def last_is_clearly_worse(checkpoints: Sequence[Checkpoint]) -> bool:
     best = best_of(checkpoints)
     if not (last and best and best.evaluation):
         return False
-    return last.loss > best.evaluation.loss + clear_difference(last.tokens)
+    return last.loss > best.evaluation.loss + validation_noise_margin(last.tokens)
 
 
 def milestones_passed(keep: Keep, segments: Segments, step: int) -> int:

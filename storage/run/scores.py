@@ -50,7 +50,7 @@ def items_in(value: Any) -> Iterator[tuple[str, Any]]:
             yield from items_in(child)
 
 
-class Scored(Record):
+class StoredScores(Record):
     """The content of a file under `scores/`."""
 
     tasks: TaskScores
@@ -78,14 +78,14 @@ def scores_of(store: Store, checkpoints: Sequence[Checkpoint], *, look: bool = T
     return {checkpoint_id: tasks for checkpoint_id, tasks in by_checkpoint.items() if tasks}
 
 
-def _stored_scores(store: Store, checkpoint_ids: Container[str]) -> list[tuple[str, Scored]]:
+def _stored_scores(store: Store, checkpoint_ids: Container[str]) -> list[tuple[str, StoredScores]]:
     """Reads the intact score files of these checkpoints. Returns each with its checkpoint's id, oldest first."""
     id_by_path = {}
     for name in store.names(layout.SCORES):
         match = _SCORES_NAME.fullmatch(name)
         if match and match["checkpoint_id"] in checkpoint_ids:
             id_by_path[f"{layout.SCORES}/{name}"] = match["checkpoint_id"]
-    records = overlapped(lambda path: store.read_record(path, Scored), id_by_path, SMALL_FILES_AT_ONCE)
+    records = overlapped(lambda path: store.read_record(path, StoredScores), id_by_path, SMALL_FILES_AT_ONCE)
     pairs = zip(id_by_path.values(), records, strict=True)
     intact = [(checkpoint_id, record) for checkpoint_id, record in pairs if record]
     return sorted(intact, key=lambda pair: pair[1].time)

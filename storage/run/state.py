@@ -11,7 +11,7 @@ from ...core.order.segments import Segments
 from ...core.order.skips import Skips
 from ...core.records import DatasetSummary, Evaluation, Machine, Record, TaskScores, Timeline
 from ..store import StoredFile
-from .health_summary import Scale, Vitals
+from .health_summary import HealthSummary, Scale
 
 Phase = Literal["stopped", "paused", "failed", "complete"]
 Kind = Literal["claim", "plan", "amend", "commit", "evaluation", "fault", "discard", "rollback", "release"]
@@ -191,7 +191,7 @@ class RunState(Record):
     """The run had spent these many seconds in all when the latest kills and faults came."""
     time: TimeSpent = TimeSpent()
     spending: Spending = Spending()
-    vitals: Vitals | None = None
+    vitals: HealthSummary | None = None
     """Format 1 did not record these."""
     advanced_slot: int = 0
     """The run last made progress, or was taken up again, in this entry."""
@@ -249,7 +249,7 @@ class RunState(Record):
         step = self.vitals.stability.healthy_step if self.vitals else 0
         return next((kept for kept in reversed(self.checkpoints) if kept.step <= step), None)
 
-    def stops_for(self, vitals: Vitals | None) -> bool:
+    def stops_for(self, vitals: HealthSummary | None) -> bool:
         return bool(vitals and vitals.stability.diverged_at) and self.config.train.on_divergence == "stop"
 
     @property

@@ -17,7 +17,7 @@ class TransientError(Exception):
     """Completes the remedy "Check ..." if the retries fail too."""
 
 
-UNANSWERED = (MilepostError, TransientError, OSError, NotImplementedError)
+SETTINGS_QUERY_ERRORS = (MilepostError, TransientError, OSError, NotImplementedError)
 """Errors to ignore when asking for a bucket's settings. Training needs neither the answer nor permission to ask."""
 
 

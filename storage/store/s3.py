@@ -17,7 +17,7 @@ from botocore.session import Session
 from botocore.utils import parse_timestamp
 
 from ...core.errors import BadInputError, StoreError
-from .backend import UNANSWERED, Retention
+from .backend import SETTINGS_QUERY_ERRORS, Retention
 from .buckets import CONNECT_SECONDS, CONNECTIONS, READ_SECONDS, Bucket, split_bucket_url
 
 # Error codes that mean "out of space" or "try again", whatever HTTP status comes with them.
@@ -127,7 +127,7 @@ class S3Bucket(Bucket):
             if s3.get_bucket_versioning(Bucket=self._bucket).get("Status") != "Enabled":
                 return None
         rules = []
-        with suppress(*UNANSWERED), self._client(path) as s3:  # A bucket without rules answers 404.
+        with suppress(*SETTINGS_QUERY_ERRORS), self._client(path) as s3:  # A bucket without rules answers 404.
             rules = s3.get_bucket_lifecycle_configuration(Bucket=self._bucket).get("Rules", [])
         expiries = [_expiry_days(rule, self._prefix + path) for rule in rules]
         soonest = min((days for days in expiries if days), default=None)

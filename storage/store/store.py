@@ -19,7 +19,7 @@ from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_exp
 from ...core.errors import BadInputError, DamagedError, StoreError, UnreachableError, missing_extra
 from ...core.records import Record
 from . import urls
-from .backend import UNANSWERED, Backend, Retention, TransientError
+from .backend import SETTINGS_QUERY_ERRORS, Backend, Retention, TransientError
 from .records import R, seal, unseal
 
 log = logging.getLogger(__name__)
@@ -67,24 +67,24 @@ class _Anchor(NamedTuple):
 class Store:
     """The files below `url`. Paths are relative to it."""
 
-    def __init__(self, url: str, backend: Backend, patience: float, prefix: str = "") -> None:
+    def __init__(self, url: str, backend: Backend, retry_seconds: float, prefix: str = "") -> None:
         self.url = url
         self.backend = backend
-        self.patience = patience
+        self.retry_seconds = retry_seconds
         """Seconds for which a failing request is retried."""
         self._prefix = prefix
         self._anchor: _Anchor | None = None
 
     def below(self, folder: str) -> "Store":
         """Returns the store for a subfolder. It inherits the anchor."""
-        store = Store(f"{self.url}/{folder}", self.backend, self.patience, f"{self._prefix}{folder}/")
+        store = Store(f"{self.url}/{folder}", self.backend, self.retry_seconds, f"{self._prefix}{folder}/")
         store._anchor = self._anchor
         return store
 
-    def impatient(self) -> "Store":
+    def without_retries(self) -> "Store":
         """Returns a copy of this store that never retries."""
         store = copy.copy(self)
-        store.patience = 0
+        store.retry_seconds = 0
         return store
 
     def anchor_to(self, file: StoredFile | None) -> None:
@@ -107,7 +107,7 @@ class Store:
             ) from None
 
     def _store_of(self, anchor: _Anchor) -> "Store":
-        return Store(anchor.url, self.backend, self.patience, anchor.prefix)
+        return Store(anchor.url, self.backend, self.retry_seconds, anchor.prefix)
 
     def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes | None:
         """Returns None if the store says that there is no such file."""
@@ -194,7 +194,7 @@ class Store:
         """Says for how long the store keeps a file such as `path`, which exists, once it is deleted."""
         try:
             return self.backend.retention(self._prefix + path)
-        except UNANSWERED:
+        except SETTINGS_QUERY_ERRORS:
             return None
 
     def discard_partial_writes(self) -> None:
@@ -271,12 +271,12 @@ class Store:
     def _retry(self, request: Callable[[], T]) -> T:
         def warn(state: RetryCallState) -> None:
             # A single failure is not worth a warning, and a short wait soon ends in an error of its own.
-            if state.attempt_number > 1 and self.patience > FIRST_CONTACT_SECONDS and state.outcome:
+            if state.attempt_number > 1 and self.retry_seconds > FIRST_CONTACT_SECONDS and state.outcome:
                 log.warning("%s does not answer (%s). Trying again.", self.url, state.outcome.exception())
 
         def is_out_of_time(state: RetryCallState) -> bool:
             # The limit is read each time, since another thread may lower it.
-            return (state.seconds_since_start or 0) >= self.patience
+            return (state.seconds_since_start or 0) >= self.retry_seconds
 
         retrying = Retrying(
             retry=retry_if_exception_type(TransientError),
@@ -294,7 +294,7 @@ class Store:
             ) from error
 
 
-def open_store(url: str, patience: float = FIRST_CONTACT_SECONDS) -> Store:
+def open_store(url: str, retry_seconds: float = FIRST_CONTACT_SECONDS) -> Store:
     """Returns the store at a path or URL, without sending any request."""
     url = urls.absolute(url)
     scheme = "file" if urls.is_local(url) else url.partition("://")[0]
@@ -309,4 +309,4 @@ def open_store(url: str, patience: float = FIRST_CONTACT_SECONDS) -> Store:
     except ImportError:
         extra = BACKENDS[scheme].partition(":")[0]
         raise missing_extra(extra, url) from None
-    return Store(url, backend_class(url), patience)
+    return Store(url, backend_class(url), retry_seconds)

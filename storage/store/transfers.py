@@ -30,7 +30,7 @@ def overlapped(transfer: Callable[[Item], Result], items: Iterable[Item], at_onc
             yield in_flight.popleft().result()
 
 
-def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
+def prefetched(items: Iterator[Item]) -> Iterator[Item]:
     """Prefetches the next item in a thread while the caller uses the current one. No item may be None."""
     with ThreadPoolExecutor(1) as pool:
         upcoming = pool.submit(next, items, None)

@@ -18,10 +18,10 @@ def is_local(url: str) -> bool:
 def refuse_secrets(text: str) -> None:
     """Raises BadInputError if any URL in `text` can carry a secret."""
     if redact_text(text) != text:
-        raise secret_in("A URL")
+        raise secret_in_url_error("A URL")
 
 
-def secret_in(what: str) -> BadInputError:
+def secret_in_url_error(what: str) -> BadInputError:
     """Returns the error for a URL with a secret. `what` is shown, so it must not hold the secret itself."""
     return BadInputError(
         f"{what} holds a password, a token or a query, which would be copied into the store and the logs.",
@@ -36,7 +36,7 @@ def absolute(path: str, base: str | None = None) -> str:
     """Returns `path` as an absolute path or a URL. A relative one starts at `base`, or else at the working folder."""
     redacted = redact_url(path)
     if redacted != path:
-        raise secret_in(redacted)
+        raise secret_in_url_error(redacted)
     if "\0" in path:
         raise BadInputError(f"{path!r} is not a path.", "Remove the NUL character from it.")
     path = os.path.expanduser(path.removeprefix("file://"))

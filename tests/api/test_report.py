@@ -15,7 +15,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 
 from milepost import api
-from milepost.monitoring.curves import COLOURS, Reducer
+from milepost.monitoring.curves import COLOURS, CurveBinner
 from milepost.monitoring.report.history import read_story
 from milepost.monitoring.report.page import points_for, render
 from milepost.storage.run import layout
@@ -73,7 +73,7 @@ def test_runs_with_different_tokenizers_share_no_chart_of_a_loss_per_token(quick
 
 
 def test_a_reduced_curve_keeps_means_and_extremes_and_passes_over_gaps():
-    reducer = Reducer(last_x=8, points=2)
+    reducer = CurveBinner(last_x=8, points=2)
     reducer.add([1, 2, 3], [1.0, None, 9.0])
     reducer.add([4, 5, 6, 7, 8], [2.0, 4.0, 4.0, 4.0, 8.0])
     curve = reducer.curve()

@@ -110,7 +110,9 @@ def test_a_preemption_wastes_the_lost_steps_at_the_old_price_and_the_next_start_
     api.train(config := write_config(tmp_path, {"hardware.price_per_hour": 3600}), stop_after_steps=5)
     max((tmp_path / "run/ledger").iterdir()).unlink()  # A kill just before the release leaves it so.
     before = api.status(config)
-    with patch.object(control, "last_beat", return_value=control.Beat(count=1, step=9, uncommitted_seconds=100)):
+    with patch.object(
+        control, "last_heartbeat", return_value=control.Heartbeat(count=1, step=9, uncommitted_seconds=100)
+    ):
         after = api.train(config, {"hardware.price_per_hour": 7200}, take_over=True).status
     assert after.cost_of_preemptions == pytest.approx(100 + 2 * (after.seconds.start_up - before.seconds.start_up))
     assert after.cost - before.cost == pytest.approx(100 + 2 * (after.seconds.total - before.seconds.total - 100))

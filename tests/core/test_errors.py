@@ -38,7 +38,7 @@ def test_each_kind_of_error_has_its_documented_exit_code(kind):
 def test_a_schedule_tries_again_after_exactly_the_codes_that_a_supervisor_does():
     for kind in kinds_of(errors.MilepostError):
         error = kind.__new__(kind)
-        assert error.may_pass == (error.exit_code in (1, 75)), kind
+        assert error.is_transient == (error.exit_code in (1, 75)), kind
 
 
 def test_an_error_never_quotes_a_secret_in_a_url():

@@ -10,7 +10,7 @@ from prefect.states import Cancelling
 from milepost import api, flows
 from milepost.monitoring import names
 from milepost.monitoring.events import Stepped
-from milepost.monitoring.progress import Pace
+from milepost.monitoring.progress import RecentSteps
 from support.flow_runs import artifacts_of, ask, flow_runs_of, logs_of, task_runs_of
 from support.processes import wait_until
 from support.relay import Relay
@@ -160,7 +160,7 @@ def test_any_run_has_a_key_that_prefect_accepts(url):
 
 def test_a_step_that_compiles_does_not_skew_the_speed_or_the_time_left(quick, tmp_path):
     api.train(config := write_config(tmp_path), stop_after_steps=2)
-    pace = Pace()
+    pace = RecentSteps()
     for row, seconds in zip(api.metrics(config), (160, 2), strict=True):
         pace.add(Stepped(row.replace(seconds=seconds, tokens_per_second=1000 / seconds), total_steps=32))
     assert {"500 tok/s", "1m00s left"} < set(pace.figures())

@@ -22,7 +22,7 @@ from support.runs import result_of, unbroken, write_config
 
 @pytest.fixture(autouse=True)
 def deployed(engine, monkeypatch):
-    monkeypatch.setattr("milepost.flows.reporters._PREFECT_SECONDS", 0.2)
+    monkeypatch.setattr("milepost.flows.reporters._PREFECT_POLL_SECONDS", 0.2)
     with get_client(sync_client=True) as client:
         deploy(client)
 
@@ -64,7 +64,7 @@ def test_pause_commits_every_step_and_resume_goes_on_to_the_same_bits(tmp_path, 
 def test_ticks_leave_a_paused_tick_alone_and_resume_lifts_the_pause(tmp_path, run):
     api.schedule(write_config(tmp_path, run=run), cron="0 3 * * *")
     older, _ = late_ticks(run, days=2)
-    with pausing_at(5), patch("milepost.flows.schedules._had_a_turn", return_value=False):
+    with pausing_at(5), patch("milepost.flows.schedules._claimed_since_due", return_value=False):
         state = take(flows.continue_run, older)
     resumed = press_resume(state)
     assert (run_tick(run).name, api.status(run).step) == ("RunPaused", 5)

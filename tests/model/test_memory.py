@@ -119,7 +119,7 @@ def test_each_of_eight_ranks_does_an_eighth_of_muon(size):
     for weight in network.parameters():
         weight.grad = torch.empty_like(weight)
     for rank in range(8):
-        distributed = Distributed(rank, 8, rehearsing=True)
+        distributed = Distributed(rank, 8, is_trial=True)
         optimizer = Optimizer(network, config.train.optimizer, machine, distributed)
         with patch("milepost.model.training.adamw.adamw"), FlopCounterMode(display=False) as counter:
             optimizer.step(1.0, torch.ones((), device="meta"), torch.zeros((), dtype=bool, device="meta"))

@@ -90,7 +90,7 @@ def test_dead_webhooks_change_nothing_and_their_urls_are_written_nowhere(quick, 
     hook.answering.clear()
     urls = [f"json://user:{SECRET}@127.0.0.1:{free_port()}/{SECRET}", f"nonsense://{SECRET}", hook.url]
     monkeypatch.setenv("MILEPOST_NOTIFY", ",".join(urls))
-    monkeypatch.setattr("milepost.monitoring.alerts._FAREWELL_SECONDS", 0)
+    monkeypatch.setattr("milepost.monitoring.alerts._LAST_ALERTS_SECONDS", 0)
     settings = {"train.optimizer": {"name": "adamw", "lr": 3}, "train.on_divergence": "continue", "chunk.steps": 10}
     caplog.set_level(logging.DEBUG)
     assert api.train(config := write_config(tmp_path, settings)).reason == "complete"

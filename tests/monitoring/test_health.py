@@ -7,8 +7,8 @@ import pytest
 from milepost import api
 from milepost.core.errors import DivergedError
 from milepost.monitoring.health import Activity, findings
-from milepost.storage.run.health_summary import Vitals, after_chunk
-from milepost.storage.run.history import with_vitals
+from milepost.storage.run.health_summary import HealthSummary, after_chunk
+from milepost.storage.run.history import with_health_summary
 from milepost.storage.run.ledger import open_run
 from milepost.storage.store import open_store
 from support.oversight import killed_holder
@@ -105,7 +105,7 @@ def test_a_rollback_takes_a_finding_back(quick, tmp_path):
 def test_a_run_that_recorded_no_vitals_is_judged_from_its_history(quick, tmp_path):
     api.train(write_config(tmp_path, FAR_TOO_HIGH | {"chunk.steps": 10}))
     head, state = open_run(store := open_store(str(tmp_path / "run")))
-    assert with_vitals(store, head, state.replace(vitals=None)) == state
+    assert with_health_summary(store, head, state.replace(vitals=None)) == state
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def template(tmp_path_factory):
 
 def replayed(template, losses, rates=None, machines=None, warmup=1):
     """Gives the kinds that are found after each hundred steps."""
-    (state, row), vitals, found = template, Vitals(), []
+    (state, row), vitals, found = template, HealthSummary(), []
     rates = rates or [100.0] * len(losses)
     for start in range(0, len(losses), 100):
         steps = range(start, min(start + 100, len(losses)))

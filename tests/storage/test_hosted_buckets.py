@@ -54,7 +54,7 @@ def test_a_server_with_a_name_and_a_path_gets_the_bucket_in_the_path(monkeypatch
     """No socket is opened. Hugging Face's buckets have such an endpoint, and no host for each bucket."""
     monkeypatch.setenv("AWS_ENDPOINT_URL", "https://s3.example.invalid/team")
     with patch("botocore.httpsession.URLLib3Session.send", side_effect=OSError) as send, pytest.raises(StoreError):
-        open_store("s3://bucket/run", patience=0).write("file", b"data")
+        open_store("s3://bucket/run", retry_seconds=0).write("file", b"data")
     assert send.call_args.args[0].url == "https://s3.example.invalid/team/bucket/run/file"
 
 
@@ -62,7 +62,7 @@ def test_a_server_with_a_name_and_a_path_gets_the_bucket_in_the_path(monkeypatch
 def test_a_refusal_that_passes_is_retried(hosted, code):
     refusals = [(400, code)]
     hosted.refuse = lambda _: refusals and refusals.pop()
-    open_store("s3://bucket/run", patience=60).write("file", b"data")
+    open_store("s3://bucket/run", retry_seconds=60).write("file", b"data")
     assert (refusals, list(hosted.stored.values())) == ([], [b"data"])
 
 
@@ -85,7 +85,7 @@ def keys(tmp_path, monkeypatch):
 @pytest.mark.parametrize("refusal", [(400, "ExpiredToken"), (403, "InvalidAccessKeyId")])
 def test_credentials_that_are_renewed_on_disk_are_read(hosted, keys, refusal):
     keys("dummy-old")
-    (store := open_store("s3://bucket/run", patience=20)).write("before", b"")
+    (store := open_store("s3://bucket/run", retry_seconds=20)).write("before", b"")
     keys("dummy-new")
     hosted.refuse = lambda request: "dummy-old" in request.headers["Authorization"] and refusal
     store.write("after", b"")
@@ -98,6 +98,6 @@ def test_credentials_that_are_renewed_on_disk_are_read(hosted, keys, refusal):
 def test_credentials_that_have_not_come_yet_are_worth_another_start(hosted, keys):
     with pytest.raises(StoreError, match="credentials") as caught:
         open_store("s3://bucket/run").write("file", b"")
-    assert (caught.value.exit_code, caught.value.may_pass) == (1, True)
+    assert (caught.value.exit_code, caught.value.is_transient) == (1, True)
     keys("dummy-late")
     open_store("s3://bucket/run").write("file", b"")

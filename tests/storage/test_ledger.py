@@ -72,7 +72,7 @@ def checkpoint_at(step, id="", parent=None, manifest=None, metrics=None, loss=No
 class Process:
     def __init__(self, files):
         self.backend = Memory(files)
-        self.store = Store("memory", self.backend, patience=0)
+        self.store = Store("memory", self.backend, retry_seconds=0)
         self.head = ledger.read_head(self.store)
         self.writer = self.upload = None
 
@@ -84,7 +84,7 @@ class Writers(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.files, self.acknowledged = {}, {}
-        self.store = Store("memory", Memory(self.files), patience=0)
+        self.store = Store("memory", Memory(self.files), retry_seconds=0)
         self.processes = [Process(self.files) for _ in range(3)]
         self.backends = [process.backend for process in self.processes]
 
@@ -180,7 +180,7 @@ TestWriters.settings = settings(max_examples=40, stateful_step_count=40)
 
 
 def test_an_upload_cannot_commit_after_its_slot():
-    store = Store("memory", Memory({}), patience=0)
+    store = Store("memory", Memory({}), retry_seconds=0)
     writer = Writer(store, ledger.read_head(store))
     late = checkpoint_at(1, writer.new_checkpoint_id())
     writer.append("claim", RunState(config=CONFIG))

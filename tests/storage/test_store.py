@@ -13,7 +13,7 @@ from milepost.storage.store.backend import TransientError
 
 
 def test_an_outage_of_minutes_is_ridden_out_and_a_longer_one_reported(tmp_path):
-    store, now = open_store(str(tmp_path), patience=900), [0.0]
+    store, now = open_store(str(tmp_path), retry_seconds=900), [0.0]
 
     def back_after(seconds):
         def read(*_):
@@ -31,10 +31,10 @@ def test_an_outage_of_minutes_is_ridden_out_and_a_longer_one_reported(tmp_path):
 
 
 def test_a_retry_ends_when_the_patience_is_taken_away(tmp_path):
-    store = open_store(str(tmp_path), patience=3600)
+    store = open_store(str(tmp_path), retry_seconds=3600)
 
     def read(*_):
-        store.patience = 0
+        store.retry_seconds = 0
         raise TransientError("down")
 
     with patch.object(store.backend, "read", read), pytest.raises(UnreachableError):
@@ -44,14 +44,14 @@ def test_a_retry_ends_when_the_patience_is_taken_away(tmp_path):
 @pytest.mark.parametrize("ask", [lambda s: s.read("a"), lambda s: s.names(), lambda s: s.write("a", b"")])
 def test_a_missing_bucket_is_named_and_not_retried(bucket, ask):
     with pytest.raises(BadInputError, match="'no-such-bucket' does not exist"):
-        ask(open_store("s3://no-such-bucket/run", patience=3600))
+        ask(open_store("s3://no-such-bucket/run", retry_seconds=3600))
 
 
 def test_a_full_disk_is_named_and_leaves_nothing_behind(tmp_path):
     full = patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left on device"))
     (tmp_path / ".partial").mkdir()
     with full, pytest.raises(StoreError, match="is full"):
-        open_store(str(tmp_path), patience=3600).write("file", b"data")
+        open_store(str(tmp_path), retry_seconds=3600).write("file", b"data")
     assert [names for _, _, names in os.walk(tmp_path) if names] == []
 
 

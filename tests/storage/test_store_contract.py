@@ -93,12 +93,12 @@ def test_a_file_of_a_checkpoints_size_comes_back_whole(anywhere):
 
 
 def test_a_create_that_loses_gets_the_winners_file_whatever_its_size(anywhere):
-    store = open_store(anywhere, patience=20)
+    store = open_store(anywhere, retry_seconds=20)
     assert store.create("slot", b"winner") == store.create("slot", bytes(5 << 20)) == b"winner"
 
 
 def assert_one_winner_in_each_race(url, races=15):
-    store, barrier = open_store(url, patience=60), threading.Barrier(8, timeout=120)
+    store, barrier = open_store(url, retry_seconds=60), threading.Barrier(8, timeout=120)
 
     def racer(number):
         won = []
@@ -129,7 +129,7 @@ def test_a_race_has_one_winner_without_hard_links(tmp_path):
 
 
 def test_a_create_whose_reply_was_lost_still_wins(anywhere):
-    store = open_store(anywhere, patience=60)
+    store = open_store(anywhere, retry_seconds=60)
     real, replies = store.backend.create, iter([TransientError("reset")])
 
     def lossy(path, data):
@@ -163,7 +163,7 @@ QUESTIONS = [lambda s: s.read("a"), lambda s: s.names(), lambda s: s.age("a"), l
 
 @in_buckets
 def test_a_missing_bucket_is_named_and_not_retried(anywhere):
-    store = open_store(f"{anywhere.partition(':')[0]}://no-such-bucket/run", patience=3600)
+    store = open_store(f"{anywhere.partition(':')[0]}://no-such-bucket/run", retry_seconds=3600)
     with pytest.raises(BadInputError, match="'no-such-bucket' does not exist"):
         store.names()
 
@@ -176,7 +176,7 @@ def test_a_store_that_is_down_does_not_look_empty_or_show_a_secret(monkeypatch, 
     monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", f"BlobEndpoint={nowhere}/a;SharedAccessSignature=sig=secret")
     for ask in QUESTIONS:
         with pytest.raises(UnreachableError) as caught:
-            ask(open_store(f"{scheme}://bucket/run", patience=0))
+            ask(open_store(f"{scheme}://bucket/run", retry_seconds=0))
         assert "secret" not in str(caught.value)
 
 
@@ -188,12 +188,12 @@ def test_wrong_credentials_are_named_without_being_shown(new_place, running, mon
     monkeypatch.setenv(*wrong.popitem())
     for ask in QUESTIONS:
         with pytest.raises(BadInputError, match="refused access") as caught:
-            ask(open_store(url, patience=3600))
+            ask(open_store(url, retry_seconds=3600))
         assert secret not in str(caught.value)
 
 
 def test_gcs_is_retried_only_where_that_may_help(new_place, running):
-    store, refusals = open_store(new_place("gcs"), patience=60), running("gcs").refusals
+    store, refusals = open_store(new_place("gcs"), retry_seconds=60), running("gcs").refusals
     refusals += [
         Refusal(429, "Slow down."),
         Refusal(503, "Backend Error"),
@@ -208,7 +208,7 @@ def test_gcs_is_retried_only_where_that_may_help(new_place, running):
 
 
 def test_a_token_that_cannot_be_renewed_for_a_while_is_an_outage(new_place):
-    (store := open_store(new_place("gcs"), patience=60)).write("file", b"data")
+    (store := open_store(new_place("gcs"), retry_seconds=60)).write("file", b"data")
     unreachable = RefreshError("The token's service does not answer.")
     unreachable.__cause__ = TransportError()
     failures = [unreachable, DefaultCredentialsError(), DefaultCredentialsError()]

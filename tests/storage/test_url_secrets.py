@@ -121,7 +121,7 @@ class Guarded(BaseHTTPRequestHandler):
 def test_the_remedy_reads_a_guarded_corpus_and_stores_no_secret(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("TOKEN", SECRET)
     monkeypatch.setenv("SIG", f"{SECRET}/+=")
-    remedy, options = urls.secret_in("It").remedy, {}
+    remedy, options = urls.secret_in_url_error("It").remedy, {}
     for advice in ("{headers: {Authorization: 'Bearer ${TOKEN}'}}", "{params: {format: csv, sig: $SIG}}"):
         assert advice in remedy
         options |= parse_yaml(advice, "The remedy")

@@ -62,7 +62,7 @@ def without_prefect():
         patch.object(Task, "__call__", _call),
         patch.object(Task, "submit", _submit),
         patch("milepost.flows.launch.launch", _launch),
-        patch("milepost.flows.launch.one_server", nullcontext),
+        patch("milepost.flows.launch.shared_prefect_server", nullcontext),
     ):
         yield
 

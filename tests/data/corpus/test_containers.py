@@ -100,10 +100,10 @@ input()
 """
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as reader:
         assert reader.stdout.readline() == b"1\n"
-        archives.free_unpacked()
+        archives.delete_unpacked_archives()
         assert len(unpacked_in(cache)) == 1
         reader.communicate(b"\n")
-    archives.free_unpacked()
+    archives.delete_unpacked_archives()
     assert unpacked_in(cache) == []
 
 
@@ -150,7 +150,7 @@ def test_a_damaged_archive_is_refused_and_never_read_in_part(tmp_path, content):
 
 
 def test_expansion_is_limited_also_across_archives_in_an_archive(tmp_path, monkeypatch):
-    monkeypatch.setattr(archives, "MAX_BYTES_OF_ANY", 10**6)
+    monkeypatch.setattr(archives, "ALWAYS_ALLOWED_BYTES", 10**6)
     inner = zipped({"a.txt": "a" * 900_000})
     assert read_source(write(tmp_path, {"one.zip": zipped({"1.zip": inner})}))[0] == ["a" * 900_000]
     for content in (zipped({"a.txt": "a" * 2_000_000}), zipped({"1.zip": inner, "2.zip": inner})):

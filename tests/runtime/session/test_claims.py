@@ -131,7 +131,7 @@ def held_elsewhere(quick, tmp_path):
 
 
 def test_a_holder_on_another_host_is_left_alone_while_it_beats(held_elsewhere):
-    store, beat = held_elsewhere.store, seal(control.Beat(count=1, step=25, uncommitted_seconds=1))
+    store, beat = held_elsewhere.store, seal(control.Heartbeat(count=1, step=25, uncommitted_seconds=1))
     beats_meanwhile = patch("time.sleep", lambda _: store.write(f"heartbeats/{held_elsewhere.token}.json", beat))
     with beats_meanwhile, pytest.raises(api.BusyError, match="on elsewhere"):
         api.train(store.url)

@@ -9,7 +9,7 @@ import pytest
 
 from milepost import api
 from milepost.core.records import StepRow
-from milepost.storage.run.health_summary import Scale, Vitals, afresh, after_step
+from milepost.storage.run.health_summary import HealthSummary, Scale, afresh, after_step
 from support.poison import poisoned
 from support.runs import DOCUMENTS, entries_of, result_of, unbroken, write_config, write_jsonl
 
@@ -122,13 +122,13 @@ def test_a_run_of_format_2_that_is_diverging_keeps_the_checkpoint_before_the_ris
     api.train(write_config(tmp_path, ADAMW | {"chunk.steps": 10}), stop_after_steps=40)
     api.train(tmp_path / "run", RUINOUS, amend=True, stop_after_steps=20)
     state = entries_of(tmp_path / "run")[-1].state
-    vitals = Vitals.model_validate(state.vitals.model_dump(mode="json", exclude={"stability"}))
+    vitals = HealthSummary.model_validate(state.vitals.model_dump(mode="json", exclude={"stability"}))
     assert (state.replace(vitals=vitals).last_healthy.step, vitals.stability.is_high) == (40, True)
 
 
 def judged(levels, sigma=0.05, total_steps=2000, amended_at=None):
     """Lays noise on these losses of a model with 32,768 tokens. Returns the step that diverged, and the healthy one."""
-    chance, vitals, scale = random.Random(0), Vitals(), Scale(10.4, 7.0, total_steps)
+    chance, vitals, scale = random.Random(0), HealthSummary(), Scale(10.4, 7.0, total_steps)
     for step, level in enumerate(levels, 1):
         row = StepRow.model_construct(
             step=step, loss=level + chance.gauss(0, sigma), lr=min(step, 100), seq_len=8, targets=8, skipped=None

@@ -42,12 +42,12 @@ def test_a_hung_trainer_is_killed_and_retried(real_trainer, tmp_path, monkeypatc
 
     hung = []
 
-    def impatient(connections, seconds):
+    def without_retries(connections, seconds):
         if fault.strikes and not hung:
             hung.extend(connections)
         return wait(connections, 0 if connections == hung else seconds)  # its three minutes pass at once
 
-    with patch("milepost.runtime.trainer.client.wait", impatient):
+    with patch("milepost.runtime.trainer.client.wait", without_retries):
         api.train(config)
     (entry,) = [entry for entry in entries_of(tmp_path / "run") if entry.kind == "fault"]
     assert "no progress for 3m00s" in entry.note
@@ -167,7 +167,7 @@ def test_a_download_outlasts_an_outage(quick, tmp_path, monkeypatch, command):
 
     def flaky(backend, path, *stretch):
         if "weights" in path and failures:
-            now[0] += 10  # The first contact's patience is shorter than this, and the run's is longer than two.
+            now[0] += 10  # The first contact retries for less than this, and the run for more than twice it.
             raise failures.pop()
         return read(backend, path, *stretch)
 

@@ -54,7 +54,7 @@ def test_an_azure_event_is_heeded_only_shortly_before_it_may_start(service, seco
     has_started = seconds_ahead is None
     service.announced = [("Redeploy", "" if has_started else formatdate(time.time() + seconds_ahead, usegmt=True))]
     heard = threading.Event()
-    with preemption.watching_for(PreemptionNotice(provider="azure", url=service.url), heard.set):
+    with preemption.watching_for_preemption(PreemptionNotice(provider="azure", url=service.url), heard.set):
         wait_until(lambda: heard.is_set() or service.polls > 2)
     wait_until(lambda: not is_watching())
     assert heard.is_set() == is_heeded

@@ -48,7 +48,7 @@ def inject(kind, folder, step=None, times=10**6, rank="0"):
     if kind == "note fetches":
         Store.fetch = noting_fetch
     if kind == "no folder" and os.environ["RANK"] == rank:
-        worker.open_store = lambda _, patience: open_store(f"{folder}/not-mounted", patience)
+        worker.open_store = lambda _, retry_seconds: open_store(f"{folder}/not-mounted", retry_seconds)
 
 
 # Under a launcher, the command itself is the trainer of a later rank.
