@@ -11,8 +11,10 @@ from functools import partial
 from typing import Any
 
 from ..runtime.session.loop import Bounds
+from ..runtime.session.recorder import ProgressMeter
 from ..runtime.session.session import Session
 from ..runtime.setup.request import Outcome, Request
+from ..storage.run import layout
 from ..tasks.checkpoint_upload import checkpoint_upload
 from ..tasks.evaluate import evaluate
 from ..tasks.fingerprint import fingerprint
@@ -25,9 +27,11 @@ from .suspension import is_resumed
 
 
 def prepare_data(session: Session) -> object:
-    tokenized = tokenize(session, session.setup)
-    packed = pack(session, tokenized)
-    return fingerprint(session, session.setup, packed)
+    setup, run = session.setup, session.store
+    meter = ProgressMeter(session.recorder.publish, session.raise_if_stopped)
+    tokenized = tokenize(setup, session.state, run, meter)
+    packed = pack(tokenized, session.state, layout.data_store(run, setup.config), meter)
+    return fingerprint(setup, packed, run, session.recorder)
 
 
 def train(session: Session) -> None:

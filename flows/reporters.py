@@ -101,7 +101,7 @@ def recording(session: Session, suspension: Suspension, after_release: ExitStack
         reporters.append(
             BackgroundReporter("Weights & Biases", wandb.catch_up, _LOGGER_RETRY_SECONDS, then=wandb.close)
         )
-    session.subscribe(checkpoint_history, artifacts, wake)
+    session.recorder.subscribe(checkpoint_history, artifacts, wake)
     after_release.callback(finish)
     try:
         yield

@@ -1,15 +1,21 @@
-"""Stage 3: gives the dataset its identity, and binds the run to it and to its contract."""
+"""Stage 3: gives the dataset its identity, and binds the run to it.
+
+The result is the run's plan: its resolved config, the rows of every step and the number of steps. A run without a
+checkpoint gets a new plan. One that has trained keeps its past, and any amendment applies from its next step. The plan
+goes into the ledger only if it has changed.
+"""
 
 import hashlib
 import logging
 import time
 
+from ..core.config import Config
 from ..core.errors import BadInputError
 from ..core.records import DatasetSummary, Record
 from ..data.dataset.manifest import Dataset, read_manifest, summarise
 from ..data.dataset.unigram import unigram_loss
 from ..monitoring.events import Prepared
-from ..runtime.session.session import Session
+from ..runtime.session.recorder import Recorder
 from ..runtime.setup.amendments import amended
 from ..runtime.setup.checks import Setup
 from ..runtime.setup.conversations import with_seq_len
@@ -18,8 +24,8 @@ from ..runtime.setup.planning import planned, upgraded
 from ..runtime.setup.scored_tasks import store_tasks
 from ..storage.run import layout
 from ..storage.run.health_summary import afresh
-from ..storage.run.state import Plan
-from ..storage.store import StoredFile, seal
+from ..storage.run.state import Plan, RunState
+from ..storage.store import Store, StoredFile, seal
 from .pack import Packed
 from .stage import stage
 
@@ -35,13 +41,16 @@ class Fingerprinted(Record):
 
 
 @stage("fingerprint")
-def fingerprint(session: Session, setup: Setup, packed: Packed) -> Fingerprinted:
+def fingerprint(setup: Setup, packed: Packed, run: Store, recorder: Recorder) -> Fingerprinted:
     tokenized = packed.tokenized
     config = with_seq_len(setup.config, tokenized.seq_len)
-    dataset = read_manifest(session.data, tokenized.manifest)
+    data = layout.data_store(run, config)
+    dataset = read_manifest(data, tokenized.manifest)
     summary = summarise(dataset, tokenized.passed_over, config.train.seq_len)
-    state = upgraded(session.state, session.data)
-    found = Plan(
+
+    stored = recorder.state
+    state = upgraded(stored, data)
+    inputs = Plan(
         corpus=tokenized.corpus,
         tokenizer=dataset.tokenizer,
         tokenizer_sha256=dataset.tokenizer_sha256,
@@ -49,61 +58,74 @@ def fingerprint(session: Session, setup: Setup, packed: Packed) -> Fingerprinted
         can_evaluate=False,
         segments=(),
         total_steps=0,
-        network_source=_store_network_source(session, setup),
-        source_files=_store_source_files(session, setup),
+        network_source=_store_network_source(setup, stored, run),
+        source_files=_store_source_files(setup, stored, run),
         skips=state.plan.skips if state.plan else (),
     )
-    effects: list[str] = []
+    note = "; ".join(map(str, setup.changes))
     if state.checkpoints:
-        state, effects = amended(session.store, state, config, tokenized.manifest, dataset)
+        state, effects = amended(run, state, config, tokenized.manifest, dataset)
         assert state.plan
-        plan = state.plan.replace(corpus=found.corpus, dataset=summary, network_source=found.network_source)
+        plan = state.plan.replace(corpus=inputs.corpus, dataset=summary, network_source=inputs.network_source)
+        if note:
+            log.warning("Amending from step %d: %s%s", state.step + 1, note, "".join(f"\n  {it}" for it in effects))
+        if note and state.step < plan.total_steps:
+            same_data = not any(change.key.startswith(_KEYS_THAT_MOVE_THE_LOSS) for change in setup.changes)
+            state = state.replace(vitals=afresh(state.vitals, state.step, same_data=same_data))
     else:
-        config, plan = planned(config, found, 0, tokenized.manifest, dataset)
+        config, plan = planned(config, inputs, 0, tokenized.manifest, dataset)
         state = state.replace(config=config)
         for warning in costly_length_changes(config, plan.segments, plan.total_steps):
             log.warning("%s", warning)
-    note = "; ".join(map(str, setup.changes))
-    if note:
-        log.warning("Amending from step %d: %s%s", state.step + 1, note, "".join(f"\n  {it}" for it in effects))
-    if note and state.step < plan.total_steps:
-        same_data = not any(change.key.startswith(_KEYS_THAT_MOVE_THE_LOSS) for change in setup.changes)
-        state = state.replace(vitals=afresh(state.vitals, state.step, same_data=same_data))
-    if not session.state.plan:
-        state = state.replace(unclean_stops=0)  # Those machines made progress, though not as commits.
+    if not stored.plan:
+        state = state.replace(unclean_stops=0)  # Machines that were killed while preparing did make progress.
+
+    plan = _with_tasks(plan, setup, config, run)
+    plan = plan.replace(unigram_loss=_unigram_loss(plan, stored.plan, data, dataset))
+    state = state.replace(plan=plan)
+    has_changed = state != stored
+    if has_changed:
+        recorder.record("amend" if note else "plan", state, note, preparation=time.time() - tokenized.started)
+    recorder.publish(Prepared(summary))
+    return Fingerprinted(dataset=summary, reused=packed.reused and not has_changed)
+
+
+def _with_tasks(plan: Plan, setup: Setup, config: Config, run: Store) -> Plan:
     if setup.tasks and not (plan.tokenizer and plan.can_evaluate):
         lacking = "validation text" if plan.tokenizer else "tokenizer"
         raise BadInputError(f"evaluate.tasks cannot be scored, since the run has no {lacking}.", "Give it one.")
-    tasks = store_tasks(session.store, setup.tasks, config.evaluate.task_shots)
-    plan = plan.replace(unigram_loss=_unigram_loss(session, plan, dataset), tasks=tasks)
-    if changed := (state := state.replace(plan=plan)) != session.state:
-        session.record("amend" if note else "plan", state, note, preparation=time.time() - tokenized.started)
-    session.publish(Prepared(summary))
-    return Fingerprinted(dataset=summary, reused=packed.reused and not changed)
+    return plan.replace(tasks=store_tasks(run, setup.tasks, config.evaluate.task_shots))
 
 
-def _unigram_loss(session: Session, plan: Plan, dataset: Dataset) -> float | None:
-    stored, segment = session.state.plan, plan.segments[-1]
-    if stored and (stored.manifest, stored.segments[-1].weights) == (plan.manifest, segment.weights):
+def _unigram_loss(plan: Plan, stored: Plan | None, data: Store, dataset: Dataset) -> float | None:
+    weights = plan.segments[-1].weights
+    if stored and stored.manifest == plan.manifest and stored.segments[-1].weights == weights:
         return stored.unigram_loss
-    return unigram_loss(session.data, dataset.train, segment.weights)
+    return unigram_loss(data, dataset.train, weights)
 
 
-def _store_network_source(session: Session, setup: Setup) -> StoredFile | None:
-    model, plan = setup.config.model, session.state.plan
-    has_code = model.factory or (model.transformers and model.transformers == session.state.config.model.transformers)
-    stored = plan.network_source if plan and has_code else None
-    if (source := setup.network_source) is None:
+def _store_network_source(setup: Setup, state: RunState, run: Store) -> StoredFile | None:
+    """Keeps the code of `model.factory`, or of a published model, in the run."""
+    model = setup.config.model
+    has_code = model.factory or (model.transformers and model.transformers == state.config.model.transformers)
+    stored = state.plan.network_source if state.plan and has_code else None
+    if setup.network_source is None:
         return stored
-    file = StoredFile.of(f"{layout.DATA}/networks/{hashlib.sha256(source).hexdigest()}.py", source)
-    return file if file == stored else session.store.put(file.path, source)
+    return _put_unless_stored(run, "networks/{}.py", setup.network_source, stored)
 
 
-def _store_source_files(session: Session, setup: Setup) -> StoredFile | None:
-    state = session.state
+def _store_source_files(setup: Setup, state: RunState, run: Store) -> StoredFile | None:
+    """Keeps the settings that came with the model and the tokenizer in the run, for its exports."""
     stored = state.plan.source_files if state.plan else None
     if setup.source_files is None:
-        return stored if state.checkpoints or state.config.tokenizer == setup.config.tokenizer else None
-    sealed = seal(setup.source_files)
-    file = StoredFile.of(f"{layout.DATA}/sources/{hashlib.sha256(sealed).hexdigest()}.json", sealed)
-    return file if file == stored else session.store.put(file.path, sealed) if setup.source_files.files else None
+        still_applies = state.checkpoints or state.config.tokenizer == setup.config.tokenizer
+        return stored if still_applies else None
+    if not setup.source_files.files:
+        return None
+    return _put_unless_stored(run, "sources/{}.json", seal(setup.source_files), stored)
+
+
+def _put_unless_stored(run: Store, name: str, content: bytes, stored: StoredFile | None) -> StoredFile:
+    """`name` has a gap for the hash of the content."""
+    file = StoredFile.of(f"{layout.DATA}/{name.format(hashlib.sha256(content).hexdigest())}", content)
+    return file if file == stored else run.put(file.path, content)

@@ -1,4 +1,10 @@
-"""Stage 2: joins the documents into checksummed blocks, and holds out the validation split."""
+"""Stage 2: joins the pieces into shards of checksummed blocks, and holds out the validation split.
+
+The result is a dataset, whose manifest is named by all that went into it. The pieces are then deleted, so that the
+tokens are stored once. Whoever needs them again reads them back from the shards.
+"""
+
+from functools import partial
 
 from ..core.errors import DamagedError
 from ..core.records import Record
@@ -8,8 +14,9 @@ from ..data.dataset import packing
 from ..data.dataset.manifest import Dataset
 from ..data.dataset.pieces import Pieces
 from ..data.tokenizer.tokenizer import Tokenizer
-from ..monitoring.events import Advanced
-from ..runtime.session.session import Session
+from ..runtime.session.recorder import ProgressMeter
+from ..storage.run.state import RunState
+from ..storage.store import Store
 from .stage import stage
 from .tokenize import Tokenized
 
@@ -20,29 +27,27 @@ class Packed(Record):
 
 
 @stage("pack")
-def pack(session: Session, tokenized: Tokenized) -> Packed:
-    data, plan = session.data, session.state.plan
+def pack(tokenized: Tokenized, state: RunState, data: Store, meter: ProgressMeter) -> Packed:
     dataset = data.read_record(tokenized.manifest, Dataset)
-    if not (reused := bool(dataset and not dataset.missing_shards(data))):
-        _pack(session, tokenized)
-    # A kill may have come between packing and this, and then the run is not bound to the dataset yet.
-    is_new = not (reused and plan and plan.manifest == tokenized.manifest)
-    # Today's readers might not give the tokens of format 1 again.
-    if is_new and session.setup.corpus.rules >= Rules.V2:
+    reused = bool(dataset and not dataset.missing_shards(data))
+    if not reused:
+        _pack(tokenized, data, meter)
+
+    # A kill may have come after packing and before the pieces were deleted. Then the run is not bound to it yet.
+    is_bound = reused and state.plan and state.plan.manifest == tokenized.manifest
+    # Today's readers might not give the tokens of the first rules again, so those pieces stay.
+    if not is_bound and tokenized.rules >= Rules.V2:
         Pieces(data, tokenized.tokenizer.sha256 if tokenized.tokenizer else None).refresh().delete_packed()
     return Packed(tokenized=tokenized, reused=reused)
 
 
-def _pack(session: Session, tokenized: Tokenized) -> None:
-    def on_progress(done: int, total: int) -> None:
-        session.publish(Advanced("pack", done, total))
-        session.raise_if_stopped()
-
-    data = session.data
+def _pack(tokenized: Tokenized, data: Store, meter: ProgressMeter) -> None:
     tokenizer = Tokenizer.fetch(data, tokenized.tokenizer.file if tokenized.tokenizer else None)
     corpus = data.fetch_record(tokenized.corpus, Corpus)
-    dataset = data.publish(tokenized.manifest, packing.pack(data, corpus, tokenizer, tokenized.packing, on_progress))
-    if missing := dataset.missing_shards(data):
+    dataset = packing.pack(data, corpus, tokenizer, tokenized.packing, partial(meter.report, "pack"))
+    # An earlier manifest under this name stays, and its shards may not be the ones that were just written.
+    missing = data.publish(tokenized.manifest, dataset).missing_shards(data)
+    if missing:
         raise DamagedError(
             f"{data.url}/{missing[0].path} is missing, and the corpus no longer gives its tokens.",
             "Restore it from a copy, or start a new run with `init_from`.",

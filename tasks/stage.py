@@ -17,6 +17,7 @@ from prefect.states import Completed
 from prefect.utilities.annotations import quote
 
 from ..runtime.setup.checks import Setup
+from ..storage.run.state import RunState
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -27,8 +28,8 @@ recent_task_runs: ContextVar[deque[str] | None] = ContextVar("recent_task_runs",
 
 class _Stage(Task[Parameters, Result]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # Prefect searches every argument for futures, and a setup lists each file of the corpus.
-        quoted = [quote(arg) if isinstance(arg, Setup) else arg for arg in args]
+        # Prefect searches every argument for futures, which takes long in records as large as these.
+        quoted = [quote(arg) if isinstance(arg, Setup | RunState) else arg for arg in args]
         return super().__call__(*quoted, **kwargs)
 
 

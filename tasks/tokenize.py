@@ -1,4 +1,9 @@
-"""Stage 1: turns the corpus into pieces of tokens in the store."""
+"""Stage 1: turns the corpus into pieces of tokens in the store.
+
+Files are known by their hashes, and each piece is published as soon as it is full. So a kill loses little, and a file
+that is tokenized already costs nothing. The work goes to the flow's task runner, which may be a cluster. Runs that
+share a `data.store` divide it among themselves with leases.
+"""
 
 import hashlib
 import itertools
@@ -17,6 +22,7 @@ from ..core.errors import BadInputError, DamagedError, StoreError
 from ..core.records import Record
 from ..data.corpus.archives import delete_unpacked_archives, release_unpacked_archives
 from ..data.corpus.inventory import Corpus, unhashed_bytes, with_hashes
+from ..data.corpus.rules import Rules
 from ..data.dataset import tokenizing
 from ..data.dataset.assignments import Assignment, assignments_for, unfinished
 from ..data.dataset.leases import Leases, mark_as_shared
@@ -24,19 +30,22 @@ from ..data.dataset.manifest import Dataset, Packing, manifest_path
 from ..data.dataset.pieces import Pieces
 from ..data.tokenizer.bpe import train_bpe
 from ..data.tokenizer.tokenizer import Tokenizer
-from ..monitoring.events import Advanced
-from ..runtime.session.session import Session
+from ..runtime.session.recorder import ProgressMeter
 from ..runtime.setup.checks import Setup
 from ..runtime.setup.conversations import fitted, has_conversations
 from ..storage.run import layout
+from ..storage.run.state import RunState
 from ..storage.store import Store, StoredFile, digest_of, open_store, seal
 from ..storage.sweeps import uses_tokens_of_its_sweep
 from .stage import stage
 
 log = logging.getLogger(__name__)
 
+# A cluster is kept busy with this many tasks at once. This process takes one, since the tokenizer uses every core.
 _SUBMITTED_TO_A_CLUSTER = 256
 _POLL_SECONDS = 0.5
+# The wait for another run grows by one poll each round, up to this many.
+_LONGEST_WAIT_POLLS = 10
 
 
 class TokenizerRef(Record):
@@ -46,6 +55,7 @@ class TokenizerRef(Record):
 
 class Tokenized(Record):
     corpus: StoredFile
+    rules: Rules
     tokenizer: TokenizerRef | None
     seq_len: int
     """This is `train.seq_len`, which may have been chosen to fit the conversations."""
@@ -65,88 +75,149 @@ class _InThisProcess(NamedTuple):
 
 
 @stage("tokenize")
-def tokenize(session: Session, setup: Setup) -> Tokenized:
+def tokenize(setup: Setup, state: RunState, run: Store, meter: ProgressMeter) -> Tokenized:
     started = time.time()
-    if setup.config.data.store and not uses_tokens_of_its_sweep(session.store, setup.config):
-        mark_as_shared(session.data)
-    corpus = with_hashes(setup.corpus, _meter(session, "read", unhashed_bytes(setup.corpus)))
-    tokenizer = _tokenizer(session, setup, corpus)
-    sha256 = tokenizer.sha256 if tokenizer else None
-    stored = _save_inventory(session, corpus)
-
     config = setup.config
-    manifest = manifest_path(corpus, sha256, Packing.of(config, corpus))
-    packed = session.data.read_record(manifest, Dataset)
-    missing = packed.missing_shards(session.data) if packed else []
-    try:
-        reused = bool(packed and not missing) or not _tokenize_the_rest(session, corpus, tokenizer)
-    except BadInputError as error:
-        if not missing:
-            raise
-        raise DamagedError(
-            f"{session.data.url}/{missing[0].path} is missing, and cannot be made again. {error.cause}",
-            "Restore it from a copy, or run the config where the corpus is.",
-        ) from None
+    data = layout.data_store(run, config)
+    if config.data.store and not uses_tokens_of_its_sweep(run, config):
+        mark_as_shared(data)
+
+    corpus = with_hashes(setup.corpus, meter.counter("read", unhashed_bytes(setup.corpus)))
+    tokenizer = _stored_tokenizer(setup, state, run, data, corpus, meter)
+    tokenizer_sha256 = tokenizer.sha256 if tokenizer else None
+    inventory = _save_inventory(data, corpus)
+
+    manifest = manifest_path(corpus, tokenizer_sha256, Packing.of(config, corpus))
+    leases = Leases(data, run.url) if config.data.store else None
+    has_tokenized = _tokenize_unless_packed(data, manifest, corpus, tokenizer, leases, meter)
     delete_unpacked_archives()
 
-    is_bound = session.state.plan and session.state.plan.manifest == manifest
+    is_bound = state.plan and state.plan.manifest == manifest
     if has_conversations(corpus) and (len(setup.seq_lens) > 1 or not is_bound):
-        pieces = Pieces(session.data, sha256).refresh()
-        config = fitted(config, setup.seq_lens, corpus, pieces, session.raise_if_stopped)
+        pieces = Pieces(data, tokenizer_sha256).refresh()
+        config = fitted(config, setup.seq_lens, corpus, pieces, meter.raise_if_stopped)
+
     packing = Packing.of(config, corpus)
     return Tokenized(
-        corpus=stored,
+        corpus=inventory,
+        rules=corpus.rules,
         tokenizer=tokenizer,
         seq_len=config.train.seq_len,
-        manifest=manifest_path(corpus, sha256, packing),
+        manifest=manifest_path(corpus, tokenizer_sha256, packing),
         packing=packing,
         passed_over=corpus.passed_over,
-        reused=reused,
+        reused=not has_tokenized,
         started=started,
     )
 
 
-def _save_inventory(session: Session, corpus: Corpus) -> StoredFile:
+def _stored_tokenizer(
+    setup: Setup, state: RunState, run: Store, data: Store, corpus: Corpus, meter: ProgressMeter
+) -> TokenizerRef | None:
+    """Stores the config's tokenizer, or finds the run's own, or trains one. A corpus of tokens may have none."""
+    choice = setup.config.tokenizer
+    if setup.tokenizer:
+        return _saved(data, setup.tokenizer)
+
+    plan = state.plan
+    if plan and (state.checkpoints or not isinstance(choice, TrainedTokenizer)):
+        if not (plan.tokenizer and plan.tokenizer_sha256):
+            return None
+        if state.config.data.store != setup.config.data.store:
+            data.copy(layout.data_store(run, state.config), plan.tokenizer, plan.tokenizer.path)
+        return TokenizerRef(file=plan.tokenizer, sha256=plan.tokenizer_sha256)
+
+    assert isinstance(choice, TrainedTokenizer)
+    if any(file.holds_tokens for file in corpus.files):
+        return None  # Ids that were made elsewhere would mean nothing under a new tokenizer.
+    path = f"tokenizers/trained-{digest_of([corpus.keys[0], choice.vocab_size])}.json"
+    trained = data.read_record(path, TokenizerRef)
+    if trained:
+        return trained
+    log.info("Training a tokenizer with %s entries.", f"{choice.vocab_size:,}")
+    tokenizer = train_bpe(itertools.chain(*corpus.train), choice.vocab_size, meter.raise_if_stopped)
+    return data.publish(path, _saved(data, tokenizer))
+
+
+def _saved(data: Store, tokenizer: Tokenizer) -> TokenizerRef:
+    return TokenizerRef(file=tokenizer.save(data), sha256=tokenizer.sha256)
+
+
+def _save_inventory(data: Store, corpus: Corpus) -> StoredFile:
     inventory = seal(corpus)
-    stored = StoredFile.of(f"corpora/{hashlib.sha256(inventory).hexdigest()}.json", inventory)
-    return stored if session.data.read(stored.path) == inventory else session.data.put(stored.path, inventory)
+    path = f"corpora/{hashlib.sha256(inventory).hexdigest()}.json"
+    if data.read(path) == inventory:
+        return StoredFile.of(path, inventory)
+    return data.put(path, inventory)
 
 
-def _tokenize_the_rest(session: Session, corpus: Corpus, tokenizer: TokenizerRef | None) -> bool:
-    """Returns whether anything was left to tokenize."""
-    pieces = Pieces(session.data, tokenizer.sha256 if tokenizer else None).refresh()
-    left = wanted = assignments_for(corpus, pieces)
-    on_bytes = _meter(session, "tokenize", sum(assignment.size for assignment in wanted))
-    leases = Leases(session.data, session.store.url) if session.setup.config.data.store else None
-    rounds = 0
-    while put_off := _spread(session, tokenizer, left, leases, on_bytes):
-        if (rounds := rounds + 1) == 2:
-            log.info("Waiting for another run, which is tokenizing the rest in %s.", session.data.url)
-        time.sleep(_POLL_SECONDS * min(rounds - 1, 10))
-        left = unfinished(put_off, pieces.refresh())
-        on_bytes(sum(it.size for it in put_off) - sum(it.size for it in left))
-    if wanted and tokenizer and (used := Tokenizer.fetch(session.data, tokenizer.file)):
+def _tokenize_unless_packed(
+    data: Store,
+    manifest: str,
+    corpus: Corpus,
+    tokenizer: TokenizerRef | None,
+    leases: Leases | None,
+    meter: ProgressMeter,
+) -> bool:
+    """Returns whether anything was left to tokenize. A dataset that has lost a shard is tokenized again."""
+    dataset = data.read_record(manifest, Dataset)
+    missing = dataset.missing_shards(data) if dataset else []
+    if dataset and not missing:
+        return False
+    try:
+        return _tokenize_the_rest(data, corpus, tokenizer, leases, meter)
+    except BadInputError as error:
+        if not missing:
+            raise
+        raise DamagedError(
+            f"{data.url}/{missing[0].path} is missing, and cannot be made again. {error.cause}",
+            "Restore it from a copy, or run the config where the corpus is.",
+        ) from None
+
+
+def _tokenize_the_rest(
+    data: Store, corpus: Corpus, tokenizer: TokenizerRef | None, leases: Leases | None, meter: ProgressMeter
+) -> bool:
+    pieces = Pieces(data, tokenizer.sha256 if tokenizer else None).refresh()
+    left = assignments_for(corpus, pieces)
+    if not left:
+        return False
+    on_bytes = meter.counter("tokenize", sum(assignment.size for assignment in left))
+    for waits in itertools.count():
+        leased_to_others = _spread(data, tokenizer, left, leases, on_bytes, meter.raise_if_stopped)
+        if not leased_to_others:
+            break
+        if waits == 1:
+            log.info("Waiting for another run, which is tokenizing the rest in %s.", data.url)
+        time.sleep(_POLL_SECONDS * min(waits, _LONGEST_WAIT_POLLS))
+        left = unfinished(leased_to_others, pieces.refresh())
+        on_bytes(sum(it.size for it in leased_to_others) - sum(it.size for it in left))
+    used = Tokenizer.fetch(data, tokenizer.file if tokenizer else None)
+    if used:
         used.release_fast_encoder()
-    return bool(wanted)
+    return True
 
 
 def _spread(
-    session: Session,
+    data: Store,
     tokenizer: TokenizerRef | None,
     left: list[Assignment],
     leases: Leases | None,
     on_bytes: Callable[[int], None],
+    raise_if_stopped: Callable[[], None],
 ) -> list[Assignment]:
-    """Hands the work to the flow's task runner, and returns what was left to other runs."""
+    """Hands the work to the flow's task runner, and returns what other runs have leased."""
     context = FlowRunContext.get()
     on_cluster = context and not isinstance(context.task_runner, ThreadPoolTaskRunner)
+    here = None if on_cluster else _InThisProcess(data, on_bytes)
+    at_once = _SUBMITTED_TO_A_CLUSTER if on_cluster else 1
     waiting: deque[tuple[Assignment, Any]] = deque()
-    here, put_off = None if on_cluster else _InThisProcess(session.data, on_bytes), []
+    leased_to_others = []
 
     def finish_oldest() -> None:
         assignment, future = waiting[0]
         while (unreported := _result_if_ready(future)) is None:
-            session.raise_if_stopped()
+            raise_if_stopped()
             if leases:
                 leases.keep()
         waiting.popleft()
@@ -156,13 +227,12 @@ def _spread(
 
     try:
         for number, assignment in enumerate(left, 1):
-            session.raise_if_stopped()
+            raise_if_stopped()
             if leases and not leases.take(assignment.key):
-                put_off.append(assignment)
+                leased_to_others.append(assignment)
                 continue
-            waiting.append((assignment, _submit(session.data, tokenizer, assignment, f"{number}/{len(left)}", here)))
-            # In this process one at a time is enough, since the tokenizer itself uses every core.
-            if len(waiting) >= (_SUBMITTED_TO_A_CLUSTER if on_cluster else 1):
+            waiting.append((assignment, _submit(data, tokenizer, assignment, f"{number}/{len(left)}", here)))
+            if len(waiting) >= at_once:
                 finish_oldest()
         while waiting:
             finish_oldest()
@@ -173,15 +243,15 @@ def _spread(
         for assignment, future in waiting:
             future.wait()
             if leases:
-                with suppress(StoreError):  # then it runs out by itself
+                with suppress(StoreError):  # The lease then runs out by itself.
                     leases.release(assignment.key)
-    return put_off
+    return leased_to_others
 
 
 def _submit(
     data: Store, tokenizer: TokenizerRef | None, work: Assignment, label: str, here: _InThisProcess | None
 ) -> Any:
-    # Prefect sends a cluster the calling task's parameters too, and the session cannot leave this process.
+    # Prefect sends a cluster the calling task's parameters too, which cannot leave this process.
     caller = TaskRunContext.get()
     with caller.model_copy(update={"parameters": {}}) if caller else nullcontext():
         # As JSON, since Prefect would search each of thousands of records for futures.
@@ -215,34 +285,3 @@ def tokenize_piece(
         return 0
     release_unpacked_archives()  # A worker outlives the preparation.
     return assignment.size
-
-
-def _meter(session: Session, name: str, total: int) -> Callable[[int], None]:
-    done = 0
-
-    def advance(amount: int) -> None:
-        nonlocal done
-        session.publish(Advanced(name, done := done + amount, total))
-        session.raise_if_stopped()
-
-    return advance
-
-
-def _tokenizer(session: Session, setup: Setup, corpus: Corpus) -> TokenizerRef | None:
-    state, choice = session.state, setup.config.tokenizer
-    if tokenizer := setup.tokenizer:
-        return TokenizerRef(file=tokenizer.save(session.data), sha256=tokenizer.sha256)
-    if state.plan and (state.checkpoints or not isinstance(choice, TrainedTokenizer)):
-        file, sha256 = state.plan.tokenizer, state.plan.tokenizer_sha256
-        if file and state.config.data.store != setup.config.data.store:
-            session.data.copy(layout.data_store(session.store, state.config), file, file.path)
-        return TokenizerRef(file=file, sha256=sha256) if file and sha256 else None
-    assert isinstance(choice, TrainedTokenizer)
-    if any(file.holds_tokens for file in corpus.files):
-        return None  # ids made elsewhere would mean nothing under a new tokenizer
-    path = f"tokenizers/trained-{digest_of([corpus.keys[0], choice.vocab_size])}.json"
-    if trained := session.data.read_record(path, TokenizerRef):
-        return trained
-    log.info("Training a tokenizer with %s entries.", f"{choice.vocab_size:,}")
-    tokenizer = train_bpe(itertools.chain(*corpus.train), choice.vocab_size, session.raise_if_stopped)
-    return session.data.publish(path, TokenizerRef(file=tokenizer.save(session.data), sha256=tokenizer.sha256))

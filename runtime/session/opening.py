@@ -56,15 +56,15 @@ def open_session(request: Request, subscribers: Sequence[Subscriber] = ()) -> It
         if request.until_step is not None:
             stop.most_steps = request.until_step - session.state.step
         alerter = stack.enter_context(alerting(session.store, session.alerts, stop.spare_seconds))
-        session.subscribe(*subscribers, alerter)
+        session.recorder.subscribe(*subscribers, alerter)
         if session.state.time.steps:
-            session.publish(Paced(overhead(session.state)))
+            session.recorder.publish(Paced(overhead(session.state)))
         elif request.purpose != "prepare":
             retention = session.store.retention(layout.entry_path(0))
             if retention:
-                session.subscribe(DeletedFilesNotice(retention, lambda: session.state))
+                session.recorder.subscribe(DeletedFilesNotice(retention, lambda: session.state))
         if session.setup.previews:
-            session.publish(Surveyed(session.setup.previews))
+            session.recorder.publish(Surveyed(session.setup.previews))
         with watching_for_preemption(session.setup.config.hardware.preemption_notice, stop.preempt), session.running():
             yield session
 

@@ -6,12 +6,13 @@ are counted as they pass, and each entry takes along those since the entry befor
 
 import threading
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ...core.errors import FencedError
 from ...core.records import Evaluation, Machine
 from ...monitoring.cost import spent
-from ...monitoring.events import Committed, Evaluated, Event, Subscriber
+from ...monitoring.events import Advanced, Committed, Evaluated, Event, Subscriber
 from ...monitoring.progress import machine_change
 from ...storage.run.checkpoints import SavedState, complete_upload
 from ...storage.run.health_summary import HealthSummary, after_chunk, after_evaluation
@@ -55,6 +56,29 @@ class TimeAccounting:
             unrecorded = self._unrecorded
             self._unrecorded = TimeSpent()
         return spent(state, **dict(unrecorded.plus(**seconds)))
+
+
+class ProgressMeter:
+    """Shows how far preparation has come. Each report is also a place at which the work can be stopped."""
+
+    def __init__(self, publish: Subscriber, raise_if_stopped: Callable[[], None]) -> None:
+        self._publish = publish
+        self.raise_if_stopped = raise_if_stopped
+
+    def report(self, stage: str, done: int, total: int) -> None:
+        self._publish(Advanced(stage, done, total))
+        self.raise_if_stopped()
+
+    def counter(self, stage: str, total: int) -> Callable[[int], None]:
+        """Returns a function to call with each further amount of work."""
+        done = 0
+
+        def advance(amount: int) -> None:
+            nonlocal done
+            done += amount
+            self.report(stage, done, total)
+
+        return advance
 
 
 class Recorder:

@@ -10,11 +10,9 @@ from contextlib import AbstractContextManager, contextmanager
 
 from ...core.errors import DamagedError, DivergedError, FencedError, MilepostError
 from ...monitoring.alerts import Alert, alerts_for
-from ...monitoring.events import Event, Subscriber
 from ...monitoring.progress import ProgressLines
 from ...monitoring.status import released_status
-from ...storage.run import layout
-from ...storage.run.state import Checkpoint, Kind, RunState
+from ...storage.run.state import Checkpoint, RunState
 from ..setup.checks import Setup
 from ..setup.request import Outcome, Reason, Request
 from . import recovery
@@ -31,7 +29,6 @@ class Session:
         self.request = request
         self.setup = setup
         self.store = claim.writer.store
-        self.data = layout.data_store(self.store, setup.config)
         self.stop = stop
         self._claim = claim
         claim.on_pause = stop.pause
@@ -50,20 +47,9 @@ class Session:
         self.outcome: Outcome | None = None
         """Set at the release, whether or not the store takes the last entry."""
 
-    # The ledger and the subscribers.
-
     @property
     def state(self) -> RunState:
         return self.recorder.state
-
-    def record(self, kind: Kind, state: RunState, note: str = "", **seconds: float) -> None:
-        self.recorder.record(kind, state, note, **seconds)
-
-    def subscribe(self, *subscribers: Subscriber) -> None:
-        self.recorder.subscribe(*subscribers)
-
-    def publish(self, event: Event) -> None:
-        self.recorder.publish(event)
 
     # What to do next, and when to stop.
 

@@ -38,7 +38,7 @@ def pausing_at(step):
                 wait_until(lambda: session.stop.paused, seconds=30)
 
         real(session, *arguments)
-        session.subscribe(pause)
+        session.recorder.subscribe(pause)
 
     with patch.object(Session, "__init__", with_a_subscriber):
         yield
