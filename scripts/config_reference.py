@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/config.md from the settings' declarations. A test holds the two equal."""
+"""Rewrites the tables of docs/reference/config.md from the settings' declarations. A test holds the two equal."""
 
 import ast
 import inspect
@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 
 from milepost.core.config import Config, Source
 
-PAGE = Path(__file__).parents[1] / "docs/config.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/config.md"
 MARK = "<!-- scripts/config_reference.py writes the rest of this page. -->\n"
 
 

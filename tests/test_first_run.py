@@ -1,4 +1,4 @@
-"""Follows docs/first-run.md as a newcomer would, on other text."""
+"""Follows docs/tutorial/first-run.md as a newcomer would, on other text."""
 
 import re
 import shlex
@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 
 from support.processes import Command
 
-PAGE = (Path(__file__).parents[1] / "docs/first-run.md").read_text()
+PAGE = (Path(__file__).parents[1] / "docs/tutorial/first-run.md").read_text()
 
 
 def shape_of(line):
