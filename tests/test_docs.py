@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+PAGES = sorted(ROOT.glob("docs/**/*.md"))
 
 
 def test_the_config_reference_is_current():
@@ -16,14 +17,21 @@ def test_the_config_reference_is_current():
 
 
 @pytest.mark.parametrize(
-    "page", sorted([ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md")]), ids=lambda page: page.name
+    "page", [ROOT / "README.md", ROOT / "CHANGELOG.md", *PAGES], ids=lambda page: str(page.relative_to(ROOT))
 )
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-        assert (page.parent / path).exists()
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
         if anchor:
-            titles = re.findall(r"(?m)^#+ (.*)", (page.parent / path).read_text())
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [title.lower().replace(" ", "-").replace("`", "").replace(",", "") for title in titles]
+
+
+@pytest.mark.parametrize("contents", [ROOT / "README.md", ROOT / "docs/index.md"], ids=lambda page: page.name)
+def test_the_table_of_pages_lists_every_page(contents):
+    listed = {(contents.parent / path).resolve() for path in re.findall(r"\]\(([^)#]+)\)", contents.read_text())}
+    assert [page for page in PAGES if page.resolve() not in listed] == [ROOT / "docs/index.md"]
 
 
 def test_each_fault_names_tests_that_exist():

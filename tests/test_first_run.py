@@ -21,8 +21,11 @@ def shape_of(line):
 def test_the_commands_of_the_first_page_print_what_it_shows(start, tmp_path):
     (tmp_path / "corpus").mkdir()
     (tmp_path / "corpus/reference.txt").write_text("\n\n".join(topics.values()))
+    for name, content in re.findall(r"(?s)Save [\w ]+ as `(\S+)`:\n\n```\w+\n(.*?)```", PAGE):
+        (tmp_path / name).write_text(content)
     steps = re.findall(r"(?m)^\$ milepost (.*)\n((?:(?!\$ |```).*\n)*)", PAGE)
-    assert [line.split()[0] for line, _ in steps] == ["init", "plan", "train", "status", "train", "sample", "export"]
+    commands = [line.split()[0] for line, _ in steps]
+    assert commands == ["init", "plan", "train", "status", "train", "sample", "train", "chat", "export"]
     for line, output in steps:
         command, shown = start(*shlex.split(line), cwd=tmp_path), output.splitlines()
         if shown[-1] == "Killed":
@@ -36,5 +39,6 @@ def test_the_commands_of_the_first_page_print_what_it_shows(start, tmp_path):
         else:
             printed = {shape_of(each).partition("; it had")[0].rstrip(".") for each in command.log.splitlines()}
             assert {shape_of(each).rstrip(".") for each in shown} - printed == set(), command.log
-    [code] = re.findall(r"(?s)```python\n(.*?)```", PAGE)
-    assert Command([sys.executable, "-c", code], tmp_path / "python", cwd=tmp_path).result().out.startswith("The city")
+    [(code, answer)] = re.findall(r"(?s)```python\n(.*?)```\n\n```text\n(.*?)```", PAGE)
+    result = Command([sys.executable, "-c", code], tmp_path / "python", cwd=tmp_path).result()
+    assert result.out.strip() == answer.strip(), result.err
