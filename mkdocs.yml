@@ -40,10 +40,11 @@ plugins:
             separate_signature: true
             show_signature_annotations: true
             inherited_members: true
-            filters: public
+            members_order: [__all__, source]
+            filters: ["!^_", "!^(format_version|model_config|replace)$"]  # what every record inherits
 
 nav:
-  - index.md
+  - Home: index.md
   - Tutorial:
       - tutorial/first-run.md
   - Guides:

@@ -47,7 +47,8 @@ def row(key: str, field: FieldInfo, note: str) -> str:
     listed = (
         f"{'Any' if isinstance(field.default, tuple) else 'One'} of {', '.join(choices)}. " if len(choices) > 1 else ""
     )
-    return f"| `{key}` | {default} | {(listed + note).strip()} |\n"
+    meaning = (listed + note).strip().replace("|", "\\|")  # A bare bar would end the cell.
+    return f"| `{key}` | {default} | {meaning} |\n"
 
 
 def rows(section: type[BaseModel], prefix: str = "") -> Iterator[str]:

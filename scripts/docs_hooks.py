@@ -34,5 +34,7 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
 
 
 def on_page_markdown(markdown: str, **_: object) -> str:
-    """In the site, the changelog is one folder nearer than in the repository."""
-    return markdown.replace("../CHANGELOG.md", "changelog.md")
+    # In the site, the changelog is one folder nearer than in the repository.
+    markdown = markdown.replace("../CHANGELOG.md", "changelog.md")
+    # GitHub needs a bar escaped in code inside a table, and MkDocs would show the backslash.
+    return markdown.replace("\\|", "|")

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import pytest
+
 from support.processes import Command
 
 PAGE = (Path(__file__).parents[1] / "docs/tutorial/first-run.md").read_text()
@@ -18,6 +20,7 @@ def shape_of(line):
     return re.sub(r"\d([\d,.hms]|e-)*[kM]?( [kMGT]?B)?", "N", line)
 
 
+@pytest.mark.timeout(900)  # It starts ten programs, one after another.
 def test_the_commands_of_the_first_page_print_what_it_shows(start, tmp_path):
     (tmp_path / "corpus").mkdir()
     (tmp_path / "corpus/reference.txt").write_text("\n\n".join(topics.values()))
