@@ -1,4 +1,9 @@
-"""Puts another trainer's weights and AdamW state into our trainer."""
+"""Loads another trainer's weights and AdamW state into our trainer.
+
+The network translates the weights, and the moments of a fused weight are concatenated in the same way. The other
+trainer has settings for each parameter group, and we have them for each role: embedding, head, matrices and vectors.
+Where weight decay differs within a role, it cannot be kept exactly, and a warning says so.
+"""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -22,27 +27,40 @@ def has_peak_rates(foreign: Foreign) -> bool:
 
 
 def adopt(trainer: Trainer, foreign: Foreign) -> dict[str, Any]:
-    """Returns the optimizer settings that the checkpoint was trained with."""
+    """Loads the checkpoint, and returns the `train.optimizer` settings that it was trained with."""
     network = trainer.model.network
     if not foreign.model and not trainer.config.model.factory:
         raise BadInputError(
             "The checkpoint is of its author's own network.", "Name that network in the config, with model.factory."
         )
     load_state(trainer.model.weights, network.from_foreign(foreign.weights, "the checkpoint"))
-    roles, pairs = network.roles(), network.counterparts()
-    shapes = {name: shape for theirs in pairs.values() for name, shape in theirs.items()}
-    moments = named_moments(foreign.optimizer, shapes, {name: roles[ours] for ours in pairs for name in pairs[ours]})
-    by_our_name = {ours: [moments[name] for name in theirs] for ours, theirs in pairs.items()}
-    trainer.optimizer.load_state(_state(by_our_name))
+
+    roles = network.roles()
+    counterparts = network.counterparts()
+    their_shapes: dict[str, torch.Size] = {}
+    their_roles: dict[str, str] = {}
+    for ours, parts in counterparts.items():
+        for theirs, shape in parts.items():
+            their_shapes[theirs] = shape
+            their_roles[theirs] = roles[ours]
+    their_moments = named_moments(foreign.optimizer, their_shapes, their_roles)
+    moments = {ours: [their_moments[theirs] for theirs in parts] for ours, parts in counterparts.items()}
+    trainer.optimizer.load_state(_optimizer_state(moments))
     if foreign.loss_scale:
         trainer.step_state = trainer.step_state.replace(loss_scale=foreign.loss_scale)
-    return _settings(_by_role({name: parts[0].group for name, parts in by_our_name.items()}, roles))
+
+    group_of_weight = {name: parts[0].group for name, parts in moments.items()}
+    return _optimizer_settings(_groups_by_role(group_of_weight, roles))
 
 
-def _by_role(groups: Mapping[str, Mapping[str, Any]], roles: Mapping[str, str]) -> dict[str, Mapping[str, Any]]:
-    """Our weight decay is set for a whole role. Where theirs differs within one, the role takes the least."""
-    by_role = {roles[name]: groups[name] for name in sorted(groups, key=lambda name: -groups[name]["weight_decay"])}
-    if changed := [name for name, it in groups.items() if it["weight_decay"] != by_role[roles[name]]["weight_decay"]]:
+def _groups_by_role(groups: Mapping[str, Mapping[str, Any]], roles: Mapping[str, str]) -> dict[str, Mapping[str, Any]]:
+    """Picks one parameter group for each role. Where a role's weights are in several, the least decay wins."""
+    decay = {name: group["weight_decay"] for name, group in groups.items()}
+    by_role = {}
+    for name in sorted(groups, key=lambda name: -decay[name]):
+        by_role[roles[name]] = groups[name]
+    changed = [name for name in groups if decay[name] != by_role[roles[name]]["weight_decay"]]
+    if changed:
         log.warning(
             "%s and %d other weights had more weight decay than the rest of their role, and now go with the rest. "
             "train.optimizer.decay names the roles that decay.",
@@ -52,24 +70,30 @@ def _by_role(groups: Mapping[str, Mapping[str, Any]], roles: Mapping[str, str]) 
     return by_role
 
 
-def _state(moments: Mapping[str, list[Moments]]) -> Iterator[tuple[str, Tensor]]:
+def _optimizer_state(moments: Mapping[str, list[Moments]]) -> Iterator[tuple[str, Tensor]]:
     for name, parts in moments.items():
-        for what in ("exp_avg", "exp_avg_sq"):
-            tensors = [getattr(part, what) for part in parts]
-            yield f"{name}.{what}", torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+        for key in ("exp_avg", "exp_avg_sq"):
+            tensors = [getattr(part, key) for part in parts]
+            yield f"{name}.{key}", torch.cat(tensors) if len(tensors) > 1 else tensors[0]
         yield f"{name}.step", parts[0].step
 
 
-def _settings(groups: Mapping[Any, Mapping[str, Any]]) -> dict[str, Any]:
+def _optimizer_settings(groups: Mapping[Any, Mapping[str, Any]]) -> dict[str, Any]:
     """Reads the settings from the group of each role."""
     rates = {role: float(group.get("initial_lr", group["lr"])) for role, group in groups.items()}
-    main, lr = groups.get("matrices") or next(iter(groups.values())), rates.get("matrices") or max(rates.values())
-    own_rates = {f"{role}_lr": rates[role] for role in ("embedding", "head") if rates.get(role, lr) != lr}
-    return own_rates | {
+    main = groups.get("matrices") or next(iter(groups.values()))
+    lr = rates.get("matrices") or max(rates.values())
+    settings: dict[str, Any] = {}
+    for role in ("embedding", "head"):
+        if role in rates and rates[role] != lr:
+            settings[f"{role}_lr"] = rates[role]
+    settings |= {
         "name": "adamw",
         "betas": list(main["betas"]),
         "eps": main["eps"],
         "weight_decay": max(group["weight_decay"] for group in groups.values()),
         "decay": sorted(role for role, group in groups.items() if group["weight_decay"]),
-        **({"lr": lr} if lr else {}),
     }
+    if lr:
+        settings["lr"] = lr
+    return settings

@@ -1,4 +1,8 @@
-"""Reads the checkpoints of other trainers. docs/models.md lists their layouts."""
+"""Reads the checkpoints of other trainers. docs/models.md lists their layouts.
+
+The layout is recognised by the names of the files. Each gives the same record: the step, the weights, the optimizer's
+state and, for a known family, the model's settings. No code in a pickle is run.
+"""
 
 import hashlib
 import json
@@ -10,14 +14,17 @@ from typing import Any
 from torch import Tensor
 
 from ...core.errors import BadInputError
-from ..network.hf_config import model_settings
+from ..network.hf_config import DEFAULT_ROPE_THETA, model_settings
 from .weight_files import as_loaded, load_pickle, read_weight_files
 
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module)\.")
+"""What DDP, `torch.compile` and activation checkpointing insert into the names of weights."""
 
 
 @dataclass(frozen=True)
 class Foreign:
+    """A checkpoint of another trainer, with that trainer's names of weights."""
+
     step: int
     tokens: int | None
     weights: dict[str, Tensor]
@@ -51,12 +58,15 @@ def read_foreign(source: Path) -> Foreign:
 
 
 def _with_manifest(folder: Path) -> Foreign:
-    manifest, path = json.loads((folder / "manifest.json").read_bytes()), folder / "checkpoint.pt"
+    """Reads checkpoint.pt, once it has been checked against manifest.json and the marker READY."""
+    manifest = json.loads((folder / "manifest.json").read_bytes())
+    path = folder / "checkpoint.pt"
     if manifest["format"] != "pear15.cloud_checkpoint.v1":
         raise ValueError(f"its format {manifest['format']!r} is unknown")
     if (folder / "READY").read_text().split() != [manifest["format"], manifest["sha256"]]:
         raise ValueError("READY does not match manifest.json")
-    if (size := path.stat().st_size) != manifest["bytes"]:
+    size = path.stat().st_size
+    if size != manifest["bytes"]:
         raise ValueError(f"checkpoint.pt is truncated or changed: it has {size:,} of {manifest['bytes']:,} bytes")
     if _sha256(path) != manifest["sha256"]:
         raise ValueError("checkpoint.pt fails the hash in manifest.json")
@@ -64,14 +74,18 @@ def _with_manifest(folder: Path) -> Foreign:
 
 
 def _from_state(state: dict[str, Any], sha256: str) -> Foreign:
-    weights, model = _unwrapped(state["model"]), None
-    if isinstance(config := state.get("model_config"), dict) and "model_type" in config:
+    """Reads a dictionary that holds the whole checkpoint."""
+    weights = _unwrapped(state["model"])
+    model = None
+    config = state.get("model_config")
+    if isinstance(config, dict) and "model_type" in config:
+        # Such a config may leave these out.
         implied = {
             "intermediate_size": len(weights["model.layers.0.mlp.up_proj.weight"]),
             "rms_norm_eps": 1e-5,
-            "rope_theta": (state.get("training_config") or {}).get("rope_theta", 10_000.0),
+            "rope_theta": (state.get("training_config") or {}).get("rope_theta", DEFAULT_ROPE_THETA),
         }
-        model = _settings(implied | config, weights, "the checkpoint")
+        model = _checkpoint_settings(implied | config, weights, "the checkpoint")
     tokens = state.get("token_count", state.get("tokens_seen"))
     return Foreign(
         step=int(state["step"]),
@@ -85,6 +99,7 @@ def _from_state(state: dict[str, Any], sha256: str) -> Foreign:
 
 
 def _from_folder(folder: Path, optimizer: dict[str, Any], step: int, tokens: int | None) -> Foreign:
+    """Reads the weights from a folder that `save_pretrained` wrote."""
     config = json.loads((folder / "config.json").read_bytes())
     files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
     weights = _unwrapped(read_weight_files(map(str, files)))
@@ -93,14 +108,15 @@ def _from_folder(folder: Path, optimizer: dict[str, Any], step: int, tokens: int
         tokens=tokens or None,
         weights=weights,
         optimizer=optimizer,
-        model=_settings(config, weights, str(folder)),
+        model=_checkpoint_settings(config, weights, str(folder)),
         sha256=hashlib.sha256("".join(map(_sha256, files)).encode()).hexdigest(),
     )
 
 
-def _settings(config: dict[str, Any], weights: dict[str, Tensor], origin: str) -> dict[str, Any]:
-    settings = model_settings(config, origin)  # It refuses any family but our own.
-    return settings | {"tie_embeddings": bool(as_loaded(config, weights, origin).get("tie_word_embeddings"))}
+def _checkpoint_settings(config: dict[str, Any], weights: dict[str, Tensor], origin: str) -> dict[str, Any]:
+    settings = model_settings(config, origin)  # This refuses what the built-in network cannot run.
+    is_tied = bool(as_loaded(config, weights, origin).get("tie_word_embeddings"))
+    return settings | {"tie_embeddings": is_tied}
 
 
 def _unwrapped(weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,4 +1,9 @@
-"""Reads the weight files of other trainers. A file from `torch.save` is read without running any code that it names."""
+"""Reads the weight files of other trainers: safetensors, and pickles from `torch.save`.
+
+A pickle can name any function to call. It is loaded with `weights_only`, which alone would refuse the many checkpoints
+that hold a config object beside their tensors. So each unknown class is replaced by a placeholder that does nothing. A
+file that names a part of the standard library other than plain data is refused.
+"""
 
 import itertools
 import logging
@@ -17,12 +22,12 @@ from ..network.wrapped import is_untied_by_loading
 
 log = logging.getLogger(__name__)
 
-# Plain data that trainers keep beside their tensors. Any other part of the standard library is there to act.
+# Plain data that trainers keep beside their tensors. Anything else from the standard library is taken for a call.
 _STANDARD_DATA = ("argparse.Namespace", "types.SimpleNamespace", "pathlib.", "datetime.", "builtins.slice")
 _HEAD = "lm_head.weight"
 
 
-class _Inert:
+class _Placeholder:
     """Stands in for a class or function that the file names, such as its author's config or NumPy's state."""
 
     def __init__(self, *_: object) -> None:
@@ -37,18 +42,22 @@ def load_pickle(path: Path) -> dict[Any, Any]:
         raise BadInputError(f"{path} is missing.", "Copy the whole checkpoint.")
     try:
         named = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        if acting := [name for name in named if _acts(name)]:
+        unsafe = [name for name in named if _is_unsafe(name)]
+        if unsafe:
             raise BadInputError(
-                f"{path} would call {', '.join(acting)} when it is unpickled. Nothing of it was run.",
+                f"{path} would call {', '.join(unsafe)} when it is unpickled. Nothing of it was run.",
                 "Do not load it with torch.load either. Save only tensors and plain values.",
             )
-        stand_ins = [(type("Inert", (_Inert,), {}), name) for name in named]
-        with torch.serialization.safe_globals([*stand_ins]):
+        placeholders = [(type("Inert", (_Placeholder,), {}), name) for name in named]
+        with torch.serialization.safe_globals([*placeholders]):
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except BadInputError:
         raise
     except Exception as error:  # a damaged pickle can raise anything
-        detail = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0].partition(". ")[0]
+        # torch wraps the cause in paragraphs of advice. Keep the cause's first sentence.
+        cause = str(error).rpartition("WeightsUnpickler error:")[2].strip()
+        first_line = cause.partition("\n")[0]
+        detail = first_line.partition(". ")[0]
         raise BadInputError(
             f"{path} is truncated, or is not a checkpoint from torch.save: {detail}", "Copy it again."
         ) from None
@@ -57,7 +66,7 @@ def load_pickle(path: Path) -> dict[Any, Any]:
     return content
 
 
-def _acts(name: str) -> bool:
+def _is_unsafe(name: str) -> bool:
     package = name.partition(".")[0]
     return package in sys.stdlib_module_names and package != "__main__" and not name.startswith(_STANDARD_DATA)
 
@@ -99,10 +108,12 @@ def as_loaded(config: Mapping[str, Any], tensors: Mapping[str, Tensor], origin: 
 
 
 def _has_own_head(tensors: Mapping[str, Tensor]) -> bool:
-    if (head := tensors.get(_HEAD)) is None:
+    """Whether there is a head, and every tensor that could be the embedding differs from it."""
+    head = tensors.get(_HEAD)
+    if head is None:
         return False
-    alike = [tensor for name, tensor in tensors.items() if name != _HEAD and tensor.shape == head.shape]
-    return bool(alike) and all(_differ(tensor, head) for tensor in alike)
+    same_shape = [tensor for name, tensor in tensors.items() if name != _HEAD and tensor.shape == head.shape]
+    return bool(same_shape) and all(_differ(tensor, head) for tensor in same_shape)
 
 
 def _differ(one: Tensor, other: Tensor) -> bool:

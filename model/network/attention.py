@@ -1,4 +1,9 @@
-"""Grouped-query attention with rotary positions."""
+"""Grouped-query attention with rotary positions, its masks and its cache for generation.
+
+No one kernel suits every case, so `_attend` chooses. FlexAttention serves block masks on a GPU. Short sequences on a
+CPU go through a loop over stripes of queries. Soft-capped scores are computed in full, and all else uses torch's
+`scaled_dot_product_attention`. The kernels round differently, so the choice changes the last bits of a result.
+"""
 
 import functools
 import math
@@ -12,8 +17,10 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 
 from ...core.config import Model
 
-# Stripes keep their probabilities for the backward pass, which takes memory that grows with the square of the length.
-_STRIPE, _LONGEST_IN_STRIPES = 128, 512
+_STRIPE = 128
+"""Number of queries in a stripe. See `_attend_in_stripes`."""
+_LONGEST_IN_STRIPES = 512
+"""Stripes keep their probabilities for the backward pass, and that memory grows with the square of the length."""
 
 AttentionMask = Tensor | BlockMask | None
 
@@ -32,7 +39,10 @@ class RMSNorm(nn.Module):
 def rope_frequencies(model: Model, device: torch.device) -> Tensor:
     exponents = torch.arange(0, model.head_width, 2, device=device).float() / model.head_width
     frequencies: Tensor = 1.0 / model.rope_theta**exponents
-    if scaling := model.rope_scaling:
+    scaling = model.rope_scaling
+    if scaling:
+        # Llama 3's scaling: a channel that turns often within the original context keeps its frequency, one that
+        # turns seldom is slowed by `factor`, and those in between are interpolated.
         turns = frequencies * scaling.original_max_position_embeddings / (2 * math.pi)
         kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
         frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept.clamp(0, 1))
@@ -41,7 +51,7 @@ def rope_frequencies(model: Model, device: torch.device) -> Tensor:
 
 class RotaryEmbedding(NamedTuple):
     cos: Tensor  # [positions, 1, head width]
-    sin: Tensor
+    sin: Tensor  # The first half is negated, so that `apply` only has to swap the halves of its input.
 
     @classmethod
     def at(cls, model: Model, positions: Tensor) -> "RotaryEmbedding":
@@ -60,11 +70,12 @@ class KVCache:
     def __init__(self, capacity: int) -> None:
         self.length = 0
         self.conv_inputs: dict[nn.Module, Tensor] = {}
-        """These are the last inputs of each short convolution."""
+        """The last inputs of each short convolution."""
         self._capacity = capacity
         self._stored: Tensor | None = None
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Appends to the cache, and returns all keys and values so far, as [rows, heads, positions, width]."""
         rows, heads, new, width = keys.shape
         if self._stored is None:
             self._stored = keys.new_empty(2, rows, heads, self._capacity, width)
@@ -74,7 +85,10 @@ class KVCache:
 
 
 def document_mask(documents: Tensor, flex: bool) -> AttentionMask:
-    """Lets each position see those up to itself in its own document. With `flex`, whole blocks are passed over."""
+    """A causal mask that also keeps each token within its document. `documents` has a number for each token.
+
+    With `flex`, it is a block mask, with which FlexAttention skips the blocks that are masked entirely.
+    """
     if not flex:
         return (documents[:, None, :, None] == documents[:, None, None]).tril()
 
@@ -88,7 +102,7 @@ def document_mask(documents: Tensor, flex: bool) -> AttentionMask:
 
 @functools.cache
 def _compiled_create_block_mask() -> Callable[..., BlockMask]:
-    """Uncompiled, it would make the dense mask on the way."""
+    """Uncompiled, `create_block_mask` allocates the whole dense mask first."""
     return torch.compile(create_block_mask, dynamic=False)
 
 
@@ -112,55 +126,87 @@ class Attention(nn.Module):
         cache: KVCache | None,
         embedded_values: Tensor | None,
     ) -> Tensor:
-        """`attention_mask` says which keys each query sees. None means all those up to itself."""
+        """`attention_mask` says which keys each query sees. None means a plain causal mask."""
         q, k, v = self.qkv(x).unflatten(-1, (sum(self.head_counts), -1)).split(self.head_counts, dim=2)
         if embedded_values is not None:
             v = v + embedded_values.view(v.shape).to(v.dtype)
-        q, k = rotary.apply(self.q_norm(q)), rotary.apply(self.k_norm(k))
+        q = rotary.apply(self.q_norm(q))
+        k = rotary.apply(self.k_norm(k))
         q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (q, k, v))  # [rows, heads, positions, width]
         if cache is not None:
             k, v = cache.extend(k, v)
         mixed = _attend(q, k, v, attention_mask, self.softcap).transpose(1, 2).flatten(2)
-        output: Tensor = self.out(mixed if self.gate is None else mixed * self.gate(x).sigmoid())
+        if self.gate is not None:
+            mixed = mixed * self.gate(x).sigmoid()
+        output: Tensor = self.out(mixed)
         return output
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, attention_mask: AttentionMask, softcap: float | None) -> Tensor:
     if isinstance(attention_mask, BlockMask):
-        capped = (lambda score, _row, _head, _query, _key: softcap * torch.tanh(score / softcap)) if softcap else None
-        return flex_attention(q, k, v, capped, attention_mask, enable_gqa=True)
-    causal = attention_mask is None and q.shape[2] > 1
-    if causal and not softcap and q.is_cpu and q.shape[2] <= _LONGEST_IN_STRIPES:
+        return _attend_with_flex(q, k, v, attention_mask, softcap)
+    length = q.shape[2]
+    causal = attention_mask is None and length > 1  # A single query is the newest token, and sees every cached key.
+    if softcap:
+        return _attend_with_softcap(q, _repeat_heads(k, q), _repeat_heads(v, q), attention_mask, causal, softcap)
+    if causal and q.is_cpu and length <= _LONGEST_IN_STRIPES:
         return _attend_in_stripes(q, k, v)
     # On a GPU only the flash kernel shares key heads. The others would fall back to quadratic memory.
-    if softcap or (not q.is_cpu and (attention_mask is not None or q.dtype != torch.bfloat16)):
-        k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], dim=1) for part in (k, v))
+    can_use_flash = attention_mask is None and q.dtype == torch.bfloat16
+    if not q.is_cpu and not can_use_flash:
+        k = _repeat_heads(k, q)
+        v = _repeat_heads(v, q)
+    shares_heads = q.shape[1] != k.shape[1]
+    return F.scaled_dot_product_attention(q, k, v, attention_mask, is_causal=causal, enable_gqa=shares_heads)
+
+
+def _repeat_heads(keys_or_values: Tensor, q: Tensor) -> Tensor:
+    """Gives each query head a copy of the head that its group shares."""
+    return keys_or_values.repeat_interleave(q.shape[1] // keys_or_values.shape[1], dim=1)
+
+
+def _attend_with_flex(q: Tensor, k: Tensor, v: Tensor, block_mask: BlockMask, softcap: float | None) -> Tensor:
     if not softcap:
-        return F.scaled_dot_product_attention(
-            q, k, v, attention_mask, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
-        )
+        return flex_attention(q, k, v, None, block_mask, enable_gqa=True)
+
+    def cap(score: Tensor, _row: Tensor, _head: Tensor, _query: Tensor, _key: Tensor) -> Tensor:
+        return softcap * torch.tanh(score / softcap)
+
+    return flex_attention(q, k, v, cap, block_mask, enable_gqa=True)
+
+
+def _attend_with_softcap(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, softcap: float) -> Tensor:
+    """`scaled_dot_product_attention` cannot cap scores, so this computes the whole matrix of them."""
     scores = softcap * torch.tanh((q @ k.mT).float() / (softcap * math.sqrt(q.shape[3])))
     if causal:
-        attention_mask = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).tril()
-    return (scores if attention_mask is None else scores.masked_fill(~attention_mask, -math.inf)).softmax(-1).to(
-        v.dtype
-    ) @ v
-
-
-def kept_probabilities(seq_len: int) -> int:
-    """On a CPU, each head keeps about this many attention probabilities for each token."""
-    return min(seq_len, (seq_len + _STRIPE) // 2) if seq_len <= _LONGEST_IN_STRIPES else 0
+        mask = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).tril()
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf)
+    return scores.softmax(-1).to(v.dtype) @ v
 
 
 def _attend_in_stripes(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Each stripe of queries meets only the keys up to its end. At these lengths torch's CPU kernel takes them all."""
-    group, scale = q.shape[1] // k.shape[1], q.shape[3] ** -0.5
-    k, v = k.flatten(0, 1), v.flatten(0, 1)
-    mixed, stop = [], 0
+    """Causal attention that skips most masked scores. At these lengths, torch's CPU kernel computes them all.
+
+    The queries are split into stripes of consecutive positions, and each is multiplied with the keys up to its end.
+    """
+    group = q.shape[1] // k.shape[1]  # query heads for each key head
+    scale = q.shape[3] ** -0.5
+    k = k.flatten(0, 1)
+    v = v.flatten(0, 1)
+    mixed = []
+    stop = 0
     for stripe in q.reshape(-1, group, *q.shape[2:]).split(_STRIPE, dim=2):  # [rows * KV heads, group, stripe, width]
         length = stripe.shape[2]
         stop += length
-        future = q.new_full((length, stop), -math.inf).triu(stop - length + 1).repeat(group, 1)
-        scores = torch.baddbmm(future, stripe.flatten(1, 2), k[:, :stop].mT, alpha=scale)
+        causal_bias = q.new_full((length, stop), -math.inf).triu(stop - length + 1).repeat(group, 1)
+        scores = torch.baddbmm(causal_bias, stripe.flatten(1, 2), k[:, :stop].mT, alpha=scale)
         mixed.append((scores.softmax(-1) @ v[:, :stop]).unflatten(1, (group, length)))
     return torch.cat(mixed, dim=2).view(q.shape)
+
+
+def kept_probabilities(seq_len: int) -> int:
+    """About how many attention probabilities a CPU keeps for the backward pass, for each head and token."""
+    if seq_len > _LONGEST_IN_STRIPES:
+        return 0
+    return min(seq_len, (seq_len + _STRIPE) // 2)

@@ -1,4 +1,8 @@
-"""Chooses and builds the network that a config asks for."""
+"""Chooses and builds the network that a config asks for.
+
+A new kind of network is a subclass of `Network` with an entry in `NETWORKS`. The built-in one serves every config, so
+it must come last.
+"""
 
 from ...core.config import Config, Model
 from .builtin import BuiltInNetwork
@@ -7,7 +11,7 @@ from .interface import Network
 from .wrapped import WrappedNetwork
 
 NETWORKS: tuple[type[Network], ...] = (CustomNetwork, WrappedNetwork, BuiltInNetwork)
-"""The first that serves a config is taken."""
+"""A config gets the first class whose `serves` accepts it."""
 
 
 def network_class(model: Model) -> type[Network]:

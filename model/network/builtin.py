@@ -1,4 +1,9 @@
-"""Milepost's own Llama-family network, behind the network seam."""
+"""The built-in transformer as a `Network`.
+
+`transformer` has the computation. This module adds what the rest of Milepost asks of a network: estimates of FLOPs and
+memory, and conversion from and to the weights of transformers. The memory estimates count the tensors that a block
+saves for its backward pass, so a change to the block needs a change here.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,6 +21,9 @@ from .loss import piece_tokens
 from .short_conv import KERNEL
 from .transformer import Transformer
 
+_FP32_BYTES = 4
+_HALF_BYTES = 2
+
 
 class BuiltInNetwork(Network):
     module: Transformer
@@ -23,7 +31,8 @@ class BuiltInNetwork(Network):
 
     def __init__(self, config: Config, device: str, source: bytes | None) -> None:
         super().__init__(config, device, source)
-        self.is_random, self.width = any(config.train.ffn_dropout), config.model.hidden
+        self.is_random = any(config.train.ffn_dropout)
+        self.width = config.model.hidden
         self.module = Transformer.empty(config.model, device, dropout=self.is_random)
 
     @classmethod
@@ -60,55 +69,105 @@ class BuiltInNetwork(Network):
         return self.module.matrix_parts(name)
 
     def flops_per_token(self, seq_len: int) -> int:
-        """Attention counts in full, as is usual, though half of it is masked."""
-        matrices = [self.head(), *(weight for weight in self.module.blocks.parameters() if weight.ndim == 2)]
-        attention = sum(block.get_parameter("attention.out.weight").shape[1] for block in self.blocks)
+        """The usual estimate: 6 FLOPs for each weight of a product, and attention in full though half is masked."""
         model = self.config.model
-        taps = 2 * KERNEL * model.hidden * model.layers * model.short_conv
-        return 6 * (sum(weight.numel() for weight in matrices) + taps) + 12 * attention * seq_len
+        weights = self.head().numel()
+        weights += sum(weight.numel() for weight in self.module.blocks.parameters() if weight.ndim == 2)
+        if model.short_conv:
+            weights += 2 * KERNEL * model.hidden * model.layers  # two convolutions in each block
+        attention_width = sum(block.get_parameter("attention.out.weight").shape[1] for block in self.blocks)
+        return 6 * weights + 12 * attention_width * seq_len
 
     def activation_bytes_per_token(self, machine: Machine) -> int:
-        model, on_gpu = self.config.model, machine.device == "cuda"
-        if on_gpu:
-            block = self._block_bytes_on_a_gpu(machine)
+        model = self.config.model
+        block = self._block_bytes(machine)
+        if machine.activation_checkpointing:
+            # Only one block at a time has all its activations. The others keep their inputs.
+            other_block = _FP32_BYTES * model.hidden
+            if model.value_embeddings:
+                other_block += _FP32_BYTES * model.kv_heads * model.head_width
+        else:
+            other_block = block
+        outside_blocks = 0
+        if machine.device == "cuda":
+            outside_blocks += 4 * _FP32_BYTES * model.hidden
+        if model.value_embeddings:
+            outside_blocks += 2 * _FP32_BYTES * model.hidden
+        return block + (model.layers - 1) * other_block + outside_blocks
+
+    def _block_bytes(self, machine: Machine) -> int:
+        """The bytes that one block saves for the backward pass, for each token."""
+        model = self.config.model
+        if machine.device == "cuda":
+            total = self._block_bytes_on_a_gpu(machine)
         elif machine.compile and machine.device == "cpu":
             probabilities = model.heads * kept_probabilities(machine.seq_len)
-            block = (9 * model.hidden + 3 * model.ffn + probabilities) * machine.activation_bytes
+            total = (9 * model.hidden + 3 * model.ffn + probabilities) * machine.activation_bytes
         else:
-            block = (18 * model.hidden + 5 * model.ffn) * machine.activation_bytes
-        if model.attention_softcap:
-            block += 12 * model.heads * machine.seq_len
-        if model.short_conv:  # Each of the two keeps its input in fp32, and uncompiled also what each tap reads.
-            copies = 1 if machine.compile else 2 + (KERNEL - 1) * self.config.data.isolates
-            block += 2 * 4 * copies * model.hidden
-        looked_up = 4 * model.kv_heads * model.head_width * model.value_embeddings
-        kept = 4 * model.hidden + looked_up if machine.activation_checkpointing else block
-        return block + (model.layers - 1) * kept + (on_gpu * 16 + model.value_embeddings * 8) * model.hidden
+            total = (18 * model.hidden + 5 * model.ffn) * machine.activation_bytes
+        if model.attention_softcap:  # The whole matrix of scores is computed.
+            total += 3 * _FP32_BYTES * model.heads * machine.seq_len
+        if model.short_conv:
+            # Each of the two convolutions keeps its input in fp32, and uncompiled also what each tap reads.
+            if machine.compile:
+                copies = 1
+            elif self.config.data.isolates:
+                copies = 2 + (KERNEL - 1)
+            else:
+                copies = 2
+            total += 2 * _FP32_BYTES * copies * model.hidden
+        return total
 
     def _block_bytes_on_a_gpu(self, machine: Machine) -> int:
         """Counts the tensors that autograd saves. Norms keep their input in fp32, and a compiled block keeps less."""
-        model, size = self.config.model, 4 if machine.precision == "fp32" else 2
-        queries, keys = model.heads * model.head_width, model.kv_heads * model.head_width
-        masked = self.config.data.isolates and not (machine.compile and machine.precision == "bf16")
-        has_flash = machine.precision == "bf16" and not masked  # Any other kernel needs the key heads repeated.
-        attention = size * (2 * queries + 2 * (keys if has_flash else queries) + 2 * queries * model.attention_gate)
+        model = self.config.model
+        value_bytes = _FP32_BYTES if machine.precision == "fp32" else _HALF_BYTES
+        query_width = model.heads * model.head_width
+        key_width = model.kv_heads * model.head_width
+        has_dense_mask = self.config.data.isolates and not (machine.compile and machine.precision == "bf16")
+        has_flash = machine.precision == "bf16" and not has_dense_mask
+
+        # Attention keeps its queries, output, keys and values. Any kernel but flash needs the key heads repeated.
+        saved_key_width = key_width if has_flash else query_width
+        total = value_bytes * (2 * query_width + 2 * saved_key_width)
+        if model.attention_gate:
+            total += value_bytes * 2 * query_width
+        if has_dense_mask:
+            total += value_bytes * machine.seq_len
+
         if machine.compile:
-            rest = (4 + 3 * size) * model.hidden + size * (3 * model.ffn + queries + 2 * keys)
+            total += (_FP32_BYTES + 3 * value_bytes) * model.hidden
+            total += value_bytes * (3 * model.ffn + query_width + 2 * key_width)
         else:
-            rest = (8 + 2 * size) * model.hidden + size * (4 * model.ffn + keys + queries * has_flash)
-            rest += 4 * (queries + keys) * model.qk_norm
-        return attention + rest + 5 * model.ffn * self.is_random + size * machine.seq_len * masked
+            total += 2 * (_FP32_BYTES + value_bytes) * model.hidden
+            total += value_bytes * (4 * model.ffn + key_width)
+            if has_flash:
+                total += value_bytes * query_width
+            if model.qk_norm:
+                total += _FP32_BYTES * (query_width + key_width)
+        if self.is_random:  # dropout
+            total += 5 * model.ffn
+        return total
 
     def workspace_bytes(self, machine: Machine, tokens: int) -> int:
         """Counts autocast's copies of the weights, the head's gradient and the logits of one piece of the loss."""
-        copy, head = 2 * (machine.precision != "fp32"), self.head()
-        copied = [] if machine.parallel == "fsdp" else self.blocks[: 1 if machine.activation_checkpointing else None]
-        logits = min(tokens, piece_tokens(len(head), on_cpu=False)) * len(head) * (4 if machine.compile else 8)
-        weights = sum(weight.numel() for block in copied for weight in block.parameters())
-        # Under FSDP the tables' gradients are whole until the backward pass ends.
-        whole = self.module.value_embeddings.parameters() if machine.parallel == "fsdp" else ()
-        tables = sum(weight.nbytes for weight in whole)
-        return copy * weights + (4 + 2 * copy) * head.numel() + logits + tables
+        head = self.head()
+        vocabulary = len(head)
+        copy_bytes = 0 if machine.precision == "fp32" else _HALF_BYTES
+        total = (_FP32_BYTES + 2 * copy_bytes) * head.numel()
+
+        logit_bytes = 4 if machine.compile else 8
+        total += min(tokens, piece_tokens(vocabulary, on_cpu=False)) * vocabulary * logit_bytes
+
+        if machine.parallel == "fsdp":
+            # The blocks arrive in half precision, so autocast makes no copies. The gradients of the value embeddings
+            # are whole until the backward pass ends.
+            total += sum(weight.nbytes for weight in self.module.value_embeddings.parameters())
+        else:
+            copied_blocks = self.blocks[:1] if machine.activation_checkpointing else self.blocks
+            for block in copied_blocks:
+                total += copy_bytes * sum(weight.numel() for weight in block.parameters())
+        return total
 
     def counterparts(self) -> dict[str, dict[str, torch.Size]]:
         return hf_weights.counterparts(self.config.model)

@@ -1,4 +1,9 @@
-"""A user's own network, built from its source, behind the network seam. docs/networks.md has the protocol."""
+"""A user's own `nn.Module` as a `Network`. docs/networks.md describes what the module must provide.
+
+`model.factory` names a function in a Python file. The file's source is stored with the run, so that any machine can
+continue it, and is executed from those bytes. The caller must have decided to trust it. The module's structure is not
+known, so its memory is a rough estimate, and it cannot be exported for transformers.
+"""
 
 import hashlib
 import linecache
@@ -17,7 +22,10 @@ from ...core.config import Config, Model
 from ...core.errors import BadInputError
 from ...core.records import Machine
 from .hf_config import no_equivalent
-from .interface import Cache, NamedTensors, Network
+from .interface import FULL_LOGIT_BYTES, Cache, NamedTensors, Network
+
+_TRACEBACK_FRAMES = 3
+"""An error of the factory shows only the innermost frames, since the outer ones are Milepost's."""
 
 
 class CustomNetwork(Network):
@@ -37,7 +45,8 @@ class CustomNetwork(Network):
         return bool(model.factory)
 
     def logits(self, ids: Tensor, caches: Sequence[Cache] = ()) -> Tensor:
-        return _split_output(self.module(ids), ids, self.config.model.vocab_size)[0]
+        logits, _ = _split_output(self.module(ids), ids, self.config.model.vocab_size)
+        return logits
 
     def loss(
         self, ids: Tensor, targets: Tensor, documents: Tensor | None = None, gradient_scale: Tensor | None = None
@@ -46,24 +55,31 @@ class CustomNetwork(Network):
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum"), auxiliary
 
     def set_progress(self, share: float, dropout: float = 0.0) -> None:
-        getattr(self.module, "set_progress", lambda _: None)(share)
+        module: Any = self.module
+        if hasattr(module, "set_progress"):
+            module.set_progress(share)
 
     def param_groups(self) -> list[dict[str, Any]]:
-        return list(getattr(self.module, "param_groups", list)())
+        module: Any = self.module
+        if hasattr(module, "param_groups"):
+            return list(module.param_groups())
+        return []
 
     def activation_bytes_per_token(self, machine: Machine) -> int:
-        """Takes each matrix to keep its input and its output twice. The logits are made all at once."""
+        """Assumes that each matrix keeps its input and its output twice, and that all logits exist at once."""
         matrices = [self.module.get_parameter(name) for name, role in self.roles().items() if role == "matrices"]
         kept = 2 * sum(sum(weight.shape[-2:]) for weight in matrices) * machine.activation_bytes
-        at_once = len(self.blocks) if machine.activation_checkpointing else 1
-        return kept // max(1, at_once) + 12 * (self.config.model.vocab_size or 0)
+        if machine.activation_checkpointing and self.blocks:
+            kept //= len(self.blocks)
+        return kept + FULL_LOGIT_BYTES * (self.config.model.vocab_size or 0)
 
     def counterparts(self) -> dict[str, dict[str, torch.Size]]:
         return {name: {name: self.module.get_parameter(name).shape} for name in self.roles()}
 
     def from_foreign(self, tensors: Mapping[str, Tensor], origin: str) -> NamedTensors:
+        """The names stay as they are. A tied weight has two, and is loaded under the first only."""
         first_names = {name for name, _ in (*self.module.named_parameters(), *self.module.named_buffers())}
-        second_names = self.module.state_dict().keys() - first_names  # A tied weight has two.
+        second_names = self.module.state_dict().keys() - first_names
         first_name_of = {id(weight): name for name, weight in self.module.named_parameters()}
         for name, weight in self.module.named_parameters(remove_duplicate=False):
             first = first_name_of[id(weight)]
@@ -86,7 +102,8 @@ def _run_factory(model: Model, source: bytes, seed: int) -> nn.Module:
     module = types.ModuleType(f"milepost_network_{hashlib.sha256(source).hexdigest()[:12]}")
     module.__file__ = f"{module.__name__}/{path.rpartition('/')[2]}"
     # Tracebacks and torch.compile look the source up, and the file itself may be on another machine.
-    linecache.cache[module.__file__] = len(source), None, source.decode(errors="replace").splitlines(True), path
+    lines = source.decode(errors="replace").splitlines(keepends=True)
+    linecache.cache[module.__file__] = (len(source), None, lines, path)
     sys.modules[module.__name__] = module
     try:
         exec(compile(source, module.__file__, "exec"), vars(module))
@@ -94,8 +111,9 @@ def _run_factory(model: Model, source: bytes, seed: int) -> nn.Module:
             torch.manual_seed(seed)
             network = getattr(module, function)(vocab_size=model.vocab_size, **model.options)
     except Exception as error:
+        trace = "".join(traceback.format_exception(error, limit=-_TRACEBACK_FRAMES)).rstrip()
         raise BadInputError(
-            f"{model.factory} failed:\n{''.join(traceback.format_exception(error, limit=-3)).rstrip()}",
+            f"{model.factory} failed:\n{trace}",
             "It is called with `vocab_size` and each of model.options. Only this one file is kept with the run.",
         ) from None
     if not isinstance(network, nn.Module):
@@ -105,7 +123,10 @@ def _run_factory(model: Model, source: bytes, seed: int) -> nn.Module:
 
 def _split_output(output: object, ids: Tensor, vocab_size: int | None) -> tuple[Tensor, Tensor | None]:
     """The logits, and the auxiliary loss if there is one."""
-    logits, auxiliary = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
+    logits = output
+    auxiliary = None
+    if isinstance(output, tuple) and len(output) == 2:
+        logits, auxiliary = output
     logits = getattr(logits, "logits", logits)  # as transformers' models return them
     if not isinstance(logits, Tensor) or logits.shape != (*ids.shape, vocab_size):
         found = f"a tensor of shape {list(logits.shape)}" if isinstance(logits, Tensor) else type(logits).__name__

@@ -1,4 +1,9 @@
-"""Translates between our model settings and a `config.json` of Llama, Qwen3 or our own family. This needs no torch."""
+"""Translates between the built-in network's settings and a Hugging Face `config.json`. This needs no torch.
+
+The network is a Llama, or a Qwen3 if it normalizes queries and keys. With short convolutions or value embeddings it is
+of Milepost's own family, whose exports carry their code. Reading is strict: a key that is switched on and not known
+here is refused, since ignoring it might give a model that computes something else.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,10 +12,12 @@ from ...core.config import Model
 from ...core.config.model import BEYOND_LLAMA
 from ...core.errors import BadInputError
 
-OWN_FAMILY, OWN_MODULE = "milepost", "modeling_milepost"
+OWN_FAMILY = "milepost"
+OWN_MODULE = "modeling_milepost"
 
 _FAMILIES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM", OWN_FAMILY: "MilepostForCausalLM"}
 _OWN_OPTIONS = ("short_conv", "value_embeddings")
+"""The settings that need our own family."""
 _OWN_KEYS = ("qk_norm", *_OWN_OPTIONS)
 _OWN_CLASSES = {"AutoConfig": "MilepostConfig", "AutoModelForCausalLM": _FAMILIES[OWN_FAMILY]}
 _SIZES = {
@@ -20,6 +27,7 @@ _SIZES = {
     "ffn": "intermediate_size",
     "vocab_size": "vocab_size",
 }
+"""Our name of each size, and its key in a `config.json`."""
 _TRANSLATED = {*_SIZES.values(), "model_type", "num_key_value_heads", "head_dim", "rms_norm_eps", "rope_theta"}
 _TRANSLATED |= {"rope_scaling", "rope_parameters", "tie_word_embeddings", "max_position_embeddings"}
 # These have no effect on what the network computes. A sliding window counts only with `use_sliding_window`.
@@ -27,6 +35,11 @@ _IRRELEVANT = {"architectures", "dtype", "torch_dtype", "initializer_range", "us
 _IRRELEVANT |= {"pretraining_tp", "max_window_layers", "sliding_window", "transformers.js_config", "unsloth_fixed"}
 _IMPLEMENTED_VALUES = {"hidden_act": "silu", "partial_rotary_factor": 1.0}
 _LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+
+# What transformers assumes where a config is silent.
+DEFAULT_ROPE_THETA = 10_000.0
+_DEFAULT_NORM_EPS = 1e-6
+_DEFAULT_QWEN3_HEAD_DIM = 128
 
 
 class NotImplementedHereError(BadInputError):
@@ -36,44 +49,60 @@ class NotImplementedHereError(BadInputError):
 
 
 def model_settings(config: Mapping[str, Any], origin: str) -> dict[str, Any]:
-    """Whatever we do not implement is refused by name, unless it is switched off."""
-    if (family := config.get("model_type")) not in _FAMILIES:
+    """Returns the built-in network's settings. The error for a config that it cannot run names each key at fault."""
+    family = config.get("model_type")
+    if family not in _FAMILIES:
         raise _unsupported(origin, [f"model_type={family!r}"])
-    if missing := [key for key in _SIZES.values() if key not in config]:
+    missing = [key for key in _SIZES.values() if key not in config]
+    if missing:
         raise BadInputError(f"The config of {origin} lacks {', '.join(missing)}.", "Use a complete config.json.")
     own: dict[str, bool] = {}
     if family == OWN_FAMILY:
         own = {key: bool(config.get(key)) for key in _OWN_KEYS}
         config = {key: value for key, value in config.items() if key not in (*_OWN_KEYS, "auto_map")}
-    rope = {"rope_theta": config.get("rope_theta", 10_000.0)}
-    rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
-    old_name = rope.pop("type", "default")
-    rope_type, theta = rope.pop("rope_type", old_name), rope.pop("rope_theta")
-    scaling = {key: rope.pop(key) for key in _LLAMA3_ROPE if key in rope} if rope_type == "llama3" else None
 
-    refused = [f"rope_type={rope_type!r}"] * (rope_type not in ("default", "llama3"))
-    refused += [f"{key}={value!r:.60}" for key, value in (*config.items(), *rope.items()) if _matters(key, value)]
+    # transformers 4 has `rope_theta` and `rope_scaling`. Version 5 has both in `rope_parameters`.
+    rope = {"rope_theta": config.get("rope_theta", DEFAULT_ROPE_THETA)}
+    rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
+    legacy_type = rope.pop("type", "default")
+    rope_type = rope.pop("rope_type", legacy_type)
+    theta = rope.pop("rope_theta")
+    scaling = None
+    if rope_type == "llama3":
+        scaling = {key: rope.pop(key) for key in _LLAMA3_ROPE if key in rope}
+
+    refused = []
+    if rope_type not in ("default", "llama3"):
+        refused.append(f"rope_type={rope_type!r}")
+    for key, value in (*config.items(), *rope.items()):
+        if _is_unsupported(key, value):
+            refused.append(f"{key}={value!r:.60}")
     if refused:
         raise _unsupported(origin, refused)
+
     settings = {ours: config[theirs] for ours, theirs in _SIZES.items()}
-    head_dim = config.get("head_dim") or (None if family == "llama" else 128)
+    head_dim = config.get("head_dim") or None
+    if head_dim is None and family != "llama":
+        head_dim = _DEFAULT_QWEN3_HEAD_DIM
+    if head_dim and head_dim * settings["heads"] == settings["hidden"]:
+        head_dim = None  # This is our default.
     return settings | {
         "kv_heads": config.get("num_key_value_heads") or settings["heads"],
-        "head_dim": None if head_dim and head_dim * settings["heads"] == settings["hidden"] else head_dim,
+        "head_dim": head_dim,
         "qk_norm": family == "qwen3",
         "tie_embeddings": bool(config.get("tie_word_embeddings")),
-        "norm_eps": config.get("rms_norm_eps", 1e-6),
+        "norm_eps": config.get("rms_norm_eps", _DEFAULT_NORM_EPS),
         "rope_theta": theta,
         "rope_scaling": scaling,
         **own,
     }
 
 
-def _matters(key: str, value: Any) -> bool:
+def _is_unsupported(key: str, value: Any) -> bool:
     if key in _TRANSLATED or key in _IRRELEVANT or key.startswith("_") or key.endswith(("_token_id", "_version")):
         return False
     if key == "layer_types":
-        return set(value or ()) - {"full_attention"} != set()
+        return bool(set(value or ()) - {"full_attention"})
     return bool(value) and value != _IMPLEMENTED_VALUES.get(key)
 
 
@@ -87,26 +116,28 @@ def _unsupported(origin: str, settings: list[str]) -> NotImplementedHereError:
 
 
 def no_equivalent(keys: list[str]) -> BadInputError:
+    names = ", ".join(f"model.{key}" for key in keys)
     return BadInputError(
-        f"{', '.join(f'model.{key}' for key in keys)} has no equivalent in transformers' Llama or Qwen3.",
-        "Write the plain weights with --raw.",
+        f"{names} has no equivalent in transformers' Llama or Qwen3.", "Write the plain weights with --raw."
     )
 
 
 def config_json(model: Model, *, context: int, end_of_text: int | None, dtype: str) -> dict[str, Any]:
-    if ours_alone := [key for key in BEYOND_LLAMA if getattr(model, key) and key not in _OWN_OPTIONS]:
-        raise no_equivalent(ours_alone)
+    """Returns the `config.json` with which transformers computes the same as the built-in network."""
+    unsupported = [key for key in BEYOND_LLAMA if getattr(model, key) and key not in _OWN_OPTIONS]
+    if unsupported:
+        raise no_equivalent(unsupported)
     family = "qwen3" if model.qk_norm else "llama"
     own: dict[str, Any] = {}
     if any(getattr(model, key) for key in _OWN_OPTIONS):
-        family, own = OWN_FAMILY, {key: getattr(model, key) for key in _OWN_KEYS}
+        family = OWN_FAMILY
+        own = {key: getattr(model, key) for key in _OWN_KEYS}
         own["auto_map"] = {auto: f"{OWN_MODULE}.{name}" for auto, name in _OWN_CLASSES.items()}
-    scaling = model.rope_scaling and {"rope_type": "llama3", **model.rope_scaling.model_dump()}
-    stretched = (
-        int(model.rope_scaling.original_max_position_embeddings * model.rope_scaling.factor)
-        if model.rope_scaling
-        else 0
-    )
+    scaling = None
+    scaled_context = 0
+    if model.rope_scaling:
+        scaling = {"rope_type": "llama3", **model.rope_scaling.model_dump()}
+        scaled_context = int(model.rope_scaling.original_max_position_embeddings * model.rope_scaling.factor)
     return {theirs: getattr(model, ours) for ours, theirs in _SIZES.items()} | {
         "architectures": [_FAMILIES[family]],
         "model_type": family,
@@ -116,7 +147,7 @@ def config_json(model: Model, *, context: int, end_of_text: int | None, dtype: s
         "hidden_act": "silu",
         "rms_norm_eps": model.norm_eps,
         "tie_word_embeddings": model.tie_embeddings,
-        "max_position_embeddings": max(context, stretched),
+        "max_position_embeddings": max(context, scaled_context),
         # transformers 4 reads the first two, and would silently use a theta of 10,000. Version 5 reads the third.
         "rope_theta": model.rope_theta,
         "rope_scaling": scaling,
@@ -129,10 +160,12 @@ def config_json(model: Model, *, context: int, end_of_text: int | None, dtype: s
 
 
 def changed_from(source: Mapping[str, Any], model: Model) -> dict[str, Any]:
-    """Returns the `config.json` that the model came with, and in it only the changes of our own settings."""
-    before, after = (
-        config_json(each, context=0, end_of_text=None, dtype="")
-        for each in (Model.model_validate(model_settings(source, "The source")), model)
-    )
+    """Returns the `config.json` that the model came with, updated only where the run's settings differ from it."""
+    original = Model.model_validate(model_settings(source, "The source"))
+    before = config_json(original, context=0, end_of_text=None, dtype="")
+    after = config_json(model, context=0, end_of_text=None, dtype="")
     changes = {key: value for key, value in after.items() if value != before[key] and key != "max_position_embeddings"}
-    return dict(source) | changes | ({"rope_theta": after["rope_theta"]} if "rope_parameters" in changes else {})
+    config = dict(source) | changes
+    if "rope_parameters" in changes:
+        config["rope_theta"] = after["rope_theta"]
+    return config

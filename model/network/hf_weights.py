@@ -1,4 +1,8 @@
-"""Translates between our weights, some of which are fused, and those of transformers."""
+"""Translates between the built-in network's weights and those of transformers.
+
+We fuse the query, key and value projections into one matrix, and likewise the gate and up projections. So one of our
+weights is one or more of theirs, concatenated by rows. `counterparts` has that mapping, and both directions use it.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -24,7 +28,10 @@ _IN_A_BLOCK = {
 
 
 def counterparts(model: Model) -> dict[str, dict[str, torch.Size]]:
-    """For each of our weights, the names and shapes of theirs in it. They come in their `parameters()` order."""
+    """Maps each of our weights to the names and shapes of its parts in transformers.
+
+    The order is that of `parameters()` there, by which an imported optimizer's state is matched to the weights.
+    """
     names: dict[str, tuple[str, ...]] = {"embedding": ("model.embed_tokens",)}
     for layer in range(model.layers):
         names[f"blocks.{layer}.embedding_mix"] = (f"model.layers.{layer}.embedding_mix",)
@@ -34,12 +41,16 @@ def counterparts(model: Model) -> dict[str, dict[str, torch.Size]]:
     names |= {"norm": ("model.norm",), "head": ("lm_head",)}
 
     network = Transformer.empty(model, "meta")
-    weights, result = dict(network.named_parameters()), {}
+    weights = dict(network.named_parameters())
+    result = {}
     for ours, theirs in names.items():
-        suffix = "" if ours in weights else ".weight"
-        if (weight := weights.get(name := ours + suffix)) is not None:
-            parts = weight.split(network.matrix_parts(name) or len(weight))
-            result[name] = {each + suffix: part.shape for each, part in zip(theirs, parts, strict=True)}
+        suffix = "" if ours in weights else ".weight"  # `embedding_mix` is a parameter, and the others are modules.
+        name = ours + suffix
+        if name not in weights:  # These settings leave it out.
+            continue
+        weight = weights[name]
+        parts = weight.split(network.matrix_parts(name) or len(weight))
+        result[name] = {their_name + suffix: part.shape for their_name, part in zip(theirs, parts, strict=True)}
     return result
 
 
@@ -48,12 +59,16 @@ def to_ours(tensors: Mapping[str, Tensor], model: Model, origin: str) -> Iterato
     pairs = counterparts(model)
     shapes = {name: shape for theirs in pairs.values() for name, shape in theirs.items()}
     tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
-    head = tensors.pop("lm_head.weight", None) if model.tie_embeddings else None
-    if head is not None and not torch.equal(tensors.setdefault("model.embed_tokens.weight", head), head):
-        raise BadInputError(f"{origin} has a head of its own.", "Set model.tie_embeddings to false.")
+    if model.tie_embeddings and "lm_head.weight" in tensors:
+        # A file may hold the tied weight under either name, or under both.
+        head = tensors.pop("lm_head.weight")
+        embedding = tensors.setdefault("model.embed_tokens.weight", head)
+        if not torch.equal(embedding, head):
+            raise BadInputError(f"{origin} has a head of its own.", "Set model.tie_embeddings to false.")
     for name in shapes | tensors:
         found = list(tensors[name].shape) if name in tensors else "absent"
-        if found != (wanted := list(shapes[name]) if name in shapes else "absent"):
+        wanted = list(shapes[name]) if name in shapes else "absent"
+        if found != wanted:
             raise BadInputError(
                 f"{name} is {found} in {origin}, and the model's settings make it {wanted}.",
                 "Leave the model's shape out of the config, so that it is taken from the source.",
@@ -64,4 +79,6 @@ def to_ours(tensors: Mapping[str, Tensor], model: Model, origin: str) -> Iterato
 def to_theirs(tensors: Iterable[tuple[str, Tensor]], model: Model) -> Iterator[tuple[str, Tensor]]:
     pairs = counterparts(model)
     for name, tensor in tensors:
-        yield from zip(pairs[name], tensor.split([shape[0] for shape in pairs[name].values()]), strict=True)
+        parts = pairs[name]
+        rows = [shape[0] for shape in parts.values()]
+        yield from zip(parts, tensor.split(rows), strict=True)

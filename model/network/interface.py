@@ -1,4 +1,9 @@
-"""The network seam: all that training, evaluation, planning and export ask of a network."""
+"""`Network`: all that training, evaluation, planning and export ask of a network.
+
+A subclass holds the actual `nn.Module` as `module`, and implements the abstract methods. The other methods have
+defaults that work for any module, and a subclass overrides them to be faster or more exact. Planning builds a network
+on the `meta` device, so the methods that describe size and cost must not read the values of weights.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,11 +18,16 @@ from ...core.records import Machine
 
 NamedTensors = Iterable[tuple[str, Tensor]]
 
+FULL_LOGIT_BYTES = 12
+"""Estimated memory for each logit in a plain cross-entropy: the logit, its log-probability and a gradient, in fp32."""
+
 
 def cut_to(tensors: NamedTensors, shapes: Mapping[str, torch.Size]) -> Iterator[tuple[str, Tensor]]:
-    """Keeps the start of each tensor, as far as its shape in `shapes`. A tensor that has none there stays whole."""
+    """Truncates each tensor to its shape in `shapes`. A tensor that is not named there stays whole."""
     for name, tensor in tensors:
-        yield name, tensor[tuple(map(slice, shapes.get(name, tensor.shape)))].contiguous()
+        shape = shapes.get(name, tensor.shape)
+        slices = tuple(slice(size) for size in shape)
+        yield name, tensor[slices].contiguous()
 
 
 class Cache(Protocol):
@@ -48,8 +58,10 @@ class Network(nn.Module, ABC):
         """Says whether these settings ask for this kind of network."""
 
     def forward(self, ids: Tensor, targets: Tensor | None = None, *documents: Tensor, **options: Any) -> Any:
-        """Both uses go through here, since FSDP gathers the weights only for a forward pass."""
-        return self.logits(ids, **options) if targets is None else self.loss(ids, targets, *documents, **options)
+        """Returns the logits, or with `targets` the loss. FSDP gathers the weights only around `forward`."""
+        if targets is None:
+            return self.logits(ids, **options)
+        return self.loss(ids, targets, *documents, **options)
 
     @abstractmethod
     def logits(self, ids: Tensor, caches: Sequence[Cache] = ()) -> Tensor:
@@ -61,12 +73,14 @@ class Network(nn.Module, ABC):
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the cross-entropy summed over the targets, and the auxiliary loss if there is one.
 
-        Under fp16, `gradient_scale` is the gradient that will reach the first, for a loss that needs it ahead of time.
+        `documents` numbers the document of each token, where documents must not see each other. Under fp16,
+        `gradient_scale` is the gradient that the cross-entropy will receive in the backward pass. It is for a loss that
+        computes its gradients in the forward pass.
         """
 
     @property
     def blocks(self) -> list[nn.Module]:
-        """These modules are compiled, checkpointed and sharded one at a time."""
+        """The modules that are compiled, checkpointed and sharded one at a time."""
         return list(getattr(self.module, "blocks", ()))
 
     def gathers_in_half_precision(self, machine: Machine) -> bool:
@@ -82,7 +96,7 @@ class Network(nn.Module, ABC):
         return []
 
     def initial_weights(self) -> NamedTensors | None:
-        """Returns None if building the network has initialised it."""
+        """The weights of a new run, or None if the constructor has already initialised them."""
         return None
 
     def set_progress(self, share: float, dropout: float = 0.0) -> None:
@@ -90,25 +104,32 @@ class Network(nn.Module, ABC):
 
     def head(self) -> Tensor | None:
         """Returns the weight that makes the logits, which is the embedding where the two are tied."""
-        vocab_size, modules = self.config.model.vocab_size, list(self.module.modules())
-        linear = [it.weight for it in modules if isinstance(it, nn.Linear) and it.out_features == vocab_size]
-        tied = [it.weight for it in modules if isinstance(it, nn.Embedding) and len(it.weight) == vocab_size]
-        return next(iter([*reversed(linear), *tied]), None)
+        vocab_size = self.config.model.vocab_size
+        modules = list(self.module.modules())
+        for module in reversed(modules):
+            if isinstance(module, nn.Linear) and module.out_features == vocab_size:
+                return module.weight
+        for module in modules:
+            if isinstance(module, nn.Embedding) and len(module.weight) == vocab_size:
+                return module.weight
+        return None
 
     def roles(self) -> dict[str, Role]:
         """Gives each trained weight the role by which the optimizer treats it. A tied embedding is the head."""
         head = self.head()
-        embeddings = {id(it.weight) for it in self.module.modules() if isinstance(it, nn.Embedding)}
+        embeddings = {id(module.weight) for module in self.module.modules() if isinstance(module, nn.Embedding)}
 
         def role(weight: Tensor) -> Role:
             if weight is head:
                 return "head"
-            return "embedding" if id(weight) in embeddings else "matrices" if weight.ndim > 1 else "vectors"
+            if id(weight) in embeddings:
+                return "embedding"
+            return "matrices" if weight.ndim > 1 else "vectors"
 
         return {name: role(weight) for name, weight in self.module.named_parameters() if weight.requires_grad}
 
     def param_groups(self) -> list[dict[str, Any]]:
-        """These groups of weights ask for AdamW with settings of their own."""
+        """Groups of weights that are to be trained by AdamW with settings of their own."""
         return []
 
     def matrix_parts(self, name: str) -> list[int] | None:
@@ -128,7 +149,7 @@ class Network(nn.Module, ABC):
         """Estimates what a forward pass keeps for the backward pass."""
 
     def workspace_bytes(self, machine: Machine, tokens: int) -> int:
-        """Estimates what a micro-batch takes on a GPU beside that. By default, it is autocast's copy of the weights."""
+        """Estimates a micro-batch's GPU memory beyond activations. The default is autocast's copy of the weights."""
         return 0 if machine.precision == "fp32" else 2 * self.parameter_count
 
     @abstractmethod

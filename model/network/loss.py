@@ -1,4 +1,9 @@
-"""The head and cross-entropy, a few tokens at a time, so that the logits never exist all at once."""
+"""The head and the cross-entropy, computed so that a batch's logits never exist all at once.
+
+With a large vocabulary, the logits are the largest tensor of a step. So the tokens are split into pieces, and each
+piece's loss and gradients are computed in the forward pass, before the next piece's logits are allocated. The backward
+pass only scales those gradients, in place, and can therefore run only once.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -10,12 +15,15 @@ from torch import Tensor
 
 from ...core.records import IGNORE
 
-# A CPU wants the logits of a piece near its caches, but its products slow down below 512 rows. A GPU wants large ones.
-_CPU_PIECE_TOKENS, _CPU_PIECE_LOGITS = 512, 1 << 25
+# On a CPU, a piece's logits should stay close to the caches, but matrix products slow down below 512 rows.
+_CPU_PIECE_TOKENS = 512
+_CPU_PIECE_LOGITS = 1 << 25
+# A GPU is fastest with large products. This many logits take 512 MiB in fp32.
 _GPU_PIECE_LOGITS = 1 << 27
 _CACHE_LINE_BYTES = 64
 
 _Score = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+"""From a piece's hidden states, the head and the targets to the loss and the gradient of the logits."""
 
 
 def capped(logits: Tensor, softcap: float | None) -> Tensor:
@@ -31,16 +39,17 @@ def summed_loss(
     compiled: bool = False,
     gradient_scale: Tensor | None = None,
 ) -> Tensor:
-    """Sums the nats of all targets. `hidden` is [tokens, width], and `head` is [vocabulary, width].
+    """The cross-entropy summed over all targets. `hidden` is [tokens, width], and `head` is [vocabulary, width].
 
-    The gradients are made at `gradient_scale`. In fp16 that keeps small ones from vanishing, and large sums in range.
+    The gradients are computed times `gradient_scale`. In fp16 that keeps small ones from underflowing, and large sums
+    in range.
     """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     train = torch.is_grad_enabled()
     cross_entropy = _compiled_cross_entropy() if compiled else _cross_entropy
-    # Uncompiled, the softmax would copy spaced logits.
-    logits = _spaced_logits if compiled and hidden.is_cpu else F.linear
+    # Uncompiled, the softmax would copy padded logits to make them contiguous.
+    logits = _padded_logits if compiled and hidden.is_cpu else F.linear
 
     def score(piece: Tensor, weight: Tensor, piece_targets: Tensor) -> tuple[Tensor, Tensor]:
         return cross_entropy(logits(piece, weight), piece_targets, softcap, train, gradient_scale)
@@ -51,13 +60,15 @@ def summed_loss(
 
 
 def piece_tokens(vocabulary: int, on_cpu: bool) -> int:
-    """A power of two, which divides most batches evenly."""
-    most = min(_CPU_PIECE_TOKENS, _CPU_PIECE_LOGITS // vocabulary) if on_cpu else _GPU_PIECE_LOGITS // vocabulary
-    return 1 << max(0, most.bit_length() - 1)
+    """Number of tokens in a piece. It is a power of two, which divides most batches evenly."""
+    limit = (_CPU_PIECE_LOGITS if on_cpu else _GPU_PIECE_LOGITS) // vocabulary
+    if on_cpu:
+        limit = min(limit, _CPU_PIECE_TOKENS)
+    return 1 << max(0, limit.bit_length() - 1)
 
 
 class _HeadLoss(torch.autograd.Function):
-    """Makes both gradients in the forward pass, while each piece's logits are at hand."""
+    """Computes the gradients of the hidden states and of the head in the forward pass, one piece at a time."""
 
     @staticmethod
     def forward(
@@ -98,8 +109,8 @@ class _HeadLoss(torch.autograd.Function):
         return hidden_gradient.mul_(factor), head_gradient.mul_(factor), None, None, None, None, None
 
 
-def _spaced_logits(piece: Tensor, weight: Tensor) -> Tensor:
-    """Leaves a gap after each row. Rows a power of two apart would evict each other from a CPU's caches."""
+def _padded_logits(piece: Tensor, weight: Tensor) -> Tensor:
+    """Pads each row by a cache line. Rows a power of two apart would evict each other from a CPU's caches."""
     rows = piece.new_empty(len(piece), len(weight) + _CACHE_LINE_BYTES // piece.itemsize)
     return torch.mm(piece, weight.T, out=rows[:, : len(weight)])
 
@@ -108,24 +119,26 @@ def _cross_entropy(
     logits: Tensor, targets: Tensor, softcap: float | None, train: bool, scale: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The summed loss, and when training its gradient with respect to the logits."""
-    counts = (targets != IGNORE)[:, None]
+    is_scored = (targets != IGNORE)[:, None]
     index = targets.clamp(min=0)[:, None]
     scores = capped(logits, softcap)
     log_probabilities = torch.log_softmax(scores, dim=1, dtype=torch.float32)
-    loss = -(log_probabilities.gather(1, index) * counts).sum()
+    loss = -(log_probabilities.gather(1, index) * is_scored).sum()
     if not train:
         return loss, logits
     if torch.compiler.is_compiling():  # a scatter would keep the passes from fusing into one
         is_target = torch.arange(logits.shape[1], device=logits.device) == index
-        gradient = (log_probabilities.exp() - is_target.float()) * counts
+        gradient = (log_probabilities.exp() - is_target.float()) * is_scored
     else:
-        gradient = log_probabilities.exp_().mul_(counts).scatter_add_(1, index, -counts.float())
+        gradient = log_probabilities.exp_().mul_(is_scored).scatter_add_(1, index, -is_scored.float())
     if softcap:
         gradient *= 1 - (scores / softcap) ** 2
     if scale is not None:
         gradient *= scale
     # Compiled, writing over the logits costs nothing and saves a buffer of their size.
-    return loss, logits.copy_(gradient) if torch.compiler.is_compiling() else gradient.to(logits.dtype)
+    if torch.compiler.is_compiling():
+        return loss, logits.copy_(gradient)
+    return loss, gradient.to(logits.dtype)
 
 
 @cache

@@ -1,4 +1,8 @@
-"""A causal, depthwise convolution over each position and the two before it. Allen-Zhu calls it a Canon layer."""
+"""A causal, depthwise convolution over each position and the two before it. Allen-Zhu calls it a Canon layer.
+
+It is written as a sum of shifted copies of the input, one for each tap of the kernel, so that a mask can keep a tap
+from reading the document before. The weights start at zero, where the layer is the identity.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +15,8 @@ KERNEL = 3
 
 def conv_mask(documents: Tensor) -> Tensor:
     """Says for each earlier tap, row and position whether the tap reads from that position's own document."""
-    padded, length = F.pad(documents, (KERNEL - 1, 0)), documents.shape[1]
+    padded = F.pad(documents, (KERNEL - 1, 0))
+    length = documents.shape[1]
     return torch.stack([padded[:, tap : tap + length] == documents for tap in range(KERNEL - 1)])[..., None]
 
 
@@ -33,5 +38,7 @@ class ShortConv(nn.Module):
         output = x * (1 + own_tap)
         for tap, weight in enumerate(earlier_taps):
             earlier = padded[:, tap : tap + x.shape[1]]
-            output = torch.addcmul(output, earlier if mask is None else earlier * mask[tap], weight)
+            if mask is not None:
+                earlier = earlier * mask[tap]
+            output = torch.addcmul(output, earlier, weight)
         return output

@@ -1,4 +1,10 @@
-"""A Llama-family network."""
+"""The built-in network: a Llama-family transformer.
+
+Each block is pre-norm attention followed by a SwiGLU feed-forward layer. Settings add query and key norms, short
+convolutions, value embeddings and soft caps. The blocks are compiled one at a time, and share their compiled code only
+if all get inputs of the same kind. The names of the parameters are stored in checkpoints and seed their initial values,
+so they must not change.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -13,6 +19,11 @@ from .attention import Attention, AttentionMask, KVCache, RMSNorm, RotaryEmbeddi
 from .loss import capped, summed_loss
 from .short_conv import ShortConv, conv_mask
 
+# FlexAttention is used with these head widths, on sequences of at least one block of its mask, and from Ampere on.
+_FLEX_HEAD_WIDTHS = (16, 32, 64, 128, 256)
+_FLEX_BLOCK_SIZE = 128
+_AMPERE = (8, 0)
+
 
 class FeedForward(nn.Module):
     def __init__(self, model: Model) -> None:
@@ -21,7 +32,7 @@ class FeedForward(nn.Module):
         self.down = nn.Linear(model.ffn, model.hidden, bias=False)
 
     def forward(self, x: Tensor, dropout: Tensor | None) -> Tensor:
-        """The rate is a tensor, so that a schedule does not recompile the block at every step."""
+        """The dropout rate is a tensor, so that a schedule does not recompile the block at every step."""
         gate, up = self.gate_up(x).chunk(2, dim=-1)
         inner = F.silu(gate) * up
         if dropout is not None:
@@ -31,7 +42,7 @@ class FeedForward(nn.Module):
 
 
 class BlockInputs(NamedTuple):
-    """Every block gets these. None has a gradient, since XLA's activation checkpointing does not look in a tuple."""
+    """What every block gets. None may need a gradient, since XLA's activation checkpointing ignores a tuple."""
 
     rotary: RotaryEmbedding
     attention_mask: AttentionMask
@@ -59,6 +70,7 @@ class Block(nn.Module):
         inputs: BlockInputs,
         cache: KVCache | None,
     ) -> Tensor:
+        """With value embeddings, `embedded` is the tokens' input embedding and `embedded_values` this block's own."""
         if embedded is not None:
             x = torch.addcmul(x, embedded, self.embedding_mix)
         normed = self.attention_norm(x)
@@ -72,14 +84,17 @@ class Block(nn.Module):
         return output
 
 
-def _table(rows: int, width: int) -> nn.Embedding:
+def _empty_embedding(rows: int, width: int) -> nn.Embedding:
     """`from_pretrained` skips the default initialisation, which on the meta device imports the compiler."""
     table: nn.Embedding = nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)
     return table
 
 
-class _Tied(torch.autograd.Function):
-    """The rows of `ids`, and the weight to use as the head. One gradient serves both, where autograd would make two."""
+class _TiedEmbedding(torch.autograd.Function):
+    """Returns the embeddings of `ids`, and the same weight for use as the head.
+
+    The embedding's gradient is added into the head's. Autograd would allocate a second tensor of that size.
+    """
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -88,8 +103,9 @@ class _Tied(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        (ids,), (of_rows, of_head) = ctx.saved_tensors, gradients
-        return of_head.index_add_(0, ids.flatten(), of_rows.flatten(0, 1)), None
+        (ids,) = ctx.saved_tensors
+        embedded_gradient, head_gradient = gradients
+        return head_gradient.index_add_(0, ids.flatten(), embedded_gradient.flatten(0, 1)), None
 
 
 class Transformer(nn.Module):
@@ -99,19 +115,19 @@ class Transformer(nn.Module):
         self.model = model
         self.compiled = False
         self._dropout: Tensor | None = None
-        self.embedding = _table(model.vocab_size, model.hidden)
+        self.embedding = _empty_embedding(model.vocab_size, model.hidden)
         # These stay outside the blocks: compiled, a lookup's gradient is summed in no fixed order.
-        self.value_embeddings = nn.ModuleList(
-            _table(model.vocab_size, model.kv_heads * model.head_width)
-            for _ in range(model.layers * model.value_embeddings)
-        )
+        self.value_embeddings = nn.ModuleList()
+        if model.value_embeddings:
+            for _ in range(model.layers):
+                self.value_embeddings.append(_empty_embedding(model.vocab_size, model.kv_heads * model.head_width))
         self.blocks = nn.ModuleList(Block(model) for _ in range(model.layers))
         self.norm = RMSNorm(model.hidden, model.norm_eps)
         self.head = None if model.tie_embeddings else nn.Linear(model.hidden, model.vocab_size, bias=False)
 
     @classmethod
     def empty(cls, model: Model, device: str, *, dropout: bool = False) -> "Transformer":
-        """With weights that are allocated, and still to be initialised or loaded."""
+        """Builds the network with weights that are allocated, but still have to be initialised or loaded."""
         with torch.device("meta"):
             network = cls(model)
         network._dropout = torch.zeros(()) if dropout else None
@@ -129,14 +145,20 @@ class Transformer(nn.Module):
         caches: Sequence[KVCache] | None = None,
         gradient_scale: Tensor | None = None,
     ) -> Tensor:
-        """Returns the logits, or with `targets` the summed loss. With `documents`, nothing passes from one to the next.
+        """Returns the logits, or with `targets` the summed loss.
 
+        `documents` numbers the document of each token. With it, no token sees another document.
         With `caches`, `ids` is a whole prompt or the one token after it, and only the last logits are made.
         """
-        first = caches[0].length if caches else 0
-        x, head = (self.embedding(ids), self.head.weight) if self.head else _Tied.apply(self.embedding.weight, ids)
+        start = caches[0].length if caches else 0
+        if self.head:
+            x = self.embedding(ids)
+            head = self.head.weight
+        else:
+            x, head = _TiedEmbedding.apply(self.embedding.weight, ids)
+        positions = torch.arange(start, start + ids.shape[1], device=ids.device)
         inputs = BlockInputs(
-            rotary=RotaryEmbedding.at(self.model, torch.arange(first, first + ids.shape[1], device=ids.device)),
+            rotary=RotaryEmbedding.at(self.model, positions),
             attention_mask=None if documents is None else document_mask(documents, self._has_flex_attention(ids)),
             conv_mask=conv_mask(documents) if documents is not None and self.model.short_conv else None,
             dropout=self._dropout if self.training else None,
@@ -145,8 +167,11 @@ class Transformer(nn.Module):
         embedded = x.clone() if self.value_embeddings else None
         for index, block in enumerate(self.blocks):
             embedded_values = self.value_embeddings[index](ids) if self.value_embeddings else None
-            x = block(x, embedded, embedded_values, inputs, caches[index] if caches else None)
-        x = self.norm(x[:, -1:] if caches else x)
+            cache = caches[index] if caches else None
+            x = block(x, embedded, embedded_values, inputs, cache)
+        if caches:
+            x = x[:, -1:]
+        x = self.norm(x)
         if targets is None:
             return capped(F.linear(x, head), self.model.logit_softcap)
         return summed_loss(
@@ -160,8 +185,11 @@ class Transformer(nn.Module):
 
     def _has_flex_attention(self, ids: Tensor) -> bool:
         """FlexAttention is fast only when compiled, which evaluation is not, and only from Ampere on."""
-        suits = self.compiled and self.training and ids.is_cuda and self.model.head_width in (16, 32, 64, 128, 256)
-        return suits and ids.shape[1] >= 128 and torch.cuda.get_device_capability() >= (8, 0)
+        if not (self.compiled and self.training and ids.is_cuda):
+            return False
+        if self.model.head_width not in _FLEX_HEAD_WIDTHS or ids.shape[1] < _FLEX_BLOCK_SIZE:
+            return False
+        return torch.cuda.get_device_capability() >= _AMPERE
 
     def initial_value(self, name: str, shape: torch.Size, seed: int) -> Tensor:
         """Draws a weight on the CPU from the seed and its name, so every machine starts from the same one."""
@@ -176,12 +204,16 @@ class Transformer(nn.Module):
         return torch.randn(shape, generator=generator).mul_(model.init_std * scale)
 
     def matrix_parts(self, name: str) -> list[int] | None:
-        """For a fused projection, the rows of each matrix in it."""
+        """For a fused projection, the number of rows of each matrix in it."""
+        model = self.model
         if name.endswith("attention.qkv.weight"):
-            return [heads * self.model.head_width for heads in (self.model.heads, *[self.model.kv_heads] * 2)]
-        return [self.model.ffn] * 2 if name.endswith("ffn.gate_up.weight") else None
+            return [heads * model.head_width for heads in (model.heads, model.kv_heads, model.kv_heads)]
+        if name.endswith("ffn.gate_up.weight"):
+            return [model.ffn, model.ffn]
+        return None
 
 
 def seed_for(*purpose: object) -> int:
-    """A seed that is unrelated to that of any other purpose."""
-    return int.from_bytes(hashlib.sha256(repr(purpose).encode()).digest()[:7])
+    """Hashes the arguments into a seed, so that each use of random numbers has an independent stream."""
+    digest = hashlib.sha256(repr(purpose).encode()).digest()
+    return int.from_bytes(digest[:7])
