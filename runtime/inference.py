@@ -1,4 +1,9 @@
-"""Evaluates and samples a stored checkpoint in this process, without claiming its run."""
+"""Evaluates, samples and chats with a stored checkpoint.
+
+The model is loaded into this process, with no trainer and no claim on the run, so this works while the run trains. It
+uses this machine's hardware, whatever the run was trained on. Code that is stored with the run is executed only if it
+is trusted. Importing this module imports torch.
+"""
 
 import itertools
 import logging
@@ -50,26 +55,33 @@ class LoadedCheckpoint(NamedTuple):
 
 def load_checkpoint(name: str, hardware: Mapping[str, Any] | None = None, trust_code: bool = False) -> LoadedCheckpoint:
     """`hardware` describes this machine, so the run's own settings for it play no part."""
-    here = validate_part(Hardware, {"compile": False, **(hardware or {})}, "hardware")
+    local = validate_part(Hardware, {"compile": False, **(hardware or {})}, "hardware")
     try:
-        device = start_device(here)
+        device = start_device(local)
     except DeviceError as error:
-        if here.device != "auto":
+        if local.device != "auto":
             raise
         log.warning("%s Using the CPU.", error.cause)  # No rented hours are at stake here.
-        here = here.model_copy(update={"device": (device := "cpu")})
-    if here.precision == "auto" and device == "cpu":
-        here = here.model_copy(update={"precision": "fp32"})  # A score is then the same on every CPU.
+        device = "cpu"
+        local = local.model_copy(update={"device": device})
+    if local.precision == "auto" and device == "cpu":
+        local = local.model_copy(update={"precision": "fp32"})  # A score is then the same on every CPU.
     with open_checkpoint(name, run_of) as opened:
-        manifest, plan = opened.manifest, opened.manifest.plan
-        if source := opened.network_source():
+        manifest = opened.manifest
+        source = opened.network_source()
+        if source:
             require_trust(opened.store.url, trust_code)
-        config = manifest.config.model_copy(update={"hardware": here})
-        model = LanguageModel(config, detect(config, manifest.machine, source=source, trains=False), source=source)
+        config = manifest.config.model_copy(update={"hardware": local})
+        machine = detect(config, manifest.machine, source=source, trains=False)
+        model = LanguageModel(config, machine, source=source)
         load_state(model.weights, opened.weights())
+    plan = manifest.plan
     model.network.set_progress(progress_after(manifest.step, plan.total_steps, plan.timeline))
-    usage = usage_of(opened, opened.source_files(), tokenizer := opened.tokenizer())
-    return LoadedCheckpoint(opened, model, tokenizer, segment_of(plan.segments, manifest.step).seq_len, usage)
+    source_files = opened.source_files()
+    tokenizer = opened.tokenizer()
+    usage = usage_of(opened, source_files, tokenizer)
+    seq_len = segment_of(plan.segments, manifest.step).seq_len
+    return LoadedCheckpoint(opened, model, tokenizer, seq_len, usage)
 
 
 def evaluate(
@@ -80,40 +92,54 @@ def evaluate(
     hardware: Mapping[str, Any] | None = None,
     trust_code: bool = False,
 ) -> Evaluation | TaskEvaluation:
-    """Scores the tasks, and the sources `data` in full or else the validation text that the run itself now scores.
+    """Scores the tasks, and the loss on all of `data`, or without it on the run's own validation text.
 
-    `tasks` has the keys of `evaluate`. The task files that a caller names here are the caller's own code.
+    `tasks` has the keys of the config's `evaluate` section. Task files are named by the caller, and so are trusted.
     """
-    settings = validate_part(Evaluate, anchored({"evaluate": dict(tasks)}, None)["evaluate"], "The tasks' options")
+    task_options = anchored({"evaluate": dict(tasks)}, None)["evaluate"]
+    settings = validate_part(Evaluate, task_options, "The tasks' options")
     if not settings.tasks and (settings.task_examples, settings.task_shots) != ("all", None):
         raise BadInputError("Options for tasks were given without any task.", "Add one, as in --tasks piqa.")
-    other, most = _checked(data, tokens)
+    other_data = None
+    if data is not None:
+        other_data = validate_part(Data, anchored({"data": {"train": data}}, None)["data"], "data")
+    max_tokens = None
+    if tokens is not None:
+        max_tokens = validate_part(Evaluate, {"tokens": tokens}, "evaluate").tokens
+
     loaded = load_checkpoint(reference, hardware, trust_code)
     if not settings.tasks:
-        return _evaluate(loaded, other, most)
-    tokenizer = _tokenizer_for(loaded, "")
-    fetched = {name: fetch_task(name, definition_of(name), settings.task_shots) for name in settings.tasks}
-    for name in (name for name, task in fetched.items() if task.definition.runs_answers):
-        require_trust(f"the model, as the task {name} does", trust_code)
-    batcher, scores = Batcher(loaded.model, tokenizer, loaded.usage, lambda: True), TaskScores()
-    for name, task in fetched.items():
-        scores |= score_once(loaded.opened, name, task, batcher, settings)
-    if other or (loaded.opened.run.plan and loaded.opened.run.plan.can_evaluate):
-        return _evaluate(loaded, other, most).replace(tasks=scores)
+        return _evaluate_loss(loaded, other_data, max_tokens)
+    scores = _score_tasks(loaded, settings, trust_code)
+    plan = loaded.opened.run.plan
+    if other_data or (plan and plan.can_evaluate):
+        return _evaluate_loss(loaded, other_data, max_tokens).replace(tasks=scores)
     return TaskEvaluation(tasks=scores)
 
 
-def _checked(data: object, tokens: int | str | None) -> tuple[Data | None, int | Literal["all"] | None]:
-    other = None if data is None else validate_part(Data, anchored({"data": {"train": data}}, None)["data"], "data")
-    return other, None if tokens is None else validate_part(Evaluate, {"tokens": tokens}, "evaluate").tokens
+def _score_tasks(loaded: LoadedCheckpoint, settings: Evaluate, trust_code: bool) -> TaskScores:
+    """All tasks are fetched and checked first, so that a fault in the last does not show only after a long wait."""
+    tokenizer = _tokenizer_for(loaded, "")
+    fetched = {name: fetch_task(name, definition_of(name), settings.task_shots) for name in settings.tasks}
+    for name, task in fetched.items():
+        if task.definition.runs_answers:
+            require_trust(f"the model, as the task {name} does", trust_code)
+    batcher = Batcher(loaded.model, tokenizer, loaded.usage, may_go_on=lambda: True)
+    scores: TaskScores = {}
+    for name, task in fetched.items():
+        scores |= score_once(loaded.opened, name, task, batcher, settings)
+    return scores
 
 
-def _evaluate(loaded: LoadedCheckpoint, other: Data | None, most: int | Literal["all"] | None) -> Evaluation:
+def _evaluate_loss(
+    loaded: LoadedCheckpoint, other_data: Data | None, max_tokens: int | Literal["all"] | None
+) -> Evaluation:
     opened, model, tokenizer, seq_len, _ = loaded
-    most = most or ("all" if other else opened.run.config.evaluate.tokens)
-    limit = None if most == "all" else most
-    if other:
-        sources = {"data": _rows_of(other, loaded, limit)}
+    if not max_tokens:
+        max_tokens = "all" if other_data else opened.run.config.evaluate.tokens
+    limit = None if max_tokens == "all" else max_tokens
+    if other_data:
+        sources = {"data": _rows_of(other_data, loaded, limit)}
     else:
         assert opened.run.plan
         dataset = read_manifest(opened.data, opened.run.plan.manifest)
@@ -126,27 +152,31 @@ def _evaluate(loaded: LoadedCheckpoint, other: Data | None, most: int | Literal[
 
 def _rows_of(data: Data, loaded: LoadedCheckpoint, most_tokens: int | None) -> Iterable[Tokens]:
     """The rows are packed as the run packs its own."""
-    files, own, seq_len = list(files_to_score(list_sources(data))), loaded.opened.run.config.data, loaded.seq_len
-    if not packs_whole(own, files):
+    files = list(files_to_score(list_sources(data)))
+    run_data = loaded.opened.run.config.data
+    seq_len = loaded.seq_len
+    if not packs_whole(run_data, files):
         return rows_of(_tokens_of(files, loaded), seq_len, most_tokens)
 
     def on_too_long(count: int) -> None:
         if count:
             log.warning("Left out %s too long for a row of %s.", counted(count, "document"), f"{seq_len:,}")
 
-    rows = whole_rows(_tokens_of(files, loaded), seq_len, on_too_long, cuts_text=own.packing == "auto")
-    return itertools.islice(rows, most_tokens and max(1, most_tokens // seq_len))
+    rows = whole_rows(_tokens_of(files, loaded), seq_len, on_too_long, cuts_text=run_data.packing == "auto")
+    max_rows = most_tokens and max(1, most_tokens // seq_len)
+    return itertools.islice(rows, max_rows)
 
 
 def _tokens_of(files: list[CorpusFile], loaded: LoadedCheckpoint) -> Iterator[Tokens]:
     vocab_size = loaded.model.config.model.vocab_size or 0
     for file in files:
-        for run in encode(read_file(file, counter := skip_counter_for(file)), loaded.tokenizer, counter):
-            if run.ids.max(initial=0) >= vocab_size:
+        skip_counter = skip_counter_for(file)
+        for tokens in encode(read_file(file, skip_counter), loaded.tokenizer, skip_counter):
+            if tokens.ids.max(initial=0) >= vocab_size:
                 raise BadInputError(
                     f"{file.blob.url} holds ids beyond the model's {vocab_size:,}.", "Check its `dtype`."
                 )
-            yield run
+            yield tokens
 
 
 def sample(loaded: LoadedCheckpoint, prompt: str, sampling: Sampling) -> str:
@@ -155,23 +185,11 @@ def sample(loaded: LoadedCheckpoint, prompt: str, sampling: Sampling) -> str:
 
 
 def answer(loaded: LoadedCheckpoint, messages: Sequence[Mapping[str, str]], sampling: Sampling) -> Iterator[str]:
-    """Returns the pieces of the assistant's next turn. The oldest exchanges give way where the context is full."""
-    tokenizer, usage = _tokenizer_for(loaded, "".join(message["content"] for message in messages)), loaded.usage
+    """Returns the assistant's next turn, as pieces of text that arrive while it is generated."""
+    tokenizer = _tokenizer_for(loaded, "".join(message["content"] for message in messages))
+    usage = loaded.usage
     turns = [Turn(message["role"], message["content"]) for message in messages]
-    system = turns[:1] if turns[0].role == "system" else []
-    room = usage.context - min(sampling.max_tokens, usage.context // 2)
-    try:
-        for first in range(len(system), len(turns), 2):
-            if len(ids := chat.prompt_ids(tokenizer, Conversation((*system, *turns[first:]), 1))) <= room:
-                break
-    except BadRecordError as error:
-        raise BadInputError(f"This cannot be asked: {error}.", "Leave --system out, or change the message.") from None
-    if len(ids) >= usage.context:
-        raise BadInputError(
-            f"The message comes to {len(ids):,} tokens, and the model's context is {usage.context:,}.", "Shorten it."
-        )
-    if first > len(system):
-        log.info("The context is full, so the model no longer sees the first %s.", counted(first // 2, "exchange"))
+    ids = _chat_prompt(tokenizer, turns, usage.context, sampling.max_tokens)
     tokens = generate(
         loaded.model.logits,
         ids,
@@ -183,22 +201,50 @@ def answer(loaded: LoadedCheckpoint, messages: Sequence[Mapping[str, str]], samp
         repetition_penalty=usage.generation.get("repetition_penalty") or 1.0,
     )
     stops = {*usage.stops, tokenizer.end_of_text}
-    return _spelt_as_they_come(tokenizer, itertools.takewhile(lambda token: token not in stops, tokens))
+    return _stream_text(tokenizer, itertools.takewhile(lambda token: token not in stops, tokens))
 
 
-def _spelt_as_they_come(tokenizer: Tokenizer, tokens: Iterator[int]) -> Iterator[str]:
-    """A character may take several tokens, so half of one waits. A space after the generation prompt is left out."""
-    ids, shown, text = [], 0, ""
+def _chat_prompt(tokenizer: Tokenizer, turns: list[Turn], context: int, max_tokens: int) -> list[int]:
+    """Drops the oldest exchanges until the answer has room, up to half the context. A system message is kept."""
+    system = turns[:1] if turns[0].role == "system" else []
+    room = context - min(max_tokens, context // 2)
+    try:
+        for first in range(len(system), len(turns), 2):
+            ids = chat.prompt_ids(tokenizer, Conversation((*system, *turns[first:]), 1))
+            if len(ids) <= room:
+                break
+    except BadRecordError as error:
+        raise BadInputError(f"This cannot be asked: {error}.", "Leave --system out, or change the message.") from None
+    if len(ids) >= context:
+        raise BadInputError(
+            f"The message comes to {len(ids):,} tokens, and the model's context is {context:,}.", "Shorten it."
+        )
+    if first > len(system):
+        log.info("The context is full, so the model no longer sees the first %s.", counted(first // 2, "exchange"))
+    return ids
+
+
+def _stream_text(tokenizer: Tokenizer, tokens: Iterator[int]) -> Iterator[str]:
+    """Decodes tokens as they arrive, without the space that follows the generation prompt.
+
+    A character may take several tokens. Until it is complete it decodes as U+FFFD, and is held back.
+    """
+    ids = []
+    text = ""
+    shown = 0
     for token in tokens:
         ids.append(token)
         text = tokenizer.decode(ids).lstrip(" ")
-        if piece := text.rstrip("\ufffd")[shown:]:
+        piece = text.rstrip("\ufffd")[shown:]
+        if piece:
             shown += len(piece)
             yield piece
-    yield from filter(None, [text[shown:]])
+    if text[shown:]:
+        yield text[shown:]
 
 
 def _tokenizer_for(loaded: LoadedCheckpoint, text: str) -> Tokenizer:
+    """Returns the run's tokenizer, after checking that it has one and that `text` can be encoded."""
     if not loaded.tokenizer:
         raise BadInputError(
             "This run was trained on tokens made elsewhere, and has no tokenizer to read or write text with.",

@@ -1,4 +1,9 @@
-"""The evaluator seam, and its users. An evaluator takes a model, and gives named metrics or samples."""
+"""The evaluators that score a checkpoint: validation loss, samples and tasks.
+
+An evaluator is a function from a `Subject` to `Findings`, and a new one is added to `EVALUATORS`. Every rank runs each
+of them. An evaluation can take long, so each asks `may_go_on` between batches, and returns None if the run must stop.
+Nothing of such an evaluation is kept.
+"""
 
 import itertools
 import math
@@ -31,7 +36,7 @@ class Subject(NamedTuple):
     validation: Mapping[str, Iterable[Tokens]]
     """The rows of each source of validation text."""
     may_go_on: Callable[[], bool] = lambda: True
-    """Every rank must ask this equally often. Once it says no, the evaluator returns None."""
+    """Every rank must call this equally often. Once it returns False, the evaluator returns None."""
     tasks: TaskSources | None = None
     usage: Usage | None = None
     """Tasks need the model's context and its stop tokens."""
@@ -48,36 +53,48 @@ Evaluator = Callable[[Subject], Findings | None]
 
 def validation_loss(subject: Subject) -> Findings | None:
     """Scores every target token of the validation text, each with the same weight."""
-    model, tokenizer, seq_len, sources, may_go_on, *_ = subject
-    nats, tokens, text_bytes = dict.fromkeys(sources, 0.0), dict.fromkeys(sources, 0), 0
-    for name, source in sources.items():
+    model = subject.model
+    nats = dict.fromkeys(subject.validation, 0.0)
+    tokens = dict.fromkeys(subject.validation, 0)
+    text_bytes = 0
+    for name, source in subject.validation.items():
         rows = iter(source)
-        while some := list(itertools.islice(rows, model.rows_at_once(seq_len))):
-            if not may_go_on():
+        while batch_rows := list(itertools.islice(rows, model.rows_at_once(subject.seq_len))):
+            if not subject.may_go_on():
                 return None
-            batch = Batch.of(some, seq_len)
+            batch = Batch.of(batch_rows, subject.seq_len)
             targets = batch.targets[batch.targets != IGNORE]
             nats[name] += model.nats(*batch)
             tokens[name] += len(targets)
-            text_bytes += int(tokenizer.byte_lengths[targets].sum()) if tokenizer else 0
-    if not (all_tokens := sum(tokens.values())):
+            if subject.tokenizer:
+                text_bytes += int(subject.tokenizer.byte_lengths[targets].sum())
+
+    all_tokens = sum(tokens.values())
+    all_nats = sum(nats.values())
+    if not all_tokens:
         raise BadInputError(
             "There is no target token to evaluate on.", "Give the run validation text, or name some with --data."
         )
-    if not math.isfinite(all_nats := sum(nats.values())):
+    if not math.isfinite(all_nats):
         raise DivergedError("The validation loss is not finite.", "Roll back to an earlier checkpoint.")
-    metrics = {"loss": all_nats / all_tokens, "perplexity": perplexity(all_nats / all_tokens), "tokens": all_tokens}
-    metrics |= {"bits_per_byte": all_nats / math.log(2) / text_bytes} if text_bytes else {}
-    metrics |= {f"loss/{name}": nats[name] / count for name, count in tokens.items() if count and len(tokens) > 1}
+    loss = all_nats / all_tokens
+    metrics = {"loss": loss, "perplexity": perplexity(loss), "tokens": all_tokens}
+    if text_bytes:
+        metrics["bits_per_byte"] = all_nats / math.log(2) / text_bytes
+    if len(tokens) > 1:
+        for name, count in tokens.items():
+            if count:
+                metrics[f"loss/{name}"] = nats[name] / count
     return Findings(metrics)
 
 
 def samples(subject: Subject) -> Findings | None:
     """Continues each of `evaluate.prompts`."""
-    settings, found = subject.model.config.evaluate, []
+    settings = subject.model.config.evaluate
     if not subject.tokenizer or not settings.prompts:
         return Findings()
     sampling = Sampling(max_tokens=settings.sample_tokens)
+    found = []
     with subject.model.unsharded():
         for prompt in settings.prompts:
             if not subject.may_go_on():
@@ -101,10 +118,13 @@ EVALUATORS: tuple[Evaluator, ...] = (validation_loss, samples, tasks)
 
 
 def run_evaluators(subject: Subject, evaluators: Sequence[Evaluator] = ()) -> Evaluation | None:
-    """Runs these evaluators, or else all. An evaluation is whole, so one that is cut short gives None."""
-    metrics, texts, scores = dict[str, float](), list[Sample](), TaskScores()
+    """Runs these evaluators, or else all. Returns None if any of them is cut short."""
+    metrics: dict[str, float] = {}
+    texts: list[Sample] = []
+    scores: TaskScores = {}
     for evaluator in evaluators or EVALUATORS:
-        if (findings := evaluator(subject)) is None:
+        findings = evaluator(subject)
+        if findings is None:
             return None
         metrics |= findings.metrics
         texts += findings.samples
@@ -115,16 +135,18 @@ def run_evaluators(subject: Subject, evaluators: Sequence[Evaluator] = ()) -> Ev
 def validation_sources(
     data: Store, dataset: Dataset, config: Config, seq_len: int, most_tokens: int | None
 ) -> dict[str, Iterator[Tokens]]:
-    """The rows of each source. A limit is shared in proportion to their sizes."""
+    """The validation rows of each source. `most_tokens` is divided among them in proportion to their sizes."""
     sources = config.data.validation_sources or config.data.train
     names = source_names(sources)[: len(dataset.validation)]  # Pooled sources may share one stream.
     dataset = dataset.at(seq_len)
     total = sum(stream.tokens for stream in dataset.validation) or 1
 
     def rows(reader: BlockReader) -> Iterator[Tokens]:
-        # The start of a conversation has no target, so at least one row of whole documents is scored.
-        least = seq_len if reader.stream.row_tokens and dataset.rules >= Rules.V3 else 1
-        share = None if most_tokens is None else max(least, most_tokens * reader.stream.tokens // total)
+        share = None
+        if most_tokens is not None:
+            # The start of a conversation has no target, so at least one row of whole documents is scored.
+            minimum = seq_len if reader.stream.row_tokens and dataset.rules >= Rules.V3 else 1
+            share = max(minimum, most_tokens * reader.stream.tokens // total)
         try:
             yield from validation_rows(reader, seq_len, share)
         finally:
@@ -144,9 +166,14 @@ def continuation(
 ) -> str:
     """The text after the prompt, up to the end of its document or any of `stops`. An empty prompt starts a new one."""
     ids = [*tokenizer.begin, *tokenizer.encode([prompt])[0].tolist()] or [tokenizer.end_of_text]
-    vocabulary, caches = tokenizer.vocabulary, model.network.new_caches
     tokens = generate(
-        model.logits, ids, sampling, context=context, vocabulary=vocabulary, gaps=tokenizer.gaps, new_caches=caches
+        model.logits,
+        ids,
+        sampling,
+        context=context,
+        vocabulary=tokenizer.vocabulary,
+        gaps=tokenizer.gaps,
+        new_caches=model.network.new_caches,
     )
     new = list(itertools.takewhile(lambda token: token != tokenizer.end_of_text and token not in stops, tokens))
     # Decoded together, since some tokenizers drop the space that starts a text.

@@ -1,4 +1,8 @@
-"""Runs a task through the harness, with our model as its `LM`, and names the results."""
+"""Runs a task through lm-evaluation-harness, and turns its results into flat, named scores.
+
+The harness builds the prompts and computes the metrics. `_HarnessModel` is the `LM` that it calls: it tokenizes the
+requests and passes them to a `Batcher`. Importing this module imports the harness, which is slow and optional.
+"""
 
 import math
 import re
@@ -17,18 +21,24 @@ from .batching import Batcher, Continuation, Prompt
 from .task_data import Fetched, build, harness
 
 _BOOTSTRAPS = 1000
-_RATIOS = ("bits_per_byte", "byte_perplexity", "word_perplexity")
+"""Number of resamples for a standard error that has no formula."""
+_RATIO_METRICS = ("bits_per_byte", "byte_perplexity", "word_perplexity")
+"""The harness gives these no standard error, so it is bootstrapped here."""
+_ACCURACY_METRICS = ("acc", "acc_norm", "acc_bytes", "acc_mutual_info", "exact_match")
 
 
-class _Model(TemplateLM):  # type: ignore[misc]
-    """It cuts and joins text as the harness's own `hf` model does, so the two give the same scores.
+class _HarnessModel(TemplateLM):  # type: ignore[misc]
+    """Truncates and joins text as the harness's own `hf` model does, so the two give the same scores.
 
-    The one exception is an answer that shares a token with its context, of which the harness leaves that part unscored.
+    There is one exception. Where an answer's start and its context's end form one token, the harness leaves that part
+    of the answer unscored, and we score it.
     """
 
     def __init__(self, batcher: Batcher) -> None:
         super().__init__()
-        self._batcher, self._tokenizer, self._context = batcher, batcher.tokenizer, batcher.context
+        self._batcher = batcher
+        self._tokenizer = batcher.tokenizer
+        self._context = batcher.context
 
     @property
     def eot_token_id(self) -> int:
@@ -51,134 +61,168 @@ class _Model(TemplateLM):  # type: ignore[misc]
         starts: dict[tuple[Any, ...], int] = {}
         for request in requests:
             context, answer = request.args
-            alone, whole = self._alone_and_with(context, answer)
+            alone, whole = self._encode_context_and_whole(context, answer)
             if whole == alone:
                 raise ValueError(f"the answer {answer!r} of document {request.doc_id} has no token to score")
-            question = request.task_name, request.doc_id, context
+            question = (request.task_name, request.doc_id, context)
             starts[question] = min(starts.get(question, len(alone)), _shared_length(alone, whole))
             encoded.append((question, whole))
         return self._loglikelihood_tokens(
             [(question, whole[: starts[question]], whole[starts[question] :]) for question, whole in encoded]
         )
 
-    def _alone_and_with(self, context: str, answer: str) -> tuple[list[int], list[int]]:
-        """Returns the ids of the context, and of both. White space that ends the context belongs to the answer."""
+    def _encode_context_and_whole(self, context: str, answer: str) -> tuple[list[int], list[int]]:
+        """The ids of the context alone, and with the answer. White space after the context belongs to the answer."""
         if not context:
             return [], self.tok_encode(answer, add_special_tokens=False)
         return self.tok_encode(context.rstrip()), self.tok_encode(context + answer)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
-        if (longest := max((len(continuation) for _, _, continuation in requests), default=0)) > self._context:
+        """Each request is a key that is not used, the ids of a context and the ids of an answer."""
+        longest = max((len(answer) for _, _, answer in requests), default=0)
+        if longest > self._context:
             raise ValueError(f"an answer has {longest:,} tokens, and the model's context is {self._context:,}")
-        pairs = (((context or [self.prefix_token_id]) + answer, len(answer)) for _, context, answer in requests)
-        return self._batcher.log_likelihoods([Continuation(ids[-self._context - 1 :], scored) for ids, scored in pairs])
+        continuations = []
+        for _key, context, answer in requests:
+            ids = (context or [self.prefix_token_id]) + answer
+            # The last id is only a target, so the row may be one longer than the model's context.
+            continuations.append(Continuation(ids[-self._context - 1 :], len(answer)))
+        return self._batcher.log_likelihoods(continuations)
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = True) -> list[float]:
-        windows = [
-            (number, *make_disjoint_window(window))
-            for number, request in enumerate(requests)
-            for window in get_rolling_token_windows(
-                self.tok_encode(*request.args), self.prefix_token_id, self._context, 1
-            )
-        ]
+        """Scores whole texts, each in as many windows of the model's context as it needs."""
+        windows = []
+        for number, request in enumerate(requests):
+            ids = self.tok_encode(*request.args)
+            for window in get_rolling_token_windows(ids, self.prefix_token_id, self._context, context_len=1):
+                context, answer = make_disjoint_window(window)
+                windows.append((number, context, answer))
         totals = [0.0] * len(requests)
-        for (number, *_), (total, _) in zip(windows, self._loglikelihood_tokens(windows), strict=True):
-            totals[number] += total
+        for (number, *_), (log_likelihood, _) in zip(windows, self._loglikelihood_tokens(windows), strict=True):
+            totals[number] += log_likelihood
         return totals
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
-        prompts = [self._prompt(text, options, seed) for seed, (text, options) in enumerate(it.args for it in requests)]
+        prompts = []
+        for number, request in enumerate(requests):
+            text, options = request.args
+            prompts.append(self._prompt(text, options, seed=number))
         special = set(self._tokenizer.special_tokens.values())
-        texts = (
-            self._tokenizer.decode([it for it in ids if it not in special])
-            for ids in self._batcher.completions(prompts)
-        )
-        return [
-            postprocess_generated_text(text, prompt.until, None) for text, prompt in zip(texts, prompts, strict=True)
-        ]
+        texts = []
+        for prompt, ids in zip(prompts, self._batcher.completions(prompts), strict=True):
+            text = self._tokenizer.decode([token for token in ids if token not in special])
+            texts.append(postprocess_generated_text(text, prompt.until, think_end_token=None))
+        return texts
 
     def _prompt(self, text: str, options: dict[str, Any], seed: int) -> Prompt:
         options = normalize_gen_kwargs(options)
-        # The harness refuses a limit that leaves no room for the prompt, which a small model's context often does.
-        most = options["max_gen_toks"] if options["max_gen_toks"] < self._context else self._context // 2
+        max_tokens = options["max_gen_toks"]
+        if max_tokens >= self._context:
+            # The harness refuses a limit that leaves no room for the prompt, which a small model's context often does.
+            max_tokens = self._context // 2
         temperature = options.get("temperature", 1.0) if options["do_sample"] else 0
-        sampling = Sampling(
-            max_tokens=most,
-            temperature=temperature,
-            seed=seed,
-            **{it: options[it] for it in ("top_k", "top_p") if it in options},
-        )
-        return Prompt(
-            self.tok_encode(text)[most - self._context :] or [self.prefix_token_id], options["until"], sampling
-        )
+        cutoffs = {key: options[key] for key in ("top_k", "top_p") if key in options}
+        sampling = Sampling(max_tokens=max_tokens, temperature=temperature, seed=seed, **cutoffs)
+        room = self._context - max_tokens
+        ids = self.tok_encode(text)[-room:] or [self.prefix_token_id]
+        return Prompt(ids, options["until"], sampling)
 
 
 def _shared_length(alone: list[int], whole: list[int]) -> int:
     """Counts the ids with which both begin. The last id of `whole` is always left to be scored."""
-    most = min(len(alone), len(whole) - 1)
-    return next((place for place in range(most) if alone[place] != whole[place]), most)
+    limit = min(len(alone), len(whole) - 1)
+    for index in range(limit):
+        if alone[index] != whole[index]:
+            return index
+    return limit
 
 
 def score(fetched: Fetched, batcher: Batcher, examples: int | None, shots: int | None) -> TaskScores:
-    """A group that has scores of its own stands for its tasks, which may be very many."""
+    """Scores a task or a group. A group with scores of its own is reported without its members, which may be many."""
     with harness():
         built = build(fetched, shots)
-        unsafe = fetched.definition.runs_answers
-        found = lm_eval.evaluator.evaluate(
-            _Model(batcher), built, limit=examples, bootstrap_iters=_BOOTSTRAPS, confirm_run_unsafe_code=unsafe
+        output = lm_eval.evaluator.evaluate(
+            _HarnessModel(batcher),
+            built,
+            limit=examples,
+            bootstrap_iters=_BOOTSTRAPS,
+            confirm_run_unsafe_code=fetched.definition.runs_answers,
         )
         scores: TaskScores = {}
-        within: set[str] = set()
-        for name, result in found["results"].items():
+        members: set[str] = set()
+        for name, result in output["results"].items():
             group = built["groups"].get(name)
             tasks = group.get_all_tasks() if group else [built["tasks"][name]]
-            if figures := dict(_figures(result, tasks, found["samples"])):
-                scores[name] = figures
-                within |= (
-                    {it.task_name for it in tasks} | {it.name for it in group.get_all_groups()} if group else set()
-                )
-    return {_plain(name): figures for name, figures in scores.items() if name not in within}
+            figures = dict(_figures(result, tasks, output["samples"]))
+            if not figures:
+                continue
+            scores[name] = figures
+            if group:
+                members.update(task.task_name for task in tasks)
+                members.update(subgroup.name for subgroup in group.get_all_groups())
+    return {_safe_name(name): figures for name, figures in scores.items() if name not in members}
 
 
 def _figures(result: dict[str, Any], tasks: list[Any], samples: dict[str, list[Any]]) -> Iterator[tuple[str, float]]:
-    """A metric is named after its filter too, where the task has several."""
-    keys = [key.partition(",")[::2] for key, value in result.items() if "," in key and _is_number(value)]
-    if not (keys := [(metric, filter_) for metric, filter_ in keys if not metric.endswith("_stderr")]):
+    """Yields each metric with its standard error and its chance level, and then the numbers of examples and shots.
+
+    The harness names a result `metric,filter`. Our name has the filter only where the task has several.
+    """
+    keys = []
+    for key, value in result.items():
+        metric, comma, filter_name = key.partition(",")
+        if comma and _is_number(value) and not metric.endswith("_stderr"):
+            keys.append((metric, filter_name))
+    if not keys:
         return
-    examples = [
-        (task, it)
-        for task in tasks
-        for it in samples[task.task_name]
-        if it["filter"] == samples[task.task_name][0]["filter"]
-    ]
-    for metric, filter_ in keys:
-        name = _plain(metric if len({each for _, each in keys}) == 1 else f"{metric}:{filter_}")
-        stderr = result.get(f"{metric}_stderr,{filter_}")
-        if metric in _RATIOS and len(tasks) == 1 and len(examples) > 1:  # The harness gives these none.
-            stderr = bootstrap_stderr(tasks[0].aggregation()[metric], [it[metric] for _, it in examples], _BOOTSTRAPS)
+    has_one_filter = len({filter_name for _, filter_name in keys}) == 1
+    examples = _examples(tasks, samples)
+    for metric, filter_name in keys:
+        name = _safe_name(metric if has_one_filter else f"{metric}:{filter_name}")
+        stderr = result.get(f"{metric}_stderr,{filter_name}")
+        if metric in _RATIO_METRICS and len(tasks) == 1 and len(examples) > 1:
+            values = [sample[metric] for _, sample in examples]
+            stderr = bootstrap_stderr(tasks[0].aggregation()[metric], values, _BOOTSTRAPS)
         figures = {
-            name: result[f"{metric},{filter_}"],
+            name: result[f"{metric},{filter_name}"],
             f"{name}_stderr": stderr,
             f"{name}_chance": _chance(metric, examples),
         }
-        yield from ((key, float(value)) for key, value in figures.items() if value is not None and _is_number(value))
+        for key, value in figures.items():
+            if value is not None and _is_number(value):
+                yield key, float(value)
     yield "examples", len(examples)
     yield "shots", max(task.get_config("num_fewshot") for task in tasks)
 
 
+def _examples(tasks: list[Any], samples: dict[str, list[Any]]) -> list[tuple[Any, Any]]:
+    """Each example with its task. The harness lists an example once for each filter, so only the first is taken."""
+    examples = []
+    for task in tasks:
+        task_samples = samples[task.task_name]
+        for sample in task_samples:
+            if sample["filter"] == task_samples[0]["filter"]:
+                examples.append((task, sample))
+    return examples
+
+
 def _chance(metric: str, examples: list[tuple[Any, Any]]) -> float | None:
-    """A blind guess picks one of the choices, and is all but never right without any."""
-    if metric not in ("acc", "acc_norm", "acc_bytes", "acc_mutual_info", "exact_match"):
+    """The accuracy of guessing. It is taken to be 0 for a task that offers no choices."""
+    if metric not in _ACCURACY_METRICS:
         return None
-    return fmean(
-        1 / len(task.doc_to_choice(it["doc"])) if task.OUTPUT_TYPE == "multiple_choice" else 0 for task, it in examples
-    )
+    chances = []
+    for task, sample in examples:
+        if task.OUTPUT_TYPE == "multiple_choice":
+            chances.append(1 / len(task.doc_to_choice(sample["doc"])))
+        else:
+            chances.append(0.0)
+    return fmean(chances)
 
 
 def _is_number(value: Any) -> bool:
     return not isinstance(value, str | list | dict | None) and math.isfinite(value)
 
 
-def _plain(name: str) -> str:
+def _safe_name(name: str) -> str:
     """Names go into Markdown and into other tools' keys."""
     return re.sub(r"[^\w.:+-]", "_", name)

@@ -1,6 +1,9 @@
-"""Has the harness build a task: once from wherever its data is, and after that from a copy of the data.
+"""Fetches the data of a task of lm-evaluation-harness, and builds the task again from a copy of that data.
 
-The harness has no setting for where data comes from, so `datasets.load_dataset` is replaced while a task is built.
+`fetch` lets the harness download the data, and packs what it loaded into a zip file for the store. `build` then needs
+no network, so every machine of a run scores the same examples. The harness has no setting for where data comes from, so
+`datasets.load_dataset` is replaced while a task is built. That and other patches are global to the process, and only
+one thread at a time may be inside `harness()`.
 """
 
 import difflib
@@ -35,15 +38,23 @@ from ...storage.run.scores import FUNCTION, TaskDefinition, items_in
 from ...storage.store import digest_of
 from .task_definitions import describe
 
-_FEWSHOT_SEED = 1234  # These seeds are the harness's own defaults.
+# The harness's own default seeds, so that it picks the same few-shot examples here as elsewhere.
+_PYTHON_SEED = 0
+_NUMPY_SEED = 1234
+_FEWSHOT_SEED = 1234
+
 _UNUSED_ROWS = 16
+"""Rows that are kept of a split that is not scored. The harness may still open it while it builds the task."""
+_ONLY_SPLIT = "."
+"""The name in the zip file for a dataset that was loaded as a single split."""
+
 _in_use = threading.RLock()
 
 
 class Fetched(NamedTuple):
     definition: TaskDefinition
     data: bytes
-    """This is a zip file, with a Parquet file for each split."""
+    """A zip file, with a Parquet file for each split."""
 
 
 @contextmanager
@@ -55,14 +66,15 @@ def harness() -> Iterator[None]:
     with _in_use, ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        random.seed(0)
-        np.random.seed(_FEWSHOT_SEED)
+        random.seed(_PYTHON_SEED)
+        np.random.seed(_NUMPY_SEED)
         stack.enter_context(redirect_stdout(io.StringIO()))
         stack.enter_context(patch.object(lm_eval.utils, "env", sandbox))
         stack.enter_context(patch.object(tqdm.tqdm, "__init__", silent))
         stack.enter_context(patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False))
         stack.enter_context(patch.dict(os.environ, DISABLE_MULTIPROC="1"))  # A trainer must not fork.
-        stack.callback((logger := logging.getLogger("lm_eval")).setLevel, logger.level)
+        logger = logging.getLogger("lm_eval")
+        stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.ERROR)
         if not datasets.are_progress_bars_disabled():
             datasets.disable_progress_bars()
@@ -72,12 +84,14 @@ def harness() -> Iterator[None]:
 
 def fetch(name: str, definition: TaskDefinition, shots: int | None) -> Fetched:
     """Downloads the task's data, and builds its first request, so that a fault shows now."""
-    loaded, real = dict[str, Any](), datasets.load_dataset
+    loaded: dict[str, Any] = {}
+    load_dataset = datasets.load_dataset
 
     def load(*arguments: Any, **options: Any) -> Any:
-        key = _key(*arguments, **options)
-        files = {"data_files": _located(options["data_files"], Path(name).parent)} if "data_files" in options else {}
-        return loaded.setdefault(key, real(*arguments, **options | files))
+        key = _dataset_key(*arguments, **options)
+        if "data_files" in options:
+            options["data_files"] = _located(options["data_files"], Path(name).parent)
+        return loaded.setdefault(key, load_dataset(*arguments, **options))
 
     try:
         with harness():
@@ -86,7 +100,7 @@ def fetch(name: str, definition: TaskDefinition, shots: int | None) -> Fetched:
                 raise ValueError("it needs images or sound")
             for task in tasks:
                 task.build_all_requests(limit=1)
-            data = _zipped({key: _needed(dataset, tasks) for key, dataset in loaded.items()})
+            data = _zipped({key: _needed_splits(dataset, tasks) for key, dataset in loaded.items()})
     except MilepostError:
         raise
     except Exception as error:
@@ -94,23 +108,27 @@ def fetch(name: str, definition: TaskDefinition, shots: int | None) -> Fetched:
             f"The task {name} cannot be loaded: {describe(error)}",
             "Check the task, and that this machine can reach its data. Other machines then need only the store.",
         ) from None
-    return Fetched(definition.replace(runs_answers=any(getattr(it, "UNSAFE_CODE", False) for it in tasks)), data)
+    runs_answers = any(getattr(task, "UNSAFE_CODE", False) for task in tasks)
+    return Fetched(definition.replace(runs_answers=runs_answers), data)
 
 
 def build(fetched: Fetched, shots: int | None) -> Any:
-    """Returns the harness's tasks and groups, with no network. It belongs inside `harness()`."""
+    """Returns the harness's tasks and groups, without using the network. Call it inside `harness()`."""
     archive = zipfile.ZipFile(io.BytesIO(fetched.data))
 
     def load(*arguments: Any, **options: Any) -> Any:
-        key = _key(*arguments, **options)
-        splits = {
-            name.partition("/")[2]: datasets.Dataset(pyarrow.parquet.read_table(io.BytesIO(archive.read(name))))
-            for name in archive.namelist()
-            if name.startswith(f"{key}/")
-        }
+        key = _dataset_key(*arguments, **options)
+        splits = {}
+        for name in archive.namelist():
+            folder, _, split = name.partition("/")
+            if folder == key:
+                table = pyarrow.parquet.read_table(io.BytesIO(archive.read(name)))
+                splits[split] = datasets.Dataset(table)
         if not splits:
             raise LookupError("its stored data is for another version of lm-evaluation-harness")
-        return splits["."] if "." in splits else datasets.DatasetDict(splits)
+        if _ONLY_SPLIT in splits:
+            return splits[_ONLY_SPLIT]
+        return datasets.DatasetDict(splits)
 
     return _build(fetched.definition, shots, load)
 
@@ -122,12 +140,14 @@ def _manager(*, with_names: bool) -> TaskManager:
 
 
 def _build(definition: TaskDefinition, shots: int | None, load: Callable[..., Any]) -> Any:
+    """Builds the tasks, with `load` in place of `datasets.load_dataset`."""
     spec = definition.spec
     manager = _manager(with_names=isinstance(spec, str) or "group" in spec)
     if isinstance(spec, str) and spec not in manager.all_tasks:
         close = ", ".join(difflib.get_close_matches(spec.lower(), manager.all_tasks))
+        hint = f" Did you mean {close}?" if close else ""
         raise BadInputError(
-            f"lm-evaluation-harness has no task {spec!r}." + f" Did you mean {close}?" * bool(close),
+            f"lm-evaluation-harness has no task {spec!r}.{hint}",
             "`lm_eval ls tasks` lists them. The name of a task file ends in .yaml.",
         )
     for key, metric in items_in(spec):
@@ -142,18 +162,22 @@ def _build(definition: TaskDefinition, shots: int | None, load: Callable[..., An
             resolved = TaskFactory().build(entry, overrides=None, registry=dict(manager.task_index))
         built = manager.load([resolved])
     for task in built["tasks"].values():
-        own = task.get_config("num_fewshot")  # As in the harness, a task that insists on 0 keeps it.
-        task.set_config(key="num_fewshot", value=(own or 0) if shots is None or own == 0 else shots)
+        own_shots = task.get_config("num_fewshot")
+        if shots is None or own_shots == 0:  # As in the harness, a task that insists on 0 keeps it.
+            task.set_config(key="num_fewshot", value=own_shots or 0)
+        else:
+            task.set_config(key="num_fewshot", value=shots)
         task.set_fewshot_seed(seed=_FEWSHOT_SEED)
     return built
 
 
 def _is_built_in(metric: str) -> bool:
-    importlib.import_module("lm_eval.api.metrics")
+    importlib.import_module("lm_eval.api.metrics")  # This fills the registry.
     return metric in lm_eval.api.registry.metric_registry
 
 
 def _with_functions(value: Any, sources: dict[str, str], modules: dict[str, types.ModuleType]) -> Any:
+    """Replaces each `!function` in a spec by the function. This runs `sources`, once each, and fills `modules`."""
     if isinstance(value, list):
         return [_with_functions(item, sources, modules) for item in value]
     if not isinstance(value, dict):
@@ -167,7 +191,8 @@ def _with_functions(value: Any, sources: dict[str, str], modules: dict[str, type
     return getattr(modules.get(name) or importlib.import_module(name), function)
 
 
-def _key(*arguments: Any, **options: Any) -> str:
+def _dataset_key(*arguments: Any, **options: Any) -> str:
+    """Identifies a call of `load_dataset`, and names the folder of its data in the zip file."""
     return digest_of([list(map(str, arguments)), {name: str(value) for name, value in options.items()}])
 
 
@@ -178,24 +203,35 @@ def _located(files: Any, folder: Path) -> Any:
     if isinstance(files, list):
         return [_located(each, folder) for each in files]
     is_relative = isinstance(files, str) and "://" not in files and not os.path.isabs(files)
-    return str(folder / files) if is_relative and not any(Path().glob(files)) and any(folder.glob(files)) else files
+    if is_relative and not any(Path().glob(files)) and any(folder.glob(files)):
+        return str(folder / files)
+    return files
 
 
-def _needed(dataset: Any, tasks: list[Any]) -> dict[str, Any]:
-    """Without few-shot examples only one split is scored, and the training split may be a hundred times its size."""
+def _needed_splits(dataset: Any, tasks: list[Any]) -> dict[str, Any]:
+    """The splits to store.
+
+    Without few-shot examples only one split is scored, and the training split may be a hundred times its size.
+    """
     if isinstance(dataset, datasets.Dataset):
-        return {".": dataset}
-    users = [task.config for task in tasks if task.dataset is dataset]
-    scored = {config.test_split or config.validation_split for config in users}
-    if not users or None in scored or any(config.num_fewshot for config in users):
+        return {_ONLY_SPLIT: dataset}
+    configs = [task.config for task in tasks if task.dataset is dataset]
+    scored = {config.test_split or config.validation_split for config in configs}
+    if not configs or None in scored or any(config.num_fewshot for config in configs):
         return dict(dataset)
-    return {name: rows if name in scored else rows.take(min(_UNUSED_ROWS, len(rows))) for name, rows in dataset.items()}
+    splits = {}
+    for name, rows in dataset.items():
+        splits[name] = rows if name in scored else rows.take(min(_UNUSED_ROWS, len(rows)))
+    return splits
 
 
 def _zipped(splits_by_key: dict[str, dict[str, Any]]) -> bytes:
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
         for key, splits in splits_by_key.items():
             for name, rows in splits.items():
-                rows.to_parquet(table := io.BytesIO())
-                archive.writestr(zipfile.ZipInfo(f"{key}/{name}"), table.getvalue())  # It has no date, and so one hash.
+                table = io.BytesIO()
+                rows.to_parquet(table)
+                # A ZipInfo has a fixed date, so the same data always gives the same hash.
+                archive.writestr(zipfile.ZipInfo(f"{key}/{name}"), table.getvalue())
     return file.getvalue()

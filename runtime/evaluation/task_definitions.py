@@ -1,4 +1,9 @@
-"""Reads what `--tasks` and `evaluate.tasks` name, without running any of it."""
+"""Reads what `--tasks` and `evaluate.tasks` name: a task of the harness, or a task file.
+
+A task file may include other files, and name Python functions with `!function`. All of that is gathered into one
+`TaskDefinition`, which can be stored with a run. None of the code runs here, and the harness is not imported. Since the
+definition goes to the store, a file that holds a credential is refused.
+"""
 
 import importlib.util
 import json
@@ -15,6 +20,11 @@ from ...storage.run.scores import FUNCTION, TaskDefinition, items_in
 from ...storage.store import urls
 
 _REMEDY = "See docs/evaluation.md for a task file."
+_CREDENTIAL_KEYS = ("token", "storage_options")
+
+# The messages of other libraries are cut to these lengths, since they may quote their input.
+_YAML_ERROR_CHARACTERS = 300
+_TASK_ERROR_CHARACTERS = 400
 
 
 def has_harness() -> bool:
@@ -30,25 +40,33 @@ def definition_of(name: str) -> TaskDefinition:
     if not is_task_file(name):
         return TaskDefinition(spec=name)
     modules: dict[str, str] = {}
-    spec = _read(Path(name), modules, ())
+    spec = _read_task_file(Path(name), modules, ())
     if not ({"task", "group"} & set(spec)):
         raise BadInputError(f"{name} names no `task`.", _REMEDY)
-    urls.refuse_secrets(text := json.dumps(spec, default=str))
-    if secret := next((key for key, value in items_in(spec) if key in ("token", "storage_options") and value), None):
-        raise BadInputError(
-            f"{name} has `{secret}`, which would be copied into the store.",
-            "Give credentials through the environment, such as HF_TOKEN.",
-        )
+    text = json.dumps(spec, default=str)
+    urls.refuse_secrets(text)
+    for key, value in items_in(spec):
+        if key in _CREDENTIAL_KEYS and value:
+            raise BadInputError(
+                f"{name} has `{key}`, which would be copied into the store.",
+                "Give credentials through the environment, such as HF_TOKEN.",
+            )
     return TaskDefinition(spec=json.loads(text), modules=modules)
 
 
-def _read(path: Path, modules: dict[str, str], including: tuple[Path, ...]) -> dict[str, Any]:
+def _read_task_file(path: Path, modules: dict[str, str], including: tuple[Path, ...]) -> dict[str, Any]:
+    """Returns the file's spec with its includes merged in, and adds the source of each module it names to `modules`.
+
+    `including` has the files whose includes led here.
+    """
+
     class Constructor(SafeConstructor):
-        """Tags are registered on a class, so this one keeps them from the reader of configs."""
+        """Tags are registered on a class. This subclass keeps `!function` from being allowed in configs too."""
 
     def function(_: object, node: Any) -> dict[str, str]:
         module = node.value.rpartition(".")[0]
-        if (file := path.parent / f"{module.replace('.', '/')}.py").is_file():
+        file = path.parent / f"{module.replace('.', '/')}.py"
+        if file.is_file():
             modules[module] = importlib.util.decode_source(file.read_bytes())
         return {FUNCTION: node.value}
 
@@ -56,25 +74,32 @@ def _read(path: Path, modules: dict[str, str], including: tuple[Path, ...]) -> d
         raise BadInputError(f"{path} includes itself.", _REMEDY)
     Constructor.add_constructor(FUNCTION, function)
     reader = YAML(typ="safe", pure=True)
-    reader.Constructor, reader.version = Constructor, (1, 1)  # The harness reads YAML 1.1.
+    reader.Constructor = Constructor
+    reader.version = (1, 1)  # The harness reads YAML 1.1.
     try:
         spec = reader.load(path)
     except OSError as error:
         raise BadInputError(f"Cannot read the task file {path}: {error.strerror}.", "Check the path.") from None
     except YAMLError as error:
-        raise BadInputError(f"{path} is not valid YAML: {' '.join(str(error).split())[:300]}", _REMEDY) from None
+        detail = _one_line(error)[:_YAML_ERROR_CHARACTERS]
+        raise BadInputError(f"{path} is not valid YAML: {detail}", _REMEDY) from None
     if not isinstance(spec, dict):
         raise BadInputError(f"{path} holds no task.", _REMEDY)
-    includes, merged = spec.pop("include", []), dict[str, Any]()
-    for include in includes if isinstance(includes, list) else [includes]:
-        merged |= _read(path.parent / str(include), modules, (*including, path.resolve()))
+    includes = spec.pop("include", [])
+    if not isinstance(includes, list):
+        includes = [includes]
+    merged: dict[str, Any] = {}
+    for include in includes:
+        merged |= _read_task_file(path.parent / str(include), modules, (*including, path.resolve()))
     return merged | spec
 
 
 def describe(error: Exception) -> str:
-    """Tasks raise errors of every kind, and some say little without it."""
-    return (
-        error.cause
-        if isinstance(error, MilepostError)
-        else f"{' '.join(str(error).split())[:400]} ({type(error).__name__})"
-    )
+    """One line about a task's error. It has the error's type, since some messages say little without it."""
+    if isinstance(error, MilepostError):
+        return error.cause
+    return f"{_one_line(error)[:_TASK_ERROR_CHARACTERS]} ({type(error).__name__})"
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())

@@ -1,4 +1,9 @@
-"""Scores each of a model's tasks, on every rank. The harness is imported only here and only now."""
+"""Scores a model on its tasks, during training or afterwards.
+
+`score_tasks` runs in the trainer, where a task that fails must not end the run. `score_once` serves the `evaluate`
+command, where a failure is an error and a result is stored for the next call. The harness is slow to import and
+optional, so it is imported only when a task is scored.
+"""
 
 import hashlib
 import logging
@@ -28,6 +33,7 @@ _SCORING_VERSION = 2
 """Raise this when the same checkpoint and task would get another score, so that a stored one is not reused."""
 
 TaskSources = Mapping[str, Callable[[], "Fetched"]]
+"""For each task, a function that reads its definition and data. Only the first rank calls it."""
 
 
 def stored_sources(store: Store, tasks: Sequence[StoredTask]) -> TaskSources:
@@ -43,7 +49,7 @@ def score_tasks(sources: TaskSources, batcher: Batcher, settings: Evaluate) -> T
     """Returns None if it was cut short. A task that fails is logged and left out, and the others go on."""
     scores: TaskScores = {}
     try:
-        if batcher.rank:
+        if batcher.rank != 0:
             batcher.serve()
             return scores
         for name, source in sources.items():
@@ -65,11 +71,23 @@ def score_once(
     opened: OpenedCheckpoint, name: str, task: "Fetched", batcher: Batcher, settings: Evaluate
 ) -> TaskScores:
     """Scores a stored checkpoint, and keeps the result beside it. The same task and data are not scored again."""
-    inputs = [task.definition.model_dump(), hashlib.sha256(task.data).hexdigest(), version("lm_eval")]
-    key = digest_of([*inputs, settings.task_examples, settings.task_shots, batcher.precision, _SCORING_VERSION])
+    key = digest_of(
+        [
+            task.definition.model_dump(),
+            hashlib.sha256(task.data).hexdigest(),
+            version("lm_eval"),
+            settings.task_examples,
+            settings.task_shots,
+            batcher.precision,
+            _SCORING_VERSION,
+        ]
+    )
+    # An average of checkpoints is not in the store, so its scores have no place there.
     path = None if opened.reference.average else scores_path(opened.checkpoint.id, key)
-    if path and (stored := opened.store.read_record(path, StoredScores)):
-        return stored.tasks
+    if path:
+        stored = opened.store.read_record(path, StoredScores)
+        if stored:
+            return stored.tasks
     log.info("Scoring %s.", name)
     try:
         scores = _score(task, batcher, settings)
@@ -78,8 +96,8 @@ def score_once(
             f"The task {name} has failed: {describe(error)}", "Check the task, or leave it out."
         ) from None
     if path:
-        opened.store.retry_seconds = 0
-        with suppress(MilepostError):  # Someone else's run may be ours to read only.
+        opened.store.retry_seconds = 0  # Storing the result is optional, and not worth waiting out an outage.
+        with suppress(MilepostError):  # The run may be someone else's, and read-only.
             opened.store.publish(path, StoredScores(tasks=scores, time=time.time()))
     return scores
 
