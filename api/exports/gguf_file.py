@@ -1,4 +1,9 @@
-"""Writes our own network as a GGUF file, in llama.cpp's `llama` or `qwen3` architecture."""
+"""Writes the built-in network as a GGUF file, for llama.cpp and Ollama.
+
+The file declares llama.cpp's `llama` architecture, or `qwen3` if queries and keys are normalized. A network with a
+setting that those lack is refused, since llama.cpp would compute something else. The optional `gguf` package writes the
+container and quantizes the weights.
+"""
 
 import pathlib
 from collections.abc import Iterator
@@ -21,7 +26,8 @@ _TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "q8_0": "Q8_0"
 
 
 def write_gguf(opened: OpenedCheckpoint, path: pathlib.Path, dtype: str) -> None:
-    model, tokenizer = opened.manifest.config.model, opened.tokenizer()
+    model = opened.manifest.config.model
+    tokenizer = opened.tokenizer()
     _require_equivalent(model)
     if not tokenizer:
         raise BadInputError("A GGUF file needs a tokenizer, and this run has none.", "Export to a folder instead.")
@@ -29,10 +35,12 @@ def write_gguf(opened: OpenedCheckpoint, path: pathlib.Path, dtype: str) -> None
         import gguf
     except ImportError:
         raise missing_extra("gguf", "A GGUF file") from None
-    usage, architecture = usage_of(opened, opened.source_files(), tokenizer), "qwen3" if model.qk_norm else "llama"
+    usage = usage_of(opened, opened.source_files(), tokenizer)
+    architecture = "qwen3" if model.qk_norm else "llama"
     writer = gguf.GGUFWriter(path, architecture, use_temp_file=True)
     writer.add_name(path.stem)
-    writer.add_file_type(gguf.LlamaFileType[f"{'ALL' if dtype == 'float32' else 'MOSTLY'}_{_TYPES[dtype]}"])
+    file_type = "ALL_F32" if dtype == "float32" else f"MOSTLY_{_TYPES[dtype]}"
+    writer.add_file_type(gguf.LlamaFileType[file_type])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, model, usage.context)
     add_vocabulary(writer, tokenizer, usage)
@@ -42,9 +50,11 @@ def write_gguf(opened: OpenedCheckpoint, path: pathlib.Path, dtype: str) -> None
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], model.layers)
     for name, array in _arrays(opened, tokenizer.vocabulary):
         kind = gguf.GGMLQuantizationType[_TYPES[dtype] if array.ndim > 1 else "F32"]
-        if array.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:  # Its rows are no whole number of blocks.
+        block_size, _ = gguf.GGML_QUANT_SIZES[kind]
+        if array.shape[-1] % block_size:  # A row can be quantized only in whole blocks.
             kind = gguf.GGMLQuantizationType.F16
-        writer.add_tensor(names.get_name(name, (".weight",)) or name, gguf.quantize(array, kind), raw_dtype=kind)
+        gguf_name = names.get_name(name, try_suffixes=(".weight",)) or name
+        writer.add_tensor(gguf_name, gguf.quantize(array, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -57,10 +67,12 @@ def _require_equivalent(model: Model) -> None:
             "Milepost writes GGUF only for its own network, and this is a model of transformers.",
             "Export it to a folder, and run llama.cpp's converter on that: convert_hf_to_gguf.py FOLDER",
         )
-    ours_alone = [key for key in ("factory", *BEYOND_LLAMA) if getattr(model, key)]
-    if ours_alone := ours_alone + ["rope_scaling with model.qk_norm"] * bool(model.rope_scaling and model.qk_norm):
+    unsupported = [key for key in ("factory", *BEYOND_LLAMA) if getattr(model, key)]
+    if model.rope_scaling and model.qk_norm:
+        unsupported.append("rope_scaling with model.qk_norm")
+    if unsupported:
         raise BadInputError(
-            f"model.{ours_alone[0]} has no equivalent in llama.cpp's Llama or Qwen3.",
+            f"model.{unsupported[0]} has no equivalent in llama.cpp's Llama or Qwen3.",
             "Export to a folder instead, with --raw if transformers has no equivalent either.",
         )
 
@@ -83,13 +95,15 @@ def _arrays(opened: OpenedCheckpoint, vocabulary: int) -> Iterator[tuple[str, ND
     """Yields the weights under transformers' names, in the arrangement that llama.cpp expects."""
     model = opened.manifest.config.model
     ours = ((name, torch.from_numpy(array)) for name, array in opened.weights())
-    for name, tensor in BuiltInNetwork.to_transformers(model, ours, context=1, end_of_text=None, dtype="float32")[1]:
+    _, theirs = BuiltInNetwork.to_transformers(model, ours, context=1, end_of_text=None, dtype="float32")
+    for name, tensor in theirs:
         if name.endswith(("embed_tokens.weight", "lm_head.weight")):
             tensor = tensor[:vocabulary]  # The rows that pad it stand for no token.
         if name.endswith(("q_proj.weight", "k_proj.weight")) and not model.qk_norm:
-            # Its Llama rotates neighbouring channels, where we pair each with the one half a head away.
+            # llama.cpp's Llama rotates neighbouring channels, where we pair each with the one half a head away.
             tensor = tensor.unflatten(0, (-1, 2, model.head_width // 2)).transpose(1, 2).flatten(0, 2)
         yield name, tensor.contiguous().numpy()
     if model.rope_scaling:
+        # llama.cpp takes the scaling as a divisor for each frequency.
         unscaled = rope_frequencies(model.model_copy(update={"rope_scaling": None}), torch.device("cpu"))
         yield "rope_freqs.weight", (unscaled / rope_frequencies(model, torch.device("cpu"))).numpy()

@@ -19,7 +19,17 @@ from .tokenizer_files import definition_of
 log = logging.getLogger(__name__)
 
 _SPACE = "▁"
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+"""SentencePiece's mark for a space."""
+
+# GGUF's token types.
+_NORMAL = 1
+_UNKNOWN = 2
+_CONTROL = 3
+_USER_DEFINED = 4
+_UNUSED = 5
+_BYTE = 6
+
+# The pattern of Llama 3 and Qwen2, which differ only in how many digits they take at once.
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _BYTE_LEVEL = {
     ("words",): "gpt-2",
@@ -28,6 +38,9 @@ _BYTE_LEVEL = {
     (_WORDS % r"\p{N}", "bytes"): "qwen2",
     (WORD_PATTERN, "bytes"): "qwen35",
 }
+"""llama.cpp's name for each byte-level pre-tokenizer, by its steps as `_step_name` gives them."""
+
+# Normalizers, as they are in a tokenizer.json.
 _PREPEND = {"type": "Prepend", "prepend": _SPACE}
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
 _NFC = {"type": "NFC"}
@@ -35,7 +48,9 @@ _NFC = {"type": "NFC"}
 
 def add_vocabulary(writer: Any, tokenizer: Tokenizer, usage: Usage) -> None:
     definition = definition_of(tokenizer)
-    model, splitter = definition["model"], _BYTE_LEVEL.get(tuple(map(_step_name, _steps(definition, "pre_tokenizer"))))
+    model = definition["model"]
+    step_names = tuple(_step_name(step) for step in _steps(definition, "pre_tokenizer"))
+    splitter = _BYTE_LEVEL.get(step_names)
     has_affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
     is_plain_bpe = model.get("type", "BPE") == "BPE" and not has_affixes
     is_sentencepiece = is_plain_bpe and _splits_as_sentencepiece(definition)
@@ -48,15 +63,7 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer, usage: Usage) -> None:
     for difference in _rare_differences(definition):
         log.warning("llama.cpp gives other ids than training did for %s.", difference)
 
-    pieces = {token: (piece, _kind_of(piece, model)) for piece, token in model["vocab"].items()}
-    for added in definition.get("added_tokens") or ():
-        kind = (
-            _UNKNOWN if added["content"] == model.get("unk_token") else _CONTROL if added["special"] else _USER_DEFINED
-        )
-        pieces[added["id"]] = added["content"], kind
-    tokens, kinds = zip(
-        *(pieces.get(it, (f"[UNUSED{it}]", _UNUSED)) for it in range(tokenizer.vocabulary)), strict=True
-    )
+    tokens, kinds = _tokens_and_kinds(definition, tokenizer.vocabulary)
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
 
     writer.add_tokenizer_model("llama" if is_sentencepiece else "gpt2")
@@ -64,35 +71,62 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer, usage: Usage) -> None:
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
     if is_sentencepiece:
-        # It joins the pair that makes the piece with the best score, so a score is the first merge that makes a piece.
-        ranks = {"".join(merge): rank for rank, merge in reversed(list(enumerate(merges)))}
+        # llama.cpp merges the pair that gives the piece with the highest score. So a piece's score is minus the rank
+        # of the first merge that makes it.
+        ranks: dict[str, int] = {}
+        for rank, merge in enumerate(merges):
+            ranks.setdefault("".join(merge), rank)
         writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
-        writer.add_add_space_prefix(_prepends(definition))
+        writer.add_add_space_prefix(_prepends_space(definition))
     else:
         # llama.cpp wants at least one merge, and no text ever has this pair.
         writer.add_token_merges([" ".join(merge) for merge in merges] or ["<|no merge|>"])
     _add_special_tokens(writer, tokenizer, usage)
 
 
+def _tokens_and_kinds(definition: dict[str, Any], vocabulary: int) -> tuple[list[str], list[int]]:
+    """The text and the GGUF type of each id. An id without a token gets a placeholder."""
+    model = definition["model"]
+    by_id = {token_id: (piece, _kind_of(piece, model)) for piece, token_id in model["vocab"].items()}
+    for added in definition.get("added_tokens") or ():
+        if added["content"] == model.get("unk_token"):
+            kind = _UNKNOWN
+        elif added["special"]:
+            kind = _CONTROL
+        else:
+            kind = _USER_DEFINED
+        by_id[added["id"]] = (added["content"], kind)
+    tokens = []
+    kinds = []
+    for token_id in range(vocabulary):
+        piece, kind = by_id.get(token_id, (f"[UNUSED{token_id}]", _UNUSED))
+        tokens.append(piece)
+        kinds.append(kind)
+    return tokens, kinds
+
+
 def _splits_as_sentencepiece(definition: dict[str, Any]) -> bool:
-    """llama.cpp then marks each space, and joins pieces all over the text."""
-    model, steps = definition["model"], _steps(definition, "pre_tokenizer")
+    """Whether the tokenizer does what llama.cpp's SentencePiece does: mark spaces, and merge over the whole text."""
+    model = definition["model"]
     if not model.get("byte_fallback"):
         return False
     marks_spaces = _MARK_SPACES in _steps(definition, "normalizer")
-    for step in steps:
+    for step in _steps(definition, "pre_tokenizer"):
         if step["type"] == "Metaspace" and step["replacement"] == _SPACE:
             marks_spaces = True
             # A cut before each space changes nothing if no piece reaches over one.
             if step.get("split", True) and any(_SPACE in piece[1:] for piece in model["vocab"]):
                 return False
-        elif not (marks_spaces and step.get("pattern") == {"String": " "}):  # Gemma's cuts at spaces that are gone.
+        elif marks_spaces and step.get("pattern") == {"String": " "}:
+            continue  # Gemma's tokenizer splits at spaces after it has replaced them all, which does nothing.
+        else:
             return False
     return marks_spaces
 
 
 def _require_known_normalizers(definition: dict[str, Any], known: list[Any]) -> None:
-    if lacking := [step["type"] for step in _steps(definition, "normalizer") if step not in known]:
+    lacking = [step["type"] for step in _steps(definition, "normalizer") if step not in known]
+    if lacking:
         raise BadInputError(
             f"This run's tokenizer changes text with a normalizer that llama.cpp lacks ({', '.join(lacking)}), "
             "so a GGUF file would give other ids than training did.",
@@ -109,7 +143,8 @@ def _rare_differences(definition: dict[str, Any]) -> Iterator[str]:
     if "first" in schemes:
         yield "text that follows a special token, since it puts a space between the two"
     added = definition.get("added_tokens") or ()
-    if stripping := [it["content"] for it in added if it["lstrip"] or it["rstrip"] or it["single_word"]]:
+    stripping = [token["content"] for token in added if token["lstrip"] or token["rstrip"] or token["single_word"]]
+    if stripping:
         yield f"text around {stripping[0]}, since it has no rules for what stands beside a token"
 
 
@@ -117,26 +152,32 @@ def _add_special_tokens(writer: Any, tokenizer: Tokenizer, usage: Usage) -> None
     writer.add_add_bos_token(bool(tokenizer.begin))
     writer.add_add_eos_token(False)
     writer.add_bos_token_id(tokenizer.added_tokens.get(tokenizer.bos_name or "", tokenizer.end_of_text))
-    if isinstance(padding := usage.generation.get("pad_token_id"), int):
+    padding = usage.generation.get("pad_token_id")
+    if isinstance(padding, int):
         writer.add_pad_token_id(padding)
-    # The format has three places for stop ids, and templates read the first. The last stop is the one that we taught.
+    # GGUF has three fields for stop ids, and chat templates read the first. The others are filled from the end of
+    # the list, since the last stop is the one that the run was trained with.
     stops = dict.fromkeys([tokenizer.end_of_text, *reversed(usage.stops)])
-    for add, token in zip(
-        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False
-    ):
+    fields = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+    for add, token in zip(fields, stops, strict=False):
         add(token)
 
 
 def _steps(definition: dict[str, Any], part: str) -> list[dict[str, Any]]:
+    """The steps of the normalizer or the pre-tokenizer, with nested sequences flattened."""
     step = definition.get(part)
-    if not step or step["type"] != "Sequence":
-        return [step] if step else []
-    return [
-        each for inner in step.get("pretokenizers", step.get("normalizers")) for each in _steps({part: inner}, part)
-    ]
+    if not step:
+        return []
+    if step["type"] != "Sequence":
+        return [step]
+    steps = []
+    for inner in step.get("pretokenizers", step.get("normalizers")):
+        steps += _steps({part: inner}, part)
+    return steps
 
 
 def _step_name(step: dict[str, Any]) -> str:
+    """Names what a pre-tokenizer's step splits off, so that different spellings of one step compare equal."""
     if step["type"] == "ByteLevel" and not step.get("add_prefix_space"):
         return "words" if step.get("use_regex", True) else "bytes"
     if step["type"] == "Digits" and step.get("individual_digits"):
@@ -147,7 +188,7 @@ def _step_name(step: dict[str, Any]) -> str:
     return json.dumps(step)
 
 
-def _prepends(definition: dict[str, Any]) -> bool:
+def _prepends_space(definition: dict[str, Any]) -> bool:
     steps = _steps(definition, "normalizer") + _steps(definition, "pre_tokenizer")
     return any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
 
