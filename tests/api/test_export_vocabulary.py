@@ -19,7 +19,7 @@ from milepost.data.pretrained import SourceFiles
 from milepost.data.tokenizer.tokenizer import Tokenizer, TokenizerRecord
 from milepost.model.network.wrapped import WrappedNetwork
 from milepost.runtime.inference import load_checkpoint
-from support.families import config_of, continuing, publish
+from support.families import config_of, continuing, publish, tokens_in
 from support.formats import write
 from support.runs import DOCUMENTS, FAST, write_config
 from support.templates import definition
@@ -72,7 +72,9 @@ def test_a_published_models_padding_goes_with_the_ids_that_name_it(quick, tmp_pa
     publish(source := tmp_path / "source", family, pad_token_id=511, eos_token_id=[2, 510])
     api.train(config := continuing(tmp_path, source, {"train.steps": 1}))
     model = load(api.export(config, tmp_path / "out").folder)
-    torch.testing.assert_close(model(IDS).logits, load_checkpoint(str(config)).model.logits(IDS)[..., :500], **CLOSE)
+    torch.testing.assert_close(
+        model(IDS).logits, load_checkpoint(str(config)).model.logits(IDS)[..., : tokens_in(source)], **CLOSE
+    )
     assert (model.generation_config.pad_token_id, model.generation_config.eos_token_id) == (None, [2])
 
 

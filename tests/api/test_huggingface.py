@@ -12,7 +12,7 @@ from milepost import api
 from milepost.api.exports import folder as exporting
 from milepost.data.tokenizer.loading import load_tokenizer
 from milepost.runtime.inference import load_checkpoint
-from support.families import continuing, publish
+from support.families import continuing, publish, tokens_in
 from support.runs import DOCUMENTS, files_of, write_config
 
 TEXT = "Naïve tëxt,  with\ttabs\n\nand 数字 123."
@@ -184,4 +184,4 @@ def test_a_model_that_says_it_is_tied_loads_as_in_transformers(quick, tmp_path, 
     torch.testing.assert_close(ours.logits(IDS), theirs(IDS).logits, atol=2e-5, rtol=1e-5)
     back = transformers.AutoModelForCausalLM.from_pretrained(api.export(f"{tmp_path}/run@0", tmp_path / "out").folder)
     assert back.config.tie_word_embeddings == (head == "equal")
-    torch.testing.assert_close(back(IDS).logits, theirs(IDS).logits[..., :500])
+    torch.testing.assert_close(back(IDS).logits, theirs(IDS).logits[..., : tokens_in(source)])

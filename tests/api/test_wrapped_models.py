@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from milepost import api
 from milepost.model.network import wrapped
 from milepost.runtime.inference import load_checkpoint
-from support.families import FAMILIES, config_of, continuing, publish
+from support.families import FAMILIES, config_of, continuing, publish, tokens_in
 from support.formats import write
 from support.quick import in_one_process
 from support.runs import refused, result_of
@@ -53,8 +53,8 @@ def test_a_family_has_the_logits_loss_and_gradients_of_transformers_and_comes_ba
     assert (type(back), any(report.values())) == (type(theirs), False)
     assert load_file(out / "model.safetensors").keys() == load_file(source / "model.safetensors").keys()
     published = json.loads((source / "config.json").read_text())
-    assert json.loads((out / "config.json").read_text()) == published | {"vocab_size": 500}  # The rest was padding.
-    torch.testing.assert_close(back(IDS).logits, loaded(tmp_path / "run").logits(IDS)[..., :500])
+    assert json.loads((out / "config.json").read_text()) == published | {"vocab_size": tokens_in(source)}
+    torch.testing.assert_close(back(IDS).logits, loaded(tmp_path / "run").logits(IDS)[..., : tokens_in(source)])
 
     prompt = (tokenizer := transformers.AutoTokenizer.from_pretrained(out))("The class", return_tensors="pt")
     written = back.generate(prompt.input_ids, max_new_tokens=12, do_sample=False)

@@ -36,6 +36,11 @@ def publish(folder, family, **options):
     return model
 
 
+def tokens_in(folder):
+    """A family's tokenizer class may add tokens of its own. The model's further rows are padding."""
+    return len(transformers.AutoTokenizer.from_pretrained(folder))
+
+
 def continuing(folder, init_from, overrides=None, **top_level):
     """A config that leaves the model and the tokenizer to `init_from`."""
     config = write_config(folder, {"train.steps": 6, "init_from": str(init_from)} | (overrides or {}), **top_level)
