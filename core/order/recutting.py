@@ -48,6 +48,7 @@ class CutRows(NamedTuple):
 def cut_into_rows(unseen: Sequence[Stretch], seq_len: int, permutation: Callable[[int], NDArray[np.int64]]) -> CutRows:
     """Makes as many rows as the tokens of `unseen` fill, shuffled by `permutation`."""
     starts, lengths = np.array(sorted(unseen), np.int64).T
+    # Merge the stretches that touch.
     follows_a_gap = np.append(True, starts[1:] != (starts + lengths)[:-1])
     lengths = np.add.reduceat(lengths, np.flatnonzero(follows_a_gap))
     starts = starts[follows_a_gap]

@@ -1,4 +1,9 @@
-"""Which rows each step trains on: a pure function of the step and a short list of segments."""
+"""Which rows each step trains on: a pure function of the step and a short list of segments.
+
+A segment is a stretch of steps with the same settings. Its batches are divided among the parts of the mixture by their
+weights. A part's position is the number of rows that have been taken from it, counted on through the epochs, and its
+`Order` turns a position into a row. All arithmetic is exact, so that every machine finds the same rows.
+"""
 
 import bisect
 import math
@@ -12,6 +17,9 @@ from .shuffle import Order
 
 Ancestry = tuple[str, ...]
 """The identities that a stream of tokens has had as files were added to it, and last its present one."""
+
+NEVER = 1 << 48
+"""A step that no run reaches."""
 
 
 class Segment(Record):
@@ -35,14 +43,16 @@ class Segment(Record):
     whole_epochs: bool = False
     """Each epoch ends with a step, whose batch may be short. Only for a dataset of one part."""
     streams: tuple[Ancestry, ...] = ()
-    """By these a part is known again in another dataset. Format 1 did not record them."""
+    """The hashes by which each part is recognized in another dataset. Format 1 did not record them."""
     orders: tuple[Order, ...] = ()
     """This is empty where each part is shuffled by the seed and its own number."""
     most_epochs: float = 0.0
-    """The most that the run had reached before, since adding data lowers the count."""
+    """The most epochs that the run had reached before, since adding data lowers the count."""
 
     def order_of(self, part: int) -> Order:
-        return self.orders[part] if self.orders else Order(key=f"{self.seed}/{part}", rows=self.epoch_rows[part])
+        if self.orders:
+            return self.orders[part]
+        return Order(key=f"{self.seed}/{part}", rows=self.epoch_rows[part])
 
     def resumed(self, step: int) -> "Segment":
         """The same batches, as a segment that starts after `step`."""
@@ -58,7 +68,9 @@ class Segment(Record):
         left = epoch_rows - (self.positions[0] + self.skipped_rows) % epoch_rows
         if steps * self.batch_rows < left:
             return steps * self.batch_rows
-        epochs, steps = divmod(steps - math.ceil(left / self.batch_rows), math.ceil(epoch_rows / self.batch_rows))
+        steps_in_first_epoch = math.ceil(left / self.batch_rows)
+        steps_per_epoch = math.ceil(epoch_rows / self.batch_rows)
+        epochs, steps = divmod(steps - steps_in_first_epoch, steps_per_epoch)
         return left + epochs * epoch_rows + steps * self.batch_rows
 
     def tokens_after(self, step: int) -> int:
@@ -66,7 +78,7 @@ class Segment(Record):
 
     def positions_after(self, step: int) -> tuple[int, ...]:
         taken = apportion(self.skipped_rows + self.rows_after(step), self.weights)
-        return tuple(map(sum, zip(self.positions, taken, strict=True)))
+        return tuple(before + rows for before, rows in zip(self.positions, taken, strict=True))
 
     def epochs_after(self, step: int) -> Fraction:
         return Fraction(sum(self.positions_after(step)), sum(self.epoch_rows))
@@ -82,18 +94,23 @@ def apportion(rows: int, weights: Sequence[float]) -> list[int]:
     """
     if len(weights) == 1:
         return [rows]
-    left, right = weights[: len(weights) // 2], weights[len(weights) // 2 :]
+    middle = len(weights) // 2
+    left = weights[:middle]
+    right = weights[middle:]
     share = sum(map(Fraction, left)) / sum(map(Fraction, weights))
     to_left = math.floor(rows * share + Fraction(1, 2))
     return apportion(to_left, left) + apportion(rows - to_left, right)
 
 
 def segment_of(segments: Segments, step: int) -> Segment:
-    return next((segment for segment in reversed(segments) if segment.after_step < step), segments[0])
+    for segment in reversed(segments):
+        if segment.after_step < step:
+            return segment
+    return segments[0]
 
 
-def first_step_with(reached: Callable[[int], bool], after: int, last: int = 1 << 48) -> int:
-    """The first step from `after` on at which something that only grows has been reached, else `last`."""
+def first_step_with(reached: Callable[[int], bool], after: int, last: int = NEVER) -> int:
+    """Returns the first step from `after` on at which `reached` is true, else `last`. It must stay true from there."""
     return after + bisect.bisect_left(range(after, last), True, key=reached)
 
 
@@ -107,20 +124,23 @@ def epochs_after(segments: Segments, step: int) -> Fraction:
 
 
 def extended(segments: Segments, segment: Segment) -> Segments:
+    """Appends `segment`, in place of those that start at the same step or later."""
     return (*(earlier for earlier in segments if earlier.after_step < segment.after_step), segment)
 
 
 def spans(segments: Segments, last_step: int) -> list[tuple[Segment, int]]:
     """Each segment with the step that it ends on."""
-    return list(zip(segments, [*(later.after_step for later in segments[1:]), last_step], strict=True))
+    ends = [later.after_step for later in segments[1:]] + [last_step]
+    return list(zip(segments, ends, strict=True))
 
 
 def total_steps(config: Config, segments: Segments, step: int, epoch_words: int | None) -> int:
-    """For a run that is at `step`."""
+    """Returns the step on which a run ends that is now at `step`."""
     train = config.train
     if train.steps is not None:
         return train.steps
-    if (tokens := train.tokens) is not None:
+    tokens = train.tokens
+    if tokens is not None:
         return first_step_with(lambda later: tokens_after(segments, later) >= tokens, step)
     if train.words is None:
         epochs = Fraction(str(train.epochs))
@@ -129,5 +149,6 @@ def total_steps(config: Config, segments: Segments, step: int, epoch_words: int 
     else:
         raise BadInputError("train.words needs a corpus of text to count them in.", "Give train.tokens instead.")
     first = segments[0]
-    epochs += Fraction(-(-config.data.offset_tokens // first.seq_len), sum(first.epoch_rows))
+    offset_rows = -(-config.data.offset_tokens // first.seq_len)
+    epochs += Fraction(offset_rows, sum(first.epoch_rows))
     return first_step_with(lambda later: epochs_after(segments, later) >= epochs, step)

@@ -21,6 +21,7 @@ from ..records import Record
 from .recutting import CutRows, Stretch, cut_into_rows
 
 WINDOW_BLOCKS = 256
+"""More blocks in a window would mix batches better, and a reader would have to hold more of them in memory."""
 
 
 @lru_cache(maxsize=128)
@@ -35,6 +36,8 @@ def _permutation(size: int, key: str) -> NDArray[np.int64]:
 
 @dataclass(frozen=True)
 class Shuffle:
+    """A plain shuffle of `rows` rows, which is another in each epoch."""
+
     key: str
     rows: int
     rows_per_block: int
@@ -46,8 +49,10 @@ class Shuffle:
         while count:
             epoch, place = divmod(position, self.rows)
             window, place = divmod(place, self.window_rows)
-            taken.append(rows := self._rows(epoch, window, slice(place, place + count)))
-            position, count = position + len(rows), count - len(rows)
+            rows = self._rows(epoch, window, slice(place, place + count))
+            taken.append(rows)
+            position += len(rows)
+            count -= len(rows)
         return np.concatenate(taken)
 
     def window_around(self, position: int) -> range:
@@ -73,9 +78,11 @@ class Shuffle:
     def _rows(self, epoch: int, window: int, places: slice) -> NDArray[np.int64]:
         first = window * self.window_rows
         size = min(self.window_rows, self.rows - first)
-        block, row = np.divmod(first + _permutation(size, f"{self.key}/{epoch}/{window}")[places], self.rows_per_block)
+        slots = first + _permutation(size, f"{self.key}/{epoch}/{window}")[places]
+        block, row = np.divmod(slots, self.rows_per_block)
         # A last, partial block keeps its place, so that all the others are the same size.
-        full = block < (full_blocks := self.rows // self.rows_per_block)
+        full_blocks = self.rows // self.rows_per_block
+        full = block < full_blocks
         block[full] = _permutation(full_blocks, f"{self.key}/{epoch}")[block[full]]
         rows: NDArray[np.int64] = block * self.rows_per_block + row
         return rows
@@ -91,7 +98,7 @@ class Recut(Record):
 
 
 class Handover(Record):
-    """Longer rows are planned to take over at a position. The rows before it leave their text in one piece."""
+    """Longer rows are planned to take over at `position`. The rows before it are chosen to leave long stretches."""
 
     position: int
     seq_len: int
@@ -118,6 +125,7 @@ class Order(Record):
     earlier: "Order | None" = None
     """The order that the epoch of `since` had up to there."""
     since: int = 0
+    """The position at which this order took over from `earlier`."""
     recut: Recut | None = None
     handover: Handover | None = None
 
@@ -128,12 +136,16 @@ class Order(Record):
         return self
 
     def reshuffled(self, position: int, key: str) -> "Order":
+        """Returns the order that goes on from `position` under a new key."""
         if position % self.rows == 0:
             return Order(key=key, rows=self.rows)
         return Order(key=key, rows=self.rows, earlier=self.seen_from(position), since=position)
 
     def grown(self, position: int, rows: int) -> tuple["Order", int]:
-        """With rows added at the stream's end, and the position in it. An epoch that has just ended gets them too."""
+        """Returns the order with rows added at the stream's end, and the position in it.
+
+        An epoch that has just ended gets the new rows too.
+        """
         if rows == self.rows:
             return self, position
         if position == 0:
@@ -159,7 +171,8 @@ class Order(Record):
         rows = self._take(position, count, rows_per_block)
         if self.handover:
             window = self._window_around(self.handover.position, rows_per_block)
-            first, stop = max(position, window.start), min(position + count, window.stop)
+            first = max(position, window.start)
+            stop = min(position + count, window.stop)
             if first < stop:
                 arranged = _arranged_for_handover(self, window, rows_per_block)
                 rows[first - position : stop - position] = arranged[first - window.start : stop - window.start]
@@ -210,10 +223,10 @@ class Order(Record):
         if position == stop:
             return []
         if not self.earlier or position >= self._changed_until():
-            return [own(it, shuffle.window_around(it.start)) for it in shuffle.windows_from(position, stop)]
+            return [own(left, shuffle.window_around(left.start)) for left in shuffle.windows_from(position, stop)]
         if self.recut:
-            left = (window for window in _recut_positions(self) if position < window.stop)
-            return [own(range(max(position, window.start), window.stop), window) for window in left]
+            unfinished = (window for window in _recut_positions(self) if position < window.stop)
+            return [own(range(max(position, window.start), window.stop), window) for window in unfinished]
         if self.rows == self.earlier.rows:
             window = shuffle.window_around(position)
             later = self.earlier._windows_left(window.stop, stop, rows_per_block)
@@ -285,7 +298,8 @@ def _recut_positions(order: Order) -> list[range]:
     assert order.earlier
     assert order.recut
     counts = (count for _, count in _recut_windows(order.earlier, order.recut))
-    return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(counts, initial=order.since))))
+    edges = itertools.accumulate(counts, initial=order.since)
+    return [range(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
 def _recut_window_around(order: Order, position: int) -> tuple[int, range]:
@@ -309,11 +323,12 @@ def _recut_rows(order: Order, number: int) -> CutRows:
 def _arranged_for_handover(order: Order, window: range, rows_per_block: int) -> NDArray[np.int64]:
     """Rearranges a window so that the rows before the handover make up whole rows of the longer length."""
     assert order.handover
-    position, seq_len, longer = order.handover.position, order.handover.seq_len, order.handover.longer_seq_len
+    handover = order.handover
     rows = order._take(window.start, len(window), rows_per_block)
-    starts = np.array([order.stretches(row, seq_len)[0].start for row in rows.tolist()])
-    long_rows, of_row = np.unique(starts // longer, return_inverse=True)
-    ranks = _permutation(len(long_rows), f"{order.key}/handover-{position}")[of_row]
+    starts = np.array([order.stretches(row, handover.seq_len)[0].start for row in rows.tolist()])
+    # Shuffle the long rows, and take the short rows of one after the other until the handover.
+    long_rows, long_row_of = np.unique(starts // handover.longer_seq_len, return_inverse=True)
+    ranks = _permutation(len(long_rows), f"{order.key}/handover-{handover.position}")[long_row_of]
     comes_first = np.zeros(len(rows), bool)
-    comes_first[np.lexsort((starts, ranks))[: position - window.start]] = True
+    comes_first[np.lexsort((starts, ranks))[: handover.position - window.start]] = True
     return np.concatenate([rows[comes_first], rows[~comes_first]])

@@ -1,10 +1,14 @@
-"""Rows that a person chose to pass over. They are known by their place in a source, so no rollback forgets them."""
+"""Rows that a person chose to pass over, for example because they made the loss spike.
+
+A skip names positions in a source's order, and not steps, so it still holds after a rollback or a new batch size. It
+lapses if the source takes another order before the run gets there.
+"""
 
 import itertools
 from collections.abc import Iterator
 
 from ..records import Record
-from .segments import Segment, Segments, apportion, extended, first_step_with, segment_of, spans
+from .segments import NEVER, Segment, Segments, apportion, extended, first_step_with, segment_of, spans
 from .shuffle import Order
 
 
@@ -17,7 +21,7 @@ class Skip(Record):
     start: int
     stop: int
     mixture: tuple[int, ...]
-    """Every part stood here. The skips that share this were made together, and are passed together."""
+    """Every part's position when the skip was made. Skips that share this are passed together."""
 
 
 Skips = tuple[Skip, ...]
@@ -27,7 +31,10 @@ def skips_for(segments: Segments, step: int, batches: int, earlier: Skips) -> Sk
     """Makes the skips for the `batches` that come after `step`, which are counted without the `earlier` ones."""
     ahead: Segments = (segment_of(segments, step + 1),)
     first = ahead[0]
-    while (due := next_skip(ahead[-1], max(step, ahead[-1].after_step), earlier)) is not None:
+    while True:
+        due = next_skip(ahead[-1], max(step, ahead[-1].after_step), earlier)
+        if due is None:
+            break
         ahead = extended(ahead, past_skips(ahead[-1], due, earlier))
     stops = segment_of(ahead, step + batches).positions_after(step + batches)
     return tuple(_between(first, first.positions_after(step), stops))
@@ -51,13 +58,15 @@ def next_skip(segment: Segment, step: int, skips: Skips) -> int | None:
     def reached(part: int, skip: Skip) -> int:
         return first_step_with(lambda later: segment.positions_after(later + 1)[part] > skip.start, step)
 
-    return min(itertools.starmap(reached, _ahead(segment, step, skips)), default=None)
+    return min((reached(part, skip) for part, skip in _ahead(segment, step, skips)), default=None)
 
 
 def past_skips(segment: Segment, step: int, skips: Skips) -> Segment:
     """The segment that follows `step`, with each part moved past the skips that it has come to."""
-    now, after_next = segment.positions_after(step), segment.positions_after(step + 1)
-    moved, ahead = list(now), _ahead(segment, step, skips)
+    now = segment.positions_after(step)
+    after_next = segment.positions_after(step + 1)
+    ahead = _ahead(segment, step, skips)
+    moved = list(now)
     reached = {skip.mixture for part, skip in ahead if skip.start < after_next[part]}
     for part, skip in ahead:
         if skip.mixture in reached and (skip.start <= now[part] or skip.start < after_next[part]):
@@ -72,24 +81,20 @@ def past_skips(segment: Segment, step: int, skips: Skips) -> Segment:
 def lapsed(segments: Segments, skips: Skips) -> set[Skip]:
     """The skips that do not hold, since their stream takes another order before it gets past them."""
     present = {identity for ancestry in segments[-1].streams for identity in ancestry}
-    passed = {
-        skip
-        for segment, end in spans(segments, 1 << 48)
-        for part, skip in _applying(segment, skips)
-        if segment.positions_after(end)[part] >= skip.stop
-    }
-    passed |= {
-        skip
-        for segment in segments
-        for skip in skips
-        for part, ancestry in enumerate(segment.streams)
-        if skip.stream in ancestry and _taken_over_after(segment.order_of(part), skip)
-    }
+    passed = set()
+    for segment, end in spans(segments, NEVER):
+        for part, skip in _applying(segment, skips):
+            if segment.positions_after(end)[part] >= skip.stop:
+                passed.add(skip)
+        for part, ancestry in enumerate(segment.streams):
+            for skip in skips:
+                if skip.stream in ancestry and _taken_over_after(segment.order_of(part), skip):
+                    passed.add(skip)
     return {skip for skip in skips if skip.stream in present} - passed
 
 
 def _taken_over_after(order: Order, skip: Skip) -> bool:
-    """Says whether an amendment at the very step of the skip went on from its far side."""
+    """Says whether an amendment at the very step of the skip made an order that goes on from the skip's end."""
     if not order.earlier:
         return False
     epoch, place = divmod(order.since, order.rows)
@@ -101,11 +106,13 @@ def _taken_over_after(order: Order, skip: Skip) -> bool:
 def _between(segment: Segment, starts: tuple[int, ...], stops: tuple[int, ...]) -> Iterator[Skip]:
     for part, (start, stop) in enumerate(zip(starts, stops, strict=True)):
         if start < stop:
-            stream, order = segment.streams[part][-1], segment.order_of(part).seen_from(start)
+            stream = segment.streams[part][-1]
+            order = segment.order_of(part).seen_from(start)
             yield Skip(stream=stream, seq_len=segment.seq_len, order=order, start=start, stop=stop, mixture=starts)
 
 
 def _applying(segment: Segment, skips: Skips) -> Iterator[tuple[int, Skip]]:
+    """Yields the skips that were made for the same stream, length and order as a part has here, each with its part."""
     for (part, ancestry), skip in itertools.product(enumerate(segment.streams), skips):
         same_rows = (skip.stream, skip.seq_len) == (ancestry[-1], segment.seq_len)
         if same_rows and skip.order == segment.order_of(part).seen_from(skip.start):
@@ -113,4 +120,5 @@ def _applying(segment: Segment, skips: Skips) -> Iterator[tuple[int, Skip]]:
 
 
 def _ahead(segment: Segment, step: int, skips: Skips) -> list[tuple[int, Skip]]:
+    """Lists the skips that apply and that the segment has not got past after `step`."""
     return [(part, skip) for part, skip in _applying(segment, skips) if segment.positions_after(step)[part] < skip.stop]

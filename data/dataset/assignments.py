@@ -1,4 +1,8 @@
-"""Divides what is left to tokenize into work for one task each."""
+"""Divides what is left to tokenize into work for one task each.
+
+Large files are split into byte ranges, and small files are grouped, so that tasks are of similar size. The division
+does not depend on what is done already, so runs that share a store agree on it and can lease the same assignments.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -11,6 +15,7 @@ from ..corpus.inventory import Corpus
 from ..corpus.ranges import WHOLE, FileRange
 from .pieces import Pieces, is_complete
 
+# Bounds the size of an assignment's record where files are tiny.
 _MOST_FILES = 5000
 
 
@@ -24,7 +29,7 @@ class WorkItem(NamedTuple):
 
 
 class Assignment(Record):
-    """This is one range of a large file, or many small files."""
+    """The work of one task: one range of a large file, or many small files."""
 
     key: str
     """The same for every run on this corpus, however much of it each found done."""
@@ -36,7 +41,8 @@ class Assignment(Record):
 
     @classmethod
     def of(cls, key: str, items: list[WorkItem]) -> "Assignment":
-        files, size = Files(item.file for item in items), sum(item.size for item in items)
+        files = Files(item.file for item in items)
+        size = sum(item.size for item in items)
         done = {item.file.key: item.done for item in items if item.done}
         return cls(key=key, files=files, file_range=items[0].file_range, size=size, done=done)
 
@@ -48,21 +54,32 @@ class Assignment(Record):
 
 
 def assignments_for(corpus: Corpus, pieces: Pieces) -> list[Assignment]:
-    """They come in the order in which packing reads them."""
-    planned = (
-        (digest_of([pieces.folder, [(item.file.key, item.file_range) for item in group]]), group)
-        for group in _groups(_distinct_files(corpus), pieces)
-    )
-    return [Assignment.of(key, left) for key, group in planned if (left := _left_of(group, pieces))]
+    """Returns the unfinished assignments, in the order in which packing reads them."""
+    assignments = []
+    for group in _groups(_distinct_files(corpus), pieces):
+        key = digest_of([pieces.folder, [(item.file.key, item.file_range) for item in group]])
+        left = _unfinished_items(group, pieces)
+        if left:
+            assignments.append(Assignment.of(key, left))
+    return assignments
 
 
 def unfinished(assignments: Iterable[Assignment], pieces: Pieces) -> list[Assignment]:
-    return [Assignment.of(each.key, left) for each in assignments if (left := _left_of(each.work_items, pieces))]
+    remaining = []
+    for assignment in assignments:
+        left = _unfinished_items(assignment.work_items, pieces)
+        if left:
+            remaining.append(Assignment.of(assignment.key, left))
+    return remaining
 
 
-def _left_of(items: Iterable[WorkItem], pieces: Pieces) -> list[WorkItem]:
-    found = ((item, pieces.of_range(item.file, item.file_range.start)) for item in items)
-    return [item._replace(done=tuple(spans)) for item, spans in found if not is_complete(spans)]
+def _unfinished_items(items: Iterable[WorkItem], pieces: Pieces) -> list[WorkItem]:
+    left = []
+    for item in items:
+        spans = pieces.of_range(item.file, item.file_range.start)
+        if not is_complete(spans):
+            left.append(item._replace(done=tuple(spans)))
+    return left
 
 
 def _distinct_files(corpus: Corpus) -> Iterator[CorpusFile]:
@@ -75,15 +92,19 @@ def _distinct_files(corpus: Corpus) -> Iterator[CorpusFile]:
 
 
 def _groups(files: Iterable[CorpusFile], pieces: Pieces) -> Iterator[list[WorkItem]]:
-    small, size = [], 0
+    small = []
+    size = 0
     for file in files:
         if file.blob.size <= ranges.RANGE_BYTES:
             small.append(WorkItem(file, WHOLE, file.blob.size))
-            if (size := size + file.blob.size) >= ranges.RANGE_BYTES or len(small) == _MOST_FILES:
+            size += file.blob.size
+            if size >= ranges.RANGE_BYTES or len(small) == _MOST_FILES:
                 yield small
-                small, size = [], 0
+                small = []
+                size = 0
         elif pieces.of_file(file) is None:
-            parts = ranges.ranges_of(file)
-            yield from ([WorkItem(file, file_range, file.blob.size // len(parts))] for file_range in parts)
+            file_ranges = ranges.ranges_of(file)
+            for file_range in file_ranges:
+                yield [WorkItem(file, file_range, file.blob.size // len(file_ranges))]
     if small:
         yield small

@@ -1,4 +1,9 @@
-"""The batches of a run: for training by step, and for validation."""
+"""The batches of a run: for training by step, and for validation.
+
+A training batch is a function of its step. The step's segment says how many rows each part of the mixture gives, and
+the part's shuffled order says which. Nothing is carried from one batch to the next but caches, so a run can resume at
+any step. Blocks are fetched ahead of need to hide the store's latency.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,8 +20,12 @@ from .blocks import BlockReader, DiskCache
 from .manifest import read_manifest
 from .tokens import Tokens
 
+# Blocks are fetched for this many tokens of the mixture beyond the present batch.
 _LOOKAHEAD_TOKENS = 4 << 20
+# A limited evaluation reads this many stretches of rows: spread over the stream, yet from few blocks.
 _VALIDATION_STRETCHES = 64
+# After every so many validation rows, the blocks of twice as many are requested.
+_VALIDATION_PREFETCH_ROWS = 256
 
 
 class Batch(NamedTuple):
@@ -31,9 +40,11 @@ class Batch(NamedTuple):
     def of(cls, rows: Sequence[Tokens], seq_len: int) -> "Batch":
         """Short rows are padded with tokens that are not targets."""
         ids = np.zeros((len(rows), seq_len + 1), np.int64)
-        ends, is_target = np.zeros_like(ids, bool), np.zeros_like(ids, bool)
+        ends = np.zeros_like(ids, bool)
+        is_target = np.zeros_like(ids, bool)
         for index, row in enumerate(rows):
-            ids[index, : len(row)], ends[index, : len(row)] = row.ids, row.ends
+            ids[index, : len(row)] = row.ids
+            ends[index, : len(row)] = row.ends
             is_target[index, : len(row)] = row.targets
         documents = (np.cumsum(ends, axis=1) - ends)[:, :-1]
         return cls(ids, np.where(is_target, ids, IGNORE)[:, 1:], documents)
@@ -41,7 +52,9 @@ class Batch(NamedTuple):
 
 class Batches:
     def __init__(self, data: Store, segments: Segments, disk: DiskCache | None = None) -> None:
-        self._data, self._segments, self._disk = data, segments, disk
+        self._data = data
+        self._segments = segments
+        self._disk = disk
         self._segment: Segment | None = None
         self._parts: list[_Part] = []
         self._maker = ThreadPoolExecutor(1)
@@ -49,10 +62,14 @@ class Batches:
 
     def at(self, step: int, *, read_ahead: bool = True) -> Batch:
         """With `read_ahead`, the next step's batch is put together while the caller uses this one."""
-        coming, self._coming = self._coming, None
-        # One that failed ahead of need, in an outage, may well succeed now.
-        ready = coming and not coming[1].exception() and coming[0] == step
-        batch = coming[1].result() if coming and ready else self._make(step, read_ahead)
+        coming = self._coming
+        self._coming = None
+        # A batch that failed ahead of need, in an outage, may well succeed now. Asking for its exception also waits
+        # for the thread, which must not use the readers while this one does.
+        if coming and not coming[1].exception() and coming[0] == step:
+            batch = coming[1].result()
+        else:
+            batch = self._make(step, read_ahead)
         if read_ahead:
             self._coming = step + 1, self._maker.submit(self._make, step + 1, read_ahead)
         return batch
@@ -69,8 +86,12 @@ class Batches:
             readers = [BlockReader(self._data, stream, self._disk) for stream in streams]
             self._segment = segment
             self._parts = [_Part(reader, segment, part) for part, reader in enumerate(readers)]
-        ranges = zip(self._parts, segment.positions_after(step - 1), segment.positions_after(step), strict=True)
-        requested = [(part, part.request(first, stop - first, read_ahead)) for part, first, stop in ranges]
+        firsts = segment.positions_after(step - 1)
+        stops = segment.positions_after(step)
+        # Every part starts fetching before any is read, so that their waits overlap.
+        requested = []
+        for mixed, first, stop in zip(self._parts, firsts, stops, strict=True):
+            requested.append((mixed, mixed.request(first, stop - first, read_ahead)))
         return Batch.of([part.read(row) for part, rows in requested for row in rows], segment.seq_len)
 
     def _close_parts(self) -> None:
@@ -92,9 +113,10 @@ class _Part:
         self._fetched = range(0)
 
     def request(self, position: int, count: int, read_ahead: bool) -> list[list[Stretch]]:
-        """Says where each row is. Their blocks, and those of the rows to come, start to arrive."""
+        """Returns where the tokens of `count` rows are, and starts fetching their blocks and those of later rows."""
         rows = self._prefetch(position, count)
         stop = position + count
+        # The lookahead is refilled once a quarter of it is used up.
         if read_ahead and stop + self._lookahead * 3 // 4 not in self._fetched:
             first = self._fetched.stop if stop in self._fetched else stop
             self._fetched = range(position, stop + self._lookahead)
@@ -127,7 +149,8 @@ def _spliced(runs: Sequence[Tokens]) -> Tokens:
 
 def validation_rows(reader: BlockReader, seq_len: int, most_tokens: int | None) -> Iterator[Tokens]:
     """Yields rows that score each token once. Under a limit, they come in stretches spread over the stream."""
-    targets, stride = max(0, reader.stream.length_in_rows - 1), reader.stream.row_tokens or seq_len
+    targets = max(0, reader.stream.length_in_rows - 1)
+    stride = reader.stream.row_tokens or seq_len
     rows = -(-targets // seq_len)
     left = targets if most_tokens is None else min(targets, most_tokens)
     wanted = -(-left // seq_len)
@@ -136,21 +159,24 @@ def validation_rows(reader: BlockReader, seq_len: int, most_tokens: int | None) 
     chosen = [row + (row // stretch * stretch) * (rows - wanted) // wanted for row in range(wanted)]
     for index, row in enumerate(chosen):
         length = min(seq_len, targets - row * seq_len, left)
-        if index % 256 == 0:
-            reader.prefetch((later * stride, 2) for later in chosen[index : index + 512])
+        if index % _VALIDATION_PREFETCH_ROWS == 0:
+            coming = chosen[index : index + 2 * _VALIDATION_PREFETCH_ROWS]
+            reader.prefetch((later * stride, 2) for later in coming)
         yield reader.read(row * stride, length + 1)
         left -= length
 
 
 def rows_of(runs: Iterable[Tokens], seq_len: int, most_tokens: int | None) -> Iterator[Tokens]:
-    """Consecutive rows of tokens that are not in the store."""
+    """Cuts tokens that are not in the store into consecutive rows, each of which starts on the last one's end."""
     rest = Tokens.join([])
     left = float("inf") if most_tokens is None else most_tokens
     for run in runs:
         rest = Tokens.join([rest, run])
-        while len(rest) > (length := int(min(seq_len, left))):
+        while len(rest) > min(seq_len, left):
+            length = int(min(seq_len, left))
             yield rest[: length + 1]
-            rest, left = rest[length:], left - length
+            rest = rest[length:]
+            left -= length
             if not left:
                 return
     if len(rest) > 1:

@@ -1,4 +1,8 @@
-"""Reads blocks of tokens: checked, cached, and fetched ahead of need."""
+"""Reads blocks of tokens: checked, cached, and fetched ahead of need.
+
+Shuffled rows come from all over a stream, so shards are read by byte range, a block at a time. Recent blocks stay in
+memory, and those of a remote store also on disk. Every block is checked against its checksum, wherever it came from.
+"""
 
 import os
 import secrets
@@ -16,17 +20,24 @@ from ...storage.store import Store, urls
 from .shards import Stream, is_intact
 from .tokens import Tokens
 
-# Two windows are alive at a time, and a row can straddle two blocks.
+# Two shuffle windows are in use at a time, and a row can straddle two blocks.
 _MEMORY_BLOCKS = 5 * WINDOW_BLOCKS
 _FETCH_THREADS = 8
+# One bad transfer is not damage.
+_FETCH_ATTEMPTS = 2
+# Eviction goes down to this share of the limit, so that the folder need not be listed for every block.
+_SHARE_AFTER_EVICTION = 0.75
+# The processes of a machine share the freed room. Each uses this fraction of the limit before it looks again.
+_ROOM_DIVISOR = 32
 
 
 class DiskCache:
     """Saves fetching a block again in the next epoch. It is never trusted, and never needed."""
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
-        self._folder, self._max_bytes = folder, max_bytes
-        self._room = 0  # before the next look at what the folder holds
+        self._folder = folder
+        self._max_bytes = max_bytes
+        self._room = 0  # The bytes that may be written before the folder is listed again.
         self._lock = threading.Lock()
 
     def get(self, name: str) -> bytes | None:
@@ -48,28 +59,30 @@ class DiskCache:
 
     def _evict(self, wanted: int) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        files = sorted(
-            (status.st_mtime, status.st_size, path) for path in self._folder.glob("*.block") for status in [path.stat()]
-        )
+        files = []
+        for path in self._folder.glob("*.block"):
+            status = path.stat()
+            files.append((status.st_mtime, status.st_size, path))
         used = sum(size for _, size, _ in files)
-        for _, size, path in files:
-            if used <= 0.75 * self._max_bytes:
+        for _, size, path in sorted(files):
+            if used <= _SHARE_AFTER_EVICTION * self._max_bytes:
                 break
             path.unlink(missing_ok=True)
             used -= size
-        # The other processes of this machine take their room from the same quarter.
-        self._room = min(self._max_bytes - used, max(wanted, self._max_bytes // 32))
+        self._room = min(self._max_bytes - used, max(wanted, self._max_bytes // _ROOM_DIVISOR))
 
 
 def cache_for(data: Store, gigabytes: float) -> DiskCache | None:
-    remote = gigabytes and not urls.is_local(data.url)
-    return DiskCache(cache_folder() / "blocks", int(gigabytes * 1e9)) if remote else None
+    if not gigabytes or urls.is_local(data.url):
+        return None
+    return DiskCache(cache_folder() / "blocks", int(gigabytes * 1e9))
 
 
 class BlockReader:
     def __init__(self, data: Store, stream: Stream, disk: DiskCache | None = None) -> None:
         self.stream = stream
-        self._data, self._disk = data, disk
+        self._data = data
+        self._disk = disk
         self._blocks: OrderedDict[int, Future[bytes]] = OrderedDict()
         self._pool = ThreadPoolExecutor(_FETCH_THREADS)
 
@@ -80,17 +93,19 @@ class BlockReader:
             self._request(block)
 
     def read(self, start: int, length: int) -> Tokens:
-        stream, stop = self.stream, start + length
+        stream = self.stream
+        stop = start + length
         runs = []
-        for block in self.stream.blocks_of(start, length):
+        for block in stream.blocks_of(start, length):
             data = self._request(block).result()
-            first, count = block * stream.block_tokens, stream.tokens_in(block)
+            first = block * stream.block_tokens
+            count = stream.tokens_in(block)
             runs.append(Tokens.from_bytes(data, stream.dtype, count, start - first, min(stop - first, count)))
             start += len(runs[-1])
         return Tokens.join(runs)
 
     def read_stretch(self, start: int, length: int) -> Tokens:
-        """Reads any number of tokens, where `read` takes a row."""
+        """Reads any number of tokens, whereas `read` needs at least two."""
         if not length:
             return Tokens.join([])
         first, count = widened(start, length)
@@ -101,8 +116,9 @@ class BlockReader:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
     def _request(self, block: int) -> Future[bytes]:
+        fetch = self._blocks.get(block)
         # A fetch that failed ahead of need, in an outage, may well succeed now.
-        if not (fetch := self._blocks.get(block)) or (fetch.done() and fetch.exception()):
+        if not fetch or (fetch.done() and fetch.exception()):
             self._blocks[block] = self._pool.submit(self._fetch, block)
             if len(self._blocks) > _MEMORY_BLOCKS:
                 self._blocks.popitem(last=False)
@@ -112,10 +128,13 @@ class BlockReader:
     def _fetch(self, block: int) -> bytes:
         shard, start, end = self.stream.locate(block)
         name = f"{shard.sha256}-{block}.block"
-        if self._disk and (data := self._disk.get(name)) and is_intact(block, data):
-            return data
-        for _ in range(2):  # one bad transfer is not damage
-            if (data := self._data.read(shard.path, start, end)) and is_intact(block, data):
+        if self._disk:
+            data = self._disk.get(name)
+            if data and is_intact(block, data):
+                return data
+        for _ in range(_FETCH_ATTEMPTS):
+            data = self._data.read(shard.path, start, end)
+            if data and is_intact(block, data):
                 if self._disk:
                     self._disk.put(name, data)
                 return data
@@ -126,8 +145,10 @@ class BlockReader:
 
 
 def widened(start: int, length: int) -> tuple[int, int]:
-    """Blocks are made for rows, which have at least two tokens."""
-    return (start, length) if length > 1 else (max(0, start - 1), 2)
+    """Widens a range to two tokens if it is shorter. Blocks are made for rows, which have at least two."""
+    if length > 1:
+        return start, length
+    return max(0, start - 1), 2
 
 
 def read_stretch(data: Store, stream: Stream, start: int, length: int) -> Tokens:

@@ -1,4 +1,9 @@
-"""Lays out the segments of the steps to come. Each source goes on from where it stood, whatever changes around it."""
+"""Lays out the segments of the steps to come: the stretches of steps with one dataset, row length, batch and mixture.
+
+An amendment, a stage of the length schedule or a skip each starts a new segment. Each part of the mixture must then go
+on from where it stood, so that it neither repeats nor misses text. A part is recognized by its stream's ancestry: the
+hashes that the stream has had as files were added. A stream that has lost files has other rows, and starts again.
+"""
 
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
@@ -14,7 +19,7 @@ from ..corpus.rules import CURRENT_RULES, Rules
 from . import shards
 from .manifest import WHOLE
 
-_DECIDE_THE_BATCHES = ("streams", "seed", "seq_len", "batch_rows", "weights", "whole_epochs")
+_FIELDS_THAT_DECIDE_BATCHES = ("streams", "seed", "seq_len", "batch_rows", "weights", "whole_epochs")
 
 
 class Place(NamedTuple):
@@ -40,9 +45,10 @@ def continued(
     by_length: Mapping[int, Sequence[int]] = {},
     rules: Rules = CURRENT_RULES,
 ) -> Segments:
-    """The segments with which `config` goes on after `step`. Without `streams`, parts are known by their number.
+    """Returns the segments with which `config` goes on after `step`.
 
-    Rows of whole documents come to other `part_tokens` at each length, and `by_length` has those.
+    Without `streams`, parts are known by their number. `part_tokens` has the size of each part. Where rows hold whole
+    documents, the sizes depend on the row length, and `by_length` has them.
     """
     for length in sorted(config.train.seq_lens, reverse=True):
         _require_a_row(config, length, by_length.get(length, part_tokens), whole=length in by_length)
@@ -71,15 +77,18 @@ def continued(
         return result
 
     segments = joined(segments, fresh(step, seq_len))
+    # Add the stages and the skips that are still to come, whichever is due first.
     while True:
         step = max(step, segments[-1].after_step)
-        due = next_skip(segments[-1], step, skips)
-        if stages and (start := _start_of(stages[0], segments, step)) <= (start if due is None else due):
-            segments = joined(segments, fresh(start, stages.pop(0).seq_len))
-        elif due is not None:
-            segments = extended(segments, past_skips(segments[-1], due, skips))
-        else:
+        skip_step = next_skip(segments[-1], step, skips)
+        if stages:
+            stage_step = _start_of(stages[0], segments, step)
+            if skip_step is None or stage_step <= skip_step:
+                segments = joined(segments, fresh(stage_step, stages.pop(0).seq_len))
+                continue
+        if skip_step is None:
             return segments
+        segments = extended(segments, past_skips(segments[-1], skip_step, skips))
 
 
 def numbered_streams(manifest: str, parts: int) -> tuple[Ancestry, ...]:
@@ -95,13 +104,10 @@ def places(segments: Segments, step: int, streams: Sequence[Ancestry]) -> list[P
     ]
     found: list[Place | None] = []
     for ancestry in streams:
-        kin = [place for place in newest_first if place.ancestry[0] == ancestry[0]]
+        related = [place for place in newest_first if place.ancestry[0] == ancestry[0]]
         # A stream that has lost files has other rows, and an older place of it would be out of date.
-        usable = (
-            place
-            for place in kin
-            if place.segment is kin[0].segment and begins_with(ancestry, place.ancestry) and place not in found
-        )
+        latest = [place for place in related if place.segment is related[0].segment]
+        usable = [place for place in latest if begins_with(ancestry, place.ancestry) and place not in found]
         found.append(max(usable, key=lambda place: len(place.ancestry), default=None))
     return found
 
@@ -125,9 +131,11 @@ def _require_a_row(config: Config, seq_len: int, part_tokens: Sequence[int], *, 
 
 
 def _start_of(stage: LengthStage, segments: Segments, step: int) -> int:
+    """Returns the step after which a stage of the length schedule starts."""
     if stage.after_epochs is None or not segments:
         return stage.after_steps or step + 1
-    last, epochs = segments[-1], Fraction(str(stage.after_epochs))
+    last = segments[-1]
+    epochs = Fraction(str(stage.after_epochs))
     if last.most_epochs >= stage.after_epochs:
         return step
     return first_step_with(lambda later: last.epochs_after(later) >= epochs, step)
@@ -136,6 +144,7 @@ def _start_of(stage: LengthStage, segments: Segments, step: int) -> int:
 def _fresh(
     config: Config, manifest: str, part_tokens: Sequence[int], streams: Sequence[Ancestry], step: int, seq_len: int
 ) -> Segment:
+    """Returns a segment in which every part starts at its beginning."""
     return Segment(
         after_step=step,
         tokens_before=0,
@@ -152,22 +161,24 @@ def _fresh(
     )
 
 
-def _alike(one: Segment, other: Segment, names: Sequence[str] = ("dataset", *_DECIDE_THE_BATCHES)) -> bool:
+def _alike(one: Segment, other: Segment, names: Sequence[str] = ("dataset", *_FIELDS_THAT_DECIDE_BATCHES)) -> bool:
     return all(getattr(one, name) == getattr(other, name) for name in names)
 
 
 def _joined(segments: Segments, fresh: Segment, rules: Rules) -> Segments:
-    """Has each part of `fresh` take up where it has got to."""
+    """Appends `fresh` to the segments, with each of its parts moved to where that part has got to."""
     if not segments:
         return (fresh,)
-    last, step = segments[-1], fresh.after_step
+    last = segments[-1]
+    step = fresh.after_step
     if _alike(last, fresh):
         return segments
-    if _alike(last, fresh, _DECIDE_THE_BATCHES):
+    if _alike(last, fresh, _FIELDS_THAT_DECIDE_BATCHES):
         return extended(segments, last.resumed(step).replace(dataset=fresh.dataset))
     most_epochs = max(last.most_epochs, float(last.epochs_after(step)))
     fresh = fresh.replace(tokens_before=last.tokens_after(step), most_epochs=most_epochs)
-    if any(found := places(segments, step, fresh.streams)):
+    found = places(segments, step, fresh.streams)
+    if any(found):
         taken_up = [_taken_up(fresh, part, place, rules) for part, place in enumerate(found)]
         orders, positions = zip(*taken_up, strict=True)
         fresh = fresh.replace(orders=orders, positions=positions, skipped_rows=0)
@@ -175,10 +186,12 @@ def _joined(segments: Segments, fresh: Segment, rules: Rules) -> Segments:
 
 
 def _taken_up(fresh: Segment, part: int, place: Place | None, rules: Rules) -> tuple[Order, int]:
+    """Returns the order, and the position in it, with which a part of `fresh` goes on from `place`."""
     new = fresh.order_of(part)
     if not place:
         return new, 0
-    before, position = place.segment, place.position
+    before = place.segment
+    position = place.position
     order = before.order_of(place.part)
     key = order.key if before.seed == fresh.seed else new.key
     if before.seq_len != fresh.seq_len and can_recut(place.ancestry, rules):
@@ -191,7 +204,9 @@ def _taken_up(fresh: Segment, part: int, place: Place | None, rules: Rules) -> t
             rows_done = min(new.rows, -(-row * before.seq_len // fresh.seq_len))
         return new.replace(key=key), epoch * new.rows + rows_done
     order, position = order.grown(position, new.rows)
-    return (order.seen_from(position) if before.seed == fresh.seed else order.reshuffled(position, key)), position
+    if before.seed == fresh.seed:
+        return order.seen_from(position), position
+    return order.reshuffled(position, key), position
 
 
 def can_recut(ancestry: Ancestry, rules: Rules) -> bool:
@@ -204,7 +219,8 @@ def can_recut(ancestry: Ancestry, rules: Rules) -> bool:
 
 def _recut(place: Place, fresh: Segment, part: int, key: str) -> tuple[Order, int]:
     """Goes on with the unseen text at a new length. Rows that the same amendment adds are mixed into that."""
-    before, all_rows = place.segment, fresh.epoch_rows[part]
+    before = place.segment
+    all_rows = fresh.epoch_rows[part]
     order = before.order_of(place.part)
     rows = all_rows
     if place.ancestry != fresh.streams[part]:
@@ -226,7 +242,8 @@ def _with_handovers(segments: Segments, stages: Sequence[LengthStage]) -> Segmen
     if longest <= segment.seq_len:
         return segment
     orders = []
-    for part, position in enumerate(segment.positions_after(_start_of(stages[0], segments, segment.after_step))):
+    handover_step = _start_of(stages[0], segments, segment.after_step)
+    for part, position in enumerate(segment.positions_after(handover_step)):
         order = segment.order_of(part)
         if position % order.rows and can_recut(segment.streams[part], Rules.V3):
             order = order.replace(handover=Handover(position=position, seq_len=segment.seq_len, longer_seq_len=longest))

@@ -1,4 +1,9 @@
-"""Turns what a reader yields into tokens."""
+"""Turns what a reader yields into token ids, with their document ends and loss mask.
+
+A reader yields passages of text, conversations, or ids that were made elsewhere. A long document comes as several
+passages, so only its first gets the BOS token and only its last the end-of-text token. Text is encoded in batches,
+which the tokenizer spreads over the cores.
+"""
 
 import itertools
 import os
@@ -21,24 +26,31 @@ MAX_VOCABULARY = 1 << 22
 
 # An encoding takes about 100 bytes a token until it is an array, so batches are only as large as the cores need.
 _BATCH_CHARACTERS = min(max(os.cpu_count() or 1, 4), 16) << 18
+# Each item counts this much besides its text, which bounds a batch of tiny ones. Stored spans are cut by these sizes.
+_ITEM_OVERHEAD = 64
 
 Kind = TypeVar("Kind", bound=Item)
 
 
 def size_of(item: Item) -> int:
-    """In characters or tokens, plus something for the item itself, which matters when they are tiny."""
+    """Returns the item's size in characters or tokens, with its overhead."""
     if isinstance(item, Passage):
-        return 64 + len(item.text)
-    return 64 + (sum(len(turn.content) for turn in item.turns) if isinstance(item, Conversation) else len(item.ids))
+        return _ITEM_OVERHEAD + len(item.text)
+    if isinstance(item, Conversation):
+        return _ITEM_OVERHEAD + sum(len(turn.content) for turn in item.turns)
+    return _ITEM_OVERHEAD + len(item.ids)
 
 
 def in_batches(items: Iterable[Kind], size: int) -> Iterator[list[Kind]]:
-    batch, filled = [], 0
+    batch = []
+    filled = 0
     for item in items:
         batch.append(item)
-        if (filled := filled + size_of(item)) >= size:
+        filled += size_of(item)
+        if filled >= size:
             yield batch
-            batch, filled = [], 0
+            batch = []
+            filled = 0
     if batch:
         yield batch
 
@@ -55,7 +67,10 @@ def encode_groups(groups: Sequence[tuple[list[Item], SkipCounter]], tokenizer: T
     refuses is counted as a bad record, and taken out of its group.
     """
     passages = [item for items, _ in groups for item in items if type(item) is Passage]
-    text, edges = _passage_tokens(passages, tokenizer) if tokenizer else (Tokens.join([]), [0])
+    text = Tokens.join([])
+    edges = [0]
+    if tokenizer:
+        text, edges = _passage_tokens(passages, tokenizer)
     taken = 0
 
     def tokens_of(items: list[Item], counter: SkipCounter) -> Iterator[Tokens]:
@@ -74,7 +89,8 @@ def encode_groups(groups: Sequence[tuple[list[Item], SkipCounter]], tokenizer: T
             elif kind is MarkedPassage:
                 yield from _marked_passages(cast(Iterator[MarkedPassage], some), tokenizer, counter.url)
             else:
-                first, taken = taken, taken + sum(1 for _ in some)
+                first = taken
+                taken += sum(1 for _ in some)
                 yield text[edges[first] : edges[taken]]
         if refused:
             items[:] = [item for item in items if id(item) not in refused]
@@ -84,34 +100,44 @@ def encode_groups(groups: Sequence[tuple[list[Item], SkipCounter]], tokenizer: T
 
 def _passage_tokens(passages: list[Passage], tokenizer: Tokenizer) -> tuple[Tokens, list[int]]:
     """Returns their tokens in one run, and the places at which one passage gives way to the next."""
-    runs, edges = [], [0]
+    runs = []
+    edges = [0]
     for batch in in_batches(passages, _BATCH_CHARACTERS):
-        texts = [it.text if it.starts_document else tokenizer.continuing(it.text) for it in batch]
-        ids, stops = tokenizer.encode_flat(texts)
+        ids, stops = tokenizer.encode_flat(_texts_to_encode(batch, tokenizer))
         ends_document = np.array([passage.ends_document for passage in batch])
         ids = np.insert(ids.astype(dtype_for(tokenizer.vocabulary)), stops[ends_document], tokenizer.end_of_text)
-        stops, ends = stops + np.cumsum(ends_document), np.zeros(len(ids), bool)
+        stops = stops + np.cumsum(ends_document)
+        ends = np.zeros(len(ids), bool)
         ends[stops[ends_document] - 1] = True
         run = Tokens(ids, ends, np.ones(len(ids), bool))
         if tokenizer.begin:
-            opens = np.array([passage.starts_document for passage in batch])
-            run, stops = _begun(run, np.append(0, stops[:-1])[opens], *tokenizer.begin), stops + np.cumsum(opens)
+            starts_document = np.array([passage.starts_document for passage in batch])
+            starts = np.append(0, stops[:-1])
+            run = _with_bos(run, starts[starts_document], *tokenizer.begin)
+            stops = stops + np.cumsum(starts_document)
         runs.append(run)
         edges += (edges[-1] + stops).tolist()
     return Tokens.join(runs), edges
 
 
-def _begun(run: Tokens, starts: NDArray[np.int64], bos: int) -> Tokens:
-    """The BOS token is always given, so it is no target."""
-    flags = (np.insert(each, starts, False) for each in (run.ends, run.targets))
-    return Tokens(np.insert(run.ids, starts, bos), *flags)
+def _texts_to_encode(passages: Iterable[Passage], tokenizer: Tokenizer) -> list[str]:
+    return [passage.text if passage.starts_document else tokenizer.continuing(passage.text) for passage in passages]
+
+
+def _with_bos(run: Tokens, starts: NDArray[np.int64], bos: int) -> Tokens:
+    """Inserts the BOS token before each of `starts`. The model is always given it, so it is no target."""
+    return Tokens(
+        ids=np.insert(run.ids, starts, bos),
+        ends=np.insert(run.ends, starts, False),
+        targets=np.insert(run.targets, starts, False),
+    )
 
 
 def _marked_passages(passages: Iterator[MarkedPassage], tokenizer: Tokenizer, url: str) -> Iterator[Tokens]:
-    """A template may have put the first and the last token of a document there already."""
+    """Encodes text that spells out its special tokens. It may have its BOS and end-of-text tokens already."""
     end = tokenizer.name_of(tokenizer.end_of_text)
     for batch in in_batches(passages, _BATCH_CHARACTERS):
-        texts = [it.text if it.starts_document else tokenizer.continuing(it.text) for it in batch]
+        texts = _texts_to_encode(batch, tokenizer)
         try:
             encoded = chat.marked_ids(tokenizer, texts)
         except BadRecordError as error:
@@ -150,7 +176,12 @@ def _checked(run: PretokenizedIds, tokenizer: Tokenizer | None, url: str) -> Tok
                 f"{url} holds the id {value:,}, but ids must be from 0 to {limit - 1:,}.",
                 "Check the source's `dtype`, and that `tokenizer` is the one that made the file.",
             )
-    if (ends := run.ends) is None:
-        ends = run.ids == tokenizer.end_of_text if tokenizer else np.zeros(len(run.ids), bool)
+    if run.ends is not None:
+        ends = run.ends
+    elif tokenizer:
+        ends = run.ids == tokenizer.end_of_text
+    else:
+        ends = np.zeros(len(run.ids), bool)
     ends[-1] |= run.last
-    return Tokens(run.ids.astype(np.uint32), ends, np.ones(len(ends), bool) if run.targets is None else run.targets)
+    targets = np.ones(len(ends), bool) if run.targets is None else run.targets
+    return Tokens(run.ids.astype(np.uint32), ends, targets)

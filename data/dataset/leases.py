@@ -1,6 +1,8 @@
 """Lets runs that prepare in one store at the same time divide the work.
 
-A lease only saves effort. Where two runs do the same assignment after all, they publish the same pieces.
+A lease is a small object in the store that names the run which is tokenizing an assignment. Its holder rewrites it
+regularly, and another run may take it once it is stale. A lease only saves effort: where two runs do the same
+assignment after all, they publish the same tokens.
 """
 
 import os
@@ -9,12 +11,15 @@ import time
 from ...storage.store import Store, digest_of, open_store
 
 LEASE_SECONDS = 60.0
+"""A lease that has not been renewed for this long is taken to be a dead run's."""
 LENT_MARK = "leases/lent"
-"""Release 0.2.0 wrote `leases/shared`, but so did a sweep's own arms."""
+"""Marks a store whose tokens another run uses. Release 0.2.0 wrote `leases/shared`, but so did a sweep's own arms."""
 SCRATCH_VARIABLE = "MILEPOST_SCRATCH_LEASES"
 """A run that is thrown away, as a drill's are, keeps its leases at this URL. So it marks nobody's tokens as shared."""
 
 _RELEASED = b"released"
+# Several renewals fit in a lease's life, so that one late renewal does not lose it.
+_RENEWALS_PER_LEASE = 3
 
 
 def mark_as_shared(data: Store) -> None:
@@ -37,8 +42,9 @@ class Leases:
         self._seen_released: set[str] = set()
 
     def take(self, key: str) -> bool:
-        """After False, look in the store for the result before asking again."""
-        holder = self._data.create(path := f"leases/{key}", self._ours)
+        """Tries to take a lease. After False, look in the store for the result before asking again."""
+        path = f"leases/{key}"
+        holder = self._data.create(path, self._ours)
         if holder == _RELEASED and key not in self._seen_released:
             self._seen_released.add(key)
             return False
@@ -48,8 +54,9 @@ class Leases:
         return True
 
     def keep(self) -> None:
+        """Renews the leases that are due."""
         for key, renewed in self._renewed.items():
-            if time.monotonic() - renewed > LEASE_SECONDS / 3:
+            if time.monotonic() - renewed > LEASE_SECONDS / _RENEWALS_PER_LEASE:
                 self._renew(key)
 
     def release(self, key: str) -> None:

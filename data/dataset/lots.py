@@ -1,6 +1,11 @@
-"""Arranges a changed corpus so that as much as possible of what a run trains on keeps its rows."""
+"""Arranges a changed corpus so that as much as possible of what a run trains on keeps its rows.
 
-import itertools
+Files are packed in the order of their hashes, so a new file would land among the old ones and move their rows. Instead,
+the files that one amendment adds form a group, called a lot, which is packed after the earlier lots. Files that only
+change their form, such as a JSONL file that becomes Parquet, are replaced by the ones that are packed already. A part
+that loses a file cannot keep its rows, and starts again.
+"""
+
 import logging
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +28,9 @@ from .tokens import Tokens
 log = logging.getLogger(__name__)
 
 SameDocuments = Callable[[Files, Files], bool]
+
+# How many documents are compared between two checks for a request to stop.
+_DOCUMENTS_PER_STOP_CHECK = 1000
 
 
 def with_stand_ins(wanted: Corpus, stored: Corpus, same_documents: SameDocuments) -> Corpus:
@@ -60,7 +68,8 @@ def in_lots(wanted: Corpus, data: Data, stored: Corpus, stored_share: float) -> 
     earlier = [*present, *stored.retired]
 
     def arranged(files: Files) -> Files:
-        packed = max((part for part in earlier if _goes_on_in(part, files, data)), key=len, default=Files())
+        candidates = [part for part in earlier if _goes_on_in(part, files, data)]
+        packed = max(candidates, key=len, default=Files())
         if packed:
             earlier.remove(packed)
         found = {file.key: file for file in files}
@@ -80,8 +89,8 @@ def in_lots(wanted: Corpus, data: Data, stored: Corpus, stored_share: float) -> 
 
     # A part that is unchanged chooses first, or one that has its files among others could take its lots.
     unchanged = [keys_of(part) for part in present]
-    turns = sorted(enumerate(wanted.train), key=lambda numbered: keys_of(numbered[1]) not in unchanged)
-    train = {number: arranged(files) for number, files in turns}
+    unchanged_first = sorted(enumerate(wanted.train), key=lambda numbered: keys_of(numbered[1]) not in unchanged)
+    train = {number: arranged(files) for number, files in unchanged_first}
     in_use = {file.earlier_validation for part in (*train.values(), *earlier) for file in part}
     return wanted.replace(
         train=tuple(train[number] for number in sorted(train)),
@@ -97,7 +106,8 @@ def _in_lot(files: Files, lot: int) -> Files:
 
 def _with_validation_noted(stored: Corpus, wanted: Corpus) -> Corpus:
     """Where the validation sources change, each stored file notes those whose copies it has been leaving out."""
-    before, after = (digest_of(sorted(itertools.chain(*corpus.keys[1]))) for corpus in (stored, wanted))
+    before = _validation_digest(stored)
+    after = _validation_digest(wanted)
     if before == after or stored.rules < Rules.V3:
         return stored
 
@@ -112,11 +122,20 @@ def _with_validation_noted(stored: Corpus, wanted: Corpus) -> Corpus:
     )
 
 
+def _validation_digest(corpus: Corpus) -> str:
+    return digest_of(sorted(file.key for part in corpus.validation for file in part))
+
+
 def restarting(corpus: Corpus, data: Data, stored: Corpus, stored_share: float) -> list[int]:
-    """The parts whose rows are all new, where some earlier part has no successor, so that they may hold its text."""
+    """Returns the parts that start again and may repeat text: their rows are all new, and an earlier part has left."""
+    if not corpus.retired:
+        return []
     earlier = [*_with_shares(stored, stored_share), *stored.retired]
-    goes_on = [any(_goes_on_in(part, files, data) for part in earlier) for files in corpus.train]
-    return [number for number, found in enumerate(goes_on) if not found and corpus.retired]
+    numbers = []
+    for number, files in enumerate(corpus.train):
+        if not any(_goes_on_in(part, files, data) for part in earlier):
+            numbers.append(number)
+    return numbers
 
 
 def _with_shares(corpus: Corpus, share: float) -> list[Files]:
@@ -124,6 +143,7 @@ def _with_shares(corpus: Corpus, share: float) -> list[Files]:
 
 
 def _goes_on_in(packed: Files, files: Files, data: Data) -> bool:
+    """Says whether a part of `files` can keep the rows of `packed`: it has all of its files, and the same split."""
     same_split = data.validation_sources or all(file.held_out == data.validation_share for file in packed)
     return bool(same_split) and not without(packed, files)
 
@@ -144,15 +164,18 @@ def hold_same_documents(
 
     def hashes(runs: Iterable[Tokens]) -> Iterator[int]:
         for number, document in enumerate(documents_in(runs)):
-            if number % 1000 == 0:
+            if number % _DOCUMENTS_PER_STOP_CHECK == 0:
                 raise_if_stopped()
             yield document.digest % (1 << 64)
 
-    stored = np.sort(array("Q", hashes(run for _, run in pieces.runs(span for some in spans for span in some or ()))))
+    stored_runs = pieces.runs(span for file_spans in spans for span in file_spans or ())
+    stored = np.sort(array("Q", hashes(run for _, run in stored_runs)))
     found = array("Q")
     for file in files:
-        for digest in hashes(encode(read_file(file, counter := skip_counter_for(file)), tokenizer, counter)):
-            if (place := stored.searchsorted(np.uint64(digest))) == len(stored) or int(stored[place]) != digest:
+        counter = skip_counter_for(file)
+        for digest in hashes(encode(read_file(file, counter), tokenizer, counter)):
+            place = stored.searchsorted(np.uint64(digest))
+            if place == len(stored) or int(stored[place]) != digest:
                 return False
             found.append(digest)
     return np.array_equal(np.sort(found), stored)

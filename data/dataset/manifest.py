@@ -1,4 +1,9 @@
-"""A dataset: packed streams of tokens, and their identity."""
+"""The manifest of a dataset: the record that lists its packed streams of tokens.
+
+A manifest's path is a hash of everything that went into it, so a run finds a dataset that is packed already without
+reading any text. The fingerprint is another hash, of the documents themselves, which no file's name or format affects.
+Stored runs hold both hashes, so a new input may enter one only where it is in use.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -14,11 +19,13 @@ from ..corpus.inventory import Corpus
 from ..corpus.rules import Rules
 from .shards import Stream, stored_shards
 
+# Reasons for which documents are left out. They are stored as keys of `Dataset.skipped`.
 EARLIER_SPLIT = "documents of the earlier validation split"
 COPIES = "copies of documents"
 COPIES_OF_VALIDATION = "copies of validation documents"
 TRAINED_ON = "validation documents that are trained on"
 WHOLE = " whole"
+"""This is appended to a stream's identity where its rows hold whole documents."""
 
 # A longer list of sources without weights or names is taken for the shards of one corpus.
 _MOST_UNNAMED_SOURCES = 20
@@ -45,7 +52,8 @@ class Packing(Record):
         if corpus.rules >= Rules.V3 and _scores_pooled_sources_apart(data):
             # Files that stand in for others keep the number that their source had then.
             last_source = max(file.source for file in corpus.train[0])
-            packing = packing.replace(pooled_sources=len(data.train) if last_source < len(data.train) else 0)
+            if last_source < len(data.train):
+                packing = packing.replace(pooled_sources=len(data.train))
         whole = tuple(packs_whole(data, part) for part in corpus.train + corpus.validation)
         if not any(whole):
             return packing
@@ -73,7 +81,7 @@ def packs_whole(data: Data, files: Iterable[CorpusFile]) -> bool:
 
 
 class Rows(Record):
-    """These streams serve one length. A part that is not packed whole has its usual stream here."""
+    """The streams for one row length. A part that is not packed whole has its usual stream here."""
 
     train: tuple[Stream, ...]
     validation: tuple[Stream, ...]
@@ -87,7 +95,7 @@ class Rows(Record):
 
 class Dataset(Record):
     rules: Rules = Rules.V2
-    """These are its corpus's. The first two versions pack and order a dataset alike."""
+    """The version of its corpus's rules. The first two versions pack and order a dataset alike."""
     tokenizer: StoredFile | None
     tokenizer_sha256: str | None
     vocabulary: int
@@ -116,23 +124,29 @@ class Dataset(Record):
 
     @property
     def shards(self) -> list[StoredFile]:
-        whole = (stream for rows in self.rows.values() for stream in rows.train + rows.validation if stream.row_tokens)
-        return [shard for stream in (*self.train, *self.validation, *self.left_out, *whole) for shard in stream.shards]
+        streams = [*self.train, *self.validation, *self.left_out]
+        for rows in self.rows.values():
+            streams += [stream for stream in rows.train + rows.validation if stream.row_tokens]
+        return [shard for stream in streams for shard in stream.shards]
 
     @property
     def validation_shards(self) -> list[StoredFile]:
-        streams = (*self.validation, *(stream for rows in self.rows.values() for stream in rows.validation))
+        streams = list(self.validation)
+        for rows in self.rows.values():
+            streams += rows.validation
         return [shard for stream in streams for shard in stream.shards]
 
     @property
     def streams(self) -> tuple[Ancestry, ...]:
-        """A part has other rows when it is packed whole, and so counts as another stream."""
+        """The hashes by which each part is recognized. Packed whole, it has other rows and counts as another stream."""
         packed = self.at(min(self.rows, default=0)).train
-        kinds = (
-            WHOLE * bool(stream.row_tokens) + " and cut" * any(rows.cut[part] for rows in self.rows.values())
-            for part, stream in enumerate(packed)
-        )
-        return tuple(tuple(it + kind for it in stream.ancestry) for stream, kind in zip(self.train, kinds, strict=True))
+        ancestries = []
+        for part, (stream, packed_stream) in enumerate(zip(self.train, packed, strict=True)):
+            suffix = WHOLE if packed_stream.row_tokens else ""
+            if any(rows.cut[part] for rows in self.rows.values()):
+                suffix += " and cut"
+            ancestries.append(tuple(identity + suffix for identity in stream.ancestry))
+        return tuple(ancestries)
 
     @property
     def train_words(self) -> int | None:
@@ -143,8 +157,8 @@ class Dataset(Record):
     def validation_text(self, most_tokens: int | str) -> str:
         """Returns a hash that is equal where evaluations under that limit score the same tokens."""
         streams = self.at(max(self.rows, default=0)).validation
-        binds = isinstance(most_tokens, int) and most_tokens < sum(stream.tokens for stream in streams)
-        return digest_of([sorted(stream.identity for stream in streams), most_tokens if binds else "all"])
+        is_limited = isinstance(most_tokens, int) and most_tokens < sum(stream.tokens for stream in streams)
+        return digest_of([sorted(stream.identity for stream in streams), most_tokens if is_limited else "all"])
 
     def missing_shards(self, data: Store) -> list[StoredFile]:
         present = stored_shards(data)
@@ -154,15 +168,18 @@ class Dataset(Record):
 def summarise(dataset: Dataset, passed_over: dict[str, int], seq_len: int) -> DatasetSummary:
     """The fingerprint covers the documents, the tokenizer and the split, but no file's name, time or format."""
     skipped = dataset.skipped | passed_over
-    for length, its in dataset.rows.items():
-        if its.too_long:
-            skipped[f"documents too long for a row of {length:,}"] = its.too_long
-        if its.shortened:
-            skipped[f"ends of conversations too long for a row of {length:,}"] = its.shortened
-    rows, row_tokens = dataset.rows.get(seq_len), sum(stream.tokens for stream in dataset.at(seq_len).train)
+    for length, its_rows in dataset.rows.items():
+        if its_rows.too_long:
+            skipped[f"documents too long for a row of {length:,}"] = its_rows.too_long
+        if its_rows.shortened:
+            skipped[f"ends of conversations too long for a row of {length:,}"] = its_rows.shortened
+    rows = dataset.rows.get(seq_len)
+    row_tokens = sum(stream.tokens for stream in dataset.at(seq_len).train)
     identity: list[object] = [dataset.tokenizer_sha256, dataset.contents, len(dataset.train), dataset.validation_share]
+    if EARLIER_SPLIT in skipped:
+        identity.append(skipped[EARLIER_SPLIT])
     return DatasetSummary(
-        fingerprint=digest_of(identity + ([skipped[EARLIER_SPLIT]] if EARLIER_SPLIT in skipped else [])),
+        fingerprint=digest_of(identity),
         documents=dataset.documents,
         train_tokens=sum(stream.tokens for stream in dataset.train),
         validation_tokens=sum(stream.tokens for stream in dataset.validation),
@@ -176,8 +193,10 @@ def summarise(dataset: Dataset, passed_over: dict[str, int], seq_len: int) -> Da
 def manifest_path(corpus: Corpus, tokenizer_sha256: str | None, packing: Packing) -> str:
     """Where the dataset made from these inputs is published."""
     inputs: list[object] = [corpus.keys, tokenizer_sha256, packing.validation_share, *corpus.lots]
-    inputs += ["deduplicate"] * packing.deduplicate
-    inputs += [packing.whole, packing.seq_lens, packing.cuts_text] if packing.whole else []
+    if packing.deduplicate:
+        inputs.append("deduplicate")
+    if packing.whole:
+        inputs += [packing.whole, packing.seq_lens, packing.cuts_text]
     if packing.pooled_sources:
         inputs += [packing.pooled_sources, sorted((file.key, file.source) for file in corpus.train[0])]
     if corpus.earlier_validation:
@@ -188,7 +207,8 @@ def manifest_path(corpus: Corpus, tokenizer_sha256: str | None, packing: Packing
 
 
 def read_manifest(data: Store, path: str) -> Dataset:
-    if not (dataset := data.read_record(path, Dataset)):
+    dataset = data.read_record(path, Dataset)
+    if not dataset:
         raise DamagedError(
             f"{data.url}/{path} is missing or damaged.", "Run `milepost prepare` on the run to rebuild it."
         )

@@ -1,7 +1,8 @@
 """Joins tokenized files into a dataset: a stream of training tokens for each part of the mixture, and validation text.
 
-Files are packed in lots. A run starts with one lot for each part, and an amendment that adds files adds a lot. Each lot
-is split and cleaned by itself, so a later one changes nothing about the rows of those before it.
+A lot is a group of files that joined a part together. A run starts with one lot for each part, and an amendment that
+adds files adds a lot. Each lot is split and cleaned by itself, so a later one changes nothing about the rows of those
+before it. A lot is read twice: once to draw its validation split, and once to write its tokens.
 
 No document of a validation source is trained on. A lot leaves out its copies of the validation text that the run had
 when the lot joined. Where an amendment brings other validation text, the lot stays as it is, and the copies are left
@@ -43,11 +44,12 @@ _NO_SPLIT = SplitStats(documents=0, content=0, held_out=np.zeros(0, np.int64))
 @dataclass
 class _Lot:
     files: Files
+    """The files that joined a part together."""
     number: int = 0
     held_out: float = 0.0
     """The share of an earlier validation split, which stays out of training."""
     earlier_validation: str = ""
-    """See `CorpusFile.earlier_validation`."""
+    """The key of the validation text that the run had when the lot joined, if that has been replaced since."""
     first_document: int | None = None
     """With `data.deduplicate`, the documents of all training lots are numbered in one sequence."""
     unwanted: set[int] = field(default_factory=set)
@@ -104,9 +106,12 @@ class _Packer:
         self._earlier_hashes: dict[str, set[int]] = {}
         self._held_by_source = HeldOutBySource()
 
+        self.total = 0
+        self._done = 0
+        largest_id = 0
         # One pass counts and one writes. To find copies takes one more.
-        self.total = self._done = largest_id = 0
-        for passes, parts in ((3 if packing.deduplicate else 2, self._train), (3, self._validation)):
+        training_passes = 3 if packing.deduplicate else 2
+        for passes, parts in ((training_passes, self._train), (3, self._validation)):
             for lot in itertools.chain(*parts):
                 for stored in self._spans(lot):
                     self.total += passes * stored.span.tokens
@@ -130,13 +135,18 @@ class _Packer:
         validation = [self._pack_part(lots, self._split_for_validation) for lots in self._validation]
         self._require_text_left(train, validation)
 
-        held_out = [part.streams[KEPT] for part in validation] or [part.streams[HELD_OUT] for part in train]
+        if validation:
+            held_out = [part.streams[KEPT] for part in validation]
+        else:
+            held_out = [part.streams[HELD_OUT] for part in train]
         left_out += [part.streams[LEFT_OUT] for part in train + validation]
         if self._packing.pooled_sources:
             left_out += held_out  # The corpus is read back from this stream.
             [pooled] = held_out
             held_out = [self._held_out_of(source, pooled) for source in range(self._packing.pooled_sources)]
-        in_training = 0 if removes_copies else sum(self._validation_hashes[it] for it in self._trained_hashes)
+        in_training = 0
+        if not removes_copies:
+            in_training = sum(self._validation_hashes[digest] for digest in self._trained_hashes)
         return Dataset(
             rules=self._corpus.rules,
             tokenizer=self._tokenizer.save(self._data) if self._tokenizer else None,
@@ -148,7 +158,7 @@ class _Packer:
             validation_share=self._packing.validation_share,
             contents=tuple(f"{part.content:064x}" for part in train + validation),
             documents=self._documents,
-            skipped=+self._skipped,
+            skipped=+self._skipped,  # The plus drops the counts that are zero.
             validation_documents_in_training=in_training if validation else None,
         )
 
@@ -167,11 +177,12 @@ class _Packer:
 
     def _find_copies_in_retired_parts(self) -> None:
         """A part that has left the mixture was trained on too. If its tokens are pruned, it goes unchecked."""
-        for lot in (lot for files in self._corpus.retired for lot in _lots(files)):
-            if lot.earlier_validation in self._earlier_hashes:
-                lot.unwanted = self._earlier_hashes[lot.earlier_validation]
-                with suppress(BadInputError):
-                    self._split(lot)
+        for files in self._corpus.retired:
+            for lot in _lots(files):
+                if lot.earlier_validation in self._earlier_hashes:
+                    lot.unwanted = self._earlier_hashes[lot.earlier_validation]
+                    with suppress(BadInputError):
+                        self._split(lot)
 
     def _require_text_left(self, train: list[_Part], validation: list[_Part]) -> None:
         for files, part in zip(self._corpus.train, train, strict=True):
@@ -237,6 +248,7 @@ class _Packer:
         may_cut = not any(file.holds_conversations for file in lot.files)
         stats = split_stats_of(documents, share, find_tail, may_cut=may_cut)
         for digest, start in starts_of_matches.items():
+            # `held_out` alternates starts and stops, so an odd number of edges up to a token puts it inside.
             is_held_out = np.searchsorted(stats.held_out, start, side="right") % 2 == 1
             if not is_held_out:
                 self._trained_hashes.add(digest)
@@ -261,8 +273,10 @@ class _Packer:
         lot.unwanted_numbers.add(np.array(unwanted, np.int64))
 
     def _write(self, lot: _Lot, stats: SplitStats, writers: list[StreamWriter]) -> Iterator[PackedPiece]:
+        """Writes the lot's tokens to the streams, and yields the records by which they can be read back."""
         sources = {file.tokens_key: file.source for file in lot.files} if self._packing.pooled_sources else {}
-        offset = document = 0
+        offset = 0
+        document = 0
         for spans, run in self._runs(lot):
             ended = int(np.count_nonzero(run.ends))
             is_left_out = lot.unwanted_numbers.flags(document, ended + 1)
@@ -293,7 +307,10 @@ class _Packer:
             return writer.finish()
 
     def _numbered_hashes(self) -> Iterator[int]:
-        """The copy that stays is in the oldest lot. Among lots of one age, their content decides."""
+        """Numbers the documents and yields their hashes. The oldest lot comes first, so its copy is the one kept.
+
+        Among lots of one age, their content decides.
+        """
         lots = itertools.chain(*self._train)
         count = 0
         for lot in sorted(lots, key=lambda lot: (lot.number, digest_of([file.order_key for file in lot.files]))):
@@ -319,5 +336,5 @@ class _Packer:
 
 
 def _lots(files: Files) -> list[_Lot]:
-    groups = itertools.groupby(in_packing_order(files), lambda it: (it.lot, it.held_out, it.earlier_validation))
-    return [_Lot(Files(lot), *key) for key, lot in groups]
+    groups = itertools.groupby(in_packing_order(files), lambda file: (file.lot, file.held_out, file.earlier_validation))
+    return [_Lot(Files(group), *key) for key, group in groups]

@@ -1,7 +1,11 @@
-"""Finds, reads and publishes the tokens of files, whether they are still in pieces or packed already."""
+"""Finds, reads and publishes the tokens of files, so that no file is tokenized twice.
+
+A span is the tokens of a few megabytes of one file. A piece is a stored object that holds one large span or many small
+ones. Once a piece is packed, it is deleted, and a small record says where in the shards its spans are. `Pieces` reads
+both kinds alike. Other runs may publish and delete in the same store at any time.
+"""
 
 import hashlib
-import itertools
 import json
 import sqlite3
 import threading
@@ -24,13 +28,18 @@ from .tokens import Tokens, dtype_for
 
 SPAN_CHARACTERS = 8 << 20
 
+# Small files of one piece need not be read in a row, so this many partly read pieces stay in memory.
 _HELD_PIECES = 16
-_RUN_TOKENS, _RUN_SPANS = 1 << 20, 5000
-_PARTS, _ROUTES = "parts", "routes"
+# Small spans are read in groups of up to this many tokens or spans, which share the cost of a call and a record.
+_RUN_TOKENS = 1 << 20
+_RUN_SPANS = 5000
+# The folders for the records of packed parts and packed pieces.
+_PARTS = "parts"
+_ROUTES = "routes"
 
 
-class Holder(NamedTuple):
-    """A piece, without the list of its spans."""
+class PieceInfo(NamedTuple):
+    """What is kept in memory about a piece: all but the list of its spans."""
 
     path: str
     file: StoredFile
@@ -45,7 +54,7 @@ class Holder(NamedTuple):
 
 class StoredSpan(NamedTuple):
     span: Span
-    holder: Holder
+    holder: PieceInfo
     start: int
     """Its first token has this place in the piece."""
 
@@ -54,10 +63,11 @@ class Pieces:
     """What the store holds for one tokenizer, as of the latest `refresh`."""
 
     def __init__(self, data: Store, tokenizer_sha256: str | None) -> None:
-        self._data, self._tokenizer_sha256 = data, tokenizer_sha256
+        self._data = data
+        self._tokenizer_sha256 = tokenizer_sha256
         # Spans that were cut to other sizes would not join up.
         self.folder = f"pieces/{digest_of([tokenizer_sha256, ranges.RANGE_BYTES, SPAN_CHARACTERS])}"
-        self._holders: list[Holder] = []
+        self._holders: list[PieceInfo] = []
         self._known: set[str] = set()
         self._half_deleted: dict[str, Piece] = {}
         # A corpus may have millions of files, so their spans are listed in a temporary database on disk.
@@ -79,27 +89,32 @@ class Pieces:
                 self._add(path, piece.tokens, piece, dtype=piece.dtype)
             elif piece:
                 self._half_deleted[path] = piece
-        if parts := list(self._parts()):
+        parts = list(self._parts())
+        if parts:
             shards = stored_shards(self._data)
             for _, part in parts:
                 files = [file for file in part.pieces if file.path not in self._known]
                 packed = overlapped(lambda file: self._data.read_record(file.path, PackedPiece), files, at_once=4)
-                for file, each in zip(files, packed, strict=True):
-                    if each and each.is_readable(part.streams, shards):
-                        self._add(file.path, file, each, streams=part.streams)
+                for file, packed_piece in zip(files, packed, strict=True):
+                    if packed_piece and packed_piece.is_readable(part.streams, shards):
+                        self._add(file.path, file, packed_piece, streams=part.streams)
         return self
 
     def of_range(self, file: CorpusFile, start: int) -> dict[int, StoredSpan]:
         """Gives the spans by number. One that left out bad records serves only a source that asks for that."""
-        spans = self._spans(file.tokens_key, start)
-        return {it.span.number: it for it in spans if file.skips_bad_records or BAD_RECORDS not in it.span.skipped}
+        found = {}
+        for stored in self._spans(file.tokens_key, start):
+            if file.skips_bad_records or BAD_RECORDS not in stored.span.skipped:
+                found[stored.span.number] = stored
+        return found
 
     def of_file(self, file: CorpusFile) -> list[StoredSpan] | None:
         """Gives the file's spans in order, or None unless they are all there."""
         found: list[StoredSpan] = []
         start: int | None = 0
         while start is not None:
-            if not is_complete(spans := self.of_range(file, start)):
+            spans = self.of_range(file, start)
+            if not is_complete(spans):
                 return None
             found += [spans[number] for number in range(len(spans))]
             start = found[-1].span.portion.stop
@@ -118,7 +133,7 @@ class Pieces:
 
     def runs(self, spans: Iterable[StoredSpan]) -> Iterator[tuple[list[Span], Tokens]]:
         """Yields the tokens of one large span, or of many small ones, at a time."""
-        held: OrderedDict[str, tuple[Tokens, int]] = OrderedDict()
+        held: OrderedDict[str, tuple[Tokens, int]] = OrderedDict()  # Each piece's tokens, and its unread spans.
         group: list[Span] = []
         tokens: list[Tokens] = []
         count = 0
@@ -133,17 +148,22 @@ class Pieces:
                     held.popitem(last=False)
             group.append(stored.span)
             tokens.append(whole[stored.start : stored.start + stored.span.tokens])
-            if (count := count + stored.span.tokens) >= _RUN_TOKENS or len(group) == _RUN_SPANS:
+            count += stored.span.tokens
+            if count >= _RUN_TOKENS or len(group) == _RUN_SPANS:
                 yield group, Tokens.join(tokens)
-                group, tokens, count = [], [], 0
+                group = []
+                tokens = []
+                count = 0
         if group:
             yield group, Tokens.join(tokens)
 
     def publish(self, spans: Sequence[Span], tokens: Tokens) -> None:
         largest_id = int(tokens.ids.max(initial=0))
-        payload = tokens.to_bytes(dtype := dtype_for(largest_id + 1))
+        dtype = dtype_for(largest_id + 1)
+        payload = tokens.to_bytes(dtype)
         sha256 = hashlib.sha256(payload).hexdigest()
-        self._data.write(path := f"{self.folder}/{sha256}.bin", payload)
+        path = f"{self.folder}/{sha256}.bin"
+        self._data.write(path, payload)
         stored = StoredFile(path=path, size=len(payload), sha256=sha256)
         piece = Piece(tokens=stored, dtype=dtype, largest_id=largest_id, spans=tuple(spans))
         name = digest_of([(span.file, span.portion, span.number) for span in spans])
@@ -162,7 +182,7 @@ class Pieces:
         rows = self._index.execute(f"SELECT DISTINCT holder FROM spans own WHERE NOT EXISTS ({twin})")
         needed = {self._holders[number].file.path for (number,) in rows}  # Two pieces may have the same tokens.
 
-        def delete(holder: Holder) -> None:
+        def delete(holder: PieceInfo) -> None:
             self._data.delete(holder.file.path)
             self._data.delete(holder.path)
 
@@ -187,7 +207,8 @@ class Pieces:
             pass
 
     def _is_packed(self, span: Span) -> bool:
-        return any(it.span == span and it.holder.streams for it in self._spans(span.file, span.portion.start))
+        copies = self._spans(span.file, span.portion.start)
+        return any(stored.span == span and stored.holder.streams for stored in copies)
 
     def _paths(self, folder: str) -> set[str]:
         return {f"{folder}/{name}" for name in self._data.names(folder)}
@@ -204,15 +225,17 @@ class Pieces:
     def _add(
         self, path: str, file: StoredFile, piece: Piece | PackedPiece, dtype: str = "", streams: tuple[Stream, ...] = ()
     ) -> None:
-        *places, total = itertools.accumulate((span.tokens for span in piece.spans), initial=0)
-        where = bool(streams), len(self._holders)
-        rows = [
-            (it.file, *it.portion, it.number, it.last, it.tokens, json.dumps(it.skipped), it.texts, *where, at)
-            for it, at in zip(piece.spans, places, strict=True)
-        ]
+        is_packed = bool(streams)
+        holder = len(self._holders)
+        rows = []
+        total = 0
+        for span in piece.spans:
+            fields = (span.file, *span.portion, span.number, span.last, span.tokens, json.dumps(span.skipped))
+            rows.append((*fields, span.texts, is_packed, holder, total))
+            total += span.tokens
         with self._index_lock:
             self._index.executemany("INSERT INTO spans VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
-        self._holders.append(Holder(path, file, total, len(piece.spans), piece.largest_id, dtype, streams))
+        self._holders.append(PieceInfo(path, file, total, len(piece.spans), piece.largest_id, dtype, streams))
         self._known.add(path)
 
     def _spans(self, key: str, start: int) -> Iterator[StoredSpan]:
@@ -239,4 +262,5 @@ class Pieces:
 
 
 def is_complete(spans: dict[int, StoredSpan]) -> bool:
-    return (final := spans.get(len(spans) - 1)) is not None and final.span.last
+    final = spans.get(len(spans) - 1)
+    return final is not None and final.span.last

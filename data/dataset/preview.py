@@ -1,4 +1,8 @@
-"""Shows how a source will be read, before any time is spent on it."""
+"""Shows how a source will be read, before any time is spent on it.
+
+A preview lists the files and fields that are used or passed over, and the start of the first document. That document is
+encoded and decoded again, so it shows what the model will see. Where only some tokens are targets, ⟦ and ⟧ mark them.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -17,9 +21,12 @@ from ..tokenizer.tokenizer import Tokenizer
 from .encoding import encode
 from .tokens import Tokens
 
-_NAMES = 5
-_CHARACTERS = 240
-_TOKENS = 2000
+_SHOWN_NAMES = 5
+_SHOWN_CHARACTERS = 240
+# Enough to spell the characters that are shown, without decoding a whole book.
+_DECODED_TOKENS = 2000
+# A file is given up for the next if this many of its items give no tokens.
+_ITEMS_TRIED = 100
 
 
 def preview(selection: Selection, tokenizer: Tokenizer | None) -> SourcePreview:
@@ -29,12 +36,13 @@ def preview(selection: Selection, tokenizer: Tokenizer | None) -> SourcePreview:
     for file in selection.files:
         by_reading.setdefault(file.reading, []).append(file)
 
+    def shortened(name: str) -> str:
+        folder = f"{source.path}/"
+        return name.removeprefix(folder) if name.startswith(folder) else urls.basename(name)
+
     def group(names: list[str], **facts: object) -> FileGroup:
-        short = (
-            name.removeprefix(f"{source.path}/") if name.startswith(f"{source.path}/") else urls.basename(name)
-            for name in names[:_NAMES]
-        )
-        return FileGroup.model_validate({"count": len(names), "names": tuple(short), **facts})
+        shown = tuple(shortened(name) for name in names[:_SHOWN_NAMES])
+        return FileGroup.model_validate({"count": len(names), "names": shown, **facts})
 
     return SourcePreview(
         path=source.path,
@@ -47,29 +55,37 @@ def preview(selection: Selection, tokenizer: Tokenizer | None) -> SourcePreview:
 
 def _fields(file: CorpusFile) -> dict[str, object]:
     layout = layout_of(file)
-    names = layout.among or field_names(file.blob, file.reading) if layout else []
-    wanted = layout.fields[: None if file.holds_conversations else 1] if layout else ()
+    if not layout:
+        return {"kind": file.reading.format, "fields": [], "ignored": []}
+    names = layout.among or field_names(file.blob, file.reading)
+    wanted = layout.fields if file.holds_conversations else layout.fields[:1]
     used = [name for name in names if name in wanted]
     return {"kind": file.reading.format, "fields": used, "ignored": [name for name in names if name not in used]}
 
 
 def _starts(files: list[CorpusFile], tokenizer: Tokenizer | None) -> Iterator[str]:
     for file in files:
-        speller = tokenizer or (None if file.holds_tokens else bytes_tokenizer())
-        for item in itertools.islice(read_file(file, counter := skip_counter_for(file)), 100):
+        speller = tokenizer
+        if not tokenizer and not file.holds_tokens:
+            speller = bytes_tokenizer()
+        counter = skip_counter_for(file)
+        for item in itertools.islice(read_file(file, counter), _ITEMS_TRIED):
             for tokens in filter(len, encode([item], speller, counter)):
-                yield _start_of(tokens[: 1 + int(np.append(tokens.ends, True).argmax())], speller)
+                first_end = int(np.append(tokens.ends, True).argmax())
+                yield _start_of(tokens[: first_end + 1], speller)
 
 
 def _start_of(document: Tokens, tokenizer: Tokenizer | None) -> str:
     """A long prompt is shortened, so that the first target is seen too."""
     if document.targets[1:].all():
-        return _shortened(_spelt(document[:_TOKENS], tokenizer), _CHARACTERS)
+        return _shortened(_spelt(document[:_DECODED_TOKENS], tokenizer), _SHOWN_CHARACTERS)
     first = int(document.targets.argmax())
-    prompt, rest = _spelt(document[:first], tokenizer), document[first : first + _TOKENS]
-    if len(prompt) > _CHARACTERS:
-        prompt = f"{prompt[: _CHARACTERS // 2]}…{prompt[-_CHARACTERS // 2 :]}"
-    return prompt + _shortened(_with_targets_marked(rest, tokenizer), _CHARACTERS)
+    prompt = _spelt(document[:first], tokenizer)
+    rest = document[first : first + _DECODED_TOKENS]
+    if len(prompt) > _SHOWN_CHARACTERS:
+        half = _SHOWN_CHARACTERS // 2
+        prompt = f"{prompt[:half]}…{prompt[-half:]}"
+    return prompt + _shortened(_with_targets_marked(rest, tokenizer), _SHOWN_CHARACTERS)
 
 
 def _shortened(text: str, length: int) -> str:
@@ -82,7 +98,8 @@ def marked_row(ids: NDArray[np.int64], is_target: NDArray[np.bool_], tokenizer: 
     if is_target.all():
         return _spelt(row, tokenizer)
     is_padding = ~row.targets & (ids == (tokenizer.end_of_text if tokenizer else 0))
-    if (padding := int(is_padding[::-1].argmin())) < 2:
+    padding = int(is_padding[::-1].argmin())
+    if padding < 2:  # A single one may be the end of the last document.
         return _with_targets_marked(row, tokenizer)
     return f"{_with_targets_marked(row[:-padding], tokenizer)} (and {padding:,} tokens of padding)"
 
@@ -98,7 +115,8 @@ def _with_targets_marked(tokens: Tokens, tokenizer: Tokenizer | None) -> str:
     for start, stop in itertools.pairwise(edges):
         # A decoder may drop the space that opens a text, so each stretch is decoded behind the token before it.
         before = max(0, start - 1)
-        lead, text = _spelt(tokens[before:start], tokenizer), _spelt(tokens[before:stop], tokenizer)
+        lead = _spelt(tokens[before:start], tokenizer)
+        text = _spelt(tokens[before:stop], tokenizer)
         text = text.removeprefix(lead) if text.startswith(lead) else _spelt(tokens[start:stop], tokenizer)
         parts.append(f"⟦{text}⟧" if tokens.targets[start] else text)
     return "".join(parts)

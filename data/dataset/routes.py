@@ -1,6 +1,9 @@
-"""Sends each token to the stream that it belongs in, and notes the way, so that packing can be undone."""
+"""Divides tokens among the three streams of a part: kept for training, held out for validation, and left out.
 
-import itertools
+A route is the record of that division for one run of consecutive tokens. It is stored, so that the run can be put
+together again from the shards. That is how a corpus is packed in another way without its files.
+"""
+
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -23,9 +26,8 @@ class Route(Record):
 
     def stretches(self) -> list[tuple[int, int, int]]:
         """Gives the start, stop and stream of each."""
-        return [
-            (*ends, stream) for ends, stream in zip(itertools.pairwise((0, *self.stops)), self.streams, strict=True)
-        ]
+        starts = (0, *self.stops)[:-1]
+        return list(zip(starts, self.stops, self.streams, strict=True))
 
     @property
     def lengths(self) -> list[int]:
@@ -37,13 +39,14 @@ class Route(Record):
 def route_of(
     run: Tokens, offset: int, held_out: NDArray[np.int64], is_left_out: NDArray[np.bool_], *, validates: bool
 ) -> Route:
-    """`held_out` has the edges of the split in a lot, where `run` starts at `offset`.
+    """Decides the stream of each token of `run`, which starts at token `offset` of its group of files.
 
+    `held_out` has the starts and stops of that group's validation split. Unless `validates`, the split is left out.
     `is_left_out` has a flag for each document that the run touches.
-    Unless the lot `validates`, its split is left out too.
     """
     first, last = np.searchsorted(held_out, (offset, offset + len(run)), side="right")
-    edges, document_stops = held_out[first:last] - offset, np.flatnonzero(run.ends) + 1
+    edges = held_out[first:last] - offset
+    document_stops = np.flatnonzero(run.ends) + 1
     changes = document_stops[np.flatnonzero(np.diff(is_left_out))]
     stops = np.setdiff1d(np.concatenate([edges, changes, [len(run)]]), [0])
     starts = np.concatenate([[0], stops])[:-1]
@@ -58,16 +61,22 @@ def divide(run: Tokens, route: Route) -> list[Tokens]:
     """Returns the tokens for each stream."""
     ends = run.ends.copy()
     ends[list(route.cuts)] = True
-    whole, stretches = Tokens(run.ids, ends, run.targets), route.stretches()
-    return [Tokens.join([whole[start:stop] for start, stop, its in stretches if its == stream]) for stream in STREAMS]
+    whole = Tokens(run.ids, ends, run.targets)
+    parts: list[list[Tokens]] = [[] for _ in STREAMS]
+    for start, stop, stream in route.stretches():
+        parts[stream].append(whole[start:stop])
+    return [Tokens.join(of_stream) for of_stream in parts]
 
 
 def rejoin(divided: Sequence[Tokens], route: Route) -> Tokens:
-    taken, parts = [0] * len(STREAMS), []
+    """Undoes `divide`."""
+    taken = [0] * len(STREAMS)
+    parts = []
     for start, stop, stream in route.stretches():
         parts.append(divided[stream][taken[stream] : taken[stream] + stop - start])
         taken[stream] += stop - start
-    ends = (whole := Tokens.join(parts)).ends.copy()
+    whole = Tokens.join(parts)
+    ends = whole.ends.copy()
     ends[list(route.cuts)] = False
     return Tokens(whole.ids, ends, whole.targets)
 
@@ -80,7 +89,7 @@ class HeldOutBySource:
         self._tokens = 0
 
     def add(self, route: Route, spans: Sequence[tuple[int, int]]) -> None:
-        """`spans` has the source and the number of tokens of each span that took this route."""
+        """`spans` divides the route's tokens by file: it has the source and the number of tokens of each stretch."""
         is_held = np.repeat(np.array(route.streams) == HELD_OUT, np.diff((0, *route.stops)))
         first = 0
         for source, tokens in spans:

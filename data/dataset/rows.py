@@ -1,4 +1,8 @@
-"""Packs whole documents into rows of one length, so that no answer is parted from its question."""
+"""Packs whole documents into rows of one length, so that no answer is parted from its question.
+
+This is best-fit-decreasing bin packing, over a window of documents at a time. The rest of each row is padding. A
+document that is longer than a row is cut or left out, and counted.
+"""
 
 import bisect
 from collections.abc import Callable, Iterable, Iterator
@@ -7,7 +11,10 @@ import numpy as np
 
 from .tokens import Tokens
 
+# More rows at a time would leave less padding, and take more memory.
 _WINDOW_ROWS = 1024
+# Knuth's multiplicative hash, which scatters consecutive numbers.
+_SCATTER = 2654435761
 
 
 class RowPacker:
@@ -26,33 +33,41 @@ class RowPacker:
         self._emit = emit
         self._cuts_text = cuts_text
         self._cuts_at_turns = cuts_at_turns
-        self._begun = Tokens.join([])
-        self._passing_over = self.has_cut = False
+        self._begun = Tokens.join([])  # The document whose end has not come yet.
+        self._passing_over = False  # Whether the rest of that document is dropped.
         self._window: list[Tokens] = []
-        self._window_tokens = self.too_long = self.shortened = self.padding_tokens = 0
+        self._window_tokens = 0
+        self.has_cut = False
+        self.too_long = 0
+        self.shortened = 0
+        self.padding_tokens = 0
 
     def add(self, run: Tokens) -> None:
         start = 0
         for stop in (np.flatnonzero(run.ends) + 1).tolist():
             self._extend(run[start:stop])
             self._keep(self._begun)
-            start, self._begun, self._passing_over = stop, Tokens.join([]), False
+            self._begun = Tokens.join([])
+            self._passing_over = False
+            start = stop
         self._extend(run[start:])
 
     def flush(self) -> None:
         rows: list[list[Tokens]] = []
-        rooms: list[tuple[int, int]] = []
+        rooms: list[tuple[int, int]] = []  # The free tokens and the number of each row, in ascending order.
         for document in sorted(self._window, key=len, reverse=True):
-            if (place := bisect.bisect_left(rooms, (len(document), 0))) == len(rooms):
+            place = bisect.bisect_left(rooms, (len(document), 0))
+            if place == len(rooms):
                 rooms.append((self._width, len(rows)))
                 rows.append([])
             room, number = rooms.pop(place)
             rows[number].append(document)
             bisect.insort(rooms, (room - len(document), number))
         # A limited evaluation reads stretches of rows, which must not be sorted by length.
-        for number in sorted(range(len(rows)), key=lambda number: number * 2654435761 % (1 << 32)):
+        for number in sorted(range(len(rows)), key=lambda number: number * _SCATTER % (1 << 32)):
             self._emit(self._padded(Tokens.join(rows[number])))
-        self._window, self._window_tokens = [], 0
+        self._window = []
+        self._window_tokens = 0
 
     def _extend(self, tokens: Tokens) -> None:
         if self._passing_over:
@@ -79,15 +94,18 @@ class RowPacker:
 
     def _keep(self, document: Tokens) -> None:
         if len(document):
-            ends, targets = document.ends.copy(), document.targets.copy()
-            ends[-1], targets[0] = True, False  # Nothing in its row leads up to a document's first token.
+            ends = document.ends.copy()
+            ends[-1] = True
+            targets = document.targets.copy()
+            targets[0] = False  # Nothing in its row leads up to a document's first token.
             self._window.append(Tokens(document.ids.copy(), ends, targets))
             self._window_tokens += len(document)
             if self._window_tokens >= _WINDOW_ROWS * self._width:
                 self.flush()
 
     def _padded(self, row: Tokens) -> Tokens:
-        self.padding_tokens += (room := self._width - len(row))
+        room = self._width - len(row)
+        self.padding_tokens += room
         padding = np.full(room, self._padding, row.ids.dtype)
         return Tokens.join([row, Tokens(padding, np.zeros(room, bool), np.zeros(room, bool))])
 

@@ -1,4 +1,8 @@
-"""The packed form of a stream of tokens: shards made of blocks that each carry a checksum."""
+"""The packed form of a stream of tokens: shards made of blocks that each carry a checksum.
+
+A shard is one object in the store, named by its hash. Its blocks have a fixed size, so a reader can fetch and check any
+one of them by byte range. Each block repeats the first token of the next, which is the target of its own last token.
+"""
 
 import copy
 import hashlib
@@ -38,8 +42,11 @@ class Stream(Record):
 
     @property
     def length_in_rows(self) -> int:
-        """Gives the tokens that a plain stream with as many rows would have."""
-        return self.tokens - self.tokens // self.row_tokens + 1 if self.row_tokens else self.tokens
+        """The tokens that a stream without padded rows would need for as many rows, which share their last tokens."""
+        if not self.row_tokens:
+            return self.tokens
+        rows = self.tokens // self.row_tokens
+        return self.tokens - rows + 1
 
     @property
     def identity(self) -> str:
@@ -47,6 +54,7 @@ class Stream(Record):
 
     @property
     def ancestry(self) -> tuple[str, ...]:
+        """The identities that the stream has had as files were added to it, and last its present one."""
         return (*self.prefixes, self.identity)
 
     def tokens_in(self, block: int) -> int:
@@ -82,9 +90,15 @@ class StreamWriter:
     """Shards are named by content, so those in `stored` are not sent again. One goes up while the next is filled."""
 
     def __init__(self, data: Store, dtype: str, stored: Container[str], words: WordCounter | None = None) -> None:
-        self._data, self._dtype, self._stored, self._word_counter = data, dtype, stored, words
+        self._data = data
+        self._dtype = dtype
+        self._stored = stored
+        self._word_counter = words
         self._waiting: list[Tokens] = []
-        self.tokens = self._targets = self._words = self._blocks = 0
+        self.tokens = 0
+        self._targets = 0
+        self._words = 0
+        self._blocks = 0
         self._shard: list[bytes] = []
         """These blocks have no checksum yet."""
         self._shards: list[Future[StoredFile]] = []
@@ -105,11 +119,14 @@ class StreamWriter:
     def mark_prefix(self) -> None:
         """Notes the identity that the stream would have if it ended here."""
         ended = copy.copy(self)
-        ended._shard, ended._shards, ended._uploads = self._shard.copy(), self._shards.copy(), False
+        ended._shard = self._shard.copy()
+        ended._shards = self._shards.copy()
+        ended._uploads = False
         self._prefixes.append(ended.finish())
 
     def finish(self) -> Stream:
-        if len(rest := Tokens.join(self._waiting)) > 1:
+        rest = Tokens.join(self._waiting)
+        if len(rest) > 1:
             self._add_block(rest)
         if self._shard:
             self._end_shard()
@@ -140,13 +157,17 @@ class StreamWriter:
 
     def _end_shard(self) -> None:
         if self._shards:
-            self._shards[-1].result()
+            self._shards[-1].result()  # Waiting for the last upload bounds the shards in memory.
         self._shards.append(self._uploader.submit(self._upload, self._shard, self._blocks - len(self._shard)))
         self._shard = []
 
     def _upload(self, blocks: list[bytes], first: int) -> StoredFile:
-        shard = b"".join(part for number, it in enumerate(blocks, first) for part in (it, _checksum(number, it)))
+        parts = []
+        for number, block in enumerate(blocks, first):
+            parts += [block, _checksum(number, block)]
+        shard = b"".join(parts)
         sha256 = hashlib.sha256(shard).hexdigest()
-        if (path := f"{SHARD_FOLDER}/{sha256}.bin") not in self._stored and self._uploads:
+        path = f"{SHARD_FOLDER}/{sha256}.bin"
+        if self._uploads and path not in self._stored:
             self._data.write(path, shard)
         return StoredFile(path=path, size=len(shard), sha256=sha256)

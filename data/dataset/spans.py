@@ -1,8 +1,9 @@
 """The stored records of tokenized text.
 
-Each range of a file is cut into spans, by its own content alone. A piece holds one large span or many small ones,
-and is published as soon as it is full, so a kill loses little and a new file costs only its own spans. Once its spans
-are packed, the piece goes, and they are read back from the shards.
+A span is the tokens of a few megabytes of one file. Where spans are cut depends on that file's content alone. A piece
+is a stored object that holds one large span or many small ones. It is published as soon as it is full, so a kill loses
+little and a new file costs only its own spans. Once its spans are packed, the piece is deleted, and they are read back
+from the shards.
 """
 
 from collections.abc import Container
@@ -22,7 +23,7 @@ class Span:
     file: str
     """The `tokens_key` of a CorpusFile."""
     portion: FileRange
-    """This name is stored."""
+    """The range of the file's bytes that the span is a part of. Stored records fix this field's name."""
     number: int
     last: bool
     """This says whether it is the last span of its range."""
@@ -49,13 +50,11 @@ class PackedPiece(Record):
     """Each stream had this many tokens before."""
 
     def is_readable(self, streams: tuple[Stream, ...], present: Container[str]) -> bool:
-        stretches = zip(streams, self.starts, self.route.lengths, strict=True)
-        return all(
-            shard.path in present
-            for stream, start, length in stretches
-            if length
-            for shard in stream.shards_of(*widened(start, length))
-        )
+        """Says whether all the shards that hold its tokens are `present`."""
+        for stream, start, length in zip(streams, self.starts, self.route.lengths, strict=True):
+            if length and not all(shard.path in present for shard in stream.shards_of(*widened(start, length))):
+                return False
+        return True
 
     def read(self, data: Store, streams: tuple[Stream, ...]) -> Tokens:
         stretches = zip(streams, self.starts, self.route.lengths, strict=True)

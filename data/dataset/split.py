@@ -25,7 +25,12 @@ LONG_DOCUMENT = 1 << 20
 """A document of a larger `size` gives its tail to validation, rather than all of itself or nothing."""
 
 DRAWS = 1 << 64
+# This many documents with the lowest draws are remembered, in case the draw takes too little or too much.
 _RESERVES = 64
+# A split is accepted if its size is within this factor of the share that was asked for.
+_SHARE_TOLERANCE = 5
+# A split of this share is never too large, since a corpus of few documents has nothing smaller to give.
+_ALWAYS_ALLOWED_SHARE = 0.1
 _HASHED_TOKENS = 1 << 16  # So many stay in the processor's cache.
 
 
@@ -93,9 +98,11 @@ class _Reserves:
 def documents_in(runs: Iterable[Tokens]) -> Iterator[Document]:
     """Finds and hashes the documents. The runs in which one arrives make no difference."""
     digest = hashlib.sha256()
-    start = offset = 0
-    for run in (long[at : at + _HASHED_TOKENS] for long in runs for at in range(0, len(long), _HASHED_TOKENS)):
-        content = (run.ids.astype("<u4") << 1 | run.targets).data
+    start = 0
+    offset = 0
+    for run in _in_slices(runs):
+        # The lowest bit is the loss mask, so the same ids with other targets are another document.
+        content = ((run.ids.astype("<u4") << 1) | run.targets).data
         hashed = 0
         for stop in (np.flatnonzero(run.ends) + 1).tolist():
             digest.update(content[hashed:stop])
@@ -106,6 +113,12 @@ def documents_in(runs: Iterable[Tokens]) -> Iterator[Document]:
             hashed = stop
         digest.update(content[hashed:])
         offset += len(run)
+
+
+def _in_slices(runs: Iterable[Tokens]) -> Iterator[Tokens]:
+    for run in runs:
+        for start in range(0, len(run), _HASHED_TOKENS):
+            yield run[start : start + _HASHED_TOKENS]
 
 
 def tail_in_tokens(document: Document, size: int) -> int:
@@ -119,14 +132,21 @@ def split_stats_of(
     *,
     may_cut: bool = True,
 ) -> SplitStats:
-    """A conversation must keep its end, so without `may_cut` one whole document is the last resort."""
+    """Chooses the tokens to hold out. `documents` is called a second time if every document must give its tail.
+
+    A conversation must keep its end, so without `may_cut` the last resort is one whole document instead.
+    """
 
     def tail(document: Document) -> tuple[int, int, int]:
         size = min(document.size - 1, max(2, round(share * document.size)))
         return find_tail(document, size), document.stop, size
 
-    count = content = total = 0
-    drawn, tails, reserves = _Stretches(), _Stretches(), _Reserves()
+    count = 0
+    content = 0
+    total = 0
+    drawn = _Stretches()
+    tails = _Stretches()
+    reserves = _Reserves()
     for document in documents():
         count += 1
         content += document.digest
@@ -152,10 +172,10 @@ def split_stats_of(
 
 
 def _near_the_share(choices: Iterable[_Stretches], share: float, total: int) -> _Stretches:
-    """Takes the first choice that is within a factor of five of the share, or else the largest that is below it."""
-    least = total * share / 5
-    # A tenth is always allowed, and never more than half of what was meant for training.
-    most = total * min(max(5 * share, 0.1), (1 + share) / 2)
+    """Takes the first choice that is near enough to the share, or else the largest that is below it."""
+    least = total * share / _SHARE_TOLERANCE
+    # The split never takes more than half of what was meant for training.
+    most = total * min(max(_SHARE_TOLERANCE * share, _ALWAYS_ALLOWED_SHARE), (1 + share) / 2)
     held = _Stretches()
     for choice in choices:
         if held.size < choice.size <= most:

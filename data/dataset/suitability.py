@@ -23,7 +23,9 @@ from ..tokenizer.tokenizer import Tokenizer
 MOST_UNKNOWN = 0.1
 """This share of the characters may be lost. T5's tokenizer, which has no braces, loses far less of source code."""
 
-_SAMPLE_CHARACTERS = 10_000
+# A source is refused if more than this share of it has turn markers. Less may be text that only talks about them.
+_MOST_MARKED = 0.5
+_SAMPLE_CHARACTERS = 10_000  # from the start of each sampled file
 _SHOWN_CHARACTERS = 10
 
 
@@ -56,7 +58,8 @@ def _sampled(files: list[CorpusFile]) -> Iterator[_Text]:
 
 
 def _start_of(file: CorpusFile) -> list[tuple[str, bool]]:
-    start, left = [], _SAMPLE_CHARACTERS
+    start = []
+    left = _SAMPLE_CHARACTERS
     with suppress(BadInputError):  # What cannot be read is left for the reader to report, with its line.
         for item in read_file(file, SkipCounter(file.blob.url, skip_bad_records=True)):
             assert isinstance(item, Passage | Conversation)
@@ -69,8 +72,9 @@ def _start_of(file: CorpusFile) -> list[tuple[str, bool]]:
 
 
 def _refuse_spelt_markers(path: str, texts: list[_Text], markers: list[str]) -> None:
-    marked = [it for it in texts if not it.is_conversation and any(marker in it.text for marker in markers)]
-    if sum(it.weight for it in marked) > 1 / 2:
+    plain = [sample for sample in texts if not sample.is_conversation]
+    marked = [sample for sample in plain if any(marker in sample.text for marker in markers)]
+    if sum(sample.weight for sample in marked) > _MOST_MARKED:
         marker = next(marker for marker in markers if marker in marked[0].text)
         raise BadInputError(
             f"Most of {path} is already in the tokenizer's chat template. Its markers, such as {marker}, "
@@ -81,7 +85,7 @@ def _refuse_spelt_markers(path: str, texts: list[_Text], markers: list[str]) -> 
 
 
 def _refuse_unknown_text(path: str, texts: list[_Text], tokenizer: Tokenizer) -> None:
-    plain = [PLACEHOLDER.sub("", it.text) for it in texts]
+    plain = [PLACEHOLDER.sub("", sample.text) for sample in texts]
     share = 0.0
     lost: Counter[str] = Counter()
     for sample, text, (ids, offsets) in zip(texts, plain, tokenizer.encode_with_offsets(plain), strict=True):

@@ -1,7 +1,8 @@
 """What the validation split needs to know of a document's text, once only its tokens are stored.
 
 Tokens cannot be turned back into the same text under every tokenizer, since normalizers and chat templates differ. So
-each span stores a hash and a size for each of its documents, in nine bytes, taken from the text as it was read.
+each span (the tokens of a few megabytes of one file) stores a hash and a size for each of its documents, in nine bytes,
+taken from the text as it was read. A long document goes on over several spans, and has an entry in each.
 """
 
 import base64
@@ -27,17 +28,21 @@ _LONGEST_WORD = 64
 def describe_texts(items: Iterable[Passage | Conversation]) -> str:
     """Returns a span's entries in base 64. A long document is hashed by its first passage."""
     entries = []
-    digest, size = b"", 0
+    digest = b""
+    size = 0
     for item in items:
         if isinstance(item, Passage):
-            text, ends = item.text.encode(), item.ends_document
+            text = item.text.encode()
+            ends = item.ends_document
         else:
-            text, ends = "\n".join(item.texts).encode(), True
+            text = "\n".join(item.texts).encode()
+            ends = True
         digest = digest or hashlib.sha256(text).digest()
         size += len(text)
         if ends:
             entries.append(_ENTRY.pack(digest, size, True))
-            digest, size = b"", 0
+            digest = b""
+            size = 0
     if digest:
         entries.append(_ENTRY.pack(digest, size, False))
     return base64.b64encode(b"".join(entries)).decode()
@@ -50,14 +55,17 @@ def drawn_by_text(documents: Iterable[Document], spans: Iterable[StoredSpan]) ->
 
 
 def _texts_in(spans: Iterable[StoredSpan]) -> Iterator[tuple[int, int]]:
-    first, size = b"", 0
+    """Yields the draw and the size of each document. Its 32 bits of hash are the high half of the draw."""
+    first = b""
+    size = 0
     for stored in spans:
         for digest, more, ends in _ENTRY.iter_unpack(base64.b64decode(stored.span.texts)):
             first = first or digest
             size += more
             if ends:
                 yield int.from_bytes(first) << 32, size + 1  # The end of a document counts as a byte.
-                first, size = b"", 0
+                first = b""
+                size = 0
 
 
 class TailFinder:

@@ -1,4 +1,9 @@
-"""Carries out an assignment: reads it, encodes it, and publishes the pieces."""
+"""Carries out an assignment: reads its files, encodes them, and publishes the tokens.
+
+Each file is cut into spans of a few megabytes, and spans are published in objects, called pieces, as these fill up.
+After a kill, the spans that are in the store are read past but not encoded again. A file that changes meanwhile is
+refused, since its tokens would be stored under the wrong hash.
+"""
 
 import dataclasses
 import itertools
@@ -26,7 +31,9 @@ from .spans import Span
 from .texts import describe_texts
 from .tokens import Tokens
 
+# Remote files below this size are read several at a time, since their cost is the wait for each reply.
 _SMALL_FILE_BYTES = 1 << 18
+_SMALL_FILES_AT_ONCE = 8
 _UNKNOWN = "pieces of text that the tokenizer has no token for"
 
 
@@ -51,7 +58,8 @@ def tokenize(data: Store, tokenizer: Tokenizer | None, assignment: Assignment, o
     store = Pieces(data, tokenizer.sha256 if tokenizer else None)
 
     def make_piece(batch: list[_ReadSpan]) -> int:
-        if fresh := [read for read in batch if read.number not in read.work.done]:
+        fresh = [read for read in batch if read.number not in read.work.done]
+        if fresh:
             runs = encode_groups([(read.items, read.counter) for read in fresh], tokenizer)
             spans = [_span(read, run, tokenizer) for read, run in zip(fresh, runs, strict=True)]
             store.publish(spans, Tokens.join(runs))
@@ -69,24 +77,29 @@ def _span(read: _ReadSpan, run: Tokens, tokenizer: Tokenizer | None) -> Span:
     texts = ""
     if tokenizer and file.rules >= Rules.V3 and not file.holds_tokens:
         texts = describe_texts(cast(list[Passage | Conversation], read.items))
-        if tokenizer.unknown is not None and (count := int(np.count_nonzero(run.ids == tokenizer.unknown))):
-            skipped[_UNKNOWN] = count
+        if tokenizer.unknown is not None:
+            count = int(np.count_nonzero(run.ids == tokenizer.unknown))
+            if count:
+                skipped[_UNKNOWN] = count
     return Span(file.tokens_key, read.work.file_range, read.number, read.last, len(run), skipped, texts)
 
 
 def _read_all(work_items: Iterable[WorkItem]) -> Iterator[_ReadSpan]:
-    """Small remote files are read several at a time, since their cost is the wait for each reply."""
-
     def is_small_and_remote(work: WorkItem) -> bool:
         return work.file.blob.size < _SMALL_FILE_BYTES and not urls.is_local(work.file.blob.url)
 
     for together, group in itertools.groupby(work_items, is_small_and_remote):
-        for spans in overlapped(lambda work: list(_read(work)), group, 8) if together else map(_read, group):
-            yield from spans
+        if together:
+            for spans in overlapped(lambda work: list(_read(work)), group, _SMALL_FILES_AT_ONCE):
+                yield from spans
+        else:
+            for work in group:
+                yield from _read(work)
 
 
 def _read(work: WorkItem) -> Iterator[_ReadSpan]:
-    counter, left = skip_counter_for(work.file, work.file_range), work.size
+    counter = skip_counter_for(work.file, work.file_range)
+    left = work.size
     batches = in_batches(read_file(work.file, counter, work.file_range), pieces.SPAN_CHARACTERS)
     for number, items in enumerate(itertools.chain(batches, [[]])):
         for blob in work.file.blobs:
@@ -97,8 +110,9 @@ def _read(work: WorkItem) -> Iterator[_ReadSpan]:
         if read.last:
             yield read
             return
-        # How much text an archive holds is not known until its end.
-        yield (read := read._replace(file_bytes=min(left // 2, size)))
+        # How much text an archive holds is not known until its end, so progress never takes more than half of the rest.
+        read = read._replace(file_bytes=min(left // 2, size))
+        yield read
         left -= read.file_bytes
 
 
@@ -111,13 +125,16 @@ def _require_unchanged(blob: Blob) -> None:
 
 
 def _fill_pieces(spans: Iterator[_ReadSpan]) -> Iterator[list[_ReadSpan]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     try:
         for span in spans:
             batch.append(span)
-            if (size := size + span.size) >= pieces.SPAN_CHARACTERS:
+            size += span.size
+            if size >= pieces.SPAN_CHARACTERS:
                 yield batch
-                batch, size = [], 0
+                batch = []
+                size = 0
     except MilepostError:
         if batch:
             yield batch  # the files before a bad one are still worth keeping

@@ -1,4 +1,8 @@
-"""A run of tokens, with its document boundaries and loss mask."""
+"""Consecutive tokens, with their document boundaries and loss mask, in memory and as bytes.
+
+In this package, a `run` of tokens is one such value. Boundaries are flags and not ids, so that tokens which were made
+elsewhere need no end-of-text token. Slices share their arrays, so copy one before changing it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,8 +33,11 @@ class Tokens:
             return runs[0]
         if not runs:
             return cls(np.zeros(0, np.uint32), np.zeros(0, bool), np.zeros(0, bool))
-        ids, ends, targets = zip(*((run.ids, run.ends, run.targets) for run in runs), strict=True)
-        return cls(np.concatenate(ids), np.concatenate(ends), np.concatenate(targets))
+        return cls(
+            ids=np.concatenate([run.ids for run in runs]),
+            ends=np.concatenate([run.ends for run in runs]),
+            targets=np.concatenate([run.targets for run in runs]),
+        )
 
     def to_bytes(self, dtype: str) -> bytes:
         """The ids, little-endian, then a bit a token for `ends`, then the same for `targets`."""
@@ -48,7 +55,9 @@ class Tokens:
             return np.unpackbits(packed)[start % 8 :][: stop - start].view(bool)
 
         ids = np.frombuffer(data, width, stop - start, start * width.itemsize)
-        return cls(ids, bits(count * width.itemsize), bits(count * width.itemsize + (count + 7) // 8))
+        ends_offset = count * width.itemsize
+        targets_offset = ends_offset + (count + 7) // 8
+        return cls(ids, bits(ends_offset), bits(targets_offset))
 
 
 def stored_size(count: int, dtype: str) -> int:

@@ -1,4 +1,7 @@
-"""The loss of guessing each token by its frequency, which any model that learns soon beats."""
+"""The loss of guessing each token by its frequency, which any model that learns soon beats.
+
+It is the entropy of the targets in a small sample. A sample lacks rare tokens, so the estimate is a little low.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -24,7 +27,8 @@ def unigram_loss(data: Store, streams: Sequence[Stream], weights: Sequence[float
         targets = np.concatenate([tokens.ids[tokens.targets.astype(bool)] for tokens in read] or [np.empty(0, int)])
         for token, count in zip(*np.unique(targets, return_counts=True), strict=True):
             shares[token] += weight * count / len(targets)
-    if not (total := sum(shares.values())):
+    total = sum(shares.values())
+    if not total:
         return None
     chances = np.array(sorted(shares.values())) / total
     return round(float(-(chances * np.log(chances)).sum()), 4)

@@ -1,4 +1,8 @@
-"""Adds rows of whole documents to a dataset, for each length that its run trains at."""
+"""Adds rows of whole documents to a dataset, for each length that its run trains at.
+
+The packed streams are read back and written again as padded rows. Which documents share a row depends on its length,
+so each length costs another copy of the tokens in the store.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -15,6 +19,7 @@ from .shards import Stream, StreamWriter, stored_shards
 from .words import WordCounter
 
 READ_TOKENS = 1 << 20
+"""A stream is copied in reads of this many tokens, with a check for a request to stop between them."""
 
 
 class _Packed(NamedTuple):
@@ -30,7 +35,8 @@ def with_whole_rows(
 ) -> Dataset:
     if not packing.whole:
         return dataset
-    stored, words = stored_shards(data), WordCounter(tokenizer.spellings) if tokenizer else None
+    stored = stored_shards(data)
+    words = WordCounter(tokenizer.spellings) if tokenizer else None
     cuts_at_turns = packing.cuts_text and dataset.rules >= Rules.V3
 
     def packed(stream: Stream, whole: bool, seq_len: int) -> _Packed:
@@ -48,13 +54,16 @@ def with_whole_rows(
             rows = writer.finish().replace(row_tokens=seq_len + 1)
         return _Packed(rows, packer.too_long, packer.padding_tokens, packer.has_cut, packer.shortened)
 
+    def all_packed(streams: tuple[Stream, ...], flags: tuple[bool, ...], seq_len: int) -> list[_Packed]:
+        return [packed(stream, whole, seq_len) for stream, whole in zip(streams, flags, strict=False)]
+
     def rows_at(seq_len: int) -> Rows:
-        # Without validation sources, each part has a split that is packed as it is.
-        of_validation = packing.whole[len(dataset.train) :] or packing.whole * max(1, packing.pooled_sources)
-        train, validation = (
-            [packed(stream, whole, seq_len) for stream, whole in zip(streams, flags, strict=False)]
-            for streams, flags in ((dataset.train, packing.whole), (dataset.validation, of_validation))
-        )
+        validation_flags = packing.whole[len(dataset.train) :]
+        if not validation_flags:
+            # Without validation sources, each part has a split, which is packed in the same way as the part.
+            validation_flags = packing.whole * max(1, packing.pooled_sources)
+        train = all_packed(dataset.train, packing.whole, seq_len)
+        validation = all_packed(dataset.validation, validation_flags, seq_len)
         return Rows(
             train=tuple(part.stream for part in train),
             validation=tuple(part.stream for part in validation),
