@@ -1,4 +1,8 @@
-"""The files of a Hugging Face model, on the Hub or in a local folder."""
+"""The files of a Hugging Face model, on the Hub or in a local folder.
+
+A name that starts with a slash is a folder, and any other is a repository, whose files are downloaded one at a time
+into the Hub's cache. Nothing here imports transformers or runs a model's code.
+"""
 
 import json
 import os
@@ -36,7 +40,7 @@ class SourceFiles(Record):
 
     files: dict[str, str] = Field(default_factory=dict)
     context: int = 0
-    """A run that supplied the weights had reached this context."""
+    """The context length that the weights had reached, if a run supplied them."""
     is_chat_model: bool | None = None
     """Whether the weights were trained on conversations before this run. Earlier releases did not record it."""
 
@@ -64,11 +68,13 @@ def is_architecture(name: str) -> bool:
 def model_files(name: str, config: dict[str, Any]) -> SourceFiles:
     files = SourceFiles().with_json("config.json", config)
     generation = read_json(name, "generation_config.json")
-    return files.with_json("generation_config.json", generation) if generation else files
+    if generation:
+        files = files.with_json("generation_config.json", generation)
+    return files
 
 
 def has_no_weights(name: str) -> bool:
-    """A folder with weights that we cannot read must be refused, and not trained from scratch."""
+    """Any kind of weights counts, so that a folder whose weights we cannot read is refused, not trained anew."""
     return name.startswith("/") and not any(map(_WEIGHTS.match, os.listdir(name)))
 
 
@@ -80,10 +86,12 @@ def own_code(name: str, config: dict[str, Any]) -> bytes:
     """Returns the Python files that `auto_map` names, and those that they import, as one JSON object. None is run."""
     files: dict[str, str] = {}
     wanted = [config["auto_map"].get(key, "").rpartition(".")[0] for key in ("AutoConfig", "AutoModelForCausalLM")]
-    for module in wanted:
-        if (file := f"{module}.py") in files:
+    for module in wanted:  # The list grows as imports are found.
+        file = f"{module}.py"
+        if file in files:
             continue
-        if not (module.isidentifier() and (path := _file(name, file))):
+        path = _file(name, file) if module.isidentifier() else None
+        if not path:
             raise BadInputError(f"{name} names its own code, and lacks {file}.", "Put all of its files in one folder.")
         files[file] = Path(path).read_text("utf-8-sig")
         wanted += _RELATIVE_IMPORT.findall(files[file])
@@ -93,11 +101,13 @@ def own_code(name: str, config: dict[str, Any]) -> bytes:
 def _file(name: str, file: str) -> str | None:
     if not name.startswith("/"):
         return hub_file(name, file)
-    return path if os.path.isfile(path := f"{name}/{file}") else None
+    path = f"{name}/{file}"
+    return path if os.path.isfile(path) else None
 
 
 def read_json(name: str, file: str) -> dict[str, Any] | None:
-    if not (path := _file(name, file)):
+    path = _file(name, file)
+    if not path:
         return None
     try:
         with open(path, "rb") as opened:
@@ -107,15 +117,18 @@ def read_json(name: str, file: str) -> dict[str, Any] | None:
 
 
 def weight_files(name: str) -> list[str]:
-    """Local paths, downloaded if need be."""
+    """Returns the local paths of a model's weights, which are downloaded if need be."""
     for single in ("model.safetensors", "pytorch_model.bin"):
-        if path := _file(name, single):
+        path = _file(name, single)
+        if path:
             return [path]
-        if index := read_json(name, f"{single}.index.json"):
+        index = read_json(name, f"{single}.index.json")
+        if index:
             paths = {shard: _file(name, shard) for shard in sorted(set(index.get("weight_map", {}).values()))}
-            if missing := [shard for shard, path in paths.items() if not path]:
+            missing = [shard for shard, path in paths.items() if not path]
+            if missing:
                 raise BadInputError(f"{name} lacks {missing[0]}.", "Download or copy all of it.")
-            return list(filter(None, paths.values()))
+            return [path for path in paths.values() if path]
     raise BadInputError(f"{name} holds no model.safetensors.", "Name a model with its weights.")
 
 
@@ -127,7 +140,8 @@ def hub_file(repository: str, name: str) -> str | None:
         return str(hf_hub_download(repository, name))
     except Exception as error:
         offline = isinstance(error, errors.LocalEntryNotFoundError)
-        if offline and getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+        response = getattr(error.__cause__, "response", None)
+        if offline and getattr(response, "status_code", None) == 404:
             return None  # a mirror's plain 404, without the Hub's own error header
         if offline and try_to_load_from_cache(repository, name) is not None:
             return None  # the cache remembers that there is none

@@ -1,4 +1,9 @@
-"""The inventory of a corpus: the files of each source, and how they differ from those of another."""
+"""The inventory of a corpus: the files of each source, and how they differ from those of another corpus.
+
+It is made in three steps: `list_sources` lists the paths, `survey` decides how each file is read, and `with_hashes`
+identifies the files by content. Hashing reads the whole corpus, so a file keeps its stored hash for as long as its size
+and its stamp, such as a modification time, stay the same.
+"""
 
 import hashlib
 import itertools
@@ -24,11 +29,14 @@ OnBytes = Callable[[int], None]
 """Told of each amount read. It may raise, to stop the work."""
 OnSelection = Callable[[Selection], None]
 
+# Local files up to this size are hashed in one thread, since more threads cost more than they save.
 _LARGE_FILE_BYTES = 1 << 20
+_HASHED_AT_ONCE = 8
+_READ_BYTES = 1 << 20
 
 
 class StandIn(Record):
-    """Files that were found to hold the same documents as those that the run has packed."""
+    """Files that hold the same documents as `packed`, in another form. The run goes on with the tokens of `packed`."""
 
     files: Files
     packed: Files
@@ -63,15 +71,19 @@ class Corpus(Record):
 
     @property
     def keys(self) -> list[list[list[str]]]:
+        """The keys of the files in each part: first for training, then for validation."""
         return [[sorted(file.key for file in part) for part in side] for side in (self.train, self.validation)]
 
     @property
     def lots(self) -> list[tuple[int, str, int, float]]:
-        """The files that an amendment has set apart for packing, each with the number of its part."""
-        files = ((number, file) for number, part in enumerate(self.train) for file in part)
-        return sorted(
-            (number, file.key, file.lot, file.held_out) for number, file in files if file.lot or file.held_out
-        )
+        """Lists the files that an amendment has set apart for packing, each with the number of its part.
+
+        A lot is a group of files that joined a part together, and is packed after the earlier ones.
+        """
+        found = []
+        for number, part in enumerate(self.train):
+            found += [(number, file.key, file.lot, file.held_out) for file in part if file.lot or file.held_out]
+        return sorted(found)
 
 
 Part = tuple[Source, ...]
@@ -97,9 +109,8 @@ def list_sources(
     data: Data, outside: tuple[str, ...] = (), only: Sequence[Source] | None = None, rules: Rules = CURRENT_RULES
 ) -> Listing:
     sources = data.train + data.validation_sources if only is None else only
-    return Listing(
-        data, {source: find_files(source.path, source.storage_options, outside, rules) for source in sources}
-    )
+    found = {source: find_files(source.path, source.storage_options, outside, rules) for source in sources}
+    return Listing(data, found)
 
 
 def not_found(paths: Sequence[str]) -> BadInputError:
@@ -123,31 +134,33 @@ def survey(
     """
     stored = stored or {}
     wanted = (source for part in listing.data.all_parts if part not in stored for source in part)
-    if absent := [source.path for source in wanted if (source,) not in stored and not listing.found[source]]:
+    absent = [source.path for source in wanted if (source,) not in stored and not listing.found[source]]
+    if absent:
         raise not_found(absent)
-    seen = sum((stand_in.files for stand_in in known.stand_ins), known.files) if known else Files()
-    blobs = (blob for file in seen for blob in file.blobs)
-    hashes = {(blob.url, blob.size, blob.stamp): blob.sha256 for blob in blobs if blob.stamp}
+    hashes = _known_hashes(known) if known else {}
     passed_over: Counter[str] = Counter()
 
-    def recalled(blob: Blob) -> Blob:
-        return replace(blob, sha256=sha256) if (sha256 := hashes.get((blob.url, blob.size, blob.stamp))) else blob
+    def with_known_hash(blob: Blob) -> Blob:
+        sha256 = hashes.get((blob.url, blob.size, blob.stamp))
+        return replace(blob, sha256=sha256) if sha256 else blob
 
     def files_of(source: Source, use: Use) -> Iterable[CorpusFile]:
-        on_selection(selection := select(source, listing.found[source], use))
+        selection = select(source, listing.found[source], use)
+        on_selection(selection)
         passed_over.update({reason: len(names) for reason, names in selection.passed_over.items()})
-        return (file.with_blobs(recalled) for file in selection.files) if hashes else selection.files
+        if not hashes:
+            return selection.files
+        return (file.with_blobs(with_known_hash) for file in selection.files)
 
     def part(sources: Part, use: Use) -> Files:
         if sources in stored:
             return stored[sources]
-        files = (
-            replace(file, source=number) if rules >= Rules.V3 and file.source != number else file
-            for number, source in enumerate(sources)
-            for file in stored.get((source,)) or files_of(source, use)
-        )
-        # A file that two sources of one part name is read once.
-        return Files({(file.blob.url, file.reading): file for file in files}.values())
+        distinct = {}  # A file that two sources of one part name is read once.
+        for number, source in enumerate(sources):
+            for file in stored.get((source,)) or files_of(source, use):
+                needs_number = rules >= Rules.V3 and file.source != number
+                distinct[file.blob.url, file.reading] = replace(file, source=number) if needs_number else file
+        return Files(distinct.values())
 
     validation = tuple(part((source,), Use(rules, validates=True)) for source in listing.data.validation_sources)
     use = Use(rules, held_out=frozenset(file.blob.url for files in validation for file in files))
@@ -159,9 +172,17 @@ def survey(
     return Corpus(train=train, validation=validation, passed_over=passed_over, rules=rules, listing_digest=digest)
 
 
+def _known_hashes(known: Corpus) -> dict[tuple[object, ...], str]:
+    """Maps the URL, size and stamp of each file that has a stamp to its hash."""
+    files = sum((stand_in.files for stand_in in known.stand_ins), known.files)
+    blobs = (blob for file in files for blob in file.blobs)
+    return {(blob.url, blob.size, blob.stamp): blob.sha256 for blob in blobs if blob.stamp}
+
+
 def files_to_score(listing: Listing) -> Iterator[CorpusFile]:
     """Reads each source as validation text, so a folder with splits gives the one that is held out."""
-    if absent := [source.path for source, found in listing.found.items() if not found]:
+    absent = [source.path for source, found in listing.found.items() if not found]
+    if absent:
         raise not_found(absent)
     for source, found in listing.found.items():
         yield from select(source, found, Use(CURRENT_RULES, validates=True)).files
@@ -177,7 +198,7 @@ def with_hashes(corpus: Corpus, on_bytes: OnBytes) -> Corpus:
             return blob
         digest = hashlib.sha256()
         with open_raw(blob) as file:
-            while block := file.read(1 << 20):
+            while block := file.read(_READ_BYTES):
                 digest.update(block)
                 on_bytes(len(block))
         return replace(blob, sha256=digest.hexdigest())
@@ -186,11 +207,12 @@ def with_hashes(corpus: Corpus, on_bytes: OnBytes) -> Corpus:
         return file.with_blobs(hashed)
 
     def hashed_part(part: Files) -> Files:
-        # On small local files, threads cost more than they save.
-        waits = any(file.blob.size > _LARGE_FILE_BYTES or not urls.is_local(file.blob.url) for file in part)
-        return Files(overlapped(hashed_file, part, at_once=8) if waits else map(hashed_file, part))
+        if any(file.blob.size > _LARGE_FILE_BYTES or not urls.is_local(file.blob.url) for file in part):
+            return Files(overlapped(hashed_file, part, at_once=_HASHED_AT_ONCE))
+        return Files(hashed_file(file) for file in part)
 
-    train, validation = (tuple(map(hashed_part, side)) for side in (corpus.train, corpus.validation))
+    train = tuple(hashed_part(part) for part in corpus.train)
+    validation = tuple(hashed_part(part) for part in corpus.validation)
     return corpus.replace(train=train, validation=validation)
 
 
@@ -208,11 +230,14 @@ def _changes(stored: Corpus, wanted: Corpus) -> Iterator[str]:
         extra = keys_of(corpus.files) - keys_of(other.files)
         return {urls.basename(file.blob.url): file.blob.sha256 for file in corpus.files if file.key in extra}
 
-    old, new = only_in(stored, wanted), only_in(wanted, stored)
+    old = only_in(stored, wanted)
+    new = only_in(wanted, stored)
     groups = {
         "changed": [name for name in new if name in old and old[name] != new[name]],
         "now read with other options": [name for name in new if old.get(name) == new[name]],
         "added": [name for name in new if name not in old],
         "removed": [name for name in old if name not in new],
     }
-    yield from (f"{abbreviate_names(names)} {what}" for what, names in groups.items() if names)
+    for what, names in groups.items():
+        if names:
+            yield f"{abbreviate_names(names)} {what}"

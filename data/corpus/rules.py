@@ -19,10 +19,13 @@ class Rules(IntEnum):
 
 CURRENT_RULES = Rules.V3
 
+# UTF-16 text in a Latin script has a zero as the high byte of most characters.
+_UTF16_ZERO_SHARE = 0.8
+
 
 def utf16_of_earlier_rules(head: bytes) -> str | None:
     """The first two versions took a file for UTF-16 if every other byte was zero. Their runs still read it so."""
     for name, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
-        if high.count(0) > 0.8 * len(high) and low and min(low) >= ord("\t"):
+        if high.count(0) > _UTF16_ZERO_SHARE * len(high) and low and min(low) >= ord("\t"):
             return name
     return None

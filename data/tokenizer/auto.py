@@ -18,6 +18,7 @@ from typing import Any, TypedDict
 from ...core.errors import missing_extra
 from ...core.host import cache_folder
 
+# Sample texts, which show whether a tokenizer loses text and whether two tokenizers agree.
 _PLAIN_WORDS = "the cat is on a hat"
 _MIXED_TEXT = "It's 12345 o'clock,  Naïve 漢字\n\n\tdef f(x):  return  9"
 
@@ -39,7 +40,9 @@ def resolve(source: str | dict[str, bytes], files_sha256: str) -> Resolved:
     except ImportError:
         raise missing_extra("transformers", "This tokenizer") from None
     # transformers corrects the class of some repositories by their name.
-    repository = source.replace("/", "--") if isinstance(source, str) and not source.startswith("/") else ""
+    repository = ""
+    if isinstance(source, str) and not source.startswith("/"):
+        repository = source.replace("/", "--")
     cached = cache_folder() / "tokenizers" / f"{repository}{files_sha256}-{version}.json"
     with suppress(OSError, ValueError):  # A file that is torn is no JSON.
         resolved: Resolved = json.loads(cached.read_bytes())
@@ -50,7 +53,8 @@ def resolve(source: str | dict[str, bytes], files_sha256: str) -> Resolved:
                 Path(folder, name).parent.mkdir(exist_ok=True)
                 Path(folder, name).write_bytes(content)
             source = folder
-        resolved = _load(source) if sys.modules.get("transformers") else _load_in_child(source, Path(folder, "answer"))
+        is_imported = sys.modules.get("transformers") is not None
+        resolved = _load(source) if is_imported else _load_in_child(source, Path(folder, "answer"))
     if not resolved["warning"]:  # Its cause may pass, as a failed download does.
         with suppress(OSError):
             cached.parent.mkdir(parents=True, exist_ok=True)
@@ -85,7 +89,8 @@ def _load(name: str) -> Resolved:
     elif not _keeps_words(theirs):
         # A class assumes its family's kind of vocabulary. With another kind, it drops spaces or letters in silence.
         with suppress(Exception):
-            if _keeps_words(generic := PreTrainedTokenizerFast.from_pretrained(name)):
+            generic = PreTrainedTokenizerFast.from_pretrained(name)
+            if _keeps_words(generic):
                 warning = f"{type(theirs).__name__} does not suit its vocabulary, and would lose text"
                 theirs = generic
 
@@ -117,7 +122,7 @@ def _first_line(error: Exception) -> str:
 
 
 if __name__ == "__main__":
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    sys.modules["torch"] = None  # type: ignore[assignment]  # This makes `import torch` fail at once.
     try:
         Path(sys.argv[2]).write_text(json.dumps(_load(sys.argv[1])))
     except Exception as failure:

@@ -1,4 +1,8 @@
-"""Byte-level tokenizers of our own: plain bytes, or a BPE trained on a sample of the corpus."""
+"""Byte-level tokenizers of our own: plain bytes, or a BPE trained on a sample of the corpus.
+
+Training on a whole corpus would take too long, so it gets a sample of fixed size, shared among the files. Files are
+chosen by their hashes, so the same corpus gives the same tokenizer under any file names.
+"""
 
 import heapq
 import math
@@ -90,16 +94,19 @@ def _sample(chosen: list[CorpusFile], between_files: Callable[[], None]) -> Iter
 def _from_all_over(file: CorpusFile, share: int, most_ranges: int, between_ranges: Callable[[], None]) -> Iterator[str]:
     """A file is often sorted, by language or by date, so its start is no sample of it."""
     ranges = ranges_of(file) if most_ranges > 1 else [WHOLE]
-    ranges = ranges[:: math.ceil(len(ranges) / max(1, most_ranges))]
+    stride = math.ceil(len(ranges) / max(1, most_ranges))
+    ranges = ranges[::stride]
     share //= len(ranges)
     for file_range in ranges:
         between_ranges()
         texts = list(_up_to(_READ_FOR_EACH_TAKEN * share, _texts(file, file_range)))
-        wanted = share / max(1, sum(map(len, texts)))
-        seen = taken = 0
+        # Take texts evenly from what was read: one whenever the sample has fallen behind its fraction.
+        fraction = share / max(1, sum(map(len, texts)))
+        seen = 0
+        taken = 0
         for text in texts:
             seen += len(text)
-            if taken < wanted * seen:
+            if taken < fraction * seen:
                 taken += len(text)
                 yield text
 

@@ -1,4 +1,9 @@
-"""Renders a conversation to tokens. The targets are what the model has to write after each generation prompt."""
+"""Renders a conversation to tokens. The targets are what the model has to write after each generation prompt.
+
+A chat template gives one string, and few templates say which characters are the assistant's. So the conversation is
+also rendered up to each answer, with and without it, and the strings are compared. The ranges of characters that this
+finds become a loss mask through the tokenizer's offsets. It costs a few renderings for each answer.
+"""
 
 import itertools
 import re
@@ -15,6 +20,7 @@ from .messages import NOT_SPECIAL, Applied, applied, left_out, special_pattern
 from .templates import MARK, Message, apply_template, closing_token, shows_answers
 from .tokenizer import Ids, Tokenizer
 
+# A lone surrogate, which cannot come from the data. It shows where a template puts an answer.
 _ANSWER = "\ud801"
 _HALF_A_TAG = re.compile(r"<[^<>\s]*\Z")
 
@@ -32,11 +38,14 @@ def render(tokenizer: Tokenizer, conversation: Conversation, skipped: Counter[st
     whole = applied(tokenizer, conversation)
     trained = [number for number, turn in enumerate(conversation.turns) if turn.role == "assistant" and turn.trained]
     found = dict(_answers(tokenizer, whole))
-    text, answers = whole.text, [found[number] for number in trained if number in found]
+    text = whole.text
+    answers = [found[number] for number in trained if number in found]
     if not (answers and shows_answers(tokenizer)):
         raise BadRecordError("the chat template leaves out the assistant's text")
-    end, closing = tokenizer.name_of(tokenizer.end_of_text), closing_token(tokenizer)
-    text += end * (not text.rstrip().endswith(end))
+    end = tokenizer.name_of(tokenizer.end_of_text)
+    closing = closing_token(tokenizer)
+    if not text.rstrip().endswith(end):
+        text += end
     start, stop = answers[-1]
     if text[stop:].strip() == end and not (closing and text[:stop].endswith(closing)):
         answers[-1] = start, len(text)  # Nothing else would teach the model to stop.
@@ -49,9 +58,11 @@ def encode(tokenizer: Tokenizer, conversations: Sequence[Rendered]) -> Iterator[
     located = tokenizer.encode_with_offsets([rendered.text for rendered in conversations])
     for (ids, offsets), rendered in zip(located, conversations, strict=True):
         # A token that holds any of an answer is a target. The first bytes of a character may have an empty range.
-        (starts, ends), (opens, closes) = np.array(offsets).T, np.array(rendered.answers).T
-        opened = np.searchsorted(opens, np.maximum(ends, starts + 1), side="left")
-        yield np.array(ids, np.uint32), opened > np.searchsorted(closes, starts, side="right")
+        token_starts, token_stops = np.array(offsets).T
+        answer_starts, answer_stops = np.array(rendered.answers).T
+        begun = np.searchsorted(answer_starts, np.maximum(token_stops, token_starts + 1), side="left")
+        ended = np.searchsorted(answer_stops, token_starts, side="right")
+        yield np.array(ids, np.uint32), begun > ended
 
 
 def marked_ids(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
@@ -64,11 +75,15 @@ def prompt_ids(tokenizer: Tokenizer, conversation: Conversation) -> list[int]:
     """Returns the ids after which the model writes its next answer."""
     messages, tools, text = applied(tokenizer, conversation, prompts=True)
     text = _prompt(tokenizer, messages, tools, text)
-    return tokenizer.encode_with_offsets([_with_placeholders(tokenizer, text, []).text])[0][0]
+    [ids] = marked_ids(tokenizer, [text])
+    return ids
 
 
 def _prompt(tokenizer: Tokenizer, messages: list[Message], tools: list[object], prompted: str) -> str:
-    """Where the template has no generation prompt, that is whatever it puts before an assistant's text."""
+    """Returns the text after which an answer starts. `prompted` is the rendering with the generation prompt.
+
+    Where the template has no generation prompt, the text ends with whatever it puts before an assistant's text.
+    """
     if prompted != apply_template(tokenizer, messages, tools):
         return prompted
     answered = apply_template(tokenizer, [*messages, {"role": "assistant", "content": _ANSWER}], tools)
@@ -81,64 +96,91 @@ def _answers(tokenizer: Tokenizer, whole: Applied) -> Iterator[tuple[int, Range]
     A template may rewrite earlier turns as later ones come. So the conversation up to a turn is compared with the whole
     one only from a mark on, which is in the latest message before that turn.
     """
-    tools, messages = whole.tools, list(map(_marked, whole.messages))
-    if (marked := apply_template(tokenizer, messages, tools)).replace(MARK, "") != whole.text:
-        messages, marked = whole.messages, whole.text  # The template has acted on a mark.
+    tools = whole.tools
+    messages = [_marked(message) for message in whole.messages]
+    marked = apply_template(tokenizer, messages, tools)
+    if marked.replace(MARK, "") != whole.text:
+        # The template has acted on a mark, so the comparison must do without them.
+        messages = whole.messages
+        marked = whole.text
+    # The start of the text, the place of each mark in it, and its end.
     places = list(itertools.accumulate(map(len, marked.split(MARK)), initial=0))
-    closing, stop = closing_token(tokenizer), 0
+    closing = closing_token(tokenizer)
+    stop = 0  # The end of the previous answer.
     for number, message in enumerate(messages):
         if message["role"] != "assistant":
             continue
+        before = messages[:number]
         prompt = ""
-        if before := messages[:number]:
+        if before:
             prompt = _prompt(tokenizer, before, tools, apply_template(tokenizer, before, tools, prompts=True))
         answered = marked if number + 1 == len(messages) else apply_template(tokenizer, messages[: number + 1], tools)
+
+        # From here on, all three texts start at the latest mark.
         place = places[min(prompt.count(MARK), len(places) - 2)]
         rest = whole.text[place:]
-        prompt, answered = prompt.rpartition(MARK)[2], answered.rpartition(MARK)[2].rstrip()
-        if not rest.startswith(
-            opening := prompt
-        ):  # It opens a passage of reasoning that the turn does not have, for example.
-            prompt = _HALF_A_TAG.sub("", _common_start(rest, prompt))
-        if (start := len(prompt)) < stop - place:  # The answer just before this one reads otherwise when it is last.
+        prompt = prompt.rpartition(MARK)[2]
+        answered = answered.rpartition(MARK)[2].rstrip()
+
+        start = len(prompt)
+        if not rest.startswith(prompt):
+            # The prompt opens a passage of reasoning that the turn does not have, for example.
+            start = len(_HALF_A_TAG.sub("", _common_start(rest, prompt)))
+        if start < stop - place:
+            # The previous answer is rendered in another way when it is the last, so the prompt ends inside it.
             start = stop - place
-            start += len(_common_start(rest[start:], opening.rpartition(closing)[2])) if closing else 0
-        if (end := _end_of_answer(rest, start, answered, closing)) > start:
-            yield number, (place + start, stop := place + end)
+            if closing:
+                start += len(_common_start(rest[start:], prompt.rpartition(closing)[2]))
+        end = _end_of_answer(rest, start, answered, closing)
+        if end > start:
+            stop = place + end
+            yield number, (place + start, stop)
 
 
 def _end_of_answer(rest: str, start: int, answered: str, closing: str | None) -> int:
-    """`answered` is how `rest` would read if this turn were the last."""
+    """Finds where in `rest` the answer from `start` ends. `answered` is how `rest` would read if it were the last."""
     if not rest.startswith(answered):
-        if not closing or (at := rest.find(closing, start)) < 0:
+        if not closing or closing not in rest[start:]:
             raise BadRecordError("the chat template rewrites an assistant's turn, and no token closes it")
-        return at + len(closing)
-    if closing and (at := answered.rfind(closing, start)) >= 0:
-        return at + len(closing)
+        return rest.index(closing, start) + len(closing)
+    if closing and closing in answered[start:]:
+        return answered.rindex(closing, start) + len(closing)
     if closing and start < len(answered) and rest[len(answered) :].lstrip().startswith(closing):
         return rest.index(closing, len(answered)) + len(closing)  # It is the token that opens the next turn.
     return len(answered)
 
 
 def _common_start(one: str, other: str) -> str:
-    return one[: sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, one, other)))]
+    length = 0
+    for ours, theirs in zip(one, other, strict=False):
+        if ours != theirs:
+            break
+        length += 1
+    return one[:length]
 
 
 def _marked(message: Message) -> Message:
     """The mark goes in the middle, since templates trim a text and look at its ends."""
-    if message["role"] in ("assistant", "system") or not (core := message["content"].strip()):
+    if message["role"] in ("assistant", "system"):
         return message
-    middle = message["content"].index(core) + len(core) // 2
-    return message | {"content": message["content"][:middle] + MARK + message["content"][middle:]}
+    content = message["content"]
+    trimmed = content.strip()
+    if not trimmed:
+        return message
+    middle = content.index(trimmed) + len(trimmed) // 2
+    return message | {"content": content[:middle] + MARK + content[middle:]}
 
 
 def _with_placeholders(tokenizer: Tokenizer, text: str, answers: list[Range]) -> Rendered:
+    """Replaces each special token with its placeholder, and moves the ranges of the answers to match."""
     if PLACEHOLDER.search(text):
         raise BadRecordError("the text holds U+10FFFF, which is not a character")
-    special, specials = special_pattern(tokenizer), tokenizer.special_tokens
-    parts = [
-        special.sub(lambda match: placeholder_for(specials[match[0]]), text[start:stop]).replace(NOT_SPECIAL, "")
-        for start, stop in itertools.pairwise([0, *itertools.chain(*answers), len(text)])
-    ]
+    special = special_pattern(tokenizer)
+    ids = tokenizer.special_tokens
+    # The parts alternate between other text and answers.
+    parts = []
+    for start, stop in itertools.pairwise([0, *itertools.chain(*answers), len(text)]):
+        part = special.sub(lambda match: placeholder_for(ids[match[0]]), text[start:stop])
+        parts.append(part.replace(NOT_SPECIAL, ""))
     edges = list(itertools.accumulate(map(len, parts)))
     return Rendered("".join(parts), list(zip(edges[:-1:2], edges[1::2], strict=True)))

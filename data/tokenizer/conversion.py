@@ -1,4 +1,8 @@
-"""A SentencePiece model as a `tokenizer.json`. transformers' own conversion assumes Llama's settings."""
+"""Converts a SentencePiece model to a `tokenizer.json`, for an export.
+
+transformers' own conversion assumes Llama's settings. This one reads the normalizer and the kind of model from the
+file. Only Unigram and BPE models with the space before a word have an equivalent.
+"""
 
 from typing import Any
 
@@ -19,8 +23,10 @@ def sentencepiece_as_json(model: bytes) -> str:
     tokenizer.normalizer = _normalizer(proto.normalizer_spec)
     spelling = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*spelling, decoders.Strip(" ", left=proto.normalizer_spec.add_dummy_prefix)])
-    tokenizer.add_special_tokens([it.piece for it in proto.pieces if it.type in (it.CONTROL, it.UNKNOWN)])
-    tokenizer.add_tokens([AddedToken(it.piece, normalized=False) for it in proto.pieces if it.type == it.USER_DEFINED])
+    special = [entry.piece for entry in proto.pieces if entry.type in (entry.CONTROL, entry.UNKNOWN)]
+    user_defined = [entry.piece for entry in proto.pieces if entry.type == entry.USER_DEFINED]
+    tokenizer.add_special_tokens(special)
+    tokenizer.add_tokens([AddedToken(piece, normalized=False) for piece in user_defined])
     return str(tokenizer.to_str())
 
 
@@ -31,21 +37,25 @@ def _model(proto: Any) -> Any:
             "This kind of SentencePiece model has no equivalent in transformers.", "Write it as it is with --raw."
         )
     if spec.model_type == spec.UNIGRAM:
-        return models.Unigram([(it.piece, it.score) for it in proto.pieces], spec.unk_id, spec.byte_fallback)
-    ids = {it.piece: token for token, it in enumerate(proto.pieces)}
+        return models.Unigram([(entry.piece, entry.score) for entry in proto.pieces], spec.unk_id, spec.byte_fallback)
+    ids = {entry.piece: token for token, entry in enumerate(proto.pieces)}
     # SentencePiece joins the pair that makes the piece with the best score, wherever that piece is cut.
-    merges = [
-        (it.piece[:cut], it.piece[cut:])
-        for it in sorted(proto.pieces, key=lambda it: -it.score)
-        for cut in range(1, len(it.piece))
-        if it.type == it.NORMAL and it.piece[:cut] in ids and it.piece[cut:] in ids
-    ]
+    merges = []
+    for entry in sorted(proto.pieces, key=lambda entry: -entry.score):
+        if entry.type != entry.NORMAL:
+            continue
+        piece = entry.piece
+        for cut in range(1, len(piece)):
+            if piece[:cut] in ids and piece[cut:] in ids:
+                merges.append((piece[:cut], piece[cut:]))
     unknown = proto.pieces[spec.unk_id].piece
     return models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=spec.byte_fallback)
 
 
 def _normalizer(spec: Any) -> Any:
-    steps: list[Any] = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
+    steps: list[Any] = []
+    if spec.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
     if spec.remove_extra_whitespaces:
         steps += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
     if spec.add_dummy_prefix:

@@ -1,4 +1,8 @@
-"""The libraries that run a tokenizer, `tokenizers` and SentencePiece, behind the same methods."""
+"""The libraries that run a tokenizer, `tokenizers` and SentencePiece, behind the same methods.
+
+Both libraries call an entry of the vocabulary a piece. Its spelling is the bytes of text that it stands for, which
+differ from its name: a byte-level BPE writes a space as "Ġ", and SentencePiece as "▁".
+"""
 
 import base64
 import json
@@ -17,7 +21,8 @@ Located = tuple[list[int], list[tuple[int, int]]]
 
 def _byte_letters() -> list[str]:
     """ByteLevel spells each printable byte as itself, and the others as the characters from 256 up."""
-    alphabet, spare = set(tokenizers.pre_tokenizers.ByteLevel.alphabet()), iter(range(256, 512))
+    alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    spare = iter(range(256, 512))
     return [chr(byte) if chr(byte) in alphabet else chr(next(spare)) for byte in range(256)]
 
 
@@ -55,7 +60,7 @@ class HuggingFaceEngine:
         return {piece.content: token for token, piece in added.items() if piece.special}
 
     def unknown(self) -> int | None:
-        if isinstance(self._tokenizer.model, tokenizers.models.Unigram):  # Its class does not tell.
+        if isinstance(self._tokenizer.model, tokenizers.models.Unigram):  # Its Python class does not expose the id.
             token: int | None = json.loads(self._definition)["model"].get("unk_id")
         else:
             name = self._tokenizer.model.unk_token
@@ -69,11 +74,13 @@ class HuggingFaceEngine:
         encoder, real_ids = self._with_placeholders
         located = []
         for text, encoding in zip(texts, encoder.encode_batch(texts, add_special_tokens=False), strict=True):
-            ids, offsets = encoding.ids, encoding.offsets
+            ids = encoding.ids
+            offsets = encoding.offsets
             places = (place for place, token in enumerate(ids) if token in real_ids)
             # A special token may take the white space around it, which is no part of its own range.
             for place, match in zip(places, PLACEHOLDER.finditer(text), strict=True):
-                ids[place], offsets[place] = real_ids[ids[place]], match.span()
+                ids[place] = real_ids[ids[place]]
+                offsets[place] = match.span()
             located.append((ids, offsets))
         return located
 
@@ -112,11 +119,13 @@ class SentencePieceEngine:
         return list(map(self._located, texts))
 
     def _located(self, text: str) -> Located:
+        """Encodes the text between the placeholders, a stretch at a time."""
         ids: list[int] = []
         offsets: list[tuple[int, int]] = []
         at = 0
         for match in [*PLACEHOLDER.finditer(text), None]:
-            stretch = self._model.encode(text[at : match.start() if match else None], return_type="offset_mapping")
+            end = match.start() if match else len(text)
+            stretch = self._model.encode(text[at:end], return_type="offset_mapping")
             ids += stretch["ids"]
             offsets += ((at + start, at + stop) for start, stop in stretch["offsets"])
             if match:
@@ -132,8 +141,10 @@ class SentencePieceEngine:
 
 
 def _spell_piece(piece: str) -> bytes:
-    is_byte = re.fullmatch("<0x([0-9A-F]{2})>", piece)
-    return bytes.fromhex(is_byte[1]) if is_byte else piece.replace("▁", " ").encode()
+    byte = re.fullmatch("<0x([0-9A-F]{2})>", piece)
+    if byte:
+        return bytes.fromhex(byte[1])
+    return piece.replace("▁", " ").encode()
 
 
 def open_sentencepiece(model: bytes) -> Any:

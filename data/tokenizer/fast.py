@@ -1,4 +1,8 @@
-"""Encodes with fastokens, which is many times faster than `tokenizers`, wherever it is seen to give the same ids."""
+"""Encodes with fastokens, which is many times faster than `tokenizers`, wherever it is seen to give the same ids.
+
+`tokenizers` is the reference. The two are compared on hard cases and on a sample of the first large batch, and then on
+a little of every batch. At the first difference, the reference encodes that batch and all later ones.
+"""
 
 import json
 import logging
@@ -15,9 +19,12 @@ from .engines import BYTE_LETTERS
 log = logging.getLogger(__name__)
 
 WORTH_LOADING_CHARACTERS = 1 << 18
-"""The reference encodes less than this sooner than the engine is loaded and proven."""
+"""For a smaller batch, loading and checking fastokens takes longer than encoding with the reference."""
 
-_PROOF_CHARACTERS, _AUDIT_CHARACTERS = 1 << 17, 1 << 11
+# The characters that are compared in the first large batch, and in every batch. Both go at the reference's speed.
+_PROOF_CHARACTERS = 1 << 17
+_AUDIT_CHARACTERS = 1 << 11
+# The first comparison covers up to this many added tokens, since some tokenizers have thousands.
 _MOST_ADDED_TOKENS = 500
 # A sample may well lack these, and they are where two engines are likeliest to differ.
 _HARD_TEXTS = (
@@ -37,10 +44,11 @@ class Encoded(NamedTuple):
 
 
 class FastEncoder:
-    """It is proven on the first large batch and on hard cases, and audited on a little of every later batch."""
+    """Encodes with fastokens for as long as that agrees with `reference`."""
 
     def __init__(self, definition: str, reference: Callable[[Sequence[str]], Encoded]) -> None:
-        self._definition, self._reference = definition, reference
+        self._definition = definition
+        self._reference = reference
         self._engine: fastokens.Tokenizer | None = None
         self._tried = False
         self._lock = threading.Lock()
@@ -52,10 +60,14 @@ class FastEncoder:
     def encode(self, texts: Sequence[str]) -> Encoded:
         with self._lock:
             if not self._tried and sum(map(len, texts)) >= WORTH_LOADING_CHARACTERS:
-                self._engine, self._tried = self._proven_on(texts), True
-        if engine := self._engine:
-            if self._agrees(engine, _sample(texts, _AUDIT_CHARACTERS)) and (encoded := _encode(engine, texts)):
-                return encoded
+                self._engine = self._proven_on(texts)
+                self._tried = True
+        engine = self._engine  # Another thread may drop it.
+        if engine:
+            if self._agrees(engine, _sample(texts, _AUDIT_CHARACTERS)):
+                encoded = _encode(engine, texts)
+                if encoded is not None:
+                    return encoded
             self._engine = None
             log.warning("fastokens fails or gives other ids on some of this text, so `tokenizers` encodes the rest.")
         return self._reference(texts)
@@ -71,11 +83,14 @@ class FastEncoder:
             return None
         added = [token["content"] for token in parsed.get("added_tokens") or ()][:_MOST_ADDED_TOKENS]
         spelt = [f"{token}a {token} b\n{token}{token}  {token.upper()}" for token in added]
-        return engine if self._agrees(engine, [*_HARD_TEXTS, *spelt, *_sample(texts, _PROOF_CHARACTERS)]) else None
+        if not self._agrees(engine, [*_HARD_TEXTS, *spelt, *_sample(texts, _PROOF_CHARACTERS)]):
+            return None
+        return engine
 
     def _agrees(self, engine: fastokens.Tokenizer, texts: Sequence[str]) -> bool:
-        ours, right = _encode(engine, texts), self._reference(texts)
-        return ours is not None and np.array_equal(ours.ids, right.ids) and np.array_equal(ours.stops, right.stops)
+        fast = _encode(engine, texts)
+        right = self._reference(texts)
+        return fast is not None and np.array_equal(fast.ids, right.ids) and np.array_equal(fast.stops, right.stops)
 
 
 def _lacks_bytes(definition: dict[str, Any]) -> bool:

@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _CHOICES = "Give `bytes`, a Hugging Face name, a tokenizer.json or SentencePiece file, or {vocab_size: 4096}."
+# Bounds what is read if the path names some other, huge file.
 _MAX_FILE_BYTES = 256 << 20
 _SETTINGS = "tokenizer_config.json"
 _GENERIC_CLASS = "PreTrainedTokenizerFast"
@@ -56,7 +57,8 @@ def load_tokenizer(
         if rules < Rules.V3:
             return _as_earlier_rules_load(name, bos)
         files, is_folder = _files_of(name)
-        if record := _self_contained(files, is_folder=is_folder):
+        record = _self_contained(files, is_folder=is_folder)
+        if record:
             return with_bos(tokenizer_of(record), bos)
         if not is_folder:
             files = _with_generic_class(files)
@@ -83,22 +85,29 @@ def _files_of(name: str) -> tuple[Files, bool]:
     if main is not None:
         files["tokenizer.json" if _is_json(main) else "tokenizer.model"] = main
     else:
-        vocabulary = next(({file: found} for file in VOCABULARY_FILES if (found := beside(file))), None)
-        if not vocabulary:
-            raise _no_tokenizer(name)
-        files |= vocabulary
+        files |= _vocabulary_file(name, beside)
         if _SETTINGS not in files:
             beside(_SETTINGS)  # This raises if the Hub could not be asked for it.
         if "vocab.json" in files:
             files["merges.txt"] = beside("merges.txt") or b""
         with suppress(BadInputError):  # Offline, the Hub's cache cannot say that a file does not exist.
             config = json.loads(beside("config.json") or b"{}")
-            if choice := {key: config[key] for key in _CLASS_KEYS if config.get(key)}:
+            choice = {key: config[key] for key in _CLASS_KEYS if config.get(key)}
+            if choice:
                 files["config.json"] = json.dumps(choice).encode()
     with suppress(BadInputError):
-        if added := beside("added_tokens.json"):
+        added = beside("added_tokens.json")
+        if added:
             files["added_tokens.json"] = added
     return files, main is None
+
+
+def _vocabulary_file(name: str, beside: Callable[[str], bytes | None]) -> Files:
+    for file in VOCABULARY_FILES:
+        content = beside(file)
+        if content:
+            return {file: content}
+    raise _no_tokenizer(name)
 
 
 def _with_generic_class(files: Files) -> Files:
@@ -108,36 +117,57 @@ def _with_generic_class(files: Files) -> Files:
 
 
 def _self_contained(files: Files, *, is_folder: bool) -> TokenizerRecord | None:
-    """Returns None unless the main file has every token that the others declare, and no class would rebuild it."""
+    """Reads the tokenizer without transformers, or returns None if that could give other ids.
+
+    The main file must have every token that the others declare, and no class may be named that would rebuild it.
+    """
     settings = json.loads(files.get(_SETTINGS, b"{}"))
     is_generic = settings.get("tokenizer_class", _GENERIC_CLASS) in (_GENERIC_CLASS, "TokenizersBackend")
     if is_folder and ("config.json" in files or not is_generic):
         return None
     mapped = json.loads(files.get("special_tokens_map.json", b"{}"))
-    named = {
-        role: name for role, it in (mapped | settings).items() if role.endswith("_token") and (name := _token_name(it))
-    }
-    listed = [*json.loads(files.get("added_tokens.json", b"{}"))]
-    for tokens in (each.get(key) or () for each in (settings, mapped) for key in _TOKEN_LISTS):
-        listed += map(_token_name, tokens.values() if isinstance(tokens, dict) else tokens)
+    named = _tokens_by_role(mapped | settings)
+    listed = [*json.loads(files.get("added_tokens.json", b"{}")), *_listed_tokens(settings), *_listed_tokens(mapped)]
 
-    if main := files.get("tokenizer.json"):
-        special = {added["content"] for added in json.loads(main).get("added_tokens", ()) if added["special"]}
+    definition = files.get("tokenizer.json")
+    model = files.get("tokenizer.model") or files.get("spiece.model")
+    if definition:
+        special = {added["content"] for added in json.loads(definition).get("added_tokens", ()) if added["special"]}
         # A list may also change a token that is there, so that it takes the spaces around it, for example.
         if listed or mapped or not special.issuperset(named.values()):
             return None
-        record = _from_json(main, named)
+        record = _from_json(definition, named)
         record = record.replace(begin=_own_beginning(record, {}))
-    elif main := files.get("tokenizer.model") or files.get("spiece.model"):
+    elif model:
         if is_folder and len(files) > 1:
             return None
-        record = _from_sentencepiece(main)
+        record = _from_sentencepiece(model)
         if not set(tokenizer_of(record).pieces.values()).issuperset([*listed, *named.values()]):
             return None
         record = record.replace(begin=_own_beginning(record, settings))
     else:
         return None
     return _with_templates(record, _templates_in(files, settings), named)
+
+
+def _tokens_by_role(settings: dict[str, Any]) -> dict[str, str]:
+    """Returns the tokens that have a role, such as `eos_token`."""
+    named = {}
+    for role, setting in settings.items():
+        name = _token_name(setting)
+        if name and role.endswith("_token"):
+            named[role] = name
+    return named
+
+
+def _listed_tokens(settings: dict[str, Any]) -> list[str | None]:
+    names = []
+    for key in _TOKEN_LISTS:
+        tokens = settings.get(key) or ()
+        if isinstance(tokens, dict):
+            tokens = tokens.values()
+        names += [_token_name(token) for token in tokens]
+    return names
 
 
 def _templates_in(files: Files, settings: dict[str, Any]) -> dict[str, str | None]:
@@ -159,7 +189,8 @@ def _by_transformers(name: str, source: str | Files, files_sha256: str) -> Token
 def _with_templates(
     record: TokenizerRecord, templates: Mapping[str, str | None], named: dict[str, str]
 ) -> TokenizerRecord:
-    chat, tool = templates.get("default"), templates.get("tool_use")
+    chat = templates.get("default")
+    tool = templates.get("tool_use")
     others = named.keys() - {"bos_token", "eos_token"}
     mentioned = {role: named[role] for role in sorted(others) if role in f"{chat} {tool}"}
     return record.replace(
@@ -170,7 +201,8 @@ def _with_templates(
 def _as_earlier_rules_load(name: str, bos: bool | Literal["auto"]) -> Tokenizer:
     """What this returns must not change, since a stored run is refused if its tokenizer has another hash."""
     main, beside = _locate(name)
-    if not (main := main or beside("tokenizer.json") or beside("tokenizer.model") or beside("spiece.model")):
+    main = main or beside("tokenizer.json") or beside("tokenizer.model") or beside("spiece.model")
+    if not main:
         raise _no_tokenizer(name)
     settings = json.loads(beside(_SETTINGS) or b"{}")
     template = beside("chat_template.jinja")
@@ -199,13 +231,15 @@ def _is_json(content: bytes) -> bool:
 
 
 def with_bos(tokenizer: Tokenizer, bos: bool | Literal["auto"]) -> Tokenizer:
-    """`auto` leaves the tokenizer as it is."""
+    """Returns the tokenizer with or without a BOS token before each document. `auto` leaves it as it is."""
     if bos == "auto" or bos == bool(tokenizer.begin):
         return tokenizer
     record = tokenizer.record
-    begin = _own_beginning(record, {}) or _own_beginning(record, {"add_bos_token": True}) if bos else ()
-    if bos and not begin:
-        raise no_bos_token()
+    begin: tuple[int, ...] = ()
+    if bos:
+        begin = _own_beginning(record, {}) or _own_beginning(record, {"add_bos_token": True})
+        if not begin:
+            raise no_bos_token()
     return tokenizer_of(record.replace(begin=begin))
 
 
@@ -219,7 +253,8 @@ def within_rows(tokenizer: Tokenizer, rows: int) -> Tokenizer:
         return tokenizer
     templates = f"{record.chat_template} {record.tool_template} {record.template_tokens} {record.begin_of_text}"
     needed = (tokenizer.end_of_text, *tokenizer.begin)
-    unused = {it for name, it in tokenizer.special_tokens.items() if it not in needed and name not in templates}
+    special = tokenizer.special_tokens
+    unused = {token for name, token in special.items() if token not in needed and name not in templates}
     definition = json.loads(record.definition)
     if len(definition["model"]["vocab"]) > rows or not unused.issuperset(range(rows, tokenizer.vocabulary)):
         return tokenizer
@@ -234,10 +269,14 @@ def no_bos_token() -> BadInputError:
 def settings_beside(name: str) -> dict[str, str]:
     """Returns the text of the tokenizer's other files, which an export keeps."""
     files: dict[str, str] = {}
-    beside = _locate(name)[1]
-    for file in TOKENIZER_FILES if name != "bytes" else ():
+    if name == "bytes":
+        return files
+    _, beside = _locate(name)
+    for file in TOKENIZER_FILES:
         with suppress(BadInputError):  # Offline, the Hub's cache cannot say that a file does not exist.
-            files |= {file: content.decode("utf-8-sig", "replace")} if (content := beside(file)) else {}
+            content = beside(file)
+            if content:
+                files[file] = content.decode("utf-8-sig", "replace")
     return files
 
 
@@ -245,7 +284,8 @@ def _locate(name: str) -> tuple[bytes | None, Callable[[str], bytes | None]]:
     """Returns the file that `name` is, if it is one, and a function that reads those beside it."""
     if not is_path(name):
         return None, lambda file: _read(hub_file(name, file))
-    folder = name if (main := _read(name)) is None else urls.parent(name)
+    main = _read(name)
+    folder = name if main is None else urls.parent(name)
     return main, lambda file: _read(f"{folder}/{file}")
 
 
@@ -257,9 +297,10 @@ def _own_beginning(record: TokenizerRecord, settings: dict[str, Any]) -> tuple[i
         token = open_sentencepiece(base64.b64decode(record.definition)).bos_id()
         return (token,) if adds and token >= 0 else ()
     if not settings.get("add_bos_token") and "Processing" not in record.definition:
-        return ()
+        return ()  # No post-processor can add a token, so the tokenizer need not be built.
     tokenizer = tokenizers.Tokenizer.from_str(record.definition)
-    if (encoding := tokenizer.encode("a")).special_tokens_mask[:1] == [1]:
+    encoding = tokenizer.encode("a")
+    if encoding.special_tokens_mask[:1] == [1]:
         return (encoding.ids[0],)
     token = tokenizer.token_to_id(record.begin_of_text or "") if settings.get("add_bos_token") else None
     return () if token is None else (token,)
@@ -290,7 +331,8 @@ def _from_json(data: bytes, settings: dict[str, Any]) -> TokenizerRecord:
 
 
 def _from_sentencepiece(data: bytes) -> TokenizerRecord:
-    if (end_of_text := open_sentencepiece(data).eos_id()) < 0:
+    end_of_text = open_sentencepiece(data).eos_id()
+    if end_of_text < 0:
         raise ValueError("it has no end-of-sentence piece to put between documents")
     return TokenizerRecord(kind="sentencepiece", definition=base64.b64encode(data).decode(), end_of_text=end_of_text)
 
@@ -302,6 +344,7 @@ def _token_name(setting: Any) -> str | None:
 
 def _named_template(settings: dict[str, Any], name: str) -> str | None:
     templates = settings.get("chat_template")
-    listed = templates if isinstance(templates, list) else [{"name": "default", "template": templates}]
-    template = next((named["template"] for named in listed if named["name"] == name), None)
+    if not isinstance(templates, list):
+        templates = [{"name": "default", "template": templates}]
+    template = next((named["template"] for named in templates if named["name"] == name), None)
     return template if isinstance(template, str) else None

@@ -1,4 +1,9 @@
-"""Puts a conversation in the form that a given chat template reads, and counts what that template leaves out."""
+"""Puts a conversation in the form that a given chat template reads, and counts what that template leaves out.
+
+Templates differ in how they want tool calls and reasoning, and drop in silence what they do not know. So the forms are
+tried, and the rendered text is searched for each part of the conversation. Text that spells a special token is
+escaped first, so that a user's message cannot forge a turn.
+"""
 
 import json
 import re
@@ -17,6 +22,7 @@ NOT_SPECIAL = "\ud802"
 
 # An assistant writes these itself, so in its turns they are the tokens that they spell.
 _ASSISTANTS_OWN = re.compile("think|thought|reason|tool_call", re.IGNORECASE)
+# Only this much of a text's end is searched for, since a template may trim or rewrite the rest.
 _ENDING_CHARACTERS = 24
 
 
@@ -24,19 +30,20 @@ Call = dict[str, Any]
 
 
 class Applied(NamedTuple):
+    """A conversation as the template was given it, and the text that resulted."""
+
     messages: list[Message]
     tools: list[Any]
     text: str
 
 
 def applied(tokenizer: Tokenizer, conversation: Conversation, *, prompts: bool = False) -> Applied:
-    """Some templates want a call's arguments as an object and some as JSON text, so both are tried."""
-
+    """Applies the template. Some want a tool call's arguments as an object and some as JSON text, so both are tried."""
     template = template_of(tokenizer, conversation.tools)
 
     def attempt(change: Callable[[Call], Call]) -> Applied:
         messages = [_message(tokenizer, template, turn, change) for turn in conversation.turns]
-        tools = _defused(list(conversation.tools), special_pattern(tokenizer))
+        tools = _escaped(list(conversation.tools), special_pattern(tokenizer))
         return Applied(messages, tools, apply_template(tokenizer, messages, tools, prompts=prompts))
 
     arguments = [call["function"].get("arguments") for turn in conversation.turns for call in turn.tool_calls]
@@ -44,37 +51,51 @@ def applied(tokenizer: Tokenizer, conversation: Conversation, *, prompts: bool =
         return attempt(dict)
     with suppress(BadRecordError):
         result = attempt(dict)
-        # Text that is quoted again, or an object that is printed as Python would, is no JSON that a tool could read.
-        wrong = (json.dumps(it, ensure_ascii=False) if isinstance(it, str) else repr(it) for it in arguments if it)
-        if not any(text in result.text for text in wrong) and result.text != attempt(_emptied).text:
+        is_garbled = any(_garbled(given) in result.text for given in arguments if given)
+        if not is_garbled and result.text != attempt(_emptied).text:
             return result
     return attempt(_converted)
 
 
+def _garbled(arguments: Any) -> str:
+    """How arguments read in a template that wants the other form: quoted again, or printed as Python would."""
+    if isinstance(arguments, str):
+        return json.dumps(arguments, ensure_ascii=False)
+    return repr(arguments)
+
+
 def left_out(tokenizer: Tokenizer, conversation: Conversation, text: str) -> Iterator[str]:
     """Names each part of the conversation that is not in its rendered `text`."""
-    text, template = text.replace(NOT_SPECIAL, ""), template_of(tokenizer, conversation.tools)
+    text = text.replace(NOT_SPECIAL, "")
+    template = template_of(tokenizer, conversation.tools)
 
     def lacks(part: str) -> bool:
         ending = part.strip()[-_ENDING_CHARACTERS:].rpartition(">")[2].strip()  # A template may act on a tag.
         return ending not in text and json.dumps(ending, ensure_ascii=False)[1:-1] not in text
 
-    lost = ["lists of tools"] * any(lacks(tool["function"]["name"]) for tool in conversation.tools)
+    lost = []
+    if any(lacks(tool["function"]["name"]) for tool in conversation.tools):
+        lost.append("lists of tools")
     for turn in conversation.turns:
-        thought, closed, _ = turn.content.partition("</think>")
-        lost += ["system prompts" if turn.role == "system" else "texts of turns"] * lacks(turn.content)
-        lost += ["passages of reasoning"] * (lacks(turn.reasoning) or (bool(closed) and lacks(thought)))
-        lost += ["tool calls"] * sum(lacks(call["function"]["name"]) for call in turn.tool_calls)
-        names = (name for call in turn.tool_calls for name in _names_in(call["function"].get("arguments")))
-        lost += ["arguments of tool calls"] * sum(map(lacks, names))
-        lost += ["other fields of turns"] * sum(name not in template for name in turn.other if name != "tool_call_id")
+        if lacks(turn.content):
+            lost.append("system prompts" if turn.role == "system" else "texts of turns")
+        thought, closing_tag, _ = turn.content.partition("</think>")
+        if lacks(turn.reasoning) or (closing_tag and lacks(thought)):
+            lost.append("passages of reasoning")
+        functions = [call["function"] for call in turn.tool_calls]
+        lost += ["tool calls" for function in functions if lacks(function["name"])]
+        for function in functions:
+            lost += ["arguments of tool calls" for name in _names_in(function.get("arguments")) if lacks(name)]
+        lost += ["other fields of turns" for name in turn.other if name != "tool_call_id" and name not in template]
     return (f"{what} that the chat template does not show" for what in lost)
 
 
 @lru_cache(maxsize=8)
 def special_pattern(tokenizer: Tokenizer, *, in_answers: bool = False) -> re.Pattern[str]:
+    """Matches the special tokens, longest first. With `in_answers`, it spares those that an assistant writes."""
     names = [name for name in tokenizer.special_tokens if not (in_answers and _ASSISTANTS_OWN.search(name))]
-    return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
+    pattern = "|".join(re.escape(name) for name in sorted(names, key=len, reverse=True))
+    return re.compile(pattern or "(?!)")  # That never matches.
 
 
 def _message(tokenizer: Tokenizer, template: str, turn: Turn, change: Callable[[Call], Call]) -> Message:
@@ -85,10 +106,12 @@ def _message(tokenizer: Tokenizer, template: str, turn: Turn, change: Callable[[
         message["tool_calls"] = list(map(change, turn.tool_calls))
     elif turn.tool_calls:
         # The template has no place for a call, so it becomes a line of the assistant's text.
-        calls = (_converted(it) if isinstance(it["function"].get("arguments"), str) else it for it in turn.tool_calls)
-        lines = (json.dumps(call["function"], ensure_ascii=False) for call in calls)
-        message["content"] = "\n".join(filter(None, (turn.content, *lines)))
-    result: Message = _defused(message, special_pattern(tokenizer, in_answers=turn.role == "assistant"))
+        lines = [turn.content] if turn.content else []
+        for call in turn.tool_calls:
+            parsed = _converted(call) if isinstance(call["function"].get("arguments"), str) else call
+            lines.append(json.dumps(parsed["function"], ensure_ascii=False))
+        message["content"] = "\n".join(lines)
+    result: Message = _escaped(message, special_pattern(tokenizer, in_answers=turn.role == "assistant"))
     return result
 
 
@@ -101,23 +124,30 @@ def _converted(call: Call) -> Call:
     """Turns arguments that are JSON text into an object, and the other way round."""
     arguments = call["function"].get("arguments", {})
     try:
-        other = (
-            json.loads(arguments or "{}") if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        )
+        if isinstance(arguments, str):
+            other = json.loads(arguments or "{}")
+        else:
+            other = json.dumps(arguments, ensure_ascii=False)
     except (ValueError, TypeError, RecursionError):
         raise BadRecordError("the arguments of a tool call are not valid JSON") from None
     return call | {"function": call["function"] | {"arguments": other}}
 
 
 def _names_in(arguments: Any) -> list[str]:
-    with suppress(ValueError, RecursionError):
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    return [name for name in arguments if name.isascii()] if isinstance(arguments, dict) else []
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    if not isinstance(arguments, dict):
+        return []
+    return [name for name in arguments if name.isascii()]
 
 
-def _defused(value: Any, special: re.Pattern[str]) -> Any:
+def _escaped(value: Any, special: re.Pattern[str]) -> Any:
+    """Breaks up each special token that is spelt anywhere in a JSON value, so that it stays text."""
     if isinstance(value, str):
         return special.sub(lambda match: NOT_SPECIAL.join(match[0]), value)
     if isinstance(value, dict):
-        return {_defused(key, special): _defused(child, special) for key, child in value.items()}
-    return [_defused(child, special) for child in value] if isinstance(value, list) else value
+        return {_escaped(key, special): _escaped(child, special) for key, child in value.items()}
+    if isinstance(value, list):
+        return [_escaped(child, special) for child in value]
+    return value

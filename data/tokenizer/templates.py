@@ -1,4 +1,8 @@
-"""Runs a tokenizer's chat template as transformers does."""
+"""Runs a tokenizer's chat template as transformers does, without importing it.
+
+A template is Jinja code, and gets the variables, filters and functions that transformers gives it. The date is fixed,
+so that a corpus has the same tokens on any day. A tokenizer without a template gets a plain one.
+"""
 
 import json
 import re
@@ -23,7 +27,7 @@ PLAIN_TEMPLATE = (
 )
 
 MARK = "\ud800"
-"""Readers refuse lone surrogates, so this cannot come from the data."""
+"""Marks a place in a text that goes through a template. Readers refuse lone surrogates, so no data holds it."""
 
 # Some templates print the date, and the tokens must not depend on it. This is Llama's own default.
 _TODAY = date(2024, 7, 26)
@@ -34,7 +38,11 @@ Message = dict[str, Any]
 def template_of(tokenizer: Tokenizer, tools: Sequence[Any] = ()) -> str:
     if tools and tokenizer.record.tool_template:
         return tokenizer.record.tool_template
-    return tokenizer.record.chat_template or "{{ bos_token }}" * bool(tokenizer.begin) + PLAIN_TEMPLATE
+    if tokenizer.record.chat_template:
+        return tokenizer.record.chat_template
+    if tokenizer.begin:
+        return "{{ bos_token }}" + PLAIN_TEMPLATE
+    return PLAIN_TEMPLATE
 
 
 def has_own_template(tokenizer: Tokenizer) -> bool:
@@ -93,9 +101,9 @@ def turn_markers(tokenizer: Tokenizer) -> list[str]:
 def _example(tokenizer: Tokenizer) -> str:
     """Renders an exchange whose answer is the mark. Some templates insist on a system prompt."""
     turns = [("system", "a"), ("user", "b"), ("assistant", MARK), ("user", "c")]
-    for first in (1, 0):
+    for tried in (turns[1:], turns):
         with suppress(BadRecordError):
-            return apply_template(tokenizer, [{"role": role, "content": text} for role, text in turns[first:]])
+            return apply_template(tokenizer, [{"role": role, "content": text} for role, text in tried])
     return MARK
 
 
@@ -113,6 +121,7 @@ def _compiled(source: str) -> Template:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = to_json
+    # `{% generation %}` is transformers' own tag, which only marks text. Here it becomes an `if` that always holds.
     source = re.sub(
         r"\{%(-?)\s*(end)?generation\s*(-?)%\}",
         lambda tag: f"{{%{tag[1]} {'endif' if tag[2] else 'if true'} {tag[3]}%}}",

@@ -1,4 +1,8 @@
-"""A tokenizer, and the form in which it is stored."""
+"""A tokenizer, and the form in which it is stored.
+
+A run stores the whole definition of its tokenizer, so it never needs the original files again. The record's hash names
+the run's tokens and is held by its checkpoints, so a new field must not change the hash of a record without it.
+"""
 
 from array import array
 from collections.abc import Sequence, Sized
@@ -51,7 +55,8 @@ class Tokenizer:
 
     def __init__(self, record: TokenizerRecord) -> None:
         self.record = record
-        self.end_of_text, self.begin = record.end_of_text, record.begin
+        self.end_of_text = record.end_of_text
+        self.begin = record.begin
         engine = SentencePieceEngine if record.kind == "sentencepiece" else HuggingFaceEngine
         self._engine = engine(record.definition)
 
@@ -91,7 +96,9 @@ class Tokenizer:
 
     @property
     def bos_name(self) -> str | None:
-        return self.record.begin_of_text or next(map(self.name_of, self.begin), None)
+        if self.record.begin_of_text:
+            return self.record.begin_of_text
+        return self.name_of(self.begin[0]) if self.begin else None
 
     def name_of(self, token: int) -> str:
         return self._names.get(token) or self._engine.pieces[token]
@@ -118,7 +125,9 @@ class Tokenizer:
         if self.record.kind == "bytes":
             encoded = [text.encode() for text in texts]
             return Encoded(np.frombuffer(b"".join(encoded), np.uint8).astype(np.uint32), _stops(encoded))
-        return self.fast_encoder.encode(texts) if self.record.kind == "tokenizers" else self.encode_by_reference(texts)
+        if self.record.kind == "tokenizers":
+            return self.fast_encoder.encode(texts)
+        return self.encode_by_reference(texts)
 
     def encode_by_reference(self, texts: Sequence[str]) -> Encoded:
         each = self._engine.encode(list(texts))
@@ -134,7 +143,7 @@ class Tokenizer:
         vars(self).pop("fast_encoder", None)
 
     def encode_with_offsets(self, texts: Sequence[str]) -> list[Located]:
-        """Here a placeholder gives its special token."""
+        """Returns ids with the range of characters of each. A placeholder in a text gives its special token."""
         return self._engine.encode_with_offsets(list(texts))
 
     def continuing(self, text: str) -> str:
@@ -143,6 +152,7 @@ class Tokenizer:
 
     @cached_property
     def _supplies_first_space(self) -> bool:
+        """Whether the tokenizer puts a space before each text, as SentencePiece does by default."""
         first, second, both = (ids.tolist() for ids in self.encode(["one", "two", "one two"]))
         return bool(first + second == both)
 
@@ -152,7 +162,9 @@ class Tokenizer:
     def save(self, data: Store) -> StoredFile:
         sealed = seal(self.record)
         path = f"tokenizers/{self.sha256}.json"
-        return StoredFile.of(path, sealed) if data.read(path) == sealed else data.put(path, sealed)
+        if data.read(path) == sealed:
+            return StoredFile.of(path, sealed)
+        return data.put(path, sealed)
 
     @classmethod
     def fetch(cls, data: Store, file: StoredFile | None) -> "Tokenizer | None":
