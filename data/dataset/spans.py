@@ -30,7 +30,7 @@ class Span:
     tokens: int
     skipped: dict[str, int]
     texts: str = ""
-    """A hash and a size for each of its documents, as `texts.describe_texts` writes them."""
+    """A hash and a size for each of its documents, as `describe_texts` writes them."""
 
 
 class Piece(Record):

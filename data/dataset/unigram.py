@@ -18,7 +18,7 @@ _SAMPLED_BLOCKS = 8
 
 
 def unigram_loss(data: Store, streams: Sequence[Stream], weights: Sequence[float]) -> float | None:
-    """Estimates it from a few blocks that are spread over the mixture. Only targets count."""
+    """Estimates the entropy of the targets from a few blocks that are spread over the mixture."""
     shares = defaultdict[int, float](float)
     for stream, weight, blocks in zip(streams, weights, apportion(_SAMPLED_BLOCKS, weights), strict=True):
         starts = np.linspace(0, max(0, stream.tokens - 2), blocks, dtype=int) // stream.block_tokens
