@@ -1,8 +1,8 @@
 """Cuts the text that an epoch has left into rows of another length.
 
 That text lies in stretches between the rows that were trained on. Each stretch gives as many unbroken rows as it can.
-What remains of the stretches is joined into further rows, so that no text is repeated or passed over. In such a row,
-each stretch counts as a document of its own.
+What remains of the stretches is joined into further rows, in which each counts as a document of its own. So no
+text is repeated, and less than one row is passed over.
 """
 
 from collections.abc import Callable, Sequence

@@ -6,7 +6,9 @@ compared one range of hash values at a time. That costs 24 bytes of disk and one
 
 import itertools
 import tempfile
-from collections.abc import Callable, Iterable
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
 import numpy as np
@@ -23,6 +25,7 @@ _PARTITIONS = 256
 _HASH_BYTES = 16
 _ENTRY = np.dtype([("high", "<u8"), ("low", "<u8"), ("number", "<i8")])
 _BOUNDS = np.arange(_PARTITIONS, dtype=np.uint64) * np.uint64((1 << 64) // _PARTITIONS)
+_LOW_BITS = (1 << 64) - 1
 
 
 class Copies:
@@ -49,6 +52,39 @@ class Copies:
         self._bits += bytes(max(0, needed_bytes - len(self._bits)))
         masks = (1 << (numbers & 7)).astype(np.uint8)
         np.bitwise_or.at(np.frombuffer(self._bits, np.uint8), numbers >> 3, masks)
+
+
+class HashLog:
+    """Notes 64 bits of each document's hash, on disk once there are many, to count some of them later."""
+
+    def __init__(self) -> None:
+        self._recent = array("Q")
+        self._scratch: IO[bytes] | None = None
+
+    def add(self, digest: int) -> None:
+        self._recent.append(digest & _LOW_BITS)
+        if len(self._recent) == BATCH_DOCUMENTS:
+            self._scratch = self._scratch or _scratch_file()
+            _write(self._scratch, self._recent.tobytes())
+            self._recent = array("Q")
+
+    def counts(self, digests: Iterable[int]) -> Counter[int]:
+        """Says how often each of `digests` was added. The log is closed by this."""
+        wanted = {digest & _LOW_BITS: digest for digest in digests}
+        keys = np.array([*sorted(wanted), _LOW_BITS], np.uint64)  # The last keeps every search within the array.
+        found: Counter[int] = Counter()
+        for batch in self._batches():
+            hashes = np.frombuffer(batch, np.uint64)
+            matches = hashes[keys[np.searchsorted(keys, hashes)] == hashes]
+            found.update(wanted[low] for low in matches.tolist() if low in wanted)
+        return found
+
+    def _batches(self) -> Iterator[bytes]:
+        yield self._recent.tobytes()
+        if self._scratch:
+            with self._scratch as file:
+                file.seek(0)
+                yield from iter(lambda: file.read(BATCH_DOCUMENTS * self._recent.itemsize), b"")
 
 
 def find_copies(digests: Iterable[int], raise_if_stopped: Callable[[], None] = lambda: None) -> Copies:
@@ -109,6 +145,6 @@ def _read(file: IO[bytes], start: int, stop: int) -> bytes:
 
 def _no_room(error: OSError) -> StoreError:
     return StoreError(
-        f"data.deduplicate needs {_ENTRY.itemsize} bytes a document in {cache_folder()}: {error.strerror}.",
+        f"Looking for copies needs up to {_ENTRY.itemsize} bytes a document in {cache_folder()}: {error.strerror}.",
         "Free some space, or set MILEPOST_CACHE to a folder with more room. What is tokenized is kept.",
     )

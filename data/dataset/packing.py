@@ -11,7 +11,7 @@ out of validation instead. Under the first two versions of the rules, such copie
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -25,17 +25,17 @@ from ..corpus.files import Files, in_packing_order
 from ..corpus.inventory import Corpus
 from ..corpus.rules import Rules
 from ..tokenizer.tokenizer import Tokenizer
-from .blocks import BlockReader
-from .deduplication import Copies, find_copies
+from .deduplication import Copies, HashLog, find_copies
+from .held_out import HeldOutBySource, find_trained_on, read_ranges, without_ranges
 from .manifest import COPIES, COPIES_OF_VALIDATION, EARLIER_SPLIT, TRAINED_ON, Dataset, Packing
 from .pieces import Pieces, StoredSpan
-from .routes import HELD_OUT, KEPT, LEFT_OUT, STREAMS, HeldOutBySource, divide, route_of
+from .routes import HELD_OUT, KEPT, LEFT_OUT, STREAMS, divide, route_of
 from .shards import Stream, StreamWriter, stored_shards
 from .spans import PackedPart, PackedPiece, Span
 from .split import Document, FindTail, SplitStats, documents_in, split_stats_of, tail_in_tokens
 from .texts import TailFinder, drawn_by_text
 from .tokens import Tokens, dtype_for
-from .whole import READ_TOKENS, with_whole_rows
+from .whole import with_whole_rows
 from .words import WordCounter
 
 _NO_SPLIT = SplitStats(documents=0, content=0, held_out=np.zeros(0, np.int64))
@@ -105,6 +105,7 @@ class _Packer:
         """The hashes of the validation documents that training has a copy of."""
         self._earlier_hashes: dict[str, set[int]] = {}
         self._held_by_source = HeldOutBySource()
+        self._all_hashes = HashLog() if corpus.rules >= Rules.V3 and packing.validation_share else None
 
         self.total = 0
         self._done = 0
@@ -140,10 +141,10 @@ class _Packer:
         else:
             held_out = [part.streams[HELD_OUT] for part in train]
         left_out += [part.streams[LEFT_OUT] for part in train + validation]
-        if self._packing.pooled_sources:
-            left_out += held_out  # The corpus is read back from this stream.
-            [pooled] = held_out
-            held_out = [self._held_out_of(source, pooled) for source in range(self._packing.pooled_sources)]
+        if self._all_hashes:
+            drawn = held_out
+            held_out = self._validation_streams(drawn, self._all_hashes)
+            left_out += [stream for stream in drawn if stream not in held_out]  # The corpus is read back from these.
         in_training = 0
         if not removes_copies:
             in_training = sum(self._validation_hashes[digest] for digest in self._trained_hashes)
@@ -185,8 +186,8 @@ class _Packer:
                         self._split(lot)
 
     def _require_text_left(self, train: list[_Part], validation: list[_Part]) -> None:
-        for files, part in zip(self._corpus.train, train, strict=True):
-            if self._skipped[COPIES_OF_VALIDATION] and not part.streams[KEPT].tokens:
+        for files, lots, part in zip(self._corpus.train, self._train, train, strict=True):
+            if any(lot.unwanted_numbers for lot in lots) and not part.streams[KEPT].tokens:
                 raise BadInputError(
                     f"Every document of {files.first.blob.url} is in data.validation too, so none is left to train on.",
                     "Give data.validation other text, or a share such as 0.01.",
@@ -240,6 +241,8 @@ class _Packer:
             for document in self._wanted_documents(lot):
                 if document.digest in self._validation_hashes:
                     starts_of_matches[document.digest] = document.start
+                if self._all_hashes:
+                    self._all_hashes.add(document.digest)
                 yield document
 
         find_tail: FindTail = tail_in_tokens
@@ -294,16 +297,24 @@ class _Packer:
             document += ended
             yield PackedPiece(largest_id=int(run.ids.max(initial=0)), spans=tuple(spans), route=route, starts=starts)
 
-    def _held_out_of(self, source: int, pooled: Stream) -> Stream:
-        """Copies one source's documents out of the pool's held-out stream."""
-        with (
-            self._writer(None if pooled.words is None else self._words) as writer,
-            closing(BlockReader(self._data, pooled)) as reader,
-        ):
-            for tokens in self._held_by_source.ranges[source]:
-                for start in tokens[::READ_TOKENS]:
-                    self._advance()
-                    writer.add(reader.read_stretch(start, min(READ_TOKENS, tokens.stop - start)))
+    def _validation_streams(self, drawn: list[Stream], all_hashes: HashLog) -> list[Stream]:
+        """Takes what is trained on out of the held-out streams, and gives each pooled source its own."""
+        trained_on = find_trained_on(self._data, drawn, all_hashes)
+        self._skipped[TRAINED_ON] += sum(map(len, trained_on))
+        self._documents -= sum(map(len, trained_on))
+        if self._packing.pooled_sources:
+            ranges = [self._held_by_source.ranges[source] for source in range(self._packing.pooled_sources)]
+            return [self._copied(drawn[0], without_ranges(its, trained_on[0])) for its in ranges]
+        return [
+            self._copied(stream, without_ranges([range(stream.tokens)], holes)) if holes else stream
+            for stream, holes in zip(drawn, trained_on, strict=True)
+        ]
+
+    def _copied(self, stream: Stream, ranges: Iterable[range]) -> Stream:
+        with self._writer(None if stream.words is None else self._words) as writer:
+            for tokens in read_ranges(self._data, stream, ranges):
+                self._advance()
+                writer.add(tokens)
             return writer.finish()
 
     def _numbered_hashes(self) -> Iterator[int]:

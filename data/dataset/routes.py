@@ -4,7 +4,6 @@ A route is the record of that division for one run of consecutive tokens. It is 
 together again from the shards. That is how a corpus is packed in another way without its files.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -79,25 +78,3 @@ def rejoin(divided: Sequence[Tokens], route: Route) -> Tokens:
     ends = whole.ends.copy()
     ends[list(route.cuts)] = False
     return Tokens(whole.ids, ends, whole.targets)
-
-
-class HeldOutBySource:
-    """Sources without weights share one held-out stream. This notes which of its tokens each of them gave."""
-
-    def __init__(self) -> None:
-        self.ranges: defaultdict[int, list[range]] = defaultdict(list)
-        self._tokens = 0
-
-    def add(self, route: Route, spans: Sequence[tuple[int, int]]) -> None:
-        """`spans` divides the route's tokens by file: it has the source and the number of tokens of each stretch."""
-        is_held = np.repeat(np.array(route.streams) == HELD_OUT, np.diff((0, *route.stops)))
-        first = 0
-        for source, tokens in spans:
-            start = self._tokens
-            self._tokens += int(np.count_nonzero(is_held[first : first + tokens]))
-            first += tokens
-            ranges = self.ranges[source]
-            if ranges and ranges[-1].stop == start:
-                start = ranges.pop().start
-            if start < self._tokens:
-                ranges.append(range(start, self._tokens))

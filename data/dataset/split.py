@@ -1,7 +1,7 @@
 """Chooses the documents that are held out for validation.
 
 Each document draws a number from a hash of its content, and is held out if that falls within the share. So its side
-depends on no other document, and its copies all land on one side. The hash is that of its text, so that runs with
+depends on no other document, and its copies land on one side. The hash is that of its text, so that runs with
 different tokenizers are validated on the same text. Tokens that were made elsewhere, and runs under the first two
 versions of the rules, draw by their tokens.
 

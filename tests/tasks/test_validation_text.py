@@ -7,7 +7,7 @@ import tokenizers
 
 from milepost import api
 from milepost.core.errors import BadInputError
-from milepost.data.dataset import pieces, split
+from milepost.data.dataset import deduplication, pieces, split
 from support.datasets import opened, prepare
 from support.formats import jsonl, write
 from support.runs import DOCUMENTS, refused, rows_of, write_config, write_jsonl
@@ -73,12 +73,41 @@ def test_text_that_has_left_the_mixture_does_not_become_validation_text(tmp_path
         api.prepare(tmp_path / "run", {"data.validation": str(write_jsonl(held, TEXTS[:5]))}, amend=True)
 
 
-def held_out_under_each_tokenizer(folder, train, share):
-    """One of the tokenizers lowers the case, and has a chat template of its own."""
-    write_tokenizer(folder / "own")
-    lowering = tokenizers.Tokenizer.from_file(str(folder / "own/tokenizer.json"))
+@pytest.mark.parametrize("weight", [None, 1], ids=["pooled", "weighted"])
+def test_a_held_out_document_whose_tokens_are_trained_on_is_not_scored(tmp_path, monkeypatch, weight):
+    monkeypatch.setattr(deduplication, "BATCH_DOCUMENTS", 50)
+    write_lowering_tokenizer(tmp_path / "own")
+    write_jsonl(tmp_path / "lower.jsonl", TEXTS)
+    write_jsonl(tmp_path / "upper.jsonl", [text.upper() for text in TEXTS[:60]])
+    sources = [{"path": name, "weight": weight} for name in ("lower.jsonl", "upper.jsonl")]
+    summary = prepare(tmp_path, sources, {"data.validation": 0.2}, tokenizer="own").summary
+    train, validation = sides(tmp_path / "run")
+    assert (len(train | validation), train & validation) == (120, set())
+    assert len(validation) > 5
+    assert summary.skipped_by_reason["validation documents that are trained on"] > 5
+    assert summary.documents + summary.skipped == 180
+
+
+def test_a_small_source_does_not_hold_out_what_a_larger_one_trains_on(tmp_path):
+    write_jsonl(tmp_path / "large.jsonl", [*TEXTS, *(f"Barge {number} is late." for number in range(2000))])
+    write_jsonl(tmp_path / "small.jsonl", TEXTS[:30])
+    sources = [{"path": name, "weight": 1} for name in ("large.jsonl", "small.jsonl")]
+    assert prepare(tmp_path, sources, {"data.validation": 0.002}).summary.skipped == 1
+    train, validation = sides(tmp_path / "run")
+    assert validation
+    assert not train & validation
+
+
+def write_lowering_tokenizer(folder):
+    """It has a chat template of its own, too."""
+    write_tokenizer(folder)
+    lowering = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     lowering.normalizer = tokenizers.normalizers.Lowercase()
-    lowering.save(str(folder / "own/tokenizer.json"))
+    lowering.save(str(folder / "tokenizer.json"))
+
+
+def held_out_under_each_tokenizer(folder, train, share):
+    write_lowering_tokenizer(folder / "own")
     settings = {"data.validation": share, "train.seq_len": 128}
     for number, tokenizer in enumerate(["bytes", {"vocab_size": 400}, "own"]):
         prepared = prepare(folder, train, settings, tokenizer=tokenizer, run=f"run-{number}")
