@@ -149,7 +149,7 @@ class Machine(Record):
     """The length that `micro_batch_rows` was fitted to."""
     compile: bool
     activation_checkpointing: bool | None = None
-    """Format 1 did not record this."""
+    """None means that it is unknown."""
     deterministic: bool = False
     torch_version: str
     milepost_version: str

@@ -167,7 +167,7 @@ def _has_conversations(data: Store, plan: Plan) -> bool:
     corpus = data.fetch_record(plan.corpus, Corpus)
     if corpus.rules >= Rules.V2:
         return any(file.holds_conversations for part in (*corpus.train, *corpus.retired) for file in part)
-    # Format 1 did not record it, but there only conversations and masks leave tokens out of the loss.
+    # The first rules do not mark such files, but under them only conversations and masks leave tokens out of the loss.
     return any(stream.targets < stream.tokens - 1 for stream in read_manifest(data, plan.manifest).train)
 
 

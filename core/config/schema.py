@@ -175,13 +175,3 @@ class Config(Section):
         if self.model.transformers and any(self.train.ffn_dropout):
             raise ValueError("train.ffn_dropout needs our own network. Set this one's dropout under model.transformers")
         return self
-
-
-def _as_format_1_did(config: Any) -> Any:
-    if isinstance(config, dict) and isinstance(data := config.get("data"), dict):
-        return config | {"data": {"packing": "stream", "bos": False} | data}
-    return config
-
-
-StoredConfig = Annotated[Config, BeforeValidator(_as_format_1_did)]
-"""A key that a stored config lacks means what was done before the key existed, and not today's default."""

@@ -37,19 +37,7 @@ def skips_for(segments: Segments, step: int, batches: int, earlier: Skips) -> Sk
             break
         ahead = extended(ahead, past_skips(ahead[-1], due, earlier))
     stops = segment_of(ahead, step + batches).positions_after(step + batches)
-    return tuple(_between(first, first.positions_after(step), stops))
-
-
-def skips_in(segments: Segments, offset_rows: int) -> Skips:
-    """Finds the skips that format 1 recorded only as a gap between two segments."""
-    found: list[Skip] = []
-    for before, after in itertools.pairwise((segments[0].replace(skipped_rows=offset_rows), *segments)):
-        # Where format 1 started a source again, it planned to train on the skipped rows, and that plan stands.
-        forgotten = {skip for _, skip in _ahead(after, after.after_step, tuple(found))}
-        found = [skip for skip in found if skip not in forgotten]
-        if (before.dataset, before.seed, before.seq_len) == (after.dataset, after.seed, after.seq_len):
-            found += _between(after, before.positions_after(after.after_step), after.positions_after(after.after_step))
-    return tuple(found)
+    return tuple(skips_between(first, first.positions_after(step), stops))
 
 
 def next_skip(segment: Segment, step: int, skips: Skips) -> int | None:
@@ -58,14 +46,14 @@ def next_skip(segment: Segment, step: int, skips: Skips) -> int | None:
     def reached(part: int, skip: Skip) -> int:
         return first_step_with(lambda later: segment.positions_after(later + 1)[part] > skip.start, step)
 
-    return min((reached(part, skip) for part, skip in _ahead(segment, step, skips)), default=None)
+    return min((reached(part, skip) for part, skip in skips_ahead(segment, step, skips)), default=None)
 
 
 def past_skips(segment: Segment, step: int, skips: Skips) -> Segment:
     """The segment that follows `step`, with each part moved past the skips that it has come to."""
     now = segment.positions_after(step)
     after_next = segment.positions_after(step + 1)
-    ahead = _ahead(segment, step, skips)
+    ahead = skips_ahead(segment, step, skips)
     moved = list(now)
     reached = {skip.mixture for part, skip in ahead if skip.start < after_next[part]}
     for part, skip in ahead:
@@ -103,7 +91,7 @@ def _taken_over_after(order: Order, skip: Skip) -> bool:
     return from_here or _taken_over_after(order.earlier, skip)
 
 
-def _between(segment: Segment, starts: tuple[int, ...], stops: tuple[int, ...]) -> Iterator[Skip]:
+def skips_between(segment: Segment, starts: tuple[int, ...], stops: tuple[int, ...]) -> Iterator[Skip]:
     for part, (start, stop) in enumerate(zip(starts, stops, strict=True)):
         if start < stop:
             stream = segment.streams[part][-1]
@@ -119,6 +107,6 @@ def _applying(segment: Segment, skips: Skips) -> Iterator[tuple[int, Skip]]:
             yield part, skip
 
 
-def _ahead(segment: Segment, step: int, skips: Skips) -> list[tuple[int, Skip]]:
+def skips_ahead(segment: Segment, step: int, skips: Skips) -> list[tuple[int, Skip]]:
     """Lists the skips that apply and that the segment has not got past after `step`."""
     return [(part, skip) for part, skip in _applying(segment, skips) if segment.positions_after(step)[part] < skip.stop]

@@ -73,7 +73,7 @@ class CorpusFile:
     source: int = 0
     """Among pooled sources, it comes from the one with this number."""
     holds_conversations: bool = False
-    """Format 1 did not record this. It gave conversations other tokens, so the flag is a part of their key."""
+    """`Rules.V1` never sets this. It gives conversations other tokens, so the flag is a part of their key."""
     rules: Rules = Rules.V2
     """The rules of its corpus, for a worker that gets only the file. The first two versions read a file alike."""
     splits_at_markers: bool = False
@@ -196,9 +196,11 @@ class Files:
     def _validated(cls, value: Any) -> "Files":
         if isinstance(value, Files):
             return value
-        if isinstance(value, dict):
-            return cls._from_blocks([_FileBlock(*block) for block in value["chunks"]])
-        return cls(_adapter().validate_python(value))  # Format 1 has a plain list.
+        return cls._from_blocks([_FileBlock(*block) for block in value["chunks"]])
+
+    @classmethod
+    def from_json_list(cls, files: list[dict[str, Any]]) -> "Files":
+        return cls(_adapter().validate_python(files))
 
     def _serialized(self) -> dict[str, Any]:
         return {"chunks": [list(block) for block in self._blocks]}

@@ -17,6 +17,7 @@ from pydantic import Field, model_validator
 from ...core.config import Data, Source
 from ...core.errors import BadInputError
 from ...core.records import Record
+from ...storage.run.formats import upgrade_corpus
 from ...storage.store import urls
 from ...storage.store.transfers import overlapped
 from .files import Blob, CorpusFile, Files, abbreviate_names, keys_of
@@ -61,9 +62,8 @@ class Corpus(Record):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_rules(cls, stored: Any) -> Any:
-        """Format 2 had a flag for the second version, and format 1 had nothing."""
-        return {"rules": Rules.V2 if stored.get("guarded") else Rules.V1} | stored
+    def _upgrade(cls, stored: Any) -> Any:
+        return upgrade_corpus(stored, Files.from_json_list)
 
     @property
     def files(self) -> Files:

@@ -44,7 +44,7 @@ def _trained_under(store: Store, latest: Checkpoint, stored: Terms) -> Terms:
     """An amendment that no step has used yet is no place to go on from."""
     with suppress(DamagedError):  # training will fall back from it
         manifest = store.fetch_record(latest.manifest, Manifest)
-        # Format 1 did not record the streams, which the stored plan has by now.
+        # Only the run's plan is sure to name the streams, since a manifest's plan is never upgraded.
         segments = stored.plan.segments if manifest.plan.manifest == stored.plan.manifest else manifest.plan.segments
         return Terms(manifest.config, manifest.plan.replace(segments=segments))
     return stored

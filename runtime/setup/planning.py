@@ -7,10 +7,11 @@ from ...core.config import Config
 from ...core.config.contract import resolve, with_batch
 from ...core.errors import BadInputError
 from ...core.order.segments import Ancestry, Segments, total_steps
-from ...core.order.skips import Skips, skips_in
+from ...core.order.skips import Skips
 from ...data.corpus.rules import Rules
 from ...data.dataset.continuation import continued, numbered_streams
 from ...data.dataset.manifest import Dataset
+from ...storage.run import formats
 from ...storage.run.state import Plan, RunState
 from ...storage.store import Store
 
@@ -79,19 +80,16 @@ def require_future(total_steps: int | None, step: int) -> None:
 
 
 def upgraded(state: RunState, data: Store) -> RunState:
-    """Adds what format 1 did not record, from the run's datasets. No batch and no rate changes."""
-    if not (plan := state.plan) or plan.segments[0].streams:
+    """Completes a plan from an earlier release. This reads the run's datasets for `formats`, which cannot."""
+    plan = state.plan
+    if not plan or not formats.lacks_streams(state):
         return state
-    datasets = {path: data.read_record(path, Dataset) for path in {segment.dataset for segment in plan.segments}}
-    segments = tuple(
-        segment.replace(streams=dataset.streams if dataset else numbered_streams(segment.dataset, len(segment.weights)))
-        for segment in plan.segments
-        for dataset in [datasets[segment.dataset]]
-    )
-    present = datasets[plan.manifest]
-    text = present.validation_text(state.config.evaluate.tokens) if present else None
-    skips = skips_in(segments, offset_rows=-(-state.config.data.offset_tokens // segments[0].seq_len))
-    return state.replace(
-        plan=plan.replace(segments=segments, skips=skips, validation_text=text),
-        checkpoints=tuple(kept.replace(validation_text=kept.validation_text or text) for kept in state.checkpoints),
-    )
+    part_counts = {segment.dataset: len(segment.weights) for segment in plan.segments}
+    datasets = {path: data.read_record(path, Dataset) for path in part_counts}
+    streams = {
+        path: dataset.streams if dataset else numbered_streams(path, part_counts[path])
+        for path, dataset in datasets.items()
+    }
+    current = datasets[plan.manifest]
+    validation_text = current.validation_text(state.config.evaluate.tokens) if current else None
+    return formats.upgrade_plan(state, streams, validation_text)

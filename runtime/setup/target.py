@@ -19,13 +19,13 @@ from ...core.errors import BadInputError
 from ...core.text import encoding_of
 from ...data.pretrained import is_architecture
 from ...storage.run.checkpoints import Reference
+from ...storage.run.formats import chunk_defaults
 from ...storage.run.ledger import Head, open_run, read_head, require_unused
 from ...storage.store import Store, open_store, urls
 from .init_from import Start, open_origin, open_start
 from .request import Written
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
-_FIXED_CHUNK = {"steps": 500, "minutes": 10.0}
 
 
 class Target(NamedTuple):
@@ -79,7 +79,7 @@ def open_target(
         # A key that is left out means its stored value, so that new defaults never change a run.
         # `keep` is treated alike, since falling back to its default would delete checkpoints.
         stored = head.state.config.model_dump(mode="json", include={*CONTRACT_SECTIONS, "keep"})
-        stored["chunk"] = _chunk_defaults(head.state.config.chunk.model_dump(include=set(_FIXED_CHUNK)))
+        stored["chunk"] = chunk_defaults(head.state.config.chunk)
         settings = merge(stored, given, resolved=True)
     elif isinstance(init_from := given.get("init_from"), str) and init_from:
         start = _start(init_from, head)
@@ -92,12 +92,6 @@ def open_target(
         require_unused(store)
     is_open = _setting(given, "train", "seq_len") is None and not (head.state and head.state.checkpoints)
     return Target(config, store, head, given, start, own_code, own_tasks, chooses_seq_len=is_open)
-
-
-def _chunk_defaults(stored: Settings) -> Settings:
-    """A run with no `auto` in its chunks, as every run of format 1 is, keeps the defaults of that format."""
-    is_fixed = "auto" not in stored.values()
-    return {key: value for key, value in _FIXED_CHUNK.items() if is_fixed or stored[key] == value}
 
 
 def _start(init_from: str, head: Head) -> Start:

@@ -15,13 +15,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from ...core.config.schema import StoredConfig
+from pydantic import model_validator
+
+from ...core.config import Config
 from ...core.errors import BadInputError, DamagedCheckpointError, DamagedError
 from ...core.order.segments import segment_of
 from ...core.records import Machine, Record, StepRow, StepState
 from ..store import Store, StoredFile, digest_of, seal, urls
 from ..store.transfers import LARGE_FILES_AT_ONCE, overlapped
 from . import layout
+from .formats import upgrade_manifest
 from .health_summary import HealthSummary
 from .history import lineage, save_rows
 from .ledger import Head
@@ -61,7 +64,7 @@ class Manifest(Record):
     tokens: int
     data_position: tuple[int, ...]
     """Number of rows taken so far from each part of the mixture."""
-    config: StoredConfig
+    config: Config
     model_sha256: str
     plan: Plan
     machine: Machine
@@ -69,6 +72,8 @@ class Manifest(Record):
     """Total time of all the steps up to this one."""
     saved: SavedState
     vitals: HealthSummary | None = None
+
+    _upgrade = model_validator(mode="before")(upgrade_manifest)
 
 
 def complete_upload(
@@ -223,7 +228,7 @@ class Reference(NamedTuple):
     def _newest_average(self, kept: tuple[Checkpoint, ...]) -> Checkpoint:
         """A run that was extended has no average until it nears its new end. That of its earlier end is used then."""
         latest = kept[-1]
-        # `has_average` is None in format 1, which may have one.
+        # Where `has_average` is unknown, there may be one.
         earlier_ends = [each for each in kept if each.finished and each.has_average is not False]
         if latest.has_average is not False or not earlier_ends:
             return latest

@@ -12,9 +12,7 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median
-from typing import Any, NamedTuple
-
-from pydantic import model_validator
+from typing import NamedTuple
 
 from ...core.records import Evaluation, Machine, Record, StepRow
 
@@ -289,29 +287,6 @@ class HealthSummary(Record):
     skip_reason: str = ""
     scores: Scores = Scores()
     speed: Speed = Speed()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_stability(cls, stored: Any) -> Any:
-        """Fills in `stability` for format 2, which stored only `losses`.
-
-        Those show where a rise began, which is enough to keep the checkpoint before it.
-        """
-        if "stability" in stored or not isinstance(stored.get("losses"), dict):
-            return stored
-        losses = Losses.model_validate(stored["losses"])
-        if losses.first is None or losses.recent is None:
-            return stored
-        level = losses.first if losses.best is None else min(losses.first, losses.best)
-        is_high = losses.recent > level + DIVERGED_RISE
-        if losses.above_since:
-            healthy_step = losses.above_since - 1
-        elif is_high:
-            healthy_step = stored["since_step"]
-        else:
-            healthy_step = stored["since_step"] + max(0, losses.count - WINDOW_STEPS)
-        stability = Stability(level=level, healthy_step=healthy_step, is_high=is_high)
-        return stored | {"stability": stability}
 
 
 def afresh(vitals: HealthSummary | None, step: int, *, same_data: bool = False) -> HealthSummary:

@@ -16,16 +16,14 @@ from ...core.errors import DamagedError
 from ...core.records import Record, StepRow
 from ..store import Store, StoredFile, seal
 from ..store.transfers import SMALL_FILES_AT_ONCE, overlapped
-from . import layout
-from .health_summary import HealthSummary, afresh, after_chunk, after_evaluation
+from . import formats, layout
+from .health_summary import HealthSummary
 from .ledger import Head, Read, entries, notable_entries, read_entry
-from .state import Checkpoint, Entry, RunState
+from .state import Checkpoint, RunState
 
 T = TypeVar("T")
 Columns = dict[str, list[Any]]
 
-# A run of format 1 has its summary rebuilt from this many of its latest entries, which keeps `status` quick.
-_REPLAYED_ENTRIES = 64
 # One column of a metrics file, as in "loss":[3.1,null,2.9].
 _COLUMN = re.compile(r'"(\w+)":\[([^]]+)]')
 
@@ -103,32 +101,13 @@ def _state_at_commit(store: Store, checkpoint_id: str) -> RunState | None:
 
 
 def with_health_summary(store: Store, head: Head, state: RunState) -> RunState:
-    """Makes sure that `state` has a health summary. Format 1 stored none, so there the latest chunks are replayed."""
-    if state.vitals or not state.checkpoints:
+    """Makes sure that `state` has a health summary. If the run has kept none, its latest chunks are replayed."""
+    if not formats.lacks_health_summary(state):
         return state.replace(vitals=state.vitals or HealthSummary())
-    vitals = None
-    for read in entries(store, head, max(0, head.next_slot - _REPLAYED_ENTRIES)):
-        if read:
-            vitals = _replay_entry(store, vitals, read.entry)
-    return state.replace(vitals=vitals or HealthSummary())
-
-
-def _replay_entry(store: Store, vitals: HealthSummary | None, entry: Entry) -> HealthSummary:
-    state = entry.state
-    if entry.kind == "amend":
-        vitals = afresh(vitals, state.step)
-    elif vitals is None or entry.kind == "rollback":
-        vitals = afresh(None, state.step)
-
-    checkpoint = entry.checkpoint
-    if not checkpoint:
-        return vitals
-    if entry.kind == "commit" and state.machine:
-        with suppress(DamagedError):
-            vitals = after_chunk(vitals, list(rows(store, [checkpoint])), state.machine, state.scale)
-    elif checkpoint.evaluation and checkpoint.step == state.step:
-        vitals = after_evaluation(vitals, checkpoint.step, checkpoint.evaluation, checkpoint.validation_text)
-    return vitals
+    reads = entries(store, head, max(0, head.next_slot - formats.REPLAYED_ENTRIES))
+    readable = (read.entry for read in reads if read)
+    summary = formats.replay_health_summary(readable, lambda checkpoint: list(rows(store, [checkpoint])))
+    return state.replace(vitals=summary)
 
 
 def chunk_columns(store: Store, files: Iterable[StoredFile]) -> Iterator[Columns]:

@@ -22,6 +22,7 @@ from ..store.folder import PARTIAL
 from ..store.store import FETCH_ATTEMPTS
 from ..store.transfers import SMALL_FILES_AT_ONCE, overlapped
 from . import layout
+from .formats import upgrade_entry
 from .retention import retained_in
 from .state import Checkpoint, Entry, Kind, RunState
 
@@ -65,7 +66,7 @@ def read_entry(store: Store, slot: int) -> Read | None:
         if data is None:
             return None
         try:
-            entry = unseal(data, Entry, f"{store.url}/{path}")
+            entry = unseal(data, Entry, f"{store.url}/{path}", upgrade_entry)
         except DamagedError:
             continue
         if entry.slot == slot:

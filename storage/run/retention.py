@@ -27,7 +27,7 @@ def rankings(checkpoints: Sequence[Checkpoint]) -> list[list[Checkpoint]]:
     text = None
     for checkpoint in reversed(checkpoints):
         if checkpoint.evaluation:
-            text = checkpoint.validation_text or text  # Format 1 did not record it, so assume that of the next one.
+            text = checkpoint.validation_text or text  # Where it is unknown, assume that of the next one.
             by_text.setdefault(text, []).append(checkpoint)
     return [sorted(evaluated, key=_lowest_loss_then_latest) for evaluated in by_text.values()]
 

@@ -1,11 +1,11 @@
 """What a ledger entry holds. Each has the whole state of the run, so the newest is enough to resume."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
-from ...core.config.schema import StoredConfig
+from ...core.config import Config
 from ...core.errors import BadInputError
 from ...core.order.segments import Segments
 from ...core.order.skips import Skips
@@ -58,7 +58,7 @@ class Plan(Record):
     validation_text: str | None = None
     """Identifies the tokens that an evaluation scores."""
     unigram_loss: float | None = None
-    """Guessing each token by its frequency gives about this training loss. Format 1 did not record it."""
+    """Guessing each token by its frequency gives about this training loss. None means that it is unknown."""
     tasks: tuple[StoredTask, ...] = ()
 
     @property
@@ -87,7 +87,7 @@ class Checkpoint(Record):
     validation_text: str | None = None
     """It was evaluated on this text. Losses on different texts are never compared."""
     has_average: bool | None = None
-    """This is None where format 1 did not record it."""
+    """None means that it is unknown."""
     finished: bool = False
     """It was the run's last, until the run was extended."""
 
@@ -146,7 +146,7 @@ class Spending(Record):
 
 
 class RunState(Record):
-    config: StoredConfig
+    config: Config
     chooses_seq_len: bool = False
     """Until there is a plan, this says that `train.seq_len` was left to the data, and is only the least."""
     phase: Phase = "stopped"
@@ -192,7 +192,7 @@ class RunState(Record):
     time: TimeSpent = TimeSpent()
     spending: Spending = Spending()
     vitals: HealthSummary | None = None
-    """Format 1 did not record these."""
+    """None until `history.with_health_summary` has filled it in."""
     advanced_slot: int = 0
     """The run last made progress, or was taken up again, in this entry."""
     revised_slot: int = 0
@@ -306,12 +306,3 @@ class Entry(Record):
     checkpoint: Checkpoint | None = None
     """The one that was committed or evaluated, which `state` may no longer keep."""
     state: RunState
-
-    @model_validator(mode="before")
-    @classmethod
-    def _keep_the_best(cls, stored: Any) -> Any:
-        """Formats 1 and 2 stored `keep.best: 0` by default, so there it was nobody's choice."""
-        if stored.get("format_version", cls.format_version) < 3:
-            keep = stored["state"]["config"]["keep"]
-            keep["best"] = keep["best"] or 1
-        return stored

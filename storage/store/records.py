@@ -6,6 +6,7 @@ need opposite treatment: a damaged file may be passed over, but a file from a ne
 
 import hashlib
 import json
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -30,8 +31,8 @@ def seal(record: Record) -> bytes:
     return json.dumps({**content, "content_sha256": digest_of(content)}, separators=(",", ":")).encode()
 
 
-def unseal(data: bytes, kind: type[R], url: str) -> R:
-    """Parses what `seal` wrote. `url` names the file in errors."""
+def unseal(data: bytes, kind: type[R], url: str, upgrade: Callable[[dict[str, Any]], Any] | None = None) -> R:
+    """Parses what `seal` wrote. `url` names the file in errors. `upgrade` brings older JSON up to date."""
     damaged = DamagedError(f"{url} is damaged: it fails its own hash.", "Restore it from a copy.")
     try:
         content = json.loads(data)
@@ -47,7 +48,7 @@ def unseal(data: bytes, kind: type[R], url: str) -> R:
     if stored_digest != digest_of(content):
         raise damaged
     try:
-        return kind.model_validate(content)
+        return kind.model_validate(upgrade(content) if upgrade else content)
     except ValidationError as error:
         location = error.errors()[0]["loc"]
         key = ".".join(str(part) for part in location)

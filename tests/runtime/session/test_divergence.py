@@ -9,6 +9,7 @@ import pytest
 
 from milepost import api
 from milepost.core.records import StepRow
+from milepost.storage.run.formats import with_stability
 from milepost.storage.run.health_summary import HealthSummary, Scale, afresh, after_step
 from support.poison import poisoned
 from support.runs import DOCUMENTS, entries_of, result_of, unbroken, write_config, write_jsonl
@@ -122,7 +123,7 @@ def test_a_run_of_format_2_that_is_diverging_keeps_the_checkpoint_before_the_ris
     api.train(write_config(tmp_path, ADAMW | {"chunk.steps": 10}), stop_after_steps=40)
     api.train(tmp_path / "run", RUINOUS, amend=True, stop_after_steps=20)
     state = entries_of(tmp_path / "run")[-1].state
-    vitals = HealthSummary.model_validate(state.vitals.model_dump(mode="json", exclude={"stability"}))
+    vitals = HealthSummary.model_validate(with_stability(state.vitals.model_dump(mode="json", exclude={"stability"})))
     assert (state.replace(vitals=vitals).last_healthy.step, vitals.stability.is_high) == (40, True)
 
 
