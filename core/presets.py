@@ -1,4 +1,8 @@
-"""Model sizes, and the defaults that follow from a model's width."""
+"""The named model sizes, and the defaults that follow from a model's width.
+
+A config can give just `model.size`, or just `model.hidden`, and still get a fitting vocabulary, batch, initialisation
+and learning rate. A run stores the values that it starts with, so a change here affects only new runs.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -23,6 +27,8 @@ SIZES = {
 
 
 class Scale(NamedTuple):
+    """The default sizes of the data for a model of some width."""
+
     vocab_size: int
     seq_len: int
     batch_tokens: int
@@ -38,34 +44,46 @@ def scale_for(hidden: int) -> Scale:
     return Scale(vocab_size=32_768, seq_len=2048, batch_tokens=524_288)
 
 
+# A run of N tokens gets a batch of about FACTOR * N**EXPONENT tokens.
+_BATCH_FACTOR = 0.4
+_BATCH_EXPONENT = 0.6
+
+
 def batch_for(hidden: int, run_tokens: float | None) -> int:
-    """A short run gains more from many steps than it loses to their noise."""
+    """Returns the default batch in tokens. A short run gains more from many steps than it loses to their noise."""
     largest = scale_for(hidden).batch_tokens
-    return min(largest, 1 << max(0, round(math.log2(0.4 * run_tokens**0.6)))) if run_tokens else largest
+    if not run_tokens:
+        return largest
+    ideal = _BATCH_FACTOR * run_tokens**_BATCH_EXPONENT
+    nearest_power_of_two = 1 << max(0, round(math.log2(ideal)))
+    return min(largest, nearest_power_of_two)
 
 
 def _narrowness(hidden: int) -> float:
-    """1 for `small`. Nothing was tuned below the width of `nano`, so it stops growing there."""
+    """Returns how many times narrower than `small` a model is. Nothing was tuned below `nano`, so it stops there."""
     return SIZES["small"].hidden / max(hidden, SIZES["nano"].hidden)
 
 
-def _rounded(value: float) -> float:
+def _two_digits(value: float) -> float:
     return float(f"{value:.2g}")
 
 
 def init_std_for(hidden: int) -> float:
-    return _rounded(0.02 * math.sqrt(_narrowness(hidden)))
+    return _two_digits(0.02 * math.sqrt(_narrowness(hidden)))
 
 
 def optimizer_for(name: object, hidden: int) -> dict[str, Any]:
-    """Muon's update has the same spectral norm at any width, so its own rate stays. AdamW's rates fall."""
+    """Returns the default settings of an optimizer.
+
+    Muon's update has the same spectral norm at any width, so its own rate stays. AdamW's rates fall with the width.
+    """
     narrowness = _narrowness(hidden)
     if name == "adamw":
-        return {"lr": _rounded(5e-4 * narrowness), "weight_decay": 0.1, "momentum": 0.95, "betas": (0.9, 0.95)}
+        return {"lr": _two_digits(5e-4 * narrowness), "weight_decay": 0.1, "momentum": 0.95, "betas": (0.9, 0.95)}
     return {
         "lr": 0.02,
-        "embedding_lr": _rounded(0.1 * math.sqrt(narrowness)),
-        "head_lr": _rounded(0.003 * math.sqrt(narrowness)),
+        "embedding_lr": _two_digits(0.1 * math.sqrt(narrowness)),
+        "head_lr": _two_digits(0.003 * math.sqrt(narrowness)),
         "weight_decay": 0.0,
         "momentum": 0.9 if hidden <= 512 else 0.95,
         "betas": (0.8, 0.99),
@@ -73,13 +91,16 @@ def optimizer_for(name: object, hidden: int) -> dict[str, Any]:
 
 
 def heads_for(hidden: int) -> int:
-    """The most heads that are at least 64 wide, or 32 in a narrow model."""
-    most = max(1, hidden // (64 if hidden >= 256 else 32))
-    return next((heads for heads in range(most, 0, -1) if hidden % (2 * heads) == 0), 1)
+    """Returns the most heads that are at least 64 wide, or 32 in a narrow model."""
+    least_head_width = 64 if hidden >= 256 else 32
+    for heads in range(hidden // least_head_width, 1, -1):
+        if hidden % (2 * heads) == 0:  # The rotary embedding needs an even head width.
+            return heads
+    return 1
 
 
 def ffn_for(hidden: int) -> int:
-    """8/3 of the width, which gives SwiGLU the parameters of a plain FFN four times as wide."""
+    """Returns 8/3 of the width, which gives SwiGLU the parameters of a plain FFN four times as wide."""
     return round_up(8 * hidden // 3, 64)
 
 

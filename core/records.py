@@ -1,4 +1,8 @@
-"""Frozen records that cross between the model, the store and the stages."""
+"""Frozen records that pass between the model, the store and the stages.
+
+They are defined here, below all of those, so that the model and the store need not import each other. Most are stored
+as JSON, and unknown keys are ignored when they are read. Renaming a field would therefore lose its stored value.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,6 +12,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 IGNORE = -100
 """A target that takes no part in the loss."""
+
+# A float overflows past e^709.
+_LARGEST_EXPONENT = 700.0
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -28,21 +35,21 @@ class StepRow(Record):
 
     step: int
     loss: float | None
-    """The loss is null where it was not finite."""
+    """Null where it was not finite."""
     lr: float
     grad_norm: float | None
-    """The norm is taken before clipping."""
+    """Taken before clipping."""
     tokens: int
-    """This counts all the tokens trained on so far, this step included."""
+    """All the tokens trained on so far, this step included."""
     seq_len: int
     targets: int
-    """This many tokens of the step took part in the loss."""
+    """Number of the step's tokens that took part in the loss."""
     epochs: float
     words: int | None
-    """The words so far are estimated from the dataset's words per token. Tokens made elsewhere have none."""
+    """The words so far, estimated from the dataset's words per token. Tokens made elsewhere have none."""
     dropout: float
     auxiliary_loss: float | None
-    """A user's network may add this. It is trained on, and is no part of `loss`."""
+    """A loss that a user's network adds. It is trained on, and is no part of `loss`."""
     skipped: str | None
     """Why the weights were left as they were, if they were."""
     seconds: float
@@ -63,13 +70,12 @@ TaskScores = dict[str, dict[str, float]]
 
 def task_metrics(tasks: TaskScores) -> dict[str, float]:
     """Gives the metrics alone, each named `TASK/METRIC`."""
-    beside = ("_stderr", "_chance")
-    return {
-        f"{task}/{name}": value
-        for task, figures in tasks.items()
-        for name, value in figures.items()
-        if not name.endswith(beside) and name not in ("examples", "shots")
-    }
+    metrics = {}
+    for task, figures in tasks.items():
+        for name, value in figures.items():
+            if not name.endswith(("_stderr", "_chance")) and name not in ("examples", "shots"):
+                metrics[f"{task}/{name}"] = value
+    return metrics
 
 
 def shown_tasks(tasks: TaskScores) -> dict[str, str]:
@@ -77,10 +83,18 @@ def shown_tasks(tasks: TaskScores) -> dict[str, str]:
     shown = {}
     for key, value in task_metrics(tasks).items():
         task, name = key.split("/")
-        stderr, chance, shots = (tasks[task].get(it) for it in (f"{name}_stderr", f"{name}_chance", "shots"))
-        notes = [f"chance {chance:.3g}"] if chance else []
-        notes += [f"{tasks[task].get('examples', 0):,.0f} examples", *([f"{shots:.0f}-shot"] if shots else [])]
-        shown[key] = f"{value:.4g}{'' if stderr is None else f' ± {stderr:.2g}'} ({', '.join(notes)})"
+        figures = tasks[task]
+        text = f"{value:.4g}"
+        stderr = figures.get(f"{name}_stderr")
+        if stderr is not None:
+            text += f" ± {stderr:.2g}"
+        notes = []
+        if chance := figures.get(f"{name}_chance"):
+            notes.append(f"chance {chance:.3g}")
+        notes.append(f"{figures.get('examples', 0):,.0f} examples")
+        if shots := figures.get("shots"):
+            notes.append(f"{shots:.0f}-shot")
+        shown[key] = f"{text} ({', '.join(notes)})"
     return shown
 
 
@@ -96,13 +110,13 @@ class TaskEvaluation(Record):
 
 class Evaluation(Record):
     loss: float
-    """The loss is the mean cross-entropy of a token, in nats."""
+    """The mean cross-entropy of a token, in nats."""
     perplexity: float
     bits_per_byte: float | None
-    """This is null without a tokenizer."""
+    """Null without a tokenizer."""
     tokens: int
     loss_by_source: dict[str, float] = {}
-    """Where there are several."""
+    """Empty unless there are several validation sources."""
     samples: tuple[Sample, ...] = ()
     other_metrics: dict[str, float] = {}
     """The figures of any further evaluator, by name."""
@@ -110,7 +124,7 @@ class Evaluation(Record):
 
     @classmethod
     def from_metrics(cls, metrics: Mapping[str, float], samples: Sequence[Sample] = ()) -> Self:
-        """The loss on a source is named `loss/<source>`."""
+        """Sorts flat metrics into the fields. The loss on a source is named `loss/<source>`."""
         by_source = {name.removeprefix("loss/"): loss for name, loss in metrics.items() if name.startswith("loss/")}
         own = {name: metrics.get(name) for name in ("loss", "perplexity", "bits_per_byte", "tokens")}
         others = {name: value for name, value in metrics.items() if name not in own and not name.startswith("loss/")}
@@ -125,14 +139,14 @@ class Evaluation(Record):
     @property
     def shown(self) -> dict[str, str]:
         """The metrics, with their names and values written for people."""
-        return {
-            name.replace("_", " "): format(value, ".5g" if name == "perplexity" else ".4f")
-            for name, value in self.replace(tasks={}).metrics.items()
-        } | shown_tasks(self.tasks)
+        shown = {}
+        for name, value in self.replace(tasks={}).metrics.items():
+            shown[name.replace("_", " ")] = f"{value:.5g}" if name == "perplexity" else f"{value:.4f}"
+        return shown | shown_tasks(self.tasks)
 
 
 def perplexity(loss: float) -> float:
-    return math.exp(min(loss, 700.0))  # a float overflows past e^709
+    return math.exp(min(loss, _LARGEST_EXPONENT))
 
 
 class Machine(Record):
@@ -173,11 +187,11 @@ class StepState(Record):
     """The state, besides tensors, that carries from one step to the next."""
 
     loss_scale: float = 2.0**16
-    """The scale is used under fp16 only, and is kept unchanged through other precisions."""
+    """Used under fp16 only, and is kept unchanged through other precisions."""
     steps_at_scale: int = 0
     skipped_in_a_row: int = 0
     averaged: int = 0
-    """This many copies of the weights are in their average."""
+    """Number of copies of the weights in their average."""
     loss: RunningMoments = RunningMoments()
     grad_norm: RunningMoments = RunningMoments()
 
@@ -203,9 +217,9 @@ class Timeline(Record):
     """What amendments have done to the schedules. In a run without any, they follow the step itself."""
 
     rate: Clock | None = None
-    """This clock drives the learning rate and the weight average."""
+    """Drives the learning rate and the weight average."""
     progress: Clock | None = None
-    """This clock drives dropout and a network's `set_progress`."""
+    """Drives dropout and a network's `set_progress`."""
     rewarmup: Rewarmup | None = None
 
 
@@ -218,20 +232,20 @@ class DatasetSummary(Record):
     """Records and files that were left out."""
     skipped_by_reason: dict[str, int]
     validation_documents_in_training: int | None = None
-    """This many documents of the validation sources have an exact copy in training. Without such sources it is null."""
+    """Number of validation documents with an exact copy in training. Null without validation sources."""
     padding: float | None = None
-    """Where rows hold whole documents, this share of the training rows' tokens is padding."""
+    """The share of the training rows' tokens that is padding, where rows hold whole documents."""
 
 
 class FileGroup(Record):
     kind: str
-    """This is the format of files that are used, or the reason for which they are passed over."""
+    """The format of files that are used, or the reason for which they are passed over."""
     count: int
     names: tuple[str, ...]
-    """The first few are named."""
+    """The names of the first few."""
     fields: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()
-    """The first record has these fields too."""
+    """The first record's other fields, which are not read."""
 
 
 class SourcePreview(Record):
@@ -240,7 +254,7 @@ class SourcePreview(Record):
     used: tuple[FileGroup, ...]
     passed_over: tuple[FileGroup, ...]
     start: str
-    """The first document begins so, as it will train. Where only some tokens are targets, ⟦ and ⟧ mark those."""
+    """The start of the first document, as it will train. Where only some tokens are targets, ⟦ and ⟧ mark those."""
 
 
 class Sampling(Record):

@@ -24,7 +24,6 @@ from ..storage.run.state import Checkpoint, Plan, RunState
 from ..storage.store import Store, StoredFile, digest_of, open_store
 
 if TYPE_CHECKING:
-    from ..data.tokenizer.tokenizer import Tokenizer
     from ..storage.run.tensors import Array
 
 
@@ -55,9 +54,7 @@ class OpenedCheckpoint(NamedTuple):
 
         return fetch_tensors(self.store, self.weight_files, on_file)
 
-    def tokenizer(self) -> "Tokenizer | None":
-        from ..data.tokenizer.tokenizer import Tokenizer
-
+    def tokenizer(self) -> Tokenizer | None:
         return Tokenizer.fetch(self.data, self.manifest.plan.tokenizer)
 
     def source_files(self) -> SourceFiles:
@@ -83,9 +80,11 @@ def open_checkpoint(name: str, store_of: Callable[[str], Store] = open_store) ->
 
 
 class Usage(NamedTuple):
+    """How a checkpoint is meant to generate text."""
+
     context: int
     generation: dict[str, Any]
-    """This is the content of a `generation_config.json`."""
+    """The content of a `generation_config.json`."""
 
     @property
     def stops(self) -> list[int]:
@@ -97,24 +96,32 @@ def usage_of(opened: OpenedCheckpoint, source: SourceFiles, tokenizer: Tokenizer
 
 
 def usage_in(data: Store, plan: Plan, config: Config, source: SourceFiles, tokenizer: Tokenizer | None) -> Usage:
-    theirs = _text_config(source)
     context = max(context_of(source), *config.train.seq_lens)
-    end = tokenizer.end_of_text if tokenizer else None
-    if not (generation := source.parsed("generation_config.json")):
-        ours: dict[str, Any] = {
-            "bos_token_id": next(iter(tokenizer.begin), end) if tokenizer else None,
-            "eos_token_id": end,
-        }
-        ours |= {"pad_token_id": end}
-        generation = {key: theirs[key] for key in ours if theirs.get(key) is not None} or ours
+    generation = source.parsed("generation_config.json") or _special_token_ids(source, tokenizer)
     stops = _listed(generation.get("eos_token_id"))
-    taught = _listed(end) if not stops else []
+
+    # Generation must also stop at the tokens with which this run has taught the model to end.
+    taught = []
     if tokenizer and _has_conversations(data, plan):
         closing = closing_token(tokenizer)
-        taught.insert(0, tokenizer.added_tokens[closing] if closing else tokenizer.end_of_text)
-    if added := [token for token in dict.fromkeys(taught) if token not in stops]:
-        generation["eos_token_id"] = stops + added if len(stops + added) > 1 else added[0]
+        taught.append(tokenizer.added_tokens[closing] if closing else tokenizer.end_of_text)
+    if tokenizer and not stops:
+        taught += _listed(tokenizer.end_of_text)
+    added = [token for token in dict.fromkeys(taught) if token not in stops]
+    if added:
+        stops += added
+        generation["eos_token_id"] = stops if len(stops) > 1 else stops[0]
     return Usage(context, generation)
+
+
+def _special_token_ids(source: SourceFiles, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """Returns the ids that the model's `config.json` names, or if it names none those of the tokenizer."""
+    end = tokenizer.end_of_text if tokenizer else None
+    begin = next(iter(tokenizer.begin), end) if tokenizer else None
+    ours = {"bos_token_id": begin, "eos_token_id": end, "pad_token_id": end}
+    config = _text_config(source)
+    published = {key: config[key] for key in ours if config.get(key) is not None}
+    return published or ours
 
 
 def context_of(source: SourceFiles) -> int:
@@ -125,20 +132,23 @@ def context_of(source: SourceFiles) -> int:
 
 
 def _text_config(source: SourceFiles) -> dict[str, Any]:
+    """Returns the model's `config.json`. A multimodal one nests its language model's settings, which are lifted."""
     config = source.parsed("config.json")
     return config | dict(config.get("text_config", {}))
 
 
 def handed_on(opened: OpenedCheckpoint) -> SourceFiles:
     """Returns what a run that starts from this checkpoint keeps of it."""
-    usage = usage_of(opened, source := opened.source_files(), opened.tokenizer())
+    source = opened.source_files()
+    usage = usage_of(opened, source, opened.tokenizer())
     files = source.with_json("generation_config.json", usage.generation)
     return files.replace(context=usage.context, is_chat_model=is_chat_model(opened))
 
 
 def is_chat_model(opened: OpenedCheckpoint) -> bool:
     """Tells whether the weights were trained on conversations, in this run or before it."""
-    source, tokenizer = opened.source_files(), opened.tokenizer()
+    source = opened.source_files()
+    tokenizer = opened.tokenizer()
     if not tokenizer:
         return False
     is_preformatted = any(it.special_tokens for it in opened.manifest.config.data.train) and turn_markers(tokenizer)
@@ -158,8 +168,9 @@ def is_published_for_chat(source: SourceFiles, tokenizer: Tokenizer) -> bool:
         closing = closing_token(tokenizer)
     except BadInputError:  # The template does not work.
         return False
-    published = (source.parsed("generation_config.json"), _text_config(source))
-    stops = [tokenizer.end_of_text, *(token for it in published for token in _listed(it.get("eos_token_id")))]
+    stops = [tokenizer.end_of_text]
+    for settings in (source.parsed("generation_config.json"), _text_config(source)):
+        stops += _listed(settings.get("eos_token_id"))
     return closing is None or tokenizer.added_tokens[closing] in stops
 
 
@@ -172,4 +183,7 @@ def _has_conversations(data: Store, plan: Plan) -> bool:
 
 
 def _listed(ids: Any) -> list[int]:
-    return list(ids) if isinstance(ids, list) else [] if ids is None else [ids]
+    """Hugging Face's files give token ids as null, as one id or as a list. Returns a new list in each case."""
+    if ids is None:
+        return []
+    return list(ids) if isinstance(ids, list) else [ids]

@@ -1,4 +1,8 @@
-"""A sweep in the store: its definition, its pause and the cut-offs of its halving. Its arms are ordinary runs."""
+"""A sweep in the store: its definition, its pause, and the cut-offs of its successive halving.
+
+Its arms are ordinary runs, in folders below it, and each has its own ledger. Several machines may work on one sweep
+with no lock, so each version of the definition is created once, and whoever is first decides.
+"""
 
 import re
 
@@ -27,7 +31,7 @@ class ArmDefinition(Record):
 
 
 class Definition(Record):
-    """Each version is created once, under the next number, so two people who add values both keep theirs."""
+    """A sweep's settings and arms. Each change takes the next number, so two people who add values both keep theirs."""
 
     format_version = 3
 
@@ -39,9 +43,9 @@ class Definition(Record):
     arms: tuple[ArmDefinition, ...] = ()
     removed: tuple[ArmDefinition, ...] = ()
     scores_all_text: bool = False
-    """Its tokenizers differ, so `evaluate.tokens` defaults to `all`. Under a limit each would score other text."""
+    """Whether `evaluate.tokens` defaults to `all`. Under a limit, arms with other tokenizers would score other text."""
     deleted: bool = False
-    """Its files are being deleted."""
+    """Whether its files are being deleted."""
 
 
 class Pause(Record):
@@ -55,16 +59,17 @@ class Cutoff(Record):
     """An arm goes on past this step of the halving if its score is no higher."""
 
     scores: dict[str, float]
-    """The worst arm that went on had these. An arm that is added later may need another metric."""
+    """The scores of the worst arm that went on. An arm that is added later may need another metric."""
 
 
 def latest_definition(store: Store) -> Definition | None:
-    if not (names := sweep_definitions(store)):
+    names = sweep_definitions(store)
+    if not names:
         return None
-    if not (definition := store.read_record(f"{layout.SWEEP}/{names[-1]}", Definition)):
-        raise DamagedError(
-            f"{store.url}/{layout.SWEEP}/{names[-1]} is damaged.", "Delete it, and give its values again."
-        )
+    path = f"{layout.SWEEP}/{names[-1]}"
+    definition = store.read_record(path, Definition)
+    if not definition:
+        raise DamagedError(f"{store.url}/{path} is damaged.", "Delete it, and give its values again.")
     if definition.deleted:
         raise BadInputError(f"{store.url} is partly deleted.", f"Finish that with: milepost delete {store.url}")
     return definition
@@ -75,8 +80,9 @@ def definition_path(number: int) -> str:
 
 
 def publish_definition(store: Store, definition: Definition) -> bool:
-    """Returns False if another has taken its number."""
-    return store.create(definition_path(definition.number), data := seal(definition)) == data
+    """Returns False if another process has taken its number."""
+    data = seal(definition)
+    return store.create(definition_path(definition.number), data) == data
 
 
 def arm_store(store: Store, arm: ArmDefinition) -> Store:
@@ -87,7 +93,8 @@ def arm_store(store: Store, arm: ArmDefinition) -> Store:
 
 def folders_around(run: str) -> tuple[str, ...]:
     """For an arm, gives the sweep's other folders. They are no part of a corpus that they lie in."""
-    if not (root := layout.enclosing_sweep(run)):
+    root = layout.enclosing_sweep(run)
+    if not root:
         return ()
     return tuple(f"{root}/{name}" for name in (ARMS, layout.SWEEP, PARTIAL))
 

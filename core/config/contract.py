@@ -1,4 +1,9 @@
-"""The contract: the settings that determine a run's result."""
+"""The contract: the settings that determine a run's result.
+
+A run that has trained refuses a config whose contract differs, unless the user amends it. Some keys cannot be amended
+at all. Other settings, such as those of chunks and hardware, may change at any resume. Defaults that depend on the
+data are resolved before the contract is stored, so that they cannot drift either.
+"""
 
 import json
 import math
@@ -11,7 +16,7 @@ from .schema import Config
 
 CONTRACT_SECTIONS = ("seed", "data", "tokenizer", "model", "init_from", "train")
 
-# Saved weights and optimizer state would no longer fit, or would mean something else.
+# These cannot be amended: saved weights and optimizer state would no longer fit, or would mean something else.
 FIXED_MODEL_KEYS = (
     "layers",
     "hidden",
@@ -30,6 +35,12 @@ FIXED_MODEL_KEYS = (
 _FIXED = {"tokenizer", "init_from", "data.store", "data.bos", "data.offset_tokens", "train.optimizer.name"}
 _FIXED |= {f"model.{key}" for key in FIXED_MODEL_KEYS}
 
+# By default the warm-up takes one step in this many, up to a limit.
+_STEPS_PER_WARMUP_STEP = 50
+_LONGEST_DEFAULT_WARMUP = 1000
+# The embedding's rows are rounded up to a multiple of this, which suits the matrix kernels of GPUs.
+_VOCAB_MULTIPLE = 64
+
 
 class Difference(NamedTuple):
     key: str
@@ -44,8 +55,9 @@ class Difference(NamedTuple):
 
 
 def differences(stored: Config, wanted: Config) -> list[Difference]:
-    """Differing settings. The corpus and the tokenizer are compared by content, not here by name."""
-    before, after = dict(_terms(stored)), dict(_terms(wanted))
+    """Lists the settings that differ. The corpus and the tokenizer are compared by content, not here by name."""
+    before = dict(_contract_settings(stored))
+    after = dict(_contract_settings(wanted))
     return [
         Difference(key, f"{json.dumps(before.get(key))} -> {json.dumps(after.get(key))}")
         for key in before | after
@@ -53,7 +65,7 @@ def differences(stored: Config, wanted: Config) -> list[Difference]:
     ]
 
 
-def _terms(config: Config) -> Iterator[tuple[str, Any]]:
+def _contract_settings(config: Config) -> Iterator[tuple[str, Any]]:
     yield "seed", config.seed
     yield "data.validation", "sources" if config.data.validation_sources else config.data.validation_share
     yield "data.train.weight", config.data.weights
@@ -63,7 +75,7 @@ def _terms(config: Config) -> Iterator[tuple[str, Any]]:
     yield "data.packing", config.data.packing
     yield "data.bos", config.data.bos
     yield from flatten(config.model.model_dump(mode="json", exclude={"size", "factory"}), "model")
-    yield "model.factory", config.model.factory and config.model.factory.rpartition(":")[2]  # its file may move
+    yield "model.factory", config.model.factory and config.model.factory.rpartition(":")[2]  # Its file may move.
     yield from flatten(config.train.model_dump(mode="json", exclude={"on_divergence"}), "train")
 
 
@@ -77,6 +89,7 @@ def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def with_contract(config: Config, source: Config) -> Config:
+    """Returns `config` with the contract of `source`."""
     sections = {name: getattr(source, name) for name in CONTRACT_SECTIONS}
     sections["train"] = source.train.model_copy(update={"on_divergence": config.train.on_divergence})
     return config.model_copy(update=sections)
@@ -84,21 +97,24 @@ def with_contract(config: Config, source: Config) -> Config:
 
 def with_batch(config: Config, epoch_tokens: int = 0, epoch_words: int | None = None) -> Config:
     """Resolves `batch_tokens: auto`. A run that is counted in steps gets the batch of a long one."""
-    if (train := config.train).batch_tokens != "auto":
+    train = config.train
+    if train.batch_tokens != "auto":
         return config
     epochs = train.words / epoch_words if train.words and epoch_words else train.epochs
-    batch = batch_for(config.model.hidden, train.tokens or (epochs and epochs * epoch_tokens))
+    run_tokens = train.tokens or (epochs * epoch_tokens if epochs else None)
+    batch = batch_for(config.model.hidden, run_tokens)
     train = train.model_copy(update={"batch_tokens": round_up(batch, math.lcm(*train.seq_lens))})
     return config.model_copy(update={"train": train})
 
 
 def resolve(config: Config, *, vocabulary: int, total_steps: int) -> Config:
     """Fills in the defaults that depend on the data, so that the stored contract leaves nothing open."""
-    vocab_size = config.model.vocab_size or round_up(vocabulary, 64)
+    vocab_size = config.model.vocab_size or round_up(vocabulary, _VOCAB_MULTIPLE)
     require_vocabulary_fits(config, vocabulary)
     schedule = config.train.schedule
     if schedule.warmup_steps is None and schedule.warmup_ratio is None:
-        schedule = schedule.model_copy(update={"warmup_steps": min(1000, total_steps // 50)})
+        warmup_steps = min(_LONGEST_DEFAULT_WARMUP, total_steps // _STEPS_PER_WARMUP_STEP)
+        schedule = schedule.model_copy(update={"warmup_steps": warmup_steps})
     return config.model_copy(
         update={
             "model": config.model.model_copy(update={"vocab_size": vocab_size}),

@@ -1,4 +1,8 @@
-"""Settings for the corpus and the tokenizer."""
+"""Settings for the corpus and the tokenizer.
+
+A source may be written as a bare path or with options, and `validation` as a share or as sources. The validators here
+bring each into one form. The docstring of each setting is its entry in docs/config.md.
+"""
 
 import codecs
 import re
@@ -21,7 +25,7 @@ def _known_encoding(name: str) -> str:
 def _separator(text: str) -> str:
     if not text.replace("\\n", "").replace("\\r", ""):
         raise ValueError(f'{text} means a line break only in double quotes: "{text}"')
-    return text.replace("\r\n", "\n")  # as in the text that it is looked for in
+    return text.replace("\r\n", "\n")  # Line ends are normalised in the text too.
 
 
 def is_written_share(value: Any) -> bool:
@@ -30,7 +34,11 @@ def is_written_share(value: Any) -> bool:
 
 
 def _parse_share(value: Any) -> Any:
-    return float(value.removesuffix("%")) / (100 if "%" in value else 1) if is_written_share(value) else value
+    if not is_written_share(value):
+        return value
+    if value.endswith("%"):
+        return float(value.removesuffix("%")) / 100
+    return float(value)
 
 
 Format = Literal[
@@ -155,7 +163,9 @@ class Data(Section):
     @property
     def parts(self) -> tuple[tuple[Source, ...], ...]:
         """Weighted sources are a part each. Without weights, all are pooled in one."""
-        return tuple((source,) for source in self.train) if self.train[0].weight else (self.train,)
+        if self.train[0].weight:
+            return tuple((source,) for source in self.train)
+        return (self.train,)
 
     @property
     def all_parts(self) -> tuple[tuple[Source, ...], ...]:

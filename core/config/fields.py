@@ -1,5 +1,10 @@
-"""The kinds of value that settings take."""
+"""The kinds of value that settings take, and the base class of a config's sections.
 
+Pydantic's own types are too lenient in places, since they read `true` as 1, and too strict in others, since they refuse
+a count with a suffix. The types that also take a word such as `auto` give one error, and not one for each alternative.
+"""
+
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, TypeAdapter, model_validator
@@ -25,11 +30,12 @@ def _refuse_booleans(value: Any) -> Any:
 
 def _count_or(word: str) -> PlainValidator:
     def parse(value: Any) -> int | str:
-        try:
-            if (parsed := word if value == word else parse_count(value)) == word or int(parsed) > 0:
-                return parsed
-        except ValueError:
-            pass
+        if value == word:
+            return word
+        with suppress(ValueError):
+            count = parse_count(value)
+            if count > 0:
+                return count
         raise ValueError(f"expected a positive whole number or `{word}`, not {value!r}")
 
     return PlainValidator(parse)

@@ -1,4 +1,9 @@
-"""From YAML text and `--set` overrides to a checked Config."""
+"""From YAML text and `--set` overrides to a checked `Config`.
+
+Settings stay plain nested dictionaries while they are merged, so that what a user left out can be told from what they
+gave. Only the result is validated. Pydantic's errors are then rewritten as one line for each key, with a guess at what
+a misspelt key was meant to be.
+"""
 
 import copy
 import difflib
@@ -20,13 +25,15 @@ Settings = dict[str, Any]
 Part = TypeVar("Part", bound=BaseModel)
 
 MAX_CONFIG_BYTES = 4 << 20
-_MAX_VALUES = 200_000  # a few lines of YAML aliases can expand to billions
+_MAX_VALUES = 200_000  # A few lines of YAML aliases can expand to billions.
 
 # A section whose selector changes starts again from the defaults of the new choice.
 _SELECTORS = {"model": "size", "train.optimizer": "name"}
 # Null switches these off. Under any other heading it is what YAML makes of keys that are all commented out.
 _OPTIONAL_SECTIONS = ("model.rope_scaling", "train.average", "train.schedule.anneal", "hardware.preemption_notice")
+# Only one key of each group may be set, so giving one drops the others from the layers beneath.
 _ALTERNATIVES = {"train": LENGTH_KEYS, "train.schedule": WARMUP_KEYS}
+# The defaults of these keys depend on the data, and a run stores what they came to.
 _FOUND_FROM_THE_DATA = {"model": ("vocab_size",), "train": ("seq_len", "batch_tokens"), "train.schedule": WARMUP_KEYS}
 
 
@@ -51,12 +58,14 @@ def parse_yaml(text: str, origin: str) -> Any:
 def _values(value: Any) -> Iterator[Any]:
     yield value
     if isinstance(value, dict | list):
-        for child in value.values() if isinstance(value, dict) else value:
+        children = value.values() if isinstance(value, dict) else value
+        for child in children:
             yield from _values(child)
 
 
 def parse_settings(text: str, origin: str) -> Settings:
-    if not isinstance(settings := parse_yaml(text, origin), dict):
+    settings = parse_yaml(text, origin)
+    if not isinstance(settings, dict):
         raise BadInputError(
             f"{origin} holds no settings.", "A config needs `run`, `data.train` and `train.steps`, in YAML."
         )
@@ -85,32 +94,38 @@ def nest(overrides: Mapping[str, Any]) -> Settings:
 
 
 def merge(base: Settings, top: Settings, *, resolved: bool = False, section: str = "") -> Settings:
-    """`top` laid over `base`. A `resolved` base holds defaults, which a new size or name discards."""
+    """Lays `top` over `base`. `section` is the dotted key of both.
+
+    A `resolved` base is a stored config, with its defaults filled in. Another model size or optimizer discards those.
+    """
     merged = dict(base)
-    if resolved and (selector := _SELECTORS.get(section)) and top.get(selector, base[selector]) != base[selector]:
+
+    def changes(key: str) -> bool:
+        return bool(top.get(key, base[key]) != base[key])
+
+    if resolved and section in _SELECTORS and changes(_SELECTORS[section]):
         merged = {}
-    if resolved and section == "train.schedule" and top.get("name", base["name"]) != base["name"]:
-        merged["anneal"] = None  # it would hide the new schedule
+    if resolved and section == "train.schedule" and changes("name"):
+        merged["anneal"] = None  # It would hide the new schedule.
     alternatives = _ALTERNATIVES.get(section, ())
     if any(top.get(key) is not None for key in alternatives):
         merged = {key: value for key, value in merged.items() if key not in alternatives}
     for key, value in top.items():
         if resolved and value in (None, "auto") and key in _FOUND_FROM_THE_DATA.get(section, ()):
-            continue  # it asks for the default, and the base holds what that came to
+            continue  # It asks for the default, and the base holds what that came to.
         below = merged.get(key)
         path = f"{section}.{key}".lstrip(".")
+        is_section = isinstance(value, dict) or (value is None and path not in _OPTIONAL_SECTIONS)
         if path == "model.options" and value in (None, {}):
-            value = {}
-        elif isinstance(below, dict) and (
-            isinstance(value, dict) or (value is None and path not in _OPTIONAL_SECTIONS)
-        ):
+            value = {}  # Merging could never remove an option, so this clears them all.
+        elif is_section and isinstance(below, dict):
             value = merge(below, value or {}, resolved=resolved, section=path)
         merged[key] = value
     return merged
 
 
 def require_settings(overrides: Settings, section: type[BaseModel] = Config, prefix: str = "") -> None:
-    """On a stored run, a null in place of a whole section would change nothing."""
+    """Refuses a null in place of a whole section, which on a stored run would change nothing."""
     for key, value in overrides.items():
         field = section.model_fields.get(key)
         nested = next(_sections_in(field.annotation), None) if field else None
@@ -135,20 +150,26 @@ def anchor_paths(settings: Settings, anchor: Callable[[str], str], exists: Calla
     settings = copy.deepcopy(settings)
     if isinstance(settings.get("run"), str):
         settings["run"] = anchored(settings["run"])
-    if isinstance(data := settings.get("data"), dict):
+
+    data = settings.get("data")
+    if isinstance(data, dict):
         paths = {"train", "store"} if is_written_share(data.get("validation")) else {"train", "store", "validation"}
         data |= {key: anchored(data[key]) for key in paths & data.keys()}
-    if isinstance(model := settings.get("model"), dict) and isinstance(factory := model.get("factory"), str):
-        path, colon, function = factory.rpartition(":")
+
+    model = settings.get("model")
+    if isinstance(model, dict) and isinstance(model.get("factory"), str):
+        path, colon, function = model["factory"].rpartition(":")
         model["factory"] = anchored(path) + colon + function
-    if isinstance(evaluate := settings.get("evaluate"), dict) and isinstance(
-        tasks := evaluate.get("tasks"), str | list | tuple
-    ):
-        names = task_names(tasks)
+
+    evaluate = settings.get("evaluate")
+    if isinstance(evaluate, dict) and isinstance(evaluate.get("tasks"), str | list | tuple):
+        names = task_names(evaluate["tasks"])
         evaluate["tasks"] = [anchored(name) if isinstance(name, str) and is_task_file(name) else name for name in names]
+
     # `name/model` may be a Hub name, so it is a path only if it looks like one or is there.
     for key in ("tokenizer", "init_from"):
-        if isinstance(name := settings.get(key), str) and name not in ("", "bytes"):
+        name = settings.get(key)
+        if isinstance(name, str) and name not in ("", "bytes"):
             looks_like_path = name.startswith((".", "~", "/")) or name.lower().endswith((".json", ".model"))
             if looks_like_path or "@" in name or exists(anchor(name)):
                 settings[key] = anchor(name)
@@ -156,7 +177,10 @@ def anchor_paths(settings: Settings, anchor: Callable[[str], str], exists: Calla
 
 
 def task_names(tasks: str | Sequence[str]) -> Sequence[str]:
-    return list(filter(None, map(str.strip, tasks.split(",")))) if isinstance(tasks, str) else tasks
+    """Takes a list of tasks, or one text with commas between them."""
+    if not isinstance(tasks, str):
+        return tasks
+    return [name.strip() for name in tasks.split(",") if name.strip()]
 
 
 def is_task_file(name: str) -> bool:
@@ -202,18 +226,23 @@ def _explain(problem: ErrorDetails) -> str:
 
 # What other trainers call our settings.
 _SYNONYMS = {"learning_rate": "lr", "max_steps": "steps", "batch_size": "batch_tokens", "block_size": "seq_len"}
+# Spellings are compared on a scale from 0 to 1. A key in the same section gets a bonus, and a poor match is not shown.
+_SAME_SECTION_BONUS = 0.15
+_LEAST_CLOSENESS = 0.75
 
 
 def _closest_key(names: list[str]) -> str | None:
-    section, name = ".".join(names[:-1]), _SYNONYMS.get(names[-1], names[-1]).lower()
+    section = ".".join(names[:-1])
+    name = _SYNONYMS.get(names[-1], names[-1]).lower()
 
     def closeness(key: str) -> tuple[float, bool]:
         parent, _, leaf = key.rpartition(".")
         spelling = difflib.SequenceMatcher(None, name.rpartition(".")[2], leaf).ratio()
-        return spelling + 0.15 * (parent == section), key.startswith("train")
+        bonus = _SAME_SECTION_BONUS if parent == section else 0.0
+        return spelling + bonus, key.startswith("train")  # A tie goes to `train`.
 
     best = max(config_keys(), key=closeness)
-    return best if closeness(best)[0] >= 0.75 else None
+    return best if closeness(best)[0] >= _LEAST_CLOSENESS else None
 
 
 def config_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:

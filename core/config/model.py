@@ -1,4 +1,8 @@
-"""Settings for the network. All of them belong to a run's contract."""
+"""Settings for the network. All of them belong to a run's contract.
+
+`size` fills in the shape before validation, so a `Model` always holds explicit numbers. A user's `factory` or a
+`transformers` config replaces our own network. The docstring of each setting is its entry in docs/config.md.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -82,13 +86,15 @@ class Model(Section):
     @model_validator(mode="before")
     @classmethod
     def _fill_shape(cls, value: Any) -> Any:
-        if not isinstance(given := {} if value is None else value, dict):
+        """Fills in the shape from `size`. Another `hidden` or `heads` also moves the defaults that depend on it."""
+        given = {} if value is None else value
+        if not isinstance(given, dict):
             return value
         shape = SIZES.get(str(given.get("size")), SIZES["nano"])._asdict()
         try:
             hidden = _COUNT.validate_python(given["hidden"]) if "hidden" in given else None
         except ValueError:
-            hidden = None  # reported by the field itself
+            hidden = None  # The field itself reports the error.
         if hidden and hidden != shape["hidden"]:
             shape |= {"heads": heads_for(hidden), "kv_heads": heads_for(hidden), "ffn": ffn_for(hidden)}
         if given.get("heads", shape["heads"]) != shape["heads"]:
@@ -102,10 +108,11 @@ class Model(Section):
         if self.transformers and self.factory:
             raise ValueError("give `factory` or `transformers`, not both")
         if self.transformers:
-            if ours := [key for key in _OURS_ALONE if getattr(self, key) != type(self).model_fields[key].default]:
-                raise ValueError(f"`{ours[0]}` is for our own network. Set this one's keys under `transformers`")
+            for key in _OURS_ALONE:
+                if getattr(self, key) != type(self).model_fields[key].default:
+                    raise ValueError(f"`{key}` is for our own network. Set this one's keys under `transformers`")
             return self
-        if (self.head_dim or 0) % 2:
+        if self.head_dim and self.head_dim % 2:
             raise ValueError("`head_dim` must be even")
         if not self.head_dim and self.hidden % (2 * self.heads):
             raise ValueError(f"`hidden` ({self.hidden}) must be an even multiple of `heads` ({self.heads})")

@@ -1,4 +1,8 @@
-"""Settings for training. All but `on_divergence` belong to a run's contract."""
+"""Settings for training: its length, batches, optimizer and schedule.
+
+All but `on_divergence` belong to a run's contract. Muon's and AdamW's learning rates are far apart, so `lr` is refused
+without the optimizer's name. The docstring of each setting is its entry in docs/config.md.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -36,7 +40,8 @@ class Optimizer(Section):
     @model_validator(mode="before")
     @classmethod
     def _fill_rates(cls, value: Any) -> Any:
-        if not isinstance(given := {} if value is None else value, dict):
+        given = {} if value is None else value
+        if not isinstance(given, dict):
             return value
         if "lr" in given and "name" not in given:
             raise ValueError("`lr` needs `name: muon` (rates near 0.02) or `name: adamw` (rates near 3e-4)")
@@ -44,8 +49,9 @@ class Optimizer(Section):
 
 
 def with_rates(optimizer: Any, hidden: int) -> Any:
-    """The settings with the defaults for that width. What is malformed is left for `Optimizer` to report."""
-    if not isinstance(given := {} if optimizer is None else optimizer, dict) or ("lr" in given and "name" not in given):
+    """Fills in the optimizer's defaults for that width. What is malformed is left for `Optimizer` to report."""
+    given = {} if optimizer is None else optimizer
+    if not isinstance(given, dict) or ("lr" in given and "name" not in given):
         return optimizer
     return {"name": "muon"} | optimizer_for(given.get("name"), hidden) | given
 
@@ -134,15 +140,16 @@ class Train(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> "Train":
-        if sum(getattr(self, key) is not None for key in LENGTH_KEYS) != 1:
+        lengths = [key for key in LENGTH_KEYS if getattr(self, key) is not None]
+        if len(lengths) != 1:
             raise ValueError("give exactly one of `steps`, `tokens`, `epochs` and `words`")
         for seq_len in self.seq_lens:
             if self.batch_tokens != "auto" and self.batch_tokens % seq_len:
                 raise ValueError(f"`batch_tokens` ({self.batch_tokens}) must be a multiple of `seq_len` ({seq_len})")
-        starts = [
-            (stage.after_steps is None, stage.after_steps or stage.after_epochs) for stage in self.seq_len_schedule
-        ]
-        if starts != sorted(set(starts)) or len({by_epochs for by_epochs, _ in starts}) > 1:
+        stages = self.seq_len_schedule
+        mixes_units = len({stage.after_steps is None for stage in stages}) > 1
+        starts = [stage.after_steps or stage.after_epochs or 0 for stage in stages]
+        if mixes_units or starts != sorted(set(starts)):
             raise ValueError("the stages of `seq_len_schedule` must be in order, and all by steps or all by epochs")
         return self
 

@@ -1,4 +1,8 @@
-"""The whole config, and the settings that may change at any resume."""
+"""The whole config, and the sections that may change at any resume: chunks, hardware, evaluation and retention.
+
+Defaults that follow the model's width are filled in before validation, and those that depend on the data later, by
+contract.py. The docstring of each setting is its entry in docs/config.md.
+"""
 
 import re
 from typing import Annotated, Any, Literal
@@ -157,13 +161,14 @@ class Config(Section):
         try:
             model = Model.model_validate(value.get("model"))
         except ValueError:
-            model = Model.model_validate({})  # reported by the field itself
+            model = Model.model_validate({})  # The field itself reports the error.
         scale = scale_for(model.hidden)
         filled = {"model": {}, "tokenizer": {"vocab_size": scale.vocab_size}} | value
-        if isinstance(train := value.get("train") or {}, dict):
+        train = value.get("train") or {}
+        if isinstance(train, dict):
             # The width of a user's network is unknown.
-            optimizer = with_rates(train.get("optimizer"), SIZES["small"].hidden if model.factory else model.hidden)
-            filled["train"] = train | {"optimizer": optimizer}
+            hidden = SIZES["small"].hidden if model.factory else model.hidden
+            filled["train"] = train | {"optimizer": with_rates(train.get("optimizer"), hidden)}
             if train.get("seq_len", "auto") == "auto":
                 filled["train"]["seq_len"] = scale.seq_len  # Preparing the data may raise it.
         return filled

@@ -1,4 +1,8 @@
-"""A source's options for fsspec. They are stored with the run, so they name secrets and never hold them."""
+"""A source's options for fsspec, which may name secrets but never hold them.
+
+The options are stored with the run, where others may read them. So a secret is written as `$NAME`, and taken from the
+environment when the source is opened. A value that looks like a secret, by its key or by its text, is refused.
+"""
 
 import json
 import os
@@ -29,6 +33,7 @@ class _Options(dict[str, Any]):
 
 
 def _map_texts(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
+    """Replaces each string in nested options by `change(dotted_key, string)`."""
     if isinstance(value, dict):
         return {name: _map_texts(child, change, f"{key}.{name}".lstrip(".")) for name, child in value.items()}
     if isinstance(value, list):
@@ -75,7 +80,9 @@ def with_variables(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, s
     used = {}
 
     def value_of(match: re.Match[str]) -> str:
-        if not (value := os.environ.get(name := match[1] or match[2])):
+        name = match[1] or match[2]
+        value = os.environ.get(name)
+        if not value:
             raise BadInputError(f"`storage_options` names ${name}, which is not set.", "Set it, and run again.")
         used[name] = value
         return value

@@ -1,4 +1,8 @@
-"""Applies a config to a run that has trained, and changes only what differs."""
+"""Applies a changed config to a run that has trained, which is what --amend asks for.
+
+The steps so far keep their batches, and those to come are laid out anew. The schedules go on from where they stand
+(retiming.py), and effects.py says what that does. Nothing is written here, so a change can be shown before it is made.
+"""
 
 from contextlib import suppress
 from typing import NamedTuple
@@ -19,30 +23,31 @@ from .retiming import Terms, keeps_its_length, retimed
 class Amended(NamedTuple):
     state: RunState
     effects: list[str]
-    """Sentences on what it does to the data and the schedules."""
+    """Sentences on what the amendment does to the data and the schedules."""
 
 
 def amended(store: Store, state: RunState, config: Config, manifest: str, dataset: Dataset) -> Amended:
-    """`state` as it goes on under `config` on that dataset. Nothing is written."""
+    """Returns `state` as it goes on under `config`, on the dataset whose manifest is at `manifest`."""
     assert state.plan
-    stored, step = Terms(state.config, state.plan), state.step
+    stored = Terms(state.config, state.plan)
+    step = state.step
     wanted = Terms(*planned(config, state.plan, step, manifest, dataset))
     if not differences(stored.config, wanted.config) and manifest == stored.plan.manifest:
         return Amended(state.replace(config=wanted.config, plan=wanted.plan), [])
     require_steps_left(stored, wanted, step, dataset)
     trained = _trained_under(store, state.checkpoints[-1], stored)
     wanted = Terms(wanted.config, retimed(trained, wanted, step))
-    state = state.replace(config=wanted.config, plan=wanted.plan, checkpoints=_kept(state, wanted.plan))
+    state = state.replace(config=wanted.config, plan=wanted.plan, checkpoints=_amended_checkpoints(state, wanted.plan))
     effects = effects_of(stored, state, step)
     if state.checkpoints[-1].finished and config.keep.finished and stored.plan.total_steps == step:
-        average = f", and its average as @{step}:average" * bool(stored.config.train.average)
+        average = f", and its average as @{step}:average" if stored.config.train.average else ""
         effects.append(f"The finished model is kept as @{step}{average}.")
     return Amended(state, effects)
 
 
 def _trained_under(store: Store, latest: Checkpoint, stored: Terms) -> Terms:
-    """An amendment that no step has used yet is no place to go on from."""
-    with suppress(DamagedError):  # training will fall back from it
+    """Returns the terms of the last trained step. Schedules go on from those, and not from an unused amendment."""
+    with suppress(DamagedError):  # Training will fall back to an earlier checkpoint.
         manifest = store.fetch_record(latest.manifest, Manifest)
         # Only the run's plan is sure to name the streams, since a manifest's plan is never upgraded.
         segments = stored.plan.segments if manifest.plan.manifest == stored.plan.manifest else manifest.plan.segments
@@ -51,10 +56,11 @@ def _trained_under(store: Store, latest: Checkpoint, stored: Terms) -> Terms:
 
 
 def require_steps_left(before: Terms, after: Terms, step: int, dataset: Dataset) -> None:
-    """A length in tokens, epochs or words that the run has passed would end it wherever the rate stands."""
+    """Refuses a length in tokens, epochs or words that the run has passed. It would end with its rate undecayed."""
     if not step or after.plan.total_steps > step or keeps_its_length(before, after):
         return
-    segments, words = before.plan.segments, dataset.at(after.config.train.seq_len).train_words
+    segments = before.plan.segments
+    words = dataset.at(after.config.train.seq_len).train_words
     if total_steps(after.config, segments, step - 1, words) < step:
         require_future(min(step - 1, total_steps(after.config, segments, segments[0].after_step, words)), step)
     last = after.plan.segments[-1]
@@ -62,7 +68,8 @@ def require_steps_left(before: Terms, after: Terms, step: int, dataset: Dataset)
         require_future(min(step - 1, total_steps(after.config, (last,), 0, words)), step)
 
 
-def _kept(state: RunState, plan: Plan) -> tuple[Checkpoint, ...]:
+def _amended_checkpoints(state: RunState, plan: Plan) -> tuple[Checkpoint, ...]:
+    """Marks the old end of a run that is extended, and drops due evaluations if no validation text is left."""
     *earlier, latest = state.checkpoints
     if state.trained and plan.total_steps > state.step:
         latest = latest.replace(finished=True)

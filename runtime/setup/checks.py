@@ -1,4 +1,10 @@
-"""Everything that can be refused before the run is touched: missing inputs, and changes to its contract."""
+"""Everything that can be refused before a run is touched: missing inputs, and changes to its contract.
+
+The contract is the settings that determine a run's result. `check` compares them with those that the run has trained
+with, and finds the corpus, tokenizer, code and tasks that the config names. It returns all that as a `Setup`, so that
+the stages need not look again. Nothing is tokenized for training yet, so the effects of a change on new data are only
+partly known here.
+"""
 
 import json
 from collections.abc import Callable
@@ -24,7 +30,7 @@ from ...data.tokenizer.loading import is_path, load_tokenizer, no_bos_token, set
 from ...data.tokenizer.tokenizer import Tokenizer, TokenizerRecord, tokenizer_of
 from ...monitoring.loggers import require_extras
 from ...storage.run import layout
-from ...storage.run.state import Origin, Plan, RunState
+from ...storage.run.state import Origin, RunState
 from ...storage.store import Store, urls
 from ..checkpoint_reader import is_published_for_chat
 from .amendments import amended
@@ -34,7 +40,7 @@ from .init_from import init_change, published_tokenizer, require_related
 from .planning import require_future, upgraded
 from .request import Request
 from .scored_tasks import ChosenTasks, choose_tasks
-from .sources import find_sources, rules_of
+from .sources import Sources, find_sources, rules_of
 from .target import Target, located
 from .trust import network_source, require_same_code
 
@@ -43,100 +49,92 @@ class Setup(NamedTuple):
     config: Config
     corpus: Corpus
     tokenizer: Tokenizer | None
-    """This is None if the run's stored tokenizer serves, or one is still to be trained."""
+    """None if the run's stored tokenizer is used, or one is still to be trained."""
     changes: list[Difference]
-    """To the contract of a run that has checkpoints."""
+    """How the contract differs from the one that the run has trained with. Empty before its first checkpoint."""
     effects: list[str]
-    """These say what the changes do, as far as that is known before any new data is prepared."""
+    """What the changes do, as far as that is known before any new data is prepared."""
     origins: tuple[Origin, ...]
     network_source: bytes | None
-    """This is None if there is no `model.factory`, or the stored source serves."""
+    """None if there is no `model.factory`, or the stored source code is used."""
     source_files: SourceFiles | None
-    """This is None if the stored ones serve."""
+    """The settings that came with the model and the tokenizer. None if the stored ones are used."""
     previews: tuple[SourcePreview, ...]
-    """A run that simply goes on has none."""
+    """What is read from each source. Empty for a run that simply resumes."""
     tasks: ChosenTasks
     has_its_data: bool
-    """The run is bound to the very tokens and rows that `config` asks for."""
+    """Whether the run already has the very tokens and rows that `config` asks for."""
     seq_lens: tuple[int, ...]
     """`train.seq_len` will be one of these. There are several while conversations that decide it are not tokenized."""
 
 
 def check(target: Target, request: Request, raise_if_stopped: Callable[[], None]) -> Setup:
-    """Until its first checkpoint a run has nothing to drift from, so any change is accepted."""
-    config, state, amend = target.config, target.head.state, request.amend
+    """Runs every check in turn. Until its first checkpoint a run has nothing to differ from, so any change passes."""
+    state = target.head.state
+    trained = _trained_state(target)
+
+    # The run and its stores.
     if state:
         state.require_trainable(target.store.url)
     if "log" in target.given:
-        require_extras(config.log)
+        require_extras(target.config.log)
     origins = _origins(target, request)
-    plan = state.plan if state else None
-    bound = state if state and state.checkpoints else None
-    changes: list[Difference] = []
-    if bound and bound.config.data.store != config.data.store:
-        changes.append(Difference("data.store", f"{bound.config.data.store} -> {config.data.store}"))
-
-    if bound and (change := init_change(bound, config, located)):
-        changes.append(change)
-
+    input_changes = _store_and_init_changes(target)
     data = _data_store(target)
-    stored = None
-    if state and plan and state.config.data.store == config.data.store:
-        stored = data.fetch_record(plan.corpus, Corpus)
-    rules = rules_of(target, stored)
+    stored_corpus = _stored_corpus(target, data)
+    rules = rules_of(target, stored_corpus)
 
+    # The first weights and the tokenizer.
     if target.start:
-        target.start.require_fit(config)
-    tokenizer = _tokenizer(target, rules)
-    supplied = target.start.tokenizer_setting if target.start else request.defaults.get("tokenizer")
-    if tokenizer and config.tokenizer == supplied and config.model.vocab_size and rules >= Rules.V3:
-        tokenizer = within_rows(tokenizer, config.model.vocab_size)
-    if bound and plan and (change := _tokenizer_change(bound, plan, config, tokenizer)):
-        changes.append(change)
-    own = None if bound or rules < Rules.V3 else _tokenizer_of_weights(target, request, tokenizer)
-    if tokenizer and own and own is not tokenizer:
-        require_related(tokenizer, own, str(config.tokenizer), config.init_from or "the checkpoint")
+        target.start.require_fit(target.config)
+    tokenizer = _chosen_tokenizer(target, request, rules)
+    input_changes += _tokenizer_changes(target, tokenizer)
+    weights_tokenizer = None
+    if not trained and rules >= Rules.V3:
+        weights_tokenizer = _tokenizer_of_weights(target, request, tokenizer)
+        _require_tokenizer_fits_weights(target.config, tokenizer, weights_tokenizer)
 
-    previews: list[SourcePreview] = []
-
-    def on_selection(selection: Selection) -> None:
-        if request.purpose == "prepare" or amend or not plan:
-            chosen = tokenizer or Tokenizer.fetch(data, plan.tokenizer if stored and plan else None)
-            if chosen:
-                require_tokenizer_suits(selection, chosen)
-            previews.append(preview(selection, chosen))
-
-    corpus, assumed = find_sources(target, stored, raise_if_stopped, on_selection, amend=amend)
+    # The corpus, and the defaults that it decides.
+    sources, previews = _find_and_preview(target, request, data, stored_corpus, tokenizer, raise_if_stopped)
+    corpus = sources.corpus
     if target.start and target.start.has_weights and not tokenizer and rules >= Rules.V3:
-        _refuse_new_tokenizer(config, corpus)
-    previews.sort(key=lambda source: source.use)
-    config = with_isolation(config, corpus)
+        _refuse_new_tokenizer(target.config, corpus)
+    config = with_isolation(target.config, corpus)
     seq_lens = (config.train.seq_len,) if request.origin else seq_lens_to_choose_from(target, corpus)
-    if state and plan and corpus == stored and len(seq_lens) > 1 and _has_tokenizer(state, config, tokenizer):
-        config = fitted(config, seq_lens, corpus, Pieces(data, plan.tokenizer_sha256).refresh(), raise_if_stopped)
+    is_tokenized = state is not None and corpus == stored_corpus and _has_tokenizer(state, config, tokenizer)
+    if is_tokenized and len(seq_lens) > 1:
+        config = _fitted_to_stored_tokens(target, config, seq_lens, corpus, data, raise_if_stopped)
         seq_lens = (config.train.seq_len,)
     target = target._replace(config=config)
-    if bound:
-        changes = differences(bound.config, config) + changes
-    if bound and stored and (described := describe_change(stored, corpus)):
-        changes.append(Difference("data", described))
-    if amend and assumed and not changes:
-        raise not_found(assumed)  # the new path is all that the amendment can have meant
 
+    # The contract.
+    changes: list[Difference] = []
     effects: list[str] = []
-    if bound:
-        if stored and changes and all(change.amendable for change in changes):
-            effects = _foreseen(target, bound, corpus, stored)
-        require_allowed(changes, effects, bound, amend=amend)
+    if trained:
+        changes = differences(trained.config, config) + input_changes + _corpus_changes(stored_corpus, corpus)
+    if request.amend and sources.assumed and not changes:
+        raise not_found(sources.assumed)  # The new path is all that the amendment can have meant.
+    if trained:
+        if stored_corpus and changes and all(change.amendable for change in changes):
+            effects = _predicted_effects(target, trained, corpus, stored_corpus)
+        require_allowed(changes, effects, trained, amend=request.amend)
+
+    # The network, and the code that would run.
     if tokenizer:
         require_vocabulary_fits(config, tokenizer.vocabulary)
-    source = network_source(target, trust_code=request.trust_code, will_run=request.purpose != "prepare")
-    if bound and config.hardware.strict_code:
-        require_same_code(bound, source)
+    will_run = request.purpose != "prepare"
+    source_code = network_source(target, trust_code=request.trust_code, will_run=will_run)
+    if trained and config.hardware.strict_code:
+        require_same_code(trained, source_code)
+
+    # The tasks.
     _require_scorable(config)
-    tasks = choose_tasks(target, trust_code=request.trust_code, will_run=request.purpose != "prepare")
-    files = None if bound or not (tokenizer or target.start) else _source_files(target, request, own)
-    has_its_data = bool(state and not changes and corpus == stored and _makes_the_same_rows(state, config, tokenizer))
+    tasks = choose_tasks(target, trust_code=request.trust_code, will_run=will_run)
+
+    source_files = None
+    if not trained and (tokenizer or target.start):
+        source_files = _source_files(target, request, weights_tokenizer)
+    has_its_data = state is not None and is_tokenized and not changes and _makes_the_same_rows(state.config, config)
     return Setup(
         config=config,
         corpus=corpus,
@@ -144,19 +142,89 @@ def check(target: Target, request: Request, raise_if_stopped: Callable[[], None]
         changes=changes,
         effects=effects,
         origins=origins,
-        network_source=source,
-        source_files=files,
-        previews=tuple(previews),
+        network_source=source_code,
+        source_files=source_files,
+        previews=previews,
         tasks=tasks,
         has_its_data=has_its_data,
         seq_lens=seq_lens,
     )
 
 
-def _makes_the_same_rows(state: RunState, config: Config, tokenizer: Tokenizer | None) -> bool:
-    stored = state.config
-    same_rows = stored.data == config.data and stored.train.seq_lens == config.train.seq_lens
-    return same_rows and _has_tokenizer(state, config, tokenizer)
+def _trained_state(target: Target) -> RunState | None:
+    """Returns the run's state if it has a checkpoint, which holds it to its contract."""
+    state = target.head.state
+    return state if state and state.checkpoints else None
+
+
+def _store_and_init_changes(target: Target) -> list[Difference]:
+    trained = _trained_state(target)
+    if not trained:
+        return []
+    changes = []
+    if trained.config.data.store != target.config.data.store:
+        changes.append(Difference("data.store", f"{trained.config.data.store} -> {target.config.data.store}"))
+    if change := init_change(trained, target.config, located):
+        changes.append(change)
+    return changes
+
+
+def _stored_corpus(target: Target, data: Store) -> Corpus | None:
+    """Returns the corpus that the run was prepared on, unless the config names another `data.store`."""
+    state = target.head.state
+    if state and state.plan and state.config.data.store == target.config.data.store:
+        return data.fetch_record(state.plan.corpus, Corpus)
+    return None
+
+
+def _corpus_changes(stored: Corpus | None, corpus: Corpus) -> list[Difference]:
+    description = describe_change(stored, corpus) if stored else None
+    return [Difference("data", description)] if description else []
+
+
+def _find_and_preview(
+    target: Target,
+    request: Request,
+    data: Store,
+    stored: Corpus | None,
+    tokenizer: Tokenizer | None,
+    raise_if_stopped: Callable[[], None],
+) -> tuple[Sources, tuple[SourcePreview, ...]]:
+    """Finds the corpus. Unless the run simply resumes, each source is previewed and checked against the tokenizer."""
+    plan = target.head.state.plan if target.head.state else None
+    simply_resumes = plan is not None and request.purpose != "prepare" and not request.amend
+    previews: list[SourcePreview] = []
+
+    def on_selection(selection: Selection) -> None:
+        if simply_resumes:
+            return
+        chosen = tokenizer or Tokenizer.fetch(data, plan.tokenizer if stored and plan else None)
+        if chosen:
+            require_tokenizer_suits(selection, chosen)
+        previews.append(preview(selection, chosen))
+
+    sources = find_sources(target, stored, raise_if_stopped, on_selection, amend=request.amend)
+    return sources, tuple(sorted(previews, key=lambda source: source.use))
+
+
+def _fitted_to_stored_tokens(
+    target: Target,
+    config: Config,
+    seq_lens: tuple[int, ...],
+    corpus: Corpus,
+    data: Store,
+    raise_if_stopped: Callable[[], None],
+) -> Config:
+    """Chooses `train.seq_len` from conversations that the run has tokenized already."""
+    state = target.head.state
+    assert state
+    assert state.plan
+    pieces = Pieces(data, state.plan.tokenizer_sha256).refresh()
+    return fitted(config, seq_lens, corpus, pieces, raise_if_stopped)
+
+
+def _makes_the_same_rows(stored: Config, config: Config) -> bool:
+    return stored.data == config.data and stored.train.seq_lens == config.train.seq_lens
 
 
 def _has_tokenizer(state: RunState, config: Config, tokenizer: Tokenizer | None) -> bool:
@@ -175,44 +243,57 @@ def _require_scorable(config: Config) -> None:
 
 
 def _source_files(target: Target, request: Request, weights_tokenizer: Tokenizer | None) -> SourceFiles:
-    start, name = target.start, target.config.tokenizer
-    source, own = (
-        (start.files, start.tokenizer_setting) if start else (request.imported, request.defaults.get("tokenizer"))
-    )
+    """Collects the settings files that came with the model and the tokenizer, which exports pass on."""
+    start = target.start
+    name = target.config.tokenizer
+    source = start.files if start else request.imported
     if weights_tokenizer and source.is_chat_model is None:
         source = source.replace(is_chat_model=is_published_for_chat(source, weights_tokenizer))
-    is_its_own = target.config.model_dump(mode="json")["tokenizer"] == own
-    if start and start.stored_tokenizer and is_its_own:
+    keeps_tokenizer = target.config.model_dump(mode="json")["tokenizer"] == _supplied_tokenizer(target, request)
+    if start and start.stored_tokenizer and keeps_tokenizer:
         return source
     files = {file: text for file, text in source.files.items() if file in MODEL_FILES}
-    if files and not (is_its_own and isinstance(name, str)):  # The ids that the model names are another tokenizer's.
+    if files and not (keeps_tokenizer and isinstance(name, str)):
+        # The token ids that the model's files name are those of another tokenizer.
         config = {key: value for key, value in source.parsed("config.json").items() if not key.endswith("_token_id")}
         files = {"config.json": json.dumps(config)} if config else {}
-    return source.replace(files=files | (settings_beside(name) if isinstance(name, str) else {}))
+    if isinstance(name, str):
+        files |= settings_beside(name)
+    return source.replace(files=files)
+
+
+def _supplied_tokenizer(target: Target, request: Request) -> object:
+    """Returns the `tokenizer` setting that came with `init_from` or with an imported checkpoint."""
+    return target.start.tokenizer_setting if target.start else request.defaults.get("tokenizer")
 
 
 def _data_store(target: Target) -> Store:
     data = layout.data_store(target.store, target.config)
     if target.config.data.store:
-        if file := next(filter(urls.is_local_file, (data.url, *map(str, PurePath(data.url).parents))), None):
-            raise BadInputError(f"data.store is {data.url}, but {file} is a file.", "Give a folder or a bucket's URL.")
-        data.names()  # a bucket that is missing or closed to us fails here, before the run is made
+        for path in (data.url, *map(str, PurePath(data.url).parents)):
+            if urls.is_local_file(path):
+                raise BadInputError(
+                    f"data.store is {data.url}, but {path} is a file.", "Give a folder or a bucket's URL."
+                )
+        data.names()  # A bucket that is missing or closed to us fails here, before the run is made.
     return data
 
 
-def _foreseen(target: Target, state: RunState, corpus: Corpus, stored: Corpus) -> list[str]:
-    """Refuses a length that the run has passed."""
+def _predicted_effects(target: Target, state: RunState, corpus: Corpus, stored: Corpus) -> list[str]:
+    """Says what an amendment would do, and refuses a length that the run has passed."""
     assert state.plan
-    config, data = target.config, layout.data_store(target.store, target.config)
+    config = target.config
+    data = layout.data_store(target.store, config)
     manifest = manifest_path(corpus, state.plan.tokenizer_sha256, Packing.of(config, corpus))
     if dataset := data.read_record(manifest, Dataset):
         return amended(target.store, upgraded(state, data), config, manifest, dataset).effects
+    # The new dataset is not packed yet, so only some of the effects are known.
     if config.train.steps or config.train.tokens:
         require_future(total_steps(config, state.plan.segments, 0, None), state.step)
-    names, share = part_names(config), state.config.data.validation_share
+    names = part_names(config)
     effects = [
         f"{names[part]} starts from its first row, so whatever of its text is trained on already will repeat."
-        for part in restarting(corpus, config.data, stored, share)
+        for part in restarting(corpus, config.data, stored, state.config.data.validation_share)
     ]
     if config.data.deduplicate != state.config.data.deduplicate or (config.data.deduplicate and corpus.retired):
         effects.append("A source that loses or regains copies of documents starts from its first row.")
@@ -220,6 +301,7 @@ def _foreseen(target: Target, state: RunState, corpus: Corpus, stored: Corpus) -
 
 
 def _origins(target: Target, request: Request) -> tuple[Origin, ...]:
+    """Says where the first weights come from, and refuses a run whose import or branch did not finish."""
     state = target.head.state
     if request.origin:
         require_no_checkpoint(state)
@@ -241,11 +323,13 @@ def require_no_checkpoint(state: RunState | None) -> None:
 
 
 def require_allowed(changes: list[Difference], effects: list[str], state: RunState, *, amend: bool) -> None:
+    """Refuses any change without --amend, and with it those that no run can take."""
     fixed = [change.key for change in changes if not change.amendable]
     if not changes or (amend and not fixed):
         return
     listed = "".join(f"\n  {change}" for change in changes)
-    listed += "".join(["\nWith that change:" * bool(effects), *(f"\n  {effect}" for effect in effects)])
+    if effects:
+        listed += "\nWith that change:" + "".join(f"\n  {effect}" for effect in effects)
     if fixed:
         remedy = f"{', '.join(fixed)} cannot change within a run. Undo that, or set `run` to a new place."
     else:
@@ -253,8 +337,21 @@ def require_allowed(changes: list[Difference], effects: list[str], state: RunSta
     raise BadInputError(f"This differs from what {state.config.run} has trained with so far:{listed}", remedy)
 
 
-def _tokenizer(target: Target, rules: Rules) -> Tokenizer | None:
-    config, state, name = target.config, target.head.state, target.config.tokenizer
+def _chosen_tokenizer(target: Target, request: Request, rules: Rules) -> Tokenizer | None:
+    """Loads the config's tokenizer. One that came with a model is limited to the rows of that model's embedding."""
+    config = target.config
+    tokenizer = _load_tokenizer(target, rules)
+    came_with_model = config.tokenizer == _supplied_tokenizer(target, request)
+    if tokenizer and came_with_model and config.model.vocab_size and rules >= Rules.V3:
+        return within_rows(tokenizer, config.model.vocab_size)
+    return tokenizer
+
+
+def _load_tokenizer(target: Target, rules: Rules) -> Tokenizer | None:
+    """Returns None if the run's stored tokenizer is used, or one is still to be trained."""
+    config = target.config
+    state = target.head.state
+    name = config.tokenizer
     if target.start:
         return target.start.tokenizer_for(config, rules, _stored_tokenizer(target))
     if isinstance(name, TrainedTokenizer):
@@ -263,10 +360,11 @@ def _tokenizer(target: Target, rules: Rules) -> Tokenizer | None:
         return None
     if state and state.plan and (state.checkpoints or state.config.data.bos == config.data.bos):
         if config.init_from and name == state.config.tokenizer:
-            return None  # it came with the weights
+            return None  # It came with the weights.
         # A Hub name is not looked up again, so that resuming needs no network and never follows an update.
         if name == state.config.tokenizer and not is_path(name):
             return None
+        # On a machine that lacks the file, the stored copy is used.
         if is_path(name) and not find_files(name) and (state.checkpoints or name == state.config.tokenizer):
             return None
     return load_tokenizer(name, config.data.bos, rules, _stored_tokenizer(target))
@@ -282,7 +380,8 @@ def _stored_tokenizer(target: Target) -> Tokenizer | None:
 
 def _tokenizer_of_weights(target: Target, request: Request, chosen: Tokenizer | None) -> Tokenizer | None:
     """Returns None if the run starts from no weights, or from some that came without their tokenizer."""
-    start, name = target.start, request.defaults.get("tokenizer")
+    start = target.start
+    name = request.defaults.get("tokenizer")
     if start and start.stored_tokenizer:
         return start.stored_tokenizer
     if start and start.has_weights and is_pretrained(start.origins[0].source):
@@ -290,6 +389,11 @@ def _tokenizer_of_weights(target: Target, request: Request, chosen: Tokenizer | 
     if not name:
         return None
     return chosen if name == target.config.tokenizer else published_tokenizer(name, target.config.model.vocab_size)
+
+
+def _require_tokenizer_fits_weights(config: Config, chosen: Tokenizer | None, of_weights: Tokenizer | None) -> None:
+    if chosen and of_weights and of_weights is not chosen:
+        require_related(chosen, of_weights, str(config.tokenizer), config.init_from or "the checkpoint")
 
 
 def _refuse_new_tokenizer(config: Config, corpus: Corpus) -> None:
@@ -301,10 +405,15 @@ def _refuse_new_tokenizer(config: Config, corpus: Corpus) -> None:
         )
 
 
-def _tokenizer_change(state: RunState, plan: Plan, config: Config, tokenizer: Tokenizer | None) -> Difference | None:
-    before, after = state.config.tokenizer, config.tokenizer
-    if tokenizer and tokenizer.sha256 != plan.tokenizer_sha256:
-        return Difference("tokenizer", f"the content of {after} is not that of the stored one")
+def _tokenizer_changes(target: Target, tokenizer: Tokenizer | None) -> list[Difference]:
+    """A tokenizer that is loaded is compared by its content, and one that would be trained by its settings."""
+    trained = _trained_state(target)
+    if not (trained and trained.plan):
+        return []
+    before = trained.config.tokenizer
+    after = target.config.tokenizer
+    if tokenizer and tokenizer.sha256 != trained.plan.tokenizer_sha256:
+        return [Difference("tokenizer", f"the content of {after} is not that of the stored one")]
     if isinstance(after, TrainedTokenizer) and after != before:
-        return Difference("tokenizer", f"{before} -> {after}")
-    return None
+        return [Difference("tokenizer", f"{before} -> {after}")]
+    return []

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 # The memory that a row takes grows with its length, so a longer one is for the user to ask for.
 _LONGEST_CHOSEN = 8192
-# Doubling every row is not worth less than this share of the targets.
+# Rows are not doubled in length to save a smaller share of the targets than this.
 _NEGLIGIBLE_SHARE = 0.001
 
 
@@ -40,13 +40,17 @@ class AnswerEnds:
     @classmethod
     def of(cls, conversations: Tokens, *, cuts_at_turns: bool) -> "AnswerEnds":
         """Without `cuts_at_turns`, an answer needs a row that holds its whole conversation."""
-        ends, is_target = conversations.ends, conversations.targets
+        ends = conversations.ends
+        is_target = conversations.targets
         document_stops = np.flatnonzero(ends) + 1
-        answer_stops = np.flatnonzero(is_target & (ends | ~np.append(is_target[1:], False))) + 1
+        # An answer is a run of targets. It stops where its document ends, or where the next token is no target.
+        next_is_target = np.append(is_target[1:], False)
+        answer_stops = np.flatnonzero(is_target & (ends | ~next_is_target)) + 1
         sizes = np.diff(np.cumsum(is_target)[answer_stops - 1], prepend=0)
         documents = np.searchsorted(document_stops, answer_stops)
+        document_starts = np.append(0, document_stops)
         stops = answer_stops if cuts_at_turns else document_stops[documents]
-        seq_lens = stops - np.append(0, document_stops)[documents] - 1  # A row has seq_len + 1 tokens.
+        seq_lens = stops - document_starts[documents] - 1  # A row has seq_len + 1 tokens.
         counted = cls()
         for seq_len, size in zip(seq_lens.tolist(), sizes.tolist(), strict=True):
             counted.targets[seq_len] += size
@@ -77,9 +81,10 @@ def with_seq_len(config: Config, seq_len: int) -> Config:
 
 def seq_lens_to_choose_from(target: Target, corpus: Corpus) -> tuple[int, ...]:
     """Lists the default length and its doublings, up to the context of the model that the run starts from."""
-    config, train = target.config, target.config.train
-    is_open = target.chooses_seq_len and not train.seq_len_schedule and config.data.packing != "stream"
-    if not (is_open and has_conversations(corpus)):
+    config = target.config
+    train = config.train
+    may_choose = target.chooses_seq_len and not train.seq_len_schedule and config.data.packing != "stream"
+    if not (may_choose and has_conversations(corpus)):
         return (train.seq_len,)
     context = context_of(target.start.files) if target.start else 0
     longest = min(context or _LONGEST_CHOSEN, _LONGEST_CHOSEN)
@@ -120,7 +125,8 @@ def fitted(
 
 def _require_little_lost(config: Config, parts: Iterable[AnswerEnds]) -> None:
     """A schedule of lengths is judged by its longest, since its shorter ones are meant to leave text for later."""
-    seq_len, allowed = max(config.train.seq_lens), config.data.max_lost_targets
+    seq_len = max(config.train.seq_lens)
+    allowed = config.data.max_lost_targets
     for name, answers in zip(part_names(config), parts, strict=True):
         lost = answers.share_lost(seq_len)
         if lost <= allowed:

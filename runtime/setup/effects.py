@@ -1,4 +1,9 @@
-"""Says what a change does to the data and the schedules, before it is applied."""
+"""Says in sentences what a change does to a run's data and schedules, before it is applied.
+
+An innocent setting can make text repeat or the learning rate jump. So the plans from before and after the change are
+compared, and each difference that a user would care about gets a sentence. A part is a weighted source of the mixture,
+or all sources if they are pooled. Counts of repeated tokens are expected values, since the order is shuffled.
+"""
 
 import itertools
 import math
@@ -19,7 +24,8 @@ from ...storage.store import urls
 from .retiming import Terms
 
 SKIPS_LAPSE = "Batches that were skipped may come again, since their source now takes another order."
-_REPEATS_THAT_MATTER = 0.02  # This is a share of the run's tokens.
+# A new run is warned if a change of length repeats more than this share of its tokens.
+_REPEATS_THAT_MATTER = 0.02
 
 
 def effects_of(before: Terms, state: RunState, step: int) -> list[str]:
@@ -37,7 +43,8 @@ def effects_of(before: Terms, state: RunState, step: int) -> list[str]:
 
 def costly_length_changes(config: Config, segments: Segments, total_steps: int) -> Iterator[str]:
     """Warns a new run of each stage of `seq_len_schedule` that repeats a share of its text that matters."""
-    total, names = tokens_after(segments, total_steps), part_names(config)
+    total = tokens_after(segments, total_steps)
+    names = part_names(config)
     for earlier, later in itertools.pairwise(segments):
         if earlier.seq_len == later.seq_len:
             continue
@@ -56,18 +63,19 @@ def part_names(config: Config) -> list[str]:
 
 
 def _on_the_data(before: Terms, after: Terms, step: int) -> Iterator[str]:
-    was, now = segment_of(before.plan.segments, step + 1), segment_of(after.plan.segments, step + 1)
+    was = segment_of(before.plan.segments, step + 1)
+    now = segment_of(after.plan.segments, step + 1)
     past = tuple(segment for segment in after.plan.segments if segment.after_step < step) or (was,)
-    found, names = places(past, step, now.streams), part_names(after.config)
+    found = places(past, step, now.streams)
+    names = part_names(after.config)
     left_behind = _left_behind(before, past, step, found)
     if (was.streams, was.seed, was.seq_len) == (now.streams, now.seed, now.seq_len):
         same_batches = (was.batch_rows, was.weights) == (now.batch_rows, now.weights)
         yield "The batches stay the same." if same_batches else "The data goes on from the same rows. None repeats."
     else:
         for part, place in enumerate(found):
-            yield _on_a_part(
-                names[part], now, part, place, left_behind, present=bool(place and place.segment is past[-1])
-            )
+            is_in_mixture = bool(place and place.segment is past[-1])
+            yield _on_a_part(names[part], now, part, place, left_behind, is_in_mixture=is_in_mixture)
         for name, ancestry in zip(part_names(before.config), was.streams, strict=True):
             if name not in names and not any(begins_with(stream, ancestry) for stream in now.streams):
                 yield f"{name} is left out. If it is added again, it goes on from where it stands."
@@ -76,7 +84,7 @@ def _on_the_data(before: Terms, after: Terms, step: int) -> Iterator[str]:
         is_new = earlier.seq_len != later.seq_len and (later.after_step, later.seq_len) not in planned
         if is_new and step < later.after_step < after.plan.total_steps:
             for part, position in enumerate(earlier.positions_after(later.after_step)):
-                effect = _recut(names[part], Place(earlier, part, position), later, part)
+                effect = _on_a_new_length(names[part], Place(earlier, part, position), later, part)
                 yield f"After step {later.after_step:,}, {effect}"
     if lapsed(after.plan.segments, after.plan.skips) - lapsed(before.plan.segments, before.plan.skips):
         yield SKIPS_LAPSE
@@ -88,28 +96,34 @@ def _left_behind(before: Terms, past: tuple[Segment, ...], step: int, found: lis
     for segment, end in spans(past, step):
         for part, position in enumerate(segment.positions_after(end)):
             trained[segment.streams[part]] = min(position, segment.epoch_rows[part]) * segment.seq_len
-    left = {
-        ancestry: tokens
-        for ancestry, tokens in trained.items()
-        if tokens and not any(place and begins_with(place.ancestry, ancestry) for place in found)
-        if not any(other != ancestry and begins_with(other, ancestry) for other in trained)
-    }
+    left = {}
+    for ancestry, tokens in trained.items():
+        goes_on = any(place and begins_with(place.ancestry, ancestry) for place in found)
+        # A stream that has grown is counted once, under its longest ancestry.
+        has_grown = any(other != ancestry and begins_with(other, ancestry) for other in trained)
+        if tokens and not goes_on and not has_grown:
+            left[ancestry] = tokens
+    if not left:
+        return ""
     named = dict(zip(before.plan.segments[-1].streams, part_names(before.config), strict=True))
-    names = dict.fromkeys(
-        f"the earlier {named[ancestry]}" if ancestry in named else "earlier data" for ancestry in left
-    )
-    return f"{' or '.join(names)}, of which {sum(left.values()):,} tokens are trained on," if left else ""
+    names = [f"the earlier {named[ancestry]}" if ancestry in named else "earlier data" for ancestry in left]
+    return f"{' or '.join(dict.fromkeys(names))}, of which {sum(left.values()):,} tokens are trained on,"
 
 
-def _on_a_part(name: str, now: Segment, part: int, place: Place | None, left_behind: str, *, present: bool) -> str:
+def _on_a_part(
+    name: str, now: Segment, part: int, place: Place | None, left_behind: str, *, is_in_mixture: bool
+) -> str:
+    """`place` is where the part stood before the change, or None if its rows are new."""
     overlap = f" Whatever text it shares with {left_behind} will repeat." if left_behind else ""
     if not place:
         return f"{name} starts from its first row.{overlap}"
-    before, rows = place.segment, now.epoch_rows[part]
+    before = place.segment
+    rows = now.epoch_rows[part]
     grew = place.ancestry != now.streams[part]
-    overlap = overlap if grew or not present else ""
+    if is_in_mixture and not grew:
+        overlap = ""  # The change brings it no text that it did not have.
     if before.seq_len != now.seq_len:
-        return _recut(name, place, now, part, grew=grew) + overlap
+        return _on_a_new_length(name, place, now, part, grew=grew) + overlap
     epoch, row = divmod(now.positions_after(now.after_step)[part], rows)
     text = f"{name} goes on from where it stood, {row / rows:.0%} into epoch {epoch + 1}."
     if grew:
@@ -120,7 +134,7 @@ def _on_a_part(name: str, now: Segment, part: int, place: Place | None, left_beh
     return text + overlap
 
 
-def _recut(name: str, place: Place, now: Segment, part: int, *, grew: bool = False) -> str:
+def _on_a_new_length(name: str, place: Place, now: Segment, part: int, *, grew: bool = False) -> str:
     text = f"{name} is cut into rows of {now.seq_len:,} tokens."
     if repeated := _repeated_tokens(place, now, part, grew=grew):
         return f"{text} About {repeated:,} tokens of this epoch will repeat, and as many are passed over."
@@ -131,43 +145,58 @@ def _recut(name: str, place: Place, now: Segment, part: int, *, grew: bool = Fal
 
 
 def _repeated_tokens(place: Place, now: Segment, part: int, *, grew: bool = False, to_come: float = math.inf) -> int:
-    """Where both lengths divide a block, the blocks keep their order, and only the present window is mixed anew."""
+    """Estimates the tokens that repeat when a part is cut into rows of another length, in the `to_come` that follow.
+
+    The new rows are shuffled anew, so trained text comes again in proportion to its share of what is shuffled.
+    """
     if now.order_of(part).earlier:
         return 0  # It goes on with the text that the earlier order had left.
-    before, order = place.segment, place.segment.order_of(place.part).seen_from(place.position)
-    trained, stretch = place.position % order.rows, order.rows
-    aligned = not (shards.BLOCK_TOKENS % before.seq_len or shards.BLOCK_TOKENS % now.seq_len)
+    before = place.segment
+    order = before.order_of(place.part).seen_from(place.position)
+    trained_rows = place.position % order.rows
+    shuffled_rows = order.rows
+    both_divide_a_block = shards.BLOCK_TOKENS % before.seq_len == 0 and shards.BLOCK_TOKENS % now.seq_len == 0
     is_whole = WHOLE in place.ancestry[0]  # Then each length groups the documents in its own way.
-    if aligned and not is_whole and not grew and not order.earlier and before.seed == now.seed:
+    if both_divide_a_block and not is_whole and not grew and not order.earlier and before.seed == now.seed:
+        # The blocks keep their order, so only the present window is shuffled anew.
         window = Shuffle(order.key, order.rows, shards.BLOCK_TOKENS // before.seq_len).window_rows
-        trained, stretch = trained % window, min(window, order.rows - trained // window * window)
-    repeated_rows = trained * min(stretch - trained, to_come / before.seq_len) / stretch
+        window_start = trained_rows // window * window
+        shuffled_rows = min(window, order.rows - window_start)
+        trained_rows -= window_start
+    repeated_rows = trained_rows * min(shuffled_rows - trained_rows, to_come / before.seq_len) / shuffled_rows
     if is_whole and not grew:  # The new rows have another share of padding.
         return round(repeated_rows * now.epoch_rows[part] / order.rows) * now.seq_len
     return round(repeated_rows) * before.seq_len
 
 
 def _on_validation(before: Terms, after: Terms, step: int) -> Iterator[str]:
-    old, new = before.config.data, after.config.data
+    old = before.config.data
+    new = after.config.data
     if old.validation_share and new.validation_sources:
         yield "The documents of the earlier validation split stay out of training."
     if step and new.validation_share > old.validation_share:
         yield "The new validation split may hold documents that are trained on already."
+    if not before.plan.can_evaluate:
+        return
     if not after.plan.can_evaluate:
-        yield from ["There is nothing to evaluate on from here."] * before.plan.can_evaluate
-    elif before.plan.can_evaluate and before.plan.validation_text != after.plan.validation_text:
+        yield "There is nothing to evaluate on from here."
+    elif before.plan.validation_text != after.plan.validation_text:
         yield "Validation now scores other text, so its losses are ranked apart from the earlier ones."
 
 
 def _on_the_rate(before: Terms, after: Terms, step: int) -> Iterator[str]:
-    (config, plan), total = after, after.plan.total_steps
+    config, plan = after
+    total = plan.total_steps
     if total != before.plan.total_steps:
         yield f"The run ends at step {total:,}, in place of {before.plan.total_steps:,}."
-    old, new, rewarmup = before.rate_after(step), after.rate_after(step), plan.timeline.rewarmup
+    old = before.rate_after(step)
+    new = after.rate_after(step)
+    rewarmup = plan.timeline.rewarmup
     if total == step:
         yield f"No step is left, so the learning rate ends at {before.rate_after(step - 1):.3g}."
     elif rewarmup and rewarmup.after_step == step and rewarmup.steps > 1:
-        peak, end = config.train.optimizer.lr, step + rewarmup.steps
+        peak = config.train.optimizer.lr
+        end = step + rewarmup.steps
         reached = peak * lr_multiplier(config.train.schedule, end, total, plan.timeline)
         yield f"The learning rate warms up from {peak * rewarmup.from_ratio:.3g} to {reached:.3g} at step {end:,}."
     elif f"{old:.3g}" == f"{new:.3g}":
@@ -177,24 +206,28 @@ def _on_the_rate(before: Terms, after: Terms, step: int) -> Iterator[str]:
 
 
 def _on_the_decay(before: Terms, state: RunState, step: int) -> Iterator[str]:
-    """Warming up again after a decay ends worse than never having decayed."""
+    """Suggests a branch to a run that is extended after its decay began, since warming up again usually ends worse."""
     assert state.plan
-    (config, plan), rewarmup = before, state.plan.timeline.rewarmup
+    config, plan = before
+    rewarmup = state.plan.timeline.rewarmup
     if not rewarmup or rewarmup.after_step != step or state.plan.total_steps <= plan.total_steps:
         return
     schedule = config.train.schedule
 
     def has_decayed(later: int) -> bool:
         done, total = read_clock(plan.timeline.rate, later, plan.total_steps)
-        return done > (schedule.anneal.after_step if schedule.anneal else decay_start(schedule, total))
+        peak_until = schedule.anneal.after_step if schedule.anneal else decay_start(schedule, total)
+        return done > peak_until
 
-    if (start := first_step_with(has_decayed, 0, step + 1) - 1) >= step:
+    start = first_step_with(has_decayed, 0, step + 1) - 1
+    if start >= step:
         return
     text = f"The rate has decayed since step {start:,}. A branch from before the decay usually ends at a lower loss"
     earlier = [f"{state.config.run}@{kept.step}" for kept in state.checkpoints if 0 < kept.step <= start]
-    earlier = earlier or [
-        f"{it.source}@{it.step}" for it in state.origins[:1] if it.kind == "branch" and it.step <= start
-    ]
+    if not earlier and state.origins:
+        origin = state.origins[0]
+        if origin.kind == "branch" and origin.step <= start:
+            earlier = [f"{origin.source}@{origin.step}"]
     if earlier:
         yield f"{text}: milepost branch {shlex.quote(earlier[-1])} NEW_RUN, with the same change."
     else:
@@ -213,6 +246,7 @@ def _on_dropout_and_the_average(before: Terms, after: Terms, step: int) -> Itera
     if before.config.train.ffn_dropout != after.config.train.ffn_dropout:
         yield f"Dropout goes from {dropout(before, step):.3g} to {dropout(after, step + 1):.3g}."
     if averages(before, step) and not averages(after, step + 1):
-        yield "The weight average " + (
-            "starts again near the new end." if after.config.train.average else "is dropped."
-        )
+        if after.config.train.average:
+            yield "The weight average starts again near the new end."
+        else:
+            yield "The weight average is dropped."

@@ -1,4 +1,9 @@
-"""What `init_from` supplies: a model's settings, its tokenizer, and the identity of its weights."""
+"""Opens what `init_from` names: a published model, a bare `config.json`, or a checkpoint of another run.
+
+Each gives a `Start`: the model's settings, its tokenizer, and a hash that identifies its weights. The weights
+themselves are loaded later, by the trainer. They would load just as well under a tokenizer whose ids mean other text,
+and then be worthless, so such a tokenizer is refused here.
+"""
 
 import hashlib
 import logging
@@ -18,7 +23,7 @@ from ...data.pretrained import SourceFiles
 from ...model.network.hf_architecture import has_own_code, settings_for
 from ...storage.run.state import Origin, RunState
 from ...storage.store import digest_of
-from ..checkpoint_reader import open_checkpoint
+from ..checkpoint_reader import handed_on, open_checkpoint
 
 if TYPE_CHECKING:
     from ...data.tokenizer.tokenizer import Tokenizer
@@ -26,17 +31,24 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # A trained model forgets what it knows at the rates that suit a new one.
-_GENTLE = {
+_FINE_TUNING_OPTIMIZERS = {
     "adamw": {"name": "adamw", "lr": 1e-4, "weight_decay": 0.01},
     "muon": {"name": "muon", "lr": 1e-3, "embedding_lr": 1e-4, "head_lr": 1e-4},
 }
+_FINE_TUNING_WARMUP_RATIO = 0.05
+
+# The default `train.seq_len` for a published model, unless its context is shorter.
+_DEFAULT_SEQ_LEN = 1024
 
 _SPARE_TOKEN = re.compile(r"[<\[].*(unused|reserved|extra|control|placeholder|dummy).*[>\]]", re.IGNORECASE)
 """Publishers leave such tokens for later use, and not all of them mark those as special."""
 
 
 class Start(NamedTuple):
+    """What `init_from` supplies."""
+
     origins: tuple[Origin, ...]
+    """Where the weights come from. Empty for a network without weights."""
     model: Model
     tokenizer_setting: Any
     stored_tokenizer: "Tokenizer | None" = None
@@ -49,25 +61,27 @@ class Start(NamedTuple):
         return bool(self.origins)
 
     def defaults(self, given: Settings) -> Settings:
-        optimizer = train.get("optimizer") if isinstance(train := given.get("train"), dict) else None
-        is_muon = isinstance(optimizer, dict) and optimizer.get("name") == "muon"
-        recipe = {"optimizer": _GENTLE["muon" if is_muon else "adamw"], "schedule": {"warmup_ratio": 0.05}}
+        """Returns the settings that apply where the user's `given` ones leave them out."""
+        train: Settings = {}
+        if self.has_weights:
+            train["optimizer"] = _FINE_TUNING_OPTIMIZERS["muon" if _asks_for_muon(given) else "adamw"]
+            train["schedule"] = {"warmup_ratio": _FINE_TUNING_WARMUP_RATIO}
+        if self.seq_len:
+            train["seq_len"] = self.seq_len
         return {
             "model": self.model.model_dump(mode="json", exclude={"expected_parameters"}),
             "tokenizer": self.tokenizer_setting,
-            "train": (recipe if self.has_weights else {}) | ({"seq_len": self.seq_len} if self.seq_len else {}),
+            "train": train,
         }
 
     def require_fit(self, config: Config) -> None:
-        keys = [
-            key
-            for key in FIXED_MODEL_KEYS
-            if key != "factory" and getattr(config.model, key) != getattr(self.model, key)
-        ]
-        changes = [f"model.{key} is {getattr(self.model, key)} there" for key in keys]
-        is_new = (
-            isinstance(config.tokenizer, TrainedTokenizer) and config.tokenizer.model_dump() != self.tokenizer_setting
-        )
+        """Refuses a config whose network has another shape, or that would train a new tokenizer for these weights."""
+        changes = []
+        for key in FIXED_MODEL_KEYS:
+            if key != "factory" and getattr(config.model, key) != getattr(self.model, key):
+                changes.append(f"model.{key} is {getattr(self.model, key)} there")
+        tokenizer = config.tokenizer
+        is_new = isinstance(tokenizer, TrainedTokenizer) and tokenizer.model_dump() != self.tokenizer_setting
         if is_new and self.has_weights:
             changes.append("a new tokenizer would give its ids other meanings")
         if changes:
@@ -87,6 +101,12 @@ class Start(NamedTuple):
         if self.stored_tokenizer and config.tokenizer == self.tokenizer_setting:
             return with_bos(self.stored_tokenizer, config.data.bos)
         return load_tokenizer(config.tokenizer, config.data.bos, rules, stored)
+
+
+def _asks_for_muon(given: Settings) -> bool:
+    train = given.get("train")
+    optimizer = train.get("optimizer") if isinstance(train, dict) else None
+    return isinstance(optimizer, dict) and optimizer.get("name") == "muon"
 
 
 def published_tokenizer(name: str, rows: int | None) -> "Tokenizer | None":
@@ -121,7 +141,8 @@ def require_related(tokenizer: "Tokenizer", own: "Tokenizer", name: str, weights
             return is_ours or piece not in ids
         return token in tokenizer.pieces and tokenizer.spellings[token] == own.spellings[token]
 
-    if changed := sorted(token for token, piece in own.pieces.items() if not keeps_its_meaning(token, piece)):
+    changed = sorted(token for token, piece in own.pieces.items() if not keeps_its_meaning(token, piece))
+    if changed:
         token = changed[0]
         here = repr(tokenizer.pieces[token]) if token in tokenizer.pieces else "missing"
         raise BadInputError(
@@ -139,9 +160,10 @@ def open_start(name: str) -> Start:
 
 
 def open_origin(origin: Origin) -> Start:
-    """The very weights that a run started from, wherever a name such as `@best` has moved to since."""
+    """Opens the very weights that a run started from, wherever a name such as `@best` has moved to since."""
     with suppress(BadInputError):
-        if (start := open_start(origin.source)).has_weights and start.origins[0].sha256 == origin.sha256:
+        start = open_start(origin.source)
+        if start.has_weights and start.origins[0].sha256 == origin.sha256:
             return start
     raise BadInputError(
         f"Step 0 is not kept, and {origin.source} no longer holds the weights that this run started from.",
@@ -150,14 +172,16 @@ def open_origin(origin: Origin) -> Start:
 
 
 def _from_pretrained(name: str, config_file: str = "config.json", *, with_weights: bool = True) -> Start:
-    if (config := pretrained.read_json(name, config_file)) is None:
+    config = pretrained.read_json(name, config_file)
+    if config is None:
         raise BadInputError(f"{name} has no config.json.", "Name a Hugging Face model, its folder, or a run.")
     if with_weights and not pretrained.has_no_weights(name):
         config = _as_loaded(config, name)
     model = validate_part(Model, settings_for(config, name), f"The config of {name}")
     code = pretrained.own_code(name, config) if model.transformers and has_own_code(config) else None
     files = pretrained.model_files(name, config)
-    seq_len = min(1024, config.get("max_position_embeddings") or config.get("n_positions") or 1024)
+    context = config.get("max_position_embeddings") or config.get("n_positions") or _DEFAULT_SEQ_LEN
+    seq_len = min(_DEFAULT_SEQ_LEN, context)
     if not with_weights or pretrained.has_no_weights(name):
         log.info("%s gives a network without weights, so it is trained from scratch.", name)
         tokenizer = name if pretrained.has_tokenizer(name) else {"vocab_size": model.vocab_size}
@@ -178,10 +202,9 @@ def _as_loaded(config: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _from_run(name: str) -> Start:
-    from ..checkpoint_reader import handed_on
-
     with open_checkpoint(name) as opened:
-        config, step = opened.manifest.config, opened.checkpoint.step
+        config = opened.manifest.config
+        step = opened.checkpoint.step
     if not opened.reference.which and not opened.run.finished:
         raise BadInputError(
             f"init_from names {opened.store.url}, which is not complete: it is at step {step:,} of "
@@ -189,7 +212,9 @@ def _from_run(name: str) -> Start:
             f"Finish it first, or name a checkpoint, as in `init_from: {opened.store.url}@{step}`.",
         )
     # A name such as `@best` may move, so the origin has the step.
-    pinned = f"{opened.store.url}@{step}{':average' * opened.reference.average}"
+    pinned = f"{opened.store.url}@{step}"
+    if opened.reference.average:
+        pinned += ":average"
     return Start(
         origins=(Origin(kind="init", source=pinned, step=step, sha256=opened.weights_identity), *opened.run.origins),
         model=config.model,
@@ -202,14 +227,20 @@ def _from_run(name: str) -> Start:
 
 
 def init_change(state: RunState, config: Config, located: Callable[[str], str]) -> Difference | None:
-    """The same name is not looked up again. Another name is no change if it holds the same weights, or is absent."""
-    before, after = state.config.init_from, config.init_from
+    """Says how `init_from` has changed. The same name is not looked up again."""
+    before = state.config.init_from
+    after = config.init_from
     if before == after:
         return None
     if before and after:
-        found = None
-        with suppress(BadInputError):
-            found = next((origin.sha256 for origin in open_start(located(after)).origins), "")
-        if found is None or found in ({origin.sha256 for origin in state.origins} or {""}):
+        try:
+            start = open_start(located(after))
+        except BadInputError:
+            return None  # On another machine the same config has other paths, and the weights are no longer needed.
+        if start.has_weights:
+            has_same_weights = start.origins[0].sha256 in {origin.sha256 for origin in state.origins}
+        else:
+            has_same_weights = not state.origins
+        if has_same_weights:
             return None
     return Difference("init_from", f"{before} -> {after}")

@@ -1,4 +1,8 @@
-"""Works out what a config comes to on a dataset."""
+"""Lays a config out in steps on a dataset: the batch size, the rows of each step, and the number of steps.
+
+Defaults that depend on the data are resolved here, and stored, so that they cannot move later. A plan is made of
+segments, each a stretch of steps with one way of drawing batches. Only the steps to come are ever laid out anew.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -18,7 +22,7 @@ from ...storage.store import Store
 
 class ResolvedPlan(NamedTuple):
     config: Config
-    """Its defaults are resolved."""
+    """The config with its defaults resolved."""
     segments: Segments
     total_steps: int
 
@@ -37,7 +41,7 @@ def resolve_plan(
     *,
     rules: Rules,
 ) -> ResolvedPlan:
-    """The steps after `step`, on a dataset of that size. Those up to it keep their `earlier` segments."""
+    """Lays out the steps after `step` from a dataset's sizes alone. Those up to it keep their `earlier` segments."""
     config = with_batch(config, sum(part_tokens), words)
     segments = continued(earlier, step, config, manifest, part_tokens, streams, skips, by_length, rules)
     total = total_steps(config, segments, step, words)
@@ -45,8 +49,9 @@ def resolve_plan(
 
 
 def planned(config: Config, plan: Plan, step: int, manifest: str, dataset: Dataset) -> tuple[Config, Plan]:
-    """The config with its defaults resolved, and `plan` with the steps after `step` laid out anew."""
-    part_tokens, words = dataset.part_tokens(config.train.seq_len), dataset.at(config.train.seq_len).train_words
+    """Returns the config with its defaults resolved, and `plan` with the steps after `step` laid out anew."""
+    part_tokens = dataset.part_tokens(config.train.seq_len)
+    words = dataset.at(config.train.seq_len).train_words
     by_length = {seq_len: dataset.part_tokens(seq_len) for seq_len in dataset.rows}
     config, segments, total = resolve_plan(
         config,
@@ -66,9 +71,13 @@ def planned(config: Config, plan: Plan, step: int, manifest: str, dataset: Datas
         segments=segments,
         total_steps=total,
         words_per_token=words and words / sum(part_tokens),
-        can_evaluate=all(any(it.targets for it in dataset.at(length).validation) for length in config.train.seq_lens),
+        can_evaluate=all(_has_validation_targets(dataset.at(seq_len)) for seq_len in config.train.seq_lens),
         validation_text=dataset.validation_text(config.evaluate.tokens),
     )
+
+
+def _has_validation_targets(dataset: Dataset) -> bool:
+    return any(stream.targets for stream in dataset.validation)
 
 
 def require_future(total_steps: int | None, step: int) -> None:

@@ -1,4 +1,8 @@
-"""What a caller asks of a run, and what came of it."""
+"""What a caller asks of a run, and what came of it.
+
+The command line, the Python API, flows and sweeps all put their options in one `Request`, and get an `Outcome` back.
+A request holds what applies to this call only. Whatever must last belongs in the config.
+"""
 
 import os
 import time
@@ -20,7 +24,7 @@ class Written(Record):
 
     settings: dict[str, Any]
     is_own: bool
-    """The file is on this machine, so code that it names may run."""
+    """Whether the file is on this machine, in which case code that it names may run."""
 
 
 class Request(Record):
@@ -42,18 +46,21 @@ class Request(Record):
     until_step: int | None = None
     """A sweep stops an arm at this step, wherever another machine has left it."""
     is_arm: bool = False
-    """Ctrl-C and Cancel are then meant for the sweep, whose next start must not find this run paused."""
+    """Whether a sweep drives the run. Ctrl-C and Cancel are then meant for the sweep, and must not pause the run."""
     origin: Origin | None = None
+    """The checkpoint that is being imported, if one is."""
     imported: SourceFiles = SourceFiles()
-    """That checkpoint came with these files."""
+    """The files that came with that checkpoint."""
     asked_at: float = Field(default_factory=lambda: time.time())
-    """The time limit starts then."""
+    """The Unix time from which the time limit counts."""
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any], **more: Any) -> Self:
         """Takes the options from the `locals()` of a public function, which lists them for people and for Prefect."""
         given = {name: value for name, value in arguments.items() if name in cls.model_fields} | more
-        return cls(**given | {"target": os.fspath(given["target"]), "overrides": dict(given.get("overrides") or {})})
+        given["target"] = os.fspath(given["target"])
+        given["overrides"] = dict(given.get("overrides") or {})
+        return cls(**given)
 
 
 class Outcome(Record):

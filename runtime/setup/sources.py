@@ -1,7 +1,11 @@
-"""Finds the files that a config trains on: on this machine, or else by their tokens in the store."""
+"""Finds the files that a config trains on: on this machine, or else by their tokens in the store.
+
+A run that is prepared needs no corpus, so it can resume on a machine where the files are missing or have other paths.
+A source that is absent is therefore matched with a stored one, by its path or by how its path ends. Files that are
+present are compared with the stored ones by content. A run keeps the version of the rules by which it first read them.
+"""
 
 import fnmatch
-import itertools
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +26,8 @@ from .target import Target
 
 log = logging.getLogger(__name__)
 
-_SAME = 1 << 16
+# The likeness of two sources with the same path. It is more than any count of names in a path.
+_SAME_PATH = 1 << 16
 
 
 class Sources(NamedTuple):
@@ -39,15 +44,18 @@ def find_sources(
     *,
     amend: bool,
 ) -> Sources:
-    """Only the sources that the caller names are looked at again."""
-    config, state = target.config, target.head.state
+    """Returns the corpus of the config. Of a `stored` one, only the sources that the caller names are listed again."""
+    config = target.config
+    state = target.head.state
     given = target.given["data"] if isinstance(target.given.get("data"), dict) else {}
-    if stored and not given.keys() & {"train", "validation"}:
+    if stored and "train" not in given and "validation" not in given:
         return Sources(stored)
-    named = [
-        *(config.data.train if "train" in given or not stored else ()),
-        *(config.data.validation_sources if "validation" in given or not stored else ()),
-    ]
+    named: list[Source] = []
+    if "train" in given or not stored:
+        named += config.data.train
+    if "validation" in given or not stored:
+        named += config.data.validation_sources
+    # The run's own files are no part of a corpus that they lie in.
     outside = tuple(filter(None, (config.run, config.data.store, *folders_around(config.run))))
     rules = rules_of(target, stored)
     listing = list_sources(config.data, outside, only=named, rules=rules)
@@ -65,21 +73,23 @@ def find_sources(
     assumed = tuple(source.path for source in absent if source.path not in known)
     unmatched = any(part not in kept for part in config.data.all_parts)
     if unmatched and absent and absent == named and state.checkpoints and not amend:
-        corpus = stored
-    elif not state.checkpoints:
-        corpus = _as_the_run_reads(listing, stored, kept, on_selection, rules)
+        corpus = stored  # None of the sources is on this machine, so there is nothing to compare.
     else:
         corpus = _as_the_run_reads(listing, stored, kept, on_selection, rules)
-        corpus = with_hashes(corpus, lambda _: raise_if_stopped())
-        data, file = layout.data_store(target.store, config), state.plan.tokenizer
-        same = partial(hold_same_documents, data, file, raise_if_stopped)
-        corpus = in_lots(with_stand_ins(corpus, stored, same), config.data, stored, state.config.data.validation_share)
+        if state.checkpoints:
+            # The run has trained, so its files must keep their rows, whatever has joined them.
+            corpus = with_hashes(corpus, lambda _: raise_if_stopped())
+            data = layout.data_store(target.store, config)
+            have_same_documents = partial(hold_same_documents, data, state.plan.tokenizer, raise_if_stopped)
+            corpus = with_stand_ins(corpus, stored, have_same_documents)
+            corpus = in_lots(corpus, config.data, stored, state.config.data.validation_share)
     if absent:
         log.warning("No file is at %s. Continuing on the stored dataset.", ", ".join(source.path for source in absent))
     return Sources(corpus, assumed)
 
 
 def rules_of(target: Target, stored: Corpus | None) -> Rules:
+    """Returns the version of the rules by which this run reads its corpus."""
     state = target.head.state
     if not (state and state.plan):
         return _rules_of_sweep(target) or CURRENT_RULES
@@ -102,7 +112,8 @@ def _rules_of_sweep(target: Target) -> Rules | None:
     data = layout.data_store(target.store, target.config)
     for arm in definition.arms if definition else ():
         state = read_unchecked_head(arm_store(sweep, arm)).state
-        if state and state.plan and (corpus := data.read_record(state.plan.corpus.path, Corpus)):
+        corpus = data.read_record(state.plan.corpus.path, Corpus) if state and state.plan else None
+        if corpus:
             return corpus.rules
     return None
 
@@ -113,21 +124,29 @@ def _as_the_run_reads(
     """A run keeps the rules under which it first read its corpus, and says where today's would differ."""
     corpus = _surveyed(listing, stored, kept, on_selection, rules)
     if rules < CURRENT_RULES:
-        try:
-            today = {(file.blob.url, file.reading) for file in survey(listing, stored, kept).files}
-            differing = today ^ {(file.blob.url, file.reading) for file in corpus.files}
-            names = sorted({urls.basename(url) for url, _ in differing})
-            problem = names and f"A new run would pass over {abbreviate_names(names)}, or read that in another way."
-        except BadInputError as error:
-            problem = error.cause
-        if problem:
-            log.warning("%s This run goes on with its data as it has read them.", problem)
+        difference = _difference_today(listing, stored, kept, corpus)
+        if difference:
+            log.warning("%s This run goes on with its data as it has read them.", difference)
     return corpus
+
+
+def _difference_today(listing: Listing, stored: Corpus, kept: dict[Part, Files], corpus: Corpus) -> str | None:
+    """Says how the current rules would read the files of `corpus` otherwise, or why they would refuse them."""
+    try:
+        today = {(file.blob.url, file.reading) for file in survey(listing, stored, kept).files}
+    except BadInputError as error:
+        return error.cause
+    differing = today ^ {(file.blob.url, file.reading) for file in corpus.files}
+    if not differing:
+        return None
+    names = sorted({urls.basename(url) for url, _ in differing})
+    return f"A new run would pass over {abbreviate_names(names)}, or read that in another way."
 
 
 def _surveyed(
     listing: Listing, stored: Corpus | None, kept: dict[Part, Files], on_selection: OnSelection, rules: Rules
 ) -> Corpus:
+    """Surveys the listing, and refuses a new part that holds no document."""
     corpus = survey(listing, stored, kept, on_selection, rules=rules)
     read = {file.blob for file in stored.files} if stored else set()
     for part, files in zip(listing.data.all_parts, corpus.train + corpus.validation, strict=True):
@@ -137,26 +156,38 @@ def _surveyed(
 
 
 def _stored_files(listing: Listing, earlier: dict[Part, Files], *, by_name: bool) -> dict[Part, Files]:
-    """For each part that was not listed or is not here, and for such sources in a part that is here."""
+    """Returns the stored files of each part that is absent or was not listed, and of such sources in other parts."""
     kept = {}
     for part in listing.data.all_parts:
         missing = [source for source in part if not listing.found.get(source)]
-        if len(missing) == len(part) and (twin := _twin(part, list(earlier), by_name=by_name)):
-            kept[part] = earlier[twin]
+        match = _matching_part(part, list(earlier), by_name=by_name) if len(missing) == len(part) else None
+        if match:
+            kept[part] = earlier[match]
             continue
         for source in missing:
-            holders = (files for old, files in earlier.items() if any(_likeness(source, it) == _SAME for it in old))
-            if files := Files(file for file in next(holders, ()) if _is_under(file.blob.outermost.url, source.path)):
+            if files := _stored_files_of(source, earlier):
                 kept[(source,)] = files
     return kept
 
 
-def _twin(part: Part, earlier: list[Part], *, by_name: bool) -> Part | None:
-    """On another machine the same config has other paths, so the one that ends most alike is taken, if one does."""
+def _stored_files_of(source: Source, earlier: dict[Part, Files]) -> Files:
+    for part, files in earlier.items():
+        if any(_likeness(source, old) == _SAME_PATH for old in part):
+            return Files(file for file in files if _is_under(file.blob.outermost.url, source.path))
+    return Files()
+
+
+def _matching_part(part: Part, earlier: list[Part], *, by_name: bool) -> Part | None:
+    """Finds the stored part with the same paths. `by_name` also accepts the only one whose paths end most alike.
+
+    That is for another machine, where the same config has other paths.
+    """
     scores = {old: min(map(_likeness, part, old)) for old in earlier if len(old) == len(part)}
     best = max(scores.values(), default=0)
-    twins = [old for old, score in scores.items() if score == best]
-    return twins[0] if best == _SAME or (best and by_name and len(twins) == 1) else None
+    closest = [old for old, score in scores.items() if score == best]
+    if best == _SAME_PATH or (best and by_name and len(closest) == 1):
+        return closest[0]
+    return None
 
 
 def _likeness(one: Source, other: Source) -> int:
@@ -165,11 +196,15 @@ def _likeness(one: Source, other: Source) -> int:
     if one.model_dump(exclude=place) != other.model_dump(exclude=place):
         return 0
     if (one.path, one.mask) == (other.path, other.mask):
-        return _SAME
+        return _SAME_PATH
     if urls.basename(one.mask or "") != urls.basename(other.mask or ""):
         return 0
-    names = zip(reversed(one.path.split("/")), reversed(other.path.split("/")), strict=False)
-    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], names))
+    equal_names = 0
+    for ours, theirs in zip(reversed(one.path.split("/")), reversed(other.path.split("/")), strict=False):
+        if ours != theirs:
+            break
+        equal_names += 1
+    return equal_names
 
 
 def _is_under(url: str, path: str) -> bool:

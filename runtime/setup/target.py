@@ -1,4 +1,9 @@
-"""Turns a target, which is a config file or a run, into the config that it stands for now."""
+"""Turns a target, which is a config file or a run's URL, into the config that it stands for now.
+
+Settings come in layers. Overrides lie on top, then the config file, and beneath it what the run has stored or what
+`init_from` supplies. So a key that is left out means its stored value, and a new default never changes a run that has
+trained. Relative paths are made absolute at once: from the config file's folder, or for overrides the working folder.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -33,65 +38,98 @@ class Target(NamedTuple):
     store: Store
     head: Head
     given: Settings
-    """The caller spelled these out, as opposed to what comes from the store or the defaults."""
+    """The settings that the caller spelled out, as opposed to those from the store or the defaults."""
     start: Start | None = None
-    """`init_from` supplies this, until the run has a checkpoint of its own."""
+    """What `init_from` supplies, until the run has a checkpoint of its own."""
     names_own_code: bool = False
-    """This says whether `model.factory` stands in a config file on this machine."""
+    """Whether `model.factory` stands in a config file on this machine."""
     names_own_tasks: bool = False
-    """This says the same of `evaluate.tasks`."""
+    """Whether `evaluate.tasks` does."""
     chooses_seq_len: bool = False
-    """`train.seq_len` is a default, which may still be raised to fit the data."""
+    """Whether `train.seq_len` is a default, which may still be raised to fit the data."""
 
 
 def open_target(
     target: str, overrides: Mapping[str, Any], defaults: Settings | None = None, written: Written | None = None
 ) -> Target:
-    """`written` stands in for a config file, as for an arm of a sweep."""
+    """Works out the config of `target`. `written` stands in for a config file, as for an arm of a sweep."""
     url = urls.absolute(target)
     given = anchored(nest(overrides), None)
-    if (written := written or read_config(url)) is None:
-        if "run" in given:
-            raise BadInputError(
-                "`run` cannot be set on a run.", "To start a new run from this one, use `milepost branch`."
-            )
-        head, state = open_run(store := open_store(url))
-        require_settings(nest(overrides))
-        settings = merge(state.config.model_dump(mode="json"), given, resolved=True) | {"run": store.url}
-        config = validate(settings, f"The config of {target}")
-        start = _start(config.init_from, head) if config.init_from and not state.checkpoints else None
-        is_open = state.chooses_seq_len and not state.plan and _setting(given, "train", "seq_len") in (None, "auto")
-        return Target(config, store, head, given, start, chooses_seq_len=is_open)
+    written = written or read_config(url)
+    if written is None:
+        return _from_run(target, url, given, overrides)
+    return _from_config_file(target, written, given, overrides, defaults or {})
 
-    own_code, own_tasks = (
-        written.is_own and _setting(written.settings, *key) is not None and _setting(given, *key) is None
-        for key in (("model", "factory"), ("evaluate", "tasks"))
-    )
-    given = merge(written.settings, given)
+
+def _from_run(target: str, url: str, given: Settings, overrides: Mapping[str, Any]) -> Target:
+    if "run" in given:
+        raise BadInputError("`run` cannot be set on a run.", "To start a new run from this one, use `milepost branch`.")
+    store = open_store(url)
+    head, state = open_run(store)
+    require_settings(nest(overrides))
+    settings = merge(state.config.model_dump(mode="json"), given, resolved=True) | {"run": store.url}
+    config = validate(settings, f"The config of {target}")
+    start = _start(config.init_from, head) if config.init_from and not state.checkpoints else None
+    leaves_seq_len_open = _setting(given, "train", "seq_len") in (None, "auto")
+    chooses_seq_len = state.chooses_seq_len and not state.plan and leaves_seq_len_open
+    return Target(config, store, head, given, start, chooses_seq_len=chooses_seq_len)
+
+
+def _from_config_file(
+    target: str, written: Written, overridden: Settings, overrides: Mapping[str, Any], defaults: Settings
+) -> Target:
+    """`overridden` is `overrides` as nested settings, with its paths made absolute."""
+    given = merge(written.settings, overridden)
     if _setting(given, "train", "seq_len") == "auto":  # The default that it asks for may come with the weights.
         given = given | {"train": {key: value for key, value in given["train"].items() if key != "seq_len"}}
     if not isinstance(given.get("run"), str) or not given["run"]:
-        validate(given, target)
-    head = read_head(store := open_store(given["run"]))
-    settings, start = merge(defaults or {}, given), None
-    if head.state and head.state.checkpoints:
+        validate(given, target)  # This raises the usual error for a setting.
+    store = open_store(given["run"])
+    head = read_head(store)
+    state = head.state
+    has_trained = bool(state and state.checkpoints)
+
+    start = None
+    init_from = given.get("init_from")
+    if state and has_trained:
         require_settings(nest(overrides))
-        # A key that is left out means its stored value, so that new defaults never change a run.
-        # `keep` is treated alike, since falling back to its default would delete checkpoints.
-        stored = head.state.config.model_dump(mode="json", include={*CONTRACT_SECTIONS, "keep"})
-        stored["chunk"] = chunk_defaults(head.state.config.chunk)
-        settings = merge(stored, given, resolved=True)
-    elif isinstance(init_from := given.get("init_from"), str) and init_from:
+        settings = merge(_stored_defaults(state.config), given, resolved=True)
+    elif isinstance(init_from, str) and init_from:
         start = _start(init_from, head)
         settings = merge(start.defaults(given), given)
-    if head.state and head.state.rewound and not head.state.checkpoints:
+    else:
+        settings = merge(defaults, given)
+    if state and state.rewound and not has_trained:
         # A run that is rolled back to its start keeps its way of making rows, whatever the defaults are now.
-        settings = merge({"data": head.state.config.data.model_dump(include={"packing", "bos"})}, settings)
+        settings = merge({"data": state.config.data.model_dump(include={"packing", "bos"})}, settings)
     config = validate(settings, target)
-    if not head.state:
+    if not state:
         require_unused(store)
-    is_open = _setting(given, "train", "seq_len") is None and not (head.state and head.state.checkpoints)
-    return Target(config, store, head, given, start, own_code, own_tasks, chooses_seq_len=is_open)
+
+    def is_in_own_file(section: str, key: str) -> bool:
+        is_written = _setting(written.settings, section, key) is not None
+        return written.is_own and is_written and _setting(overridden, section, key) is None
+
+    return Target(
+        config,
+        store,
+        head,
+        given,
+        start,
+        names_own_code=is_in_own_file("model", "factory"),
+        names_own_tasks=is_in_own_file("evaluate", "tasks"),
+        chooses_seq_len=_setting(given, "train", "seq_len") is None and not has_trained,
+    )
+
+
+def _stored_defaults(stored: Config) -> Settings:
+    """Returns what the keys that a config file leaves out mean for a run that has trained.
+
+    That is the stored contract. `keep` is treated alike, since falling back to its default would delete checkpoints.
+    """
+    settings = stored.model_dump(mode="json", include={*CONTRACT_SECTIONS, "keep"})
+    settings["chunk"] = chunk_defaults(stored.chunk)
+    return settings
 
 
 def _start(init_from: str, head: Head) -> Start:
@@ -105,32 +143,39 @@ def located(init_from: str) -> str:
     """Replaces a config file by its run. A Hub name is the only value that is not absolute by now."""
     run = Reference.parse(init_from).run
     is_path = run.startswith("/") or not urls.is_local(run)
-    return run_of(run).url + init_from.removeprefix(run) if is_path and not is_architecture(run) else init_from
+    if not is_path or is_architecture(run):
+        return init_from
+    return run_of(run).url + init_from.removeprefix(run)
 
 
 def _setting(settings: Settings, section: str, key: str) -> object:
-    return found.get(key) if isinstance(found := settings.get(section), dict) else None
+    found = settings.get(section)
+    return found.get(key) if isinstance(found, dict) else None
 
 
 def run_of(target: str, overrides: Mapping[str, Any] | None = None) -> Store:
-    """The store of the run that `target` names, with no checks on the rest of its config."""
+    """Opens the store of the run that `target` names, with no checks on the rest of its config."""
     url = urls.absolute(target)
-    if (written := read_config(url)) is None:
+    written = read_config(url)
+    if written is None:
         return open_store(url)
     given = merge(written.settings, anchored(nest(overrides or {}), None))
-    return open_store(given["run"] if isinstance(given.get("run"), str) else validate(given, target).run)
+    if isinstance(given.get("run"), str):
+        return open_store(given["run"])
+    return open_store(validate(given, target).run)
 
 
 def anchored(settings: Settings, base: str | None) -> Settings:
+    """Makes the paths in `settings` absolute, starting from `base` or else from the working folder."""
     return anchor_paths(settings, lambda path: urls.absolute(path, base), urls.exists_locally)
 
 
 def read_config(url: str) -> Written | None:
     """Returns None if `url` is not a config file."""
     settings = read_settings(url)
-    return (
-        None if settings is None else Written(settings=anchored(settings, urls.parent(url)), is_own=urls.is_local(url))
-    )
+    if settings is None:
+        return None
+    return Written(settings=anchored(settings, urls.parent(url)), is_own=urls.is_local(url))
 
 
 def read_settings(url: str) -> Settings | None:

@@ -1,4 +1,8 @@
-"""Decides whose code may run: a file that the user's own config names, or else only on request."""
+"""Decides whose Python code may run.
+
+A run stores the source of its network, so anyone who can write to its bucket could run code on every machine that
+resumes it. Code therefore runs unasked only if a config file on this machine names it. Any other needs --trust-code.
+"""
 
 import hashlib
 import os
@@ -22,34 +26,43 @@ def require_trust(what: str, trust_code: bool) -> None:
 
 
 def network_source(target: Target, *, trust_code: bool, will_run: bool) -> bytes | None:
-    """The source of `model.factory` where the caller names it. None if the run's stored source serves."""
+    """Returns the network's source code, or None if there is none or the run's stored copy is used."""
     state = target.head.state
     stored = state.plan.network_source if state and state.plan else None
     if target.config.model.transformers:
         # A published model's code is not the user's own, even in a folder on this machine.
         source = target.start.network_source if target.start else None
-        if will_run and (source if target.start else stored):
-            require_trust(str(target.config.init_from) if source else target.store.url, trust_code)
+        if will_run and source:
+            require_trust(str(target.config.init_from), trust_code)
+        elif will_run and stored and not target.start:
+            require_trust(target.store.url, trust_code)
         return source
-    if not (factory := target.config.model.factory):
+
+    factory = target.config.model.factory
+    if not factory:
         return None
     path = factory.rpartition(":")[0]
-    named = isinstance(model := target.given.get("model"), dict) and "factory" in model
-    if not named and target.start and target.start.network_source:
-        source, own = target.start.network_source, False
-    elif (named or not stored) and urls.is_local_file(path):
-        source, own = Path(path).read_bytes(), target.names_own_code
+    given = target.given.get("model")
+    is_named = isinstance(given, dict) and "factory" in given
+    is_own = False
+    if not is_named and target.start and target.start.network_source:
+        source = target.start.network_source
+    elif (is_named or not stored) and urls.is_local_file(path):
+        source = Path(path).read_bytes()
+        is_own = target.names_own_code
     elif stored:
-        source, own = None, False
+        source = None
     else:
         raise BadInputError(f"There is no file at {path} on this machine.", "Correct model.factory.")
-    if will_run and not own:
-        require_trust(path if source and named else target.store.url, trust_code)
+    if will_run and not is_own:
+        require_trust(path if source and is_named else target.store.url, trust_code)
     return source
 
 
 def require_same_code(state: RunState, source: bytes | None) -> None:
-    if not (machine := state.machine):
+    """Refuses code that differs from that of the latest commit, for `hardware.strict_code`."""
+    machine = state.machine
+    if not machine:
         return
     edited = source is not None and hashlib.sha256(source).hexdigest() != machine.network_sha256
     if edited or machine.code_sha256 != code_sha256():

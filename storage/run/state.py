@@ -1,4 +1,9 @@
-"""What a ledger entry holds. Each has the whole state of the run, so the newest is enough to resume."""
+"""The records that a ledger entry holds.
+
+Each entry has the whole state of the run, so the newest is enough to resume. These fields are the stored format.
+Unknown keys are ignored when an entry is read, so renaming a field would lose its value in silence. A new field needs
+a default that is true of older runs, or else an upgrade in formats.py.
+"""
 
 import math
 from typing import Literal
@@ -16,8 +21,13 @@ from .health_summary import HealthSummary, Scale
 Phase = Literal["stopped", "paused", "failed", "complete"]
 Kind = Literal["claim", "plan", "amend", "commit", "evaluation", "fault", "discard", "rollback", "release"]
 
+# Where the loss of guessing by frequency is unknown, it is taken to be this many nats below that of a blind guess.
+_ASSUMED_UNIGRAM_GAIN = 0.1
+
 
 class Claim(Record):
+    """The process that holds the run."""
+
     token: str
     host: str
     boot: str
@@ -26,12 +36,12 @@ class Claim(Record):
     process_started: float
     price_per_hour: float | None = None
     follows_preemption: bool = False
-    """The holder before it was killed or signalled, so its start-up is a cost of that."""
+    """Whether the previous holder was killed or signalled. This one's start-up then counts as a cost of preemption."""
 
 
 class StoredTask(Record):
     name: str
-    """`evaluate.tasks` calls it this."""
+    """Its name in `evaluate.tasks`."""
     shots: int | None
     definition: StoredFile
     data: StoredFile
@@ -53,22 +63,23 @@ class Plan(Record):
     source_files: StoredFile | None = None
     """The settings that came with the model and the tokenizer are kept there too, for exports."""
     skips: Skips = ()
-    """All that a person has chosen to pass over, also ahead of the present step."""
+    """The rows that a user has chosen to skip, including those ahead of the present step."""
     timeline: Timeline = Timeline()
     validation_text: str | None = None
     """Identifies the tokens that an evaluation scores."""
     unigram_loss: float | None = None
-    """Guessing each token by its frequency gives about this training loss. None means that it is unknown."""
+    """About the training loss of guessing each token by its frequency. None means that it is unknown."""
     tasks: tuple[StoredTask, ...] = ()
 
     @property
     def own_files(self) -> list[StoredFile]:
-        """These are in the run's own store, wherever its data is."""
+        """The files that are in the run's own store, even if its data is in `data.store`."""
         tasks = (file for task in self.tasks for file in (task.definition, task.data))
         return [file for file in (self.network_source, self.source_files, *tasks) if file]
 
     @property
     def manifest(self) -> str:
+        """The path of the current dataset's manifest."""
         return self.segments[-1].dataset
 
 
@@ -81,15 +92,15 @@ class Checkpoint(Record):
     weights_sha256: str
     manifest: StoredFile
     metrics: StoredFile
-    """The rows of the steps since its parent."""
+    """The metrics of the steps since its parent."""
     evaluation_due: bool
     evaluation: Evaluation | None = None
     validation_text: str | None = None
-    """It was evaluated on this text. Losses on different texts are never compared."""
+    """Identifies the text that it was evaluated on. Losses on different texts are never compared."""
     has_average: bool | None = None
-    """None means that it is unknown."""
+    """Whether it has averaged weights. None means that this is unknown."""
     finished: bool = False
-    """It was the run's last, until the run was extended."""
+    """Whether it was the run's last, until the run was extended."""
 
     @property
     def awaits_evaluation(self) -> bool:
@@ -104,22 +115,22 @@ class Origin(Record):
     step: int
     sha256: str
     notes: tuple[str, ...] = ()
-    """These say what could not be carried over."""
+    """What could not be carried over, or for a branch what was changed."""
     command_sha256: str | None = None
-    """This identifies the arguments of a `branch`, so that the same command finds its work again."""
+    """Identifies the arguments of a `branch`, so that the same command finds its work again."""
 
 
 class LeftHistory(Record):
     """A history that a rollback has left, and that the run can return to."""
 
     slot: int
-    """The entry in this slot has the state that the run was in."""
+    """The slot of the entry that has the state from before the rollback."""
     checkpoints: tuple[Checkpoint, ...]
-    """These are its latest checkpoint, and those that the run stopped keeping when it left."""
+    """Its latest checkpoint, and those that the run stopped keeping when it left."""
 
 
 class TimeSpent(Record):
-    """In seconds."""
+    """Where the run's time went, in seconds."""
 
     steps: float = 0.0
     start_up: float = 0.0
@@ -127,7 +138,7 @@ class TimeSpent(Record):
     saving: float = 0.0
     evaluation: float = 0.0
     redone: float = 0.0
-    """This time went into steps that a kill, a fault or a rollback undid."""
+    """Time spent on steps that a kill, a fault or a rollback undid."""
 
     @property
     def total(self) -> float:
@@ -141,73 +152,74 @@ class Spending(Record):
     cost: float | None = None
     priced_seconds: float = 0.0
     preempted_seconds: float = 0.0
-    """Preemptions have cost this time, in lost steps and further starts."""
+    """The time that preemptions have cost, in lost steps and further starts."""
     preempted_cost: float = 0.0
 
 
 class RunState(Record):
     config: Config
     chooses_seq_len: bool = False
-    """Until there is a plan, this says that `train.seq_len` was left to the data, and is only the least."""
+    """Until there is a plan: whether `train.seq_len` was left out, and may still be raised to fit the data."""
     phase: Phase = "stopped"
-    """The run is in this phase when nobody holds it."""
+    """The run's phase while no process holds it."""
     claim: Claim | None = None
     origins: tuple[Origin, ...] = ()
     """Its own origin comes first, then its parent's, and so on."""
     rewound: bool = False
-    """It was rolled back to its start, so its first weights are those of `origins`, whatever `init_from` names now."""
+    """Whether it was rolled back to step 0. It then starts from `origins`, whatever `init_from` names now."""
     plan: Plan | None = None
     checkpoints: tuple[Checkpoint, ...] = ()
-    """These are the checkpoints that are kept, oldest first."""
+    """The checkpoints that are kept, oldest first."""
     left_histories: tuple[LeftHistory, ...] = ()
     can_undo: bool = False
-    """`rollback --undo` returns to the last of `left_histories`."""
+    """Whether `rollback --undo` can return to the last of `left_histories`."""
     returned_to_slot: int | None = None
     """The latest rollback returned to the history that was left in this slot."""
     awaits_its_data: bool = False
-    """It is a branch that still has its parent's data in place of its own."""
+    """Whether it is a branch that still has its parent's data in place of its own."""
     machine: Machine | None = None
-    """The latest commit was made on this machine."""
+    """The machine that made the latest commit."""
     fallback: Machine | None = None
-    """`auto` tries this next, since its last choice ran out of memory or failed to compile."""
+    """The hardware settings that `auto` tries next, since its last choice ran out of memory or failed to compile."""
     faults: int = 0
     """Trainer faults since the latest commit."""
     machine_faults: int = 0
-    """This many machines have broken down since the latest commit."""
+    """Number of machines that have broken down since the latest commit."""
     unclean_stops: int = 0
     """Claims since the latest commit that ended without a release."""
     error: str | None = None
     error_may_pass: bool = False
+    """Whether `error` may be transient, so that a schedule tries again."""
     diverged: bool = False
-    """That is what `error` is about."""
+    """Whether `error` is a divergence."""
     upload_seconds: float = 0.0
     snapshot_seconds: float | None = None
-    """Training waited this long for the latest copy to host memory. It is None while uploads do not overlap."""
+    """How long training waited for the latest copy to host memory. None while uploads do not overlap."""
     evaluation_seconds: float = 0.0
     step_seconds: float = 0.0
     starts: int = 0
-    """This many sessions have claimed the run to train it."""
+    """Number of sessions that have claimed the run to train it."""
     lost_at: tuple[float, ...] = ()
-    """The run had spent these many seconds in all when the latest kills and faults came."""
+    """When the latest kills and faults came, in seconds of the run's total time."""
     time: TimeSpent = TimeSpent()
     spending: Spending = Spending()
     vitals: HealthSummary | None = None
     """None until `history.with_health_summary` has filled it in."""
     advanced_slot: int = 0
-    """The run last made progress, or was taken up again, in this entry."""
+    """The slot of the entry in which the run last made progress, or was taken up again."""
     revised_slot: int = 0
-    """It was last amended or rolled back in this entry."""
+    """The slot of the latest amendment or rollback."""
     parameters: int | None = None
     tasks: TaskScores = Field(default_factory=dict)
-    """These are the latest scores, which outlive their checkpoint."""
+    """The latest scores, which outlive their checkpoint."""
     tasks_step: int | None = None
     tasks_too_slow_at: int | None = None
     tasks_given_up_at: int | None = None
     """The tasks of this step have crashed the trainer or outlasted two jobs, and are not tried again."""
     reduced: bool = False
-    """It is pruned to what exporting needs."""
+    """Whether it is pruned to what exporting needs."""
     deleted: bool = False
-    """Its files are being deleted."""
+    """Whether its files are being deleted."""
 
     @property
     def latest(self) -> Checkpoint | None:
@@ -219,7 +231,7 @@ class RunState(Record):
 
     @property
     def set_aside(self) -> tuple[Checkpoint, ...]:
-        """Only the histories that rollbacks have left need these checkpoints."""
+        """The checkpoints that are stored only so that a rollback can be undone."""
         kept = {checkpoint.id for checkpoint in self.checkpoints}
         left = {checkpoint.id: checkpoint for history in self.left_histories for checkpoint in history.checkpoints}
         return tuple(checkpoint for checkpoint in left.values() if checkpoint.id not in kept)
@@ -230,18 +242,20 @@ class RunState(Record):
 
     @property
     def starts_midway(self) -> bool:
-        """An imported or branched run cannot be trained from step 0."""
+        """Whether the run is an import or a branch, which cannot be trained from step 0."""
         return bool(self.origins) and self.origins[0].kind != "init"
 
     @property
     def trained(self) -> bool:
+        """Whether every step is done. Evaluations may still be due."""
         return self.plan is not None and self.step >= self.plan.total_steps
 
     @property
     def scale(self) -> Scale:
         assert self.plan
         blind_loss = math.log(self.config.model.vocab_size or 1)
-        return Scale(blind_loss, self.plan.unigram_loss or blind_loss - 0.1, self.plan.total_steps)
+        guessing_loss = self.plan.unigram_loss or blind_loss - _ASSUMED_UNIGRAM_GAIN
+        return Scale(blind_loss, guessing_loss, self.plan.total_steps)
 
     @property
     def last_healthy(self) -> Checkpoint | None:
@@ -250,11 +264,12 @@ class RunState(Record):
         return next((kept for kept in reversed(self.checkpoints) if kept.step <= step), None)
 
     def stops_for(self, vitals: HealthSummary | None) -> bool:
+        """Says whether this summary shows a divergence that stops the run."""
         return bool(vitals and vitals.stability.diverged_at) and self.config.train.on_divergence == "stop"
 
     @property
     def is_left_alone(self) -> bool:
-        """A schedule does not go on with such a run. Only an explicit start does."""
+        """Whether a schedule leaves the run alone, so that only an explicit start resumes it."""
         return self.phase == "paused" or (self.phase == "failed" and not self.error_may_pass)
 
     @property
@@ -299,10 +314,10 @@ class Entry(Record):
     kind: Kind
     writer: str
     time: float
-    """This is Unix time by the writer's clock. It is for people, and nothing is decided by it."""
+    """Unix time by the writer's clock. It is for people, and nothing is decided by it."""
     previous_slot: int | None
     previous_sha256: str | None
     note: str = ""
     checkpoint: Checkpoint | None = None
-    """The one that was committed or evaluated, which `state` may no longer keep."""
+    """The checkpoint that was committed or evaluated, which `state` may no longer keep."""
     state: RunState
