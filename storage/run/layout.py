@@ -79,6 +79,7 @@ def _tokens_of_copied_sweep(run: Store, configured_url: str) -> str | None:
     if not sweep or configured_url == f"{sweep}/{DATA}" or urls.basename(configured_url) != DATA:
         return None
     # Both entries are from the arm's first start, so either will do if the other is damaged.
+    # They are not upgraded here, which is safe only because `run` means the same in every format.
     first = run.read_record(entry_path(0), Entry) or run.read_record(entry_path(1), Entry)
     original_sweep = enclosing_sweep(first.state.config.run) if first else None
     if configured_url != f"{original_sweep}/{DATA}":
