@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from milepost import api
+from support.datasets import as_the_last_release
 from support.runs import entries_of, files_of, result_of
 
 RELEASED = sorted(path.parent for path in Path(__file__).parent.glob("fixtures/release-*/*/expected-arms.json"))
@@ -43,7 +44,8 @@ def test_a_released_sweep_goes_on_as_its_release_would_have(quick, fixture, swee
 
     (not_begun,) = [arm for arm in result.arms if not stopped_at[arm.name]]
     alone = not_begun.settings | {"run": str(tmp_path / "alone")}
-    api.train(fixture / "config.yaml", alone, stop_after_steps=not_begun.step)
+    with as_the_last_release():  # An arm that starts late reads the corpus by the rules of the other arms.
+        api.train(fixture / "config.yaml", alone, stop_after_steps=not_begun.step)
     assert result_of(not_begun.run) == result_of(tmp_path / "alone")
     assert api.report([sweep], tmp_path / "report.html").size > 0
 
