@@ -1,16 +1,24 @@
-"""Trains many arms to choose settings, and predicts a large run from small ones."""
+"""The `sweep` command: trains many runs that differ in a few settings, and ranks them.
+
+Each such run is an arm. The sweep lives in the store, so the same call on other machines shares the work, and a
+repeated call continues it. runtime/sweeps/ has the machinery.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...core.errors import BadInputError
 from ...runtime.setup.request import Outcome, Request
+from ...runtime.sweeps.definition import Sweep, define, read_arms
 from ...runtime.sweeps.ranking import Arm, SweepResult, rank
 from ...runtime.trainer.launchers import has_launcher
 from ..training import Path, run_request
 from .prediction import Prediction, predict
+
+if TYPE_CHECKING:
+    from ...runtime.session.stop import Stop
 
 __all__ = ["Arm", "Prediction", "SweepResult", "predict", "sweep"]
 
@@ -34,20 +42,27 @@ def sweep(
     Without `train` it only defines and ranks. Without `wait` it leaves when others hold all the remaining arms.
     Training lifts the pause of the whole sweep, and tries again each arm that has failed without diverging.
     """
-    from ...runtime.session.stop import Stop, StoppedError
-    from ...runtime.sweeps.definition import define, read_arms
-    from ...runtime.sweeps.driver import Driver
-    from ...runtime.sweeps.pausing import resume
+    from ...runtime.session.stop import Stop
 
     if has_launcher():
         raise BadInputError("A sweep trains each arm on one machine.", "Start it on each machine, without a launcher.")
     stop = Stop(Request(target=os.fspath(target), time_limit=time_limit))
-    named = read_arms(os.fspath(arms)) if isinstance(arms, str | os.PathLike) else arms or {}
-    opened = define(
-        os.fspath(target), overrides or {}, vary or {}, {name: dict(it) for name, it in named.items()}, halve_at, remove
-    )
+    if isinstance(arms, str | os.PathLike):
+        named = read_arms(os.fspath(arms))
+    else:
+        named = {name: dict(settings) for name, settings in (arms or {}).items()}
+    opened = define(os.fspath(target), overrides or {}, vary or {}, named, halve_at, remove)
     if not train:
         return rank(opened)
+    return _train_and_rank(opened, stop, wait=wait, trust_code=trust_code)
+
+
+def _train_and_rank(opened: Sweep, stop: "Stop", *, wait: bool, trust_code: bool) -> SweepResult:
+    """Runs each arm as a flow. All share one Prefect server, which starts only once an arm needs it."""
+    from ...runtime.session.stop import StoppedError
+    from ...runtime.sweeps.driver import Driver
+    from ...runtime.sweeps.pausing import resume
+
     with ExitStack() as stack:
         has_server = False
 

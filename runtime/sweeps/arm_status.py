@@ -1,8 +1,12 @@
-"""Where each arm of a sweep stands, and which of them the halving lets go on."""
+"""The status of each arm of a sweep, and successive halving, which stops the worse arms early.
+
+An arm is one run of a sweep. At each step in `halve_at`, the arms wait until all have been evaluated. The score of the
+worst arm in the better half is then stored as that step's cut-off, and arms that score worse are dropped. Only the
+cut-off is stored: each reader works out from it which arms are dropped, so all machines agree.
+"""
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -16,21 +20,25 @@ from ...storage.store.transfers import overlapped
 from ...storage.sweeps import ArmDefinition, Cutoff, arm_store, cutoff_path
 from .definition import Sweep
 
+ARMS_AT_ONCE = 8
+"""Number of arms that are read from the store in parallel."""
 
-class Standing(NamedTuple):
+
+class ArmStatus(NamedTuple):
     arm: ArmDefinition
     store: Store
     head: Head
     state: RunState | None
     error: MilepostError | None = None
-    """The arm cannot be read, or this process could not train it."""
+    """Why the arm's ledger cannot be read."""
     until_step: int | None = None
-    """The next halving is at this step, and the arm waits there for the others."""
+    """The step of the arm's next halving, where it waits for the others."""
     dropped_at: int | None = None
+    """The step of the halving that stopped the arm."""
 
     @property
     def has_diverged(self) -> bool:
-        """This is the one failure that is a result. After any other, the arm still owes the sweep its steps."""
+        """Divergence is a result of the arm's settings, and ends it. After any other failure, it is tried again."""
         return bool(self.state and self.state.phase == "failed" and self.state.diverged)
 
     @property
@@ -40,62 +48,83 @@ class Standing(NamedTuple):
     def evaluation_at(self, step: int) -> Evaluation | None:
         if not self.state or self.state.step < step:
             return None
-        chunks = self.state.checkpoints
-        with suppress(DamagedError):
-            chunks = chunks if any(it.step == step for it in chunks) else tuple(history.lineage(self.store, self.head))
-        return next((chunk.evaluation for chunk in chunks if chunk.step == step), None)
+        checkpoints = self.state.checkpoints
+        if not any(checkpoint.step == step for checkpoint in checkpoints):
+            # That checkpoint is no longer kept, but the ledger still has its evaluation.
+            try:
+                checkpoints = tuple(history.lineage(self.store, self.head))
+            except DamagedError:
+                return None
+        return next((checkpoint.evaluation for checkpoint in checkpoints if checkpoint.step == step), None)
 
 
-def read_standings(sweep: Sweep, *, decide: bool) -> list[Standing]:
-    """With `decide`, a halving whose arms have all arrived gets its cut-off, once and for good."""
-    standings = list(overlapped(lambda arm: _read(sweep, arm), sweep.definition.arms, at_once=8))
-    for since, step in pairwise((0, *sweep.definition.halve_at)):
-        standings = _halved(sweep.store, standings, since, step, decide)
-    return standings
+def read_standings(sweep: Sweep, *, decide: bool) -> list[ArmStatus]:
+    """Reads every arm. With `decide`, it also stores the cut-off of a halving that all its arms have reached."""
+    statuses = list(overlapped(lambda arm: _read_arm(sweep, arm), sweep.definition.arms, at_once=ARMS_AT_ONCE))
+    for previous_step, step in pairwise((0, *sweep.definition.halve_at)):
+        statuses = _apply_halving(sweep.store, statuses, previous_step, step, decide)
+    return statuses
 
 
-def metric_for(standings: Sequence[Standing]) -> str:
-    """The loss of a token means nothing across tokenizers."""
-    tokenizers = {it.state.plan.tokenizer_sha256 for it in standings if it.state and it.state.plan}
+def metric_for(statuses: Sequence[ArmStatus]) -> str:
+    """Names the metric to rank by. Losses per token cannot be compared across tokenizers."""
+    tokenizers = {status.state.plan.tokenizer_sha256 for status in statuses if status.state and status.state.plan}
     return "bits_per_byte" if len(tokenizers) > 1 else "loss"
 
 
-def _read(sweep: Sweep, arm: ArmDefinition) -> Standing:
+def _read_arm(sweep: Sweep, arm: ArmDefinition) -> ArmStatus:
     store = arm_store(sweep.store, arm)
     try:
         head = read_head(store)
     except UnreachableError:
         raise
     except MilepostError as error:
-        return Standing(arm, store, Head(0, None), None, error)
-    return Standing(arm, store, head, head.state and control.with_pause(store, head, head.state))
+        return ArmStatus(arm, store, Head(0, None), state=None, error=error)
+    state = control.with_pause(store, head, head.state) if head.state else None
+    return ArmStatus(arm, store, head, state)
 
 
-def _halved(store: Store, standings: list[Standing], since: int, step: int, decide: bool) -> list[Standing]:
-    """An arm that ends by `step` takes no part. One that is added later must meet the cut-off that the others met."""
+def _apply_halving(
+    store: Store, statuses: list[ArmStatus], previous_step: int, step: int, decide: bool
+) -> list[ArmStatus]:
+    """Marks the arms that wait for the halving at `step`, and those that it drops.
 
-    def takes_part(standing: Standing) -> bool:
-        plan = standing.state and standing.state.plan
-        diverged_before = standing.has_diverged and since and not standing.evaluation_at(since)
-        return not (standing.dropped_at or diverged_before or (plan and plan.total_steps <= step))
+    A cut-off never changes, so an arm that is added later must meet the one that the others met.
+    """
+    cutoff = store.read_record(cutoff_path(step), Cutoff)
+    metric = metric_for(statuses)
+    contenders = {status.arm.name: status for status in statuses if _takes_part(status, previous_step, step)}
+    scores = {}
+    for name, status in contenders.items():
+        if status.until_step:  # It has yet to pass an earlier halving.
+            continue
+        if evaluation := status.evaluation_at(step):
+            scores[name] = evaluation.metrics
 
-    cutoff, metric = store.read_record(cutoff_path(step), Cutoff), metric_for(standings)
-    arms = {it.arm.name: it for it in standings if takes_part(it)}
-    found = {
-        name: evaluation.metrics
-        for name, it in arms.items()
-        if not it.until_step and (evaluation := it.evaluation_at(step))
-    }
-    if decide and not cutoff and found and all(name in found or it.has_diverged for name, it in arms.items()):
-        better_half = sorted(found.values(), key=lambda scores: scores.get(metric, math.inf))[: -(-len(arms) // 2)]
+    all_have_arrived = all(name in scores or status.has_diverged for name, status in contenders.items())
+    if decide and not cutoff and scores and all_have_arrived:
+        best_first = sorted(scores.values(), key=lambda metrics: metrics.get(metric, math.inf))
+        better_half = best_first[: math.ceil(len(contenders) / 2)]
         cutoff = store.publish(cutoff_path(step), Cutoff(scores=better_half[-1]))
 
-    def judged(standing: Standing) -> Standing:
-        if standing.arm.name not in arms or standing.has_diverged or standing.until_step:
-            return standing
-        if not (scores := found.get(standing.arm.name)) or not cutoff:
-            return standing._replace(until_step=step)
-        is_worse = scores.get(metric, math.inf) > cutoff.scores.get(metric, math.inf)
-        return standing._replace(dropped_at=step if is_worse else None)
+    def after_halving(status: ArmStatus) -> ArmStatus:
+        if status.arm.name not in contenders or status.has_diverged or status.until_step:
+            return status
+        own_scores = scores.get(status.arm.name)
+        if not own_scores or not cutoff:
+            return status._replace(until_step=step)
+        if own_scores.get(metric, math.inf) > cutoff.scores.get(metric, math.inf):
+            return status._replace(dropped_at=step)
+        return status
 
-    return list(map(judged, standings))
+    return [after_halving(status) for status in statuses]
+
+
+def _takes_part(status: ArmStatus, previous_step: int, step: int) -> bool:
+    """An arm is left out of a halving if it was out by the previous one, or if its training ends by `step`."""
+    if status.dropped_at:
+        return False
+    if status.has_diverged and previous_step and not status.evaluation_at(previous_step):
+        return False
+    plan = status.state.plan if status.state else None
+    return not plan or plan.total_steps > step

@@ -1,4 +1,8 @@
-"""Trains a sweep's arms, one at a time. Other processes may do the same, and the arms' claims divide the work."""
+"""Trains a sweep's arms, one at a time.
+
+Several machines may drive the same sweep, with no coordinator: each starts the first arm that nobody has claimed. Every
+decision is made from the store, so killing a driver loses only the uncommitted steps of the arm that it was training.
+"""
 
 import logging
 import shlex
@@ -14,29 +18,38 @@ from ...storage.sweeps import read_pause
 from ..session.claim import holding, require_free
 from ..session.stop import Stop, StoppedError
 from ..setup.request import Outcome, Reason, Request, Written
-from .arm_status import Standing, read_standings
+from .arm_status import ArmStatus, read_standings
 from .definition import Sweep, open_sweep
 
 log = logging.getLogger(__name__)
 
+# How often the arms are read again while other processes hold all that are left.
 _POLL_SECONDS = 2.0
 
 
 class Driver:
-    """Every decision is made from the store, so a kill loses only what an arm's own kill would."""
+    """One process's work on a sweep. `run` prepares or trains a single arm."""
 
     def __init__(self, sweep: Sweep, run: Callable[[Request], Outcome], stop: Stop, *, trust_code: bool) -> None:
-        self.sweep, self._run, self._stop, self._trust_code = sweep, run, stop, trust_code
+        self.sweep = sweep
+        self._run = run
+        self._stop = stop
+        self._trust_code = trust_code
         self.errors: dict[str, MilepostError] = {}
         """These arms could not be trained here, and this driver does not try them again."""
 
     def drive(self, *, wait: bool) -> Reason | None:
-        """Returns why it stopped early, with `bound` for work that others hold, or None when it has no work left."""
+        """Trains arms until none is left, and returns None. If it stops early, it returns the reason.
+
+        Without `wait`, it stops with the reason `bound` when other processes hold all the remaining arms.
+        """
         announced = False
         try:
-            while work := self._work():
+            while arms := self._startable_arms():
                 self._stop.raise_if_stopped()
-                if any(map(self._attempt, work)) or read_pause(self.sweep.store):
+                # This stops at the first arm that was free, since the list is out of date after training it.
+                found_one = any(self._attempt(status) for status in arms)
+                if found_one or read_pause(self.sweep.store):
                     continue
                 if not wait:
                     return "bound"
@@ -46,111 +59,127 @@ class Driver:
                 time.sleep(_POLL_SECONDS)
         except StoppedError as stopped:
             return stopped.reason
-        for standing in read_standings(self.sweep, decide=False):
-            _tidy(standing)
+        for status in read_standings(self.sweep, decide=False):
+            _clean_up(status)
         return None
 
-    def _work(self) -> list[Standing]:
-        """Lists the arms that could be started now."""
+    def _startable_arms(self) -> list[ArmStatus]:
+        # Another machine may have added or removed arms.
         self.sweep = self.sweep._replace(definition=open_sweep(self.sweep.store.url).definition)
         if read_pause(self.sweep.store):
             return []
-        open_arms = list(filter(self._is_open, read_standings(self.sweep, decide=True)))
+        open_arms = [status for status in read_standings(self.sweep, decide=True) if self._is_open(status)]
         # Arms are prepared first and in order. So the corpus is tokenized once, and later machines need only the store.
-        if unprepared := next((it for it in open_arms if not _is_prepared(it)), None):
-            return [unprepared]
+        for status in open_arms:
+            if not _is_prepared(status):
+                return [status]
         _require_validation_text(self.sweep, open_arms)
-        return list(filter(_has_steps_to_do, open_arms))
+        return [status for status in open_arms if _has_work_left(status)]
 
-    def _is_open(self, standing: Standing) -> bool:
-        if standing.error or standing.dropped_at or standing.arm.name in self.errors:
+    def _is_open(self, status: ArmStatus) -> bool:
+        if status.error or status.dropped_at or status.arm.name in self.errors:
             return False
-        return not (standing.state and standing.state.is_left_alone)
+        return not (status.state and status.state.is_left_alone)
 
-    def _attempt(self, standing: Standing) -> bool:
-        """Returns False if another process has the arm."""
+    def _attempt(self, status: ArmStatus) -> bool:
+        """Prepares or trains an arm. Returns False if another process holds it."""
         try:
-            if _is_prepared(standing):
-                self._train(standing)
+            if _is_prepared(status):
+                self._train(status)
             else:
-                self._start(standing, "prepare", written=self._written(standing))
+                self._start(status, "prepare", written=self._config_file(status))
         except BusyError:
             return False
         except MilepostError as error:
             # An outage would stop every arm alike, but a trainer's crash may come from this arm's settings.
             if error.is_transient and not isinstance(error, TrainerError):
                 raise
-            log.warning("%s has failed, and the other arms go on. %s", standing.arm.name, error)
-            self.errors[standing.arm.name] = error
+            log.warning("%s has failed, and the other arms go on. %s", status.arm.name, error)
+            self.errors[status.arm.name] = error
         return True
 
-    def _written(self, standing: Standing) -> Written:
-        stored = standing.state.config if standing.state else None
-        return self.sweep.written_for(standing.arm.settings, standing.store.url, stored)
+    def _config_file(self, status: ArmStatus) -> Written:
+        stored = status.state.config if status.state else None
+        return self.sweep.written_for(status.arm.settings, status.store.url, stored)
 
-    def _train(self, standing: Standing) -> None:
-        """A chunk ends at each step of the halving, and its checkpoint is kept."""
-        assert standing.state
-        steps = {*standing.state.config.keep.milestones, *self.sweep.definition.halve_at}
-        overrides = self.sweep.overrides_of(standing.arm.settings) | {"keep": {"milestones": sorted(steps)}}
-        # Code is the caller's own only where it is read from this machine again.
-        written = self._written(standing)
+    def _train(self, status: ArmStatus) -> None:
+        """Makes each halving step a milestone, so that a chunk ends there and its checkpoint is kept."""
+        assert status.state
+        steps = {*status.state.config.keep.milestones, *self.sweep.definition.halve_at}
+        overrides = self.sweep.overrides_of(status.arm.settings) | {"keep": {"milestones": sorted(steps)}}
+        # Code is trusted as the caller's own only if the config that names it is read from this machine again.
+        written = self._config_file(status)
         written_if_own = written if written.is_own else None
-        self._start(standing, "continue", overrides=overrides, until_step=standing.until_step, written=written_if_own)
+        self._start(status, "continue", overrides=overrides, until_step=status.until_step, written=written_if_own)
 
-    def _start(self, standing: Standing, purpose: str, **options: object) -> None:
-        require_free(standing.store, standing.head, self._stop.raise_if_stopped)  # Checking the arm takes far longer.
+    def _start(self, status: ArmStatus, purpose: str, **options: object) -> None:
+        # Starting the arm would find a holder too, but only after checks that take far longer.
+        require_free(status.store, status.head, self._stop.raise_if_stopped)
         deadline = self._stop.deadline
         request = Request.of(
-            {"target": standing.store.url, "purpose": purpose, **options},
+            {"target": status.store.url, "purpose": purpose, **options},
             trust_code=self._trust_code,
             is_arm=True,
             time_limit=None if deadline == float("inf") else f"{max(0, deadline - time.time()):.1f}s",
         )
-        log.info("%s %s.", "Preparing" if purpose == "prepare" else "Training", standing.arm.name)
-        if (outcome := self._run(request)).should_run_again:
+        log.info("%s %s.", "Preparing" if purpose == "prepare" else "Training", status.arm.name)
+        outcome = self._run(request)
+        if outcome.should_run_again:
             raise StoppedError(outcome.reason)
         self._stop.raise_if_stopped()
 
 
-def _is_prepared(standing: Standing) -> bool:
-    return bool(standing.state and standing.state.plan)
+def _is_prepared(status: ArmStatus) -> bool:
+    return bool(status.state and status.state.plan)
 
 
-def _require_validation_text(sweep: Sweep, standings: Sequence[Standing]) -> None:
-    """Only preparing the data shows that the held-out draw is empty. A halving would wait for such an arm for ever."""
-    plans = {it.arm.name: it.state.plan for it in standings if it.until_step and it.state and it.state.plan}
-    if not (names := [name for name, plan in plans.items() if not plan.can_evaluate]):
+def _require_validation_text(sweep: Sweep, statuses: Sequence[ArmStatus]) -> None:
+    """Refuses arms that have no validation text, for which a halving would wait for ever.
+
+    The config does not show this: only preparing the data reveals that no document was drawn for validation.
+    """
+    names = []
+    for status in statuses:
+        plan = status.state.plan if status.state else None
+        if status.until_step and plan and not plan.can_evaluate:
+            names.append(status.arm.name)
+    if not names:
         return
     url = shlex.quote(sweep.store.url)
-    remedy = f"Give data.validation a file of its own, and start anew after: milepost delete {url}"
-    if len(names) < len(standings):
+    if len(names) < len(statuses):
         removals = " ".join(f"--remove {shlex.quote(name)}" for name in names)
         remedy = f"Go on without those arms: milepost sweep {url} {removals}"
+    else:
+        remedy = f"Give data.validation a file of its own, and start anew after: milepost delete {url}"
     raise BadInputError(
         f"No validation text was held out for {', '.join(names)}, so there is no loss to halve by.", remedy
     )
 
 
-def _tidy(standing: Standing) -> None:
-    """A kill as an arm's last turn ended leaves its claim, or a checkpoint that it had let go. No later turn comes."""
-    head, state = standing.head, standing.head.state
-    if not state or not standing.is_done or head.unreadable:
+def _clean_up(status: ArmStatus) -> None:
+    """Removes what a kill left in a finished arm: its claim, or a checkpoint that was due to be deleted.
+
+    The next start of a run normally does this, but a finished arm is never started again.
+    """
+    head = status.head
+    state = head.state
+    if not state or not status.is_done or head.unreadable:
         return
     if state.claim:
-        is_untidy = not control.is_alive(standing.store, head, state.claim)
+        has_leftovers = not control.is_alive(status.store, head, state.claim)
     else:
-        unlisted = unlisted_uploads(standing.store, state)
-        # An upload stays on purpose behind a damaged entry.
-        is_untidy = any(read_entry(standing.store, layout.slot_of(it)) for it in unlisted)
-    if is_untidy:
-        with suppress(BusyError), holding(open_store(standing.store.url), head, state.config, state):
+        unlisted = unlisted_uploads(status.store, state)
+        # An upload whose ledger entry is damaged is kept on purpose.
+        has_leftovers = any(read_entry(status.store, layout.slot_of(upload)) for upload in unlisted)
+    if has_leftovers:
+        # Claiming a run and releasing it cleans it up.
+        with suppress(BusyError), holding(open_store(status.store.url), head, state.config, state):
             pass
 
 
-def _has_steps_to_do(standing: Standing) -> bool:
-    state = standing.state
+def _has_work_left(status: ArmStatus) -> bool:
+    state = status.state
     assert state
-    if standing.until_step and state.step >= standing.until_step:
+    if status.until_step and state.step >= status.until_step:
         return any(kept.awaits_evaluation for kept in state.checkpoints)
     return not state.finished or state.phase != "complete"

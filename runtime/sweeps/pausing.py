@@ -1,4 +1,4 @@
-"""Pauses a whole sweep, and takes it up again.
+"""Pauses a whole sweep, and resumes it.
 
 A sweep's pause is a file, which keeps every process from starting an arm, and an ordinary pause of each arm that has
 steps left, which stops those that are under way. The file is written first and deleted last, so after a kill either
@@ -18,16 +18,18 @@ from ..session.claim import holding
 from .arm_status import read_standings
 from .definition import Sweep
 
+# How often an arm is looked at while its process is still stopping.
 _POLL_SECONDS = 1.0
 
 
 def begin_pause(sweep: Sweep) -> bool:
     """Keeps further arms from being started. Returns False, and does nothing, if the sweep is complete."""
-    standings = read_standings(sweep, decide=False)
-    if all(standing.is_done for standing in standings):
+    statuses = read_standings(sweep, decide=False)
+    if all(status.is_done for status in statuses):
         return False
     if not read_pause(sweep.store):
-        paused = (it.arm.name for it in standings if it.state and it.state.phase == "paused")
+        # Arms that were paused one by one stay paused when the sweep resumes.
+        paused = [status.arm.name for status in statuses if status.state and status.state.phase == "paused"]
         publish_pause(sweep.store, Pause(paused_before=tuple(paused)))
     return True
 
@@ -35,18 +37,20 @@ def begin_pause(sweep: Sweep) -> bool:
 def resume(sweep: Sweep, raise_if_stopped: Callable[[], None]) -> None:
     """Lifts the sweep's pause, and gives each arm that has failed another try, unless it has diverged."""
     pause = read_pause(sweep.store)
-    for standing in read_standings(sweep, decide=False):
-        state = standing.state
-        if not state or not state.is_left_alone or standing.has_diverged:
+    for status in read_standings(sweep, decide=False):
+        state = status.state
+        if not state or not state.is_left_alone or status.has_diverged:
             continue
-        has_failed = state.phase == "failed" and not standing.dropped_at
-        if has_failed or (pause and state.phase == "paused" and standing.arm.name not in pause.paused_before):
-            _reopen(open_store(standing.store.url), raise_if_stopped)
+        has_failed = state.phase == "failed" and not status.dropped_at
+        paused_with_sweep = pause and state.phase == "paused" and status.arm.name not in pause.paused_before
+        if has_failed or paused_with_sweep:
+            _reopen(open_store(status.store.url), raise_if_stopped)
     if pause:
         withdraw_pause(sweep.store)
 
 
 def _reopen(store: Store, raise_if_stopped: Callable[[], None]) -> None:
+    """Marks a paused or failed arm as stopped, so that the driver starts it again."""
     while True:
         raise_if_stopped()
         head, state = open_run(store)
@@ -56,5 +60,6 @@ def _reopen(store: Store, raise_if_stopped: Callable[[], None]) -> None:
             time.sleep(_POLL_SECONDS)  # The holder is about to pause, which would undo this.
             continue
         reopened = state.replace(phase="stopped", error=None, faults=0)
+        # The claim and its release write the new state. If another process got there first, look again.
         with suppress(FencedError), holding(store, head, state.config, reopened):
             pass

@@ -1,4 +1,9 @@
-"""Ranks a sweep's arms, and says which differences mean something."""
+"""Ranks a sweep's arms, and says which differences are more than noise.
+
+Arms that differ only in their seed share a recipe, and are ranked by their mean score. Each recipe is compared with the
+best by a t-test, with no correction for the number of comparisons. Without repeated seeds there is no estimate of the
+noise. Notes say so, and name anything else that makes the ranking unfair or incomplete.
+"""
 
 import json
 import math
@@ -16,11 +21,13 @@ from ...monitoring.health import Finding
 from ...monitoring.status import status_of
 from ...storage.store.transfers import overlapped
 from ...storage.sweeps import Values, read_pause
-from .arm_status import Standing, metric_for, read_standings
+from .arm_status import ARMS_AT_ONCE, ArmStatus, metric_for, read_standings
 from .definition import Sweep
 
 # More of these is always better, so their best value is always at the edge.
 _SCALE_KEYS = {*(f"train.{key}" for key in LENGTH_KEYS), "model.hidden", "model.layers", "model.ffn"}
+# The quantile of Student's t for a two-sided test at 95%, which is the level that the notes state.
+_T_QUANTILE = 0.975
 
 
 class Arm(Record):
@@ -28,7 +35,7 @@ class Arm(Record):
     run: str
     settings: Values
     state: str
-    """This is its run's state, or `new`, `diverged`, or `dropped` for one that the halving stopped."""
+    """Its run's state, or `new`, `diverged`, or `dropped` for one that the halving stopped."""
     step: int = 0
     tokens: int = 0
     parameters: int | None = None
@@ -39,13 +46,13 @@ class Arm(Record):
     health: tuple[Finding, ...] = ()
     tasks: TaskScores = Field(default_factory=dict)
     seeds: int = 0
-    """This many complete arms have its settings, but for the seed."""
+    """Number of complete arms that have the same settings, apart from the seed."""
     mean: float | None = None
-    """This is their mean score, by the sweep's metric."""
+    """Their mean score, by the sweep's metric."""
     spread: float | None = None
-    """This is their standard deviation."""
+    """Their standard deviation."""
     within_noise: bool | None = None
-    """The seeds cannot tell it from the best. This is null for the best, and where no seed was varied."""
+    """Whether its gap to the best is within the seeds' noise. Null for the best, and where no seed was varied."""
 
     def score(self, metric: str) -> float | None:
         return self.validation_loss if metric == "loss" else self.bits_per_byte
@@ -61,25 +68,30 @@ class SweepResult(Record):
     complete: bool
     """No arm has any step left to train."""
     stopped: str | None = None
-    """The call ended early for this reason, as in `Outcome.reason`. `bound` means that others hold the rest."""
+    """Why the call ended early, as in `Outcome.reason`. `bound` means that other processes hold the remaining arms."""
     paused: bool = False
     """`milepost pause` has stopped the whole sweep, so a supervisor should not start it again."""
     error_code: int | None = None
-    """This is the exit code of the error that kept an arm from training in this call."""
+    """The exit code of the error that kept an arm from training in this call."""
 
 
 def rank(sweep: Sweep, errors: Mapping[str, MilepostError] | None = None) -> SweepResult:
+    """`errors` has, by name, the arms that this process failed to train."""
     errors = errors or {}
-    standings = read_standings(sweep, decide=False)
-    metric = metric_for(standings)
-    arms = list(overlapped(lambda it: _arm(it, errors.get(it.arm.name) or it.error), standings, at_once=8))
+    statuses = read_standings(sweep, decide=False)
+    metric = metric_for(statuses)
+
+    def describe(status: ArmStatus) -> Arm:
+        return _describe_arm(status, errors.get(status.arm.name) or status.error)
+
+    arms = list(overlapped(describe, statuses, at_once=ARMS_AT_ONCE))
     arms = with_statistics(arms, metric)
-    unfinished = [it.arm.name for it in standings if not it.is_done]
+    unfinished = [status.arm.name for status in statuses if not status.is_done]
     return SweepResult(
         sweep=sweep.store.url,
         metric=metric,
         arms=tuple(arms),
-        notes=(*_on_comparing(standings, metric), *notes_on(arms)),
+        notes=(*_notes_on_fairness(statuses, metric), *notes_on(arms)),
         complete=not unfinished,
         paused=read_pause(sweep.store) is not None,
         # The lowest code is the most hopeful, so a supervisor goes on while a retry may help any arm.
@@ -87,140 +99,192 @@ def rank(sweep: Sweep, errors: Mapping[str, MilepostError] | None = None) -> Swe
     )
 
 
-def _arm(standing: Standing, failure: MilepostError | None) -> Arm:
-    state = standing.state
+def _describe_arm(status: ArmStatus, failure: MilepostError | None) -> Arm:
     error = str(failure) if failure else None
-    arm = Arm(name=standing.arm.name, run=standing.store.url, settings=standing.arm.settings, state="new", error=error)
-    if not state:
-        return arm.replace(state="damaged" if standing.error else "new")
-    status = status_of(standing.store, standing.head, state)
-    ended_diverged = status.state == "complete" and any(it.kind == "diverged" for it in status.health)
-    has_diverged = ended_diverged or (standing.has_diverged and status.state == "failed")
+    arm = Arm(name=status.arm.name, run=status.store.url, settings=status.arm.settings, state="new", error=error)
+    if not status.state:
+        return arm.replace(state="damaged" if status.error else "new")
+    run = status_of(status.store, status.head, status.state)
+    completed_diverged = run.state == "complete" and any(finding.kind == "diverged" for finding in run.health)
+    stopped_diverged = run.state == "failed" and status.has_diverged
+    if completed_diverged or stopped_diverged:
+        state = "diverged"
+    elif status.dropped_at:
+        state = "dropped"
+    else:
+        state = run.state
     return arm.replace(
-        state="diverged" if has_diverged else "dropped" if standing.dropped_at else status.state,
-        step=status.step,
-        tokens=status.tokens,
-        parameters=state.parameters,
-        validation_loss=status.validation_loss,
-        bits_per_byte=status.bits_per_byte,
-        seconds=status.seconds.total,
-        error=status.error or error,
-        health=status.health,
-        tasks=status.tasks,
+        state=state,
+        step=run.step,
+        tokens=run.tokens,
+        parameters=status.state.parameters,
+        validation_loss=run.validation_loss,
+        bits_per_byte=run.bits_per_byte,
+        seconds=run.seconds.total,
+        error=run.error or error,
+        health=run.health,
+        tasks=run.tasks,
     )
 
 
 def recipe_of(arm: Arm) -> str:
+    """A key that is equal for arms that differ only in their seed."""
     return json.dumps({key: value for key, value in arm.settings.items() if key != "seed"}, sort_keys=True)
 
 
 def with_statistics(arms: Sequence[Arm], metric: str) -> list[Arm]:
-    """Sorts them best first, with the seeds of one recipe together. An arm that has not finished follows all that have.
+    """Adds the statistics over seeds to the arms, and sorts them best first.
 
-    The noise is pooled over all recipes, since two or three seeds say little about one.
+    The variance is pooled over all recipes, since two or three seeds say little about that of one.
     """
     scores: dict[str, list[float]] = {}
     for arm in arms:
-        if arm.state == "complete" and (score := arm.score(metric)) is not None:
+        score = arm.score(metric)
+        if arm.state == "complete" and score is not None:
             scores.setdefault(recipe_of(arm), []).append(score)
     best = min(scores.values(), key=fmean, default=[])
-    freedom = sum(len(each) - 1 for each in scores.values())
-    squares = sum((score - fmean(each)) ** 2 for each in scores.values() for score in each)
+    degrees_of_freedom = sum(len(group) - 1 for group in scores.values())
+    sum_of_squares = sum((score - fmean(group)) ** 2 for group in scores.values() for score in group)
 
-    def described(arm: Arm) -> Arm:
-        if arm.state != "complete" or not (own := scores.get(recipe_of(arm))):
+    def add_statistics(arm: Arm) -> Arm:
+        own = scores.get(recipe_of(arm))
+        if arm.state != "complete" or not own:
             return arm
         arm = arm.replace(seeds=len(own), mean=fmean(own), spread=stdev(own) if len(own) > 1 else None)
-        if not freedom or own is best:
+        if not degrees_of_freedom or own is best:
             return arm
         from scipy.special import stdtrit  # Few sweeps need it, and it takes long to import.
 
-        margin = stdtrit(freedom, 0.975) * math.sqrt(squares / freedom * (1 / len(own) + 1 / len(best)))
+        variance = sum_of_squares / degrees_of_freedom
+        standard_error = math.sqrt(variance * (1 / len(own) + 1 / len(best)))
+        margin = stdtrit(degrees_of_freedom, _T_QUANTILE) * standard_error
         return arm.replace(within_noise=bool(fmean(own) - fmean(best) <= margin))
 
-    def place(arm: Arm) -> tuple[bool, bool, float, float]:
-        score = math.inf if (own := arm.score(metric)) is None else own
-        return arm.mean is None, arm.state in ("diverged", "failed"), -arm.step if arm.mean is None else arm.mean, score
+    return sorted((add_statistics(arm) for arm in arms), key=lambda arm: _sort_key(arm, metric))
 
-    return sorted(map(described, arms), key=place)
+
+def _sort_key(arm: Arm, metric: str) -> tuple[bool, bool, float, float]:
+    """Complete arms come first, by their recipe's mean. The others follow, furthest first, and failures come last."""
+    score = arm.score(metric)
+    if score is None:
+        score = math.inf
+    has_failed = arm.state in ("diverged", "failed")
+    if arm.mean is None:
+        return True, has_failed, -arm.step, score
+    return False, has_failed, arm.mean, score
 
 
 def notes_on(ranked: Sequence[Arm]) -> Iterator[str]:
+    """Says how sure the winner is, and which values to try next."""
     done = [arm for arm in ranked if arm.mean is not None]
     if not done:
         return
-    if close := list(
-        {
-            recipe_of(arm): re.sub(r",?\bseed=\d+", "", arm.name).strip(",")
-            for arm in reversed(done)
-            if arm.within_noise
-        }.values()
-    ):
-        yield f"Within the seeds' noise of the best, at 95%: {', '.join(reversed(close))}."
+    close = _names_within_noise(done)
+    if close:
+        yield f"Within the seeds' noise of the best, at 95%: {', '.join(close)}."
     elif any(arm.within_noise is not None for arm in done):
         yield "The best is ahead of all the others by more than the seeds' noise, at 95%."
     elif len({recipe_of(arm) for arm in done}) > 1:
         yield "No seed was varied, so a small difference may be noise. To find out, add --vary seed=0,1."
     if all(arm.state in ("complete", "diverged", "dropped", "failed") for arm in ranked):
-        yield from _on_edges(done[0], ranked)
+        yield from _notes_on_edges(done[0], ranked)
 
 
-def _on_edges(best: Arm, tried: Sequence[Arm]) -> Iterator[str]:
-    for key in [key for key in best.settings if key != "seed" and key not in _SCALE_KEYS]:
-        values = {number for arm in tried if (number := as_number(arm.settings.get(key))) is not None}
-        own = as_number(best.settings[key])
-        if len(values) > 1 and own and own in (min(values), max(values)):
-            side, further = ("lowest", "lower") if own == min(values) else ("highest", "higher")
-            yield f"The best {key}, {best.settings[key]}, is the {side} that was tried. Add a {further} one."
+def _names_within_noise(ranked: Sequence[Arm]) -> list[str]:
+    """Names each recipe that is within noise of the best, by its best arm's name without the seed."""
+    names = {}
+    for arm in reversed(ranked):
+        if arm.within_noise:
+            names[recipe_of(arm)] = re.sub(r",?\bseed=\d+", "", arm.name).strip(",")
+    return list(reversed(names.values()))
+
+
+def _notes_on_edges(best: Arm, tried: Sequence[Arm]) -> Iterator[str]:
+    """If the best value is at an end of the range that was tried, a better one may lie beyond it."""
+    for key, value in best.settings.items():
+        if key == "seed" or key in _SCALE_KEYS:
+            continue
+        numbers = {as_number(arm.settings.get(key)) for arm in tried}
+        values = {number for number in numbers if number is not None}
+        own = as_number(value)
+        if len(values) < 2 or not own:  # Nothing lies below a value of 0.
+            continue
+        if own == min(values):
+            yield f"The best {key}, {value}, is the lowest that was tried. Add a lower one."
+        elif own == max(values):
+            yield f"The best {key}, {value}, is the highest that was tried. Add a higher one."
 
 
 def as_number(value: object) -> float | None:
+    """Reads a setting as a number, also one that is written like `2B`. Gives None for any other value."""
     if isinstance(value, str):
         try:
             return parse_count(value)
         except ValueError:
             return None
-    return value if isinstance(value, int | float) and not isinstance(value, bool) else None
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return value
+    return None
 
 
-def _on_comparing(standings: Sequence[Standing], metric: str) -> Iterator[str]:
-    plans = [it.state.plan for it in standings if it.state and it.state.plan]
+def _notes_on_fairness(statuses: Sequence[ArmStatus], metric: str) -> Iterator[str]:
+    """Names whatever keeps the arms' scores from being compared."""
+    states = [status.state for status in statuses if status.state]
+    prepared = [(state.config, state.plan) for state in states if state.plan]
+    plans = [plan for _, plan in prepared]
     if not all(plan.can_evaluate for plan in plans):
         yield "Arms for which no text was held out have no loss to be ranked by. Give data.validation a file."
     if metric != "loss":
         yield "The tokenizers differ, so the arms are ranked in bits per byte."
         if any(plan.tokenizer_sha256 is None for plan in plans):
             yield "Arms on tokens that were made elsewhere have no bits per byte, and come last. Set their `tokenizer`."
-        limits = [(it.state.config.evaluate.tokens, it.state.plan) for it in standings if it.state and it.state.plan]
-        if any(most != "all" and most < plan.dataset.validation_tokens for most, plan in limits):
+        limits = [(config.evaluate.tokens, plan.dataset.validation_tokens) for config, plan in prepared]
+        if any(limit != "all" and limit < available for limit, available in limits):
             yield "They are scored on different stretches of the validation text. Set evaluate.tokens to all."
-    corpora: dict[str, set[str]] = {}
-    for state in (it.state for it in standings if it.state):
-        if state.plan:
-            key = state.config.model_dump_json(include={"data", "tokenizer"})
-            corpora.setdefault(key, set()).add(state.plan.dataset.fingerprint)
-    if any(len(fingerprints) > 1 for fingerprints in corpora.values()):
+    # Arms with the same data settings get the same fingerprint, unless the files have changed.
+    fingerprints: dict[str, set[str]] = {}
+    for config, plan in prepared:
+        data_settings = config.model_dump_json(include={"data", "tokenizer"})
+        fingerprints.setdefault(data_settings, set()).add(plan.dataset.fingerprint)
+    if any(len(found) > 1 for found in fingerprints.values()):
         yield "The corpus changed while arms were being added, so they did not all train on the same text."
     texts = {(plan.tokenizer_sha256, plan.validation_text) for plan in plans}
-    if len(texts) > len({tokenizer for tokenizer, _ in texts}):
+    tokenizers = {plan.tokenizer_sha256 for plan in plans}
+    if len(texts) > len(tokenizers):
         yield "The arms are scored on different validation text, so the ranking is unfair. Set data.validation."
 
 
 def table_of(result: SweepResult) -> list[tuple[str, ...]]:
-    """Gives the ranking for people, with its header first."""
-
-    def figure(value: float | None) -> str:
-        return "-" if value is None else f"{value:.4f}"
-
-    has_seeds = any(arm.spread is not None for arm in result.arms)
+    """Gives the ranking as rows of text, with the header first."""
     has_loss = result.metric == "loss"  # Beside another tokenizer's, a loss per token would only mislead.
-    rows = [("Rank", "Arm", "State", "Step", *["Loss"] * has_loss, "Bits per byte", *["Over seeds"] * has_seeds)]
+    has_seeds = any(arm.spread is not None for arm in result.arms)
+    header = ["Rank", "Arm", "State", "Step"]
+    if has_loss:
+        header.append("Loss")
+    header.append("Bits per byte")
+    if has_seeds:
+        header.append("Over seeds")
+
+    rows = [tuple(header)]
     for place, arm in enumerate(result.arms, 1):
-        mean = (
-            figure(arm.mean)
-            + f" ± {figure(arm.spread)}" * (arm.spread is not None)
-            + " (noise)" * bool(arm.within_noise)
-        )
-        losses = *[figure(arm.validation_loss)] * has_loss, figure(arm.bits_per_byte)
-        rows.append((str(place), arm.name, arm.state, f"{arm.step:,}", *losses, *[mean] * has_seeds))
+        row = [str(place), arm.name, arm.state, f"{arm.step:,}"]
+        if has_loss:
+            row.append(_format_score(arm.validation_loss))
+        row.append(_format_score(arm.bits_per_byte))
+        if has_seeds:
+            row.append(_format_mean(arm))
+        rows.append(tuple(row))
     return rows
+
+
+def _format_score(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4f}"
+
+
+def _format_mean(arm: Arm) -> str:
+    text = _format_score(arm.mean)
+    if arm.spread is not None:
+        text += f" ± {_format_score(arm.spread)}"
+    if arm.within_noise:
+        text += " (noise)"
+    return text

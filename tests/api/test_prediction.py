@@ -74,7 +74,7 @@ def test_the_errors_on_held_out_arms_cover_the_errors_on_larger_real_runs(text):
     runs = [Point(size, length, loss) for length, row in table for size, loss in zip(REAL_SIZES, row, strict=True)]
     arms = [run for run in runs if run.parameters < REAL_SIZES[-1] and run.tokens < REAL_LENGTHS[-1]]
     found = fit(arms, resamples=0)
-    without_noise = found._replace(others=(found.law,), noises=(0.0,))
+    without_noise = found._replace(refits=(found.law,), noises=(0.0,))
     for parameters, tokens, loss in {*runs, AT_WIDTH_96[text]} - set(arms):
         assert without_noise.interval(parameters, tokens)[0] < loss < without_noise.interval(parameters, tokens)[1]
     assert found.drift(REAL_SIZES[1], REAL_LENGTHS[1]) == 0
