@@ -1,9 +1,13 @@
-"""How many tokens a corpus has: exactly once it is prepared, and before that from a sample."""
+"""How many tokens a corpus has, for a plan that must not wait for all of it to be tokenized.
+
+Once the data is prepared, its manifest has the exact count. Before that, files of all sizes are sampled from each part
+of the mixture and tokenized, and the count is scaled up by bytes on disk. A long file is read only at its start, so the
+estimate is off where that start is not typical.
+"""
 
 import itertools
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -28,24 +32,37 @@ from ...storage.run import layout
 from ...storage.store import urls
 
 SAMPLE_BYTES = 16 << 20
-"""This much is read of each part of the mixture."""
-_SAMPLE_FILES = 200
-_SMALLEST_START = 2 << 20  # compressed files are read in blocks, and the last one of a start is lost
+"""About this much is read of each part of the mixture."""
+# Each file costs at least one request, however small it is.
+_MAX_SAMPLE_FILES = 200
+# The least that is read of a long file. A compressed one is read in blocks, and the block that is cut through is lost.
+_MIN_PREFIX_BYTES = 2 << 20
+# Tokenizing is slower than reading, so only this much of a part's sample is tokenized. The rest is counted by length.
 _ENCODED_CHARACTERS = 4 << 20
-_STREAMS = ("text", "json", "jsonl", "csv", "tsv", "bin")
+# The formats in which a prefix of a file can be read without the rest.
+_STREAMING_FORMATS = ("text", "json", "jsonl", "csv", "tsv", "bin")
+# A prefix of a file of token ids must end between two ids, and the widest ids have this many bytes.
+_WIDEST_ID_BYTES = 8
 
 
 class DataSize(NamedTuple):
     seq_len: int
-    """This is `train.seq_len`, which may have been chosen to fit the conversations."""
+    """`train.seq_len`, which may have been chosen to fit the conversations."""
     part_tokens: list[int]
+    """Number of training tokens in each part of the mixture."""
     words: int | None
     vocabulary: int
     manifest: str | None
-    """An estimate has no manifest."""
+    """The path of the dataset's manifest, or None for an estimate."""
     streams: tuple[Ancestry, ...] = ()
     by_length: Mapping[int, list[int]] = {}
-    """Rows of whole documents come to other `part_tokens` at each length."""
+    """`part_tokens` for each sequence length. They differ where rows are packed with whole documents."""
+
+
+class _SampledFile(NamedTuple):
+    file: CorpusFile
+    is_prefix: bool
+    """It is a local copy of the start of a longer file."""
 
 
 class _Count(NamedTuple):
@@ -56,93 +73,126 @@ class _Count(NamedTuple):
 
 
 def data_size(target: Target, setup: Setup) -> DataSize:
-    config, state, corpus = setup.config, target.head.state, setup.corpus
-    data, tokenizer = layout.data_store(target.store, config), setup.tokenizer
-    if state and (plan := state.plan) and (state.checkpoints or state.config.tokenizer == config.tokenizer):
-        tokenizer = tokenizer or Tokenizer.fetch(data, plan.tokenizer)
-        path = manifest_path(corpus, tokenizer.sha256 if tokenizer else None, Packing.of(config, corpus))
+    config = setup.config
+    state = target.head.state
+    tokenizer = setup.tokenizer
+    data = layout.data_store(target.store, config)
+    # A run's stored tokenizer still applies, unless the config has changed it before the first checkpoint.
+    if state and state.plan and (state.checkpoints or state.config.tokenizer == config.tokenizer):
+        tokenizer = tokenizer or Tokenizer.fetch(data, state.plan.tokenizer)
+        path = manifest_path(setup.corpus, tokenizer.sha256 if tokenizer else None, Packing.of(config, setup.corpus))
         dataset = data.read_record(path, Dataset)
         if dataset and len(setup.seq_lens) == 1:
-            seq_len = config.train.seq_len
-            return DataSize(
-                seq_len=seq_len,
-                part_tokens=dataset.part_tokens(seq_len),
-                words=dataset.at(seq_len).train_words,
-                vocabulary=dataset.vocabulary,
-                manifest=path,
-                streams=dataset.streams,
-                by_length={length: dataset.part_tokens(length) for length in dataset.rows},
-            )
+            return _exact_size(dataset, path, config.train.seq_len)
+    return _estimated_size(setup, tokenizer)
+
+
+def _exact_size(dataset: Dataset, manifest: str, seq_len: int) -> DataSize:
+    return DataSize(
+        seq_len=seq_len,
+        part_tokens=dataset.part_tokens(seq_len),
+        words=dataset.at(seq_len).train_words,
+        vocabulary=dataset.vocabulary,
+        manifest=manifest,
+        streams=dataset.streams,
+        by_length={length: dataset.part_tokens(length) for length in dataset.rows},
+    )
+
+
+def _estimated_size(setup: Setup, tokenizer: Tokenizer | None) -> DataSize:
+    config = setup.config
+    corpus = setup.corpus
     with tempfile.TemporaryDirectory() as folder:
         samples = [_sample(part, Path(folder, str(number))) for number, part in enumerate(corpus.train)]
         if not tokenizer and isinstance(config.tokenizer, TrainedTokenizer) and not _holds_tokens(corpus):
             tokenizer = train_bpe(itertools.chain(*corpus.train), config.tokenizer.vocab_size, lambda: None)
         counter = WordCounter(tokenizer.spellings) if tokenizer else None
-        counts = [
-            [_count(*file, tokenizer, counter, _ENCODED_CHARACTERS // len(sample)) for file in sample]
-            for sample in samples
-        ]
-    part_tokens, words = [], 0.0
-    for part, sample, counted in zip(corpus.train, samples, counts, strict=True):
-        scale = sum(file.blob.size for file in part) / max(1, sum(file.blob.size for file, _ in sample))
-        scale *= 1 - config.data.validation_share
-        part_tokens.append(round(sum(count.tokens for count in counted) * scale))
-        words += sum(count.words for count in counted) * scale
-    largest_id = max(count.largest_id for counted in counts for count in counted)
-    vocabulary = tokenizer.vocabulary if tokenizer else 1 + largest_id
-    answers = [sum((count.answers for count in counted), AnswerEnds()) for counted in counts]
-    seq_len = shortest_that_fits(setup.seq_lens, answers)
-    # The kind of a stream decides what a change of length repeats.
+        counts_by_part = []
+        for sample in samples:
+            max_characters = _ENCODED_CHARACTERS // len(sample)
+            counts_by_part.append([_count(sampled, tokenizer, counter, max_characters) for sampled in sample])
+
+    part_tokens = []
+    words = 0.0
+    answers = []
+    for part, sample, counts in zip(corpus.train, samples, counts_by_part, strict=True):
+        part_bytes = sum(file.blob.size for file in part)
+        sample_bytes = sum(sampled.file.blob.size for sampled in sample)
+        scale = part_bytes / max(1, sample_bytes) * (1 - config.data.validation_share)
+        part_tokens.append(round(sum(count.tokens for count in counts) * scale))
+        words += sum(count.words for count in counts) * scale
+        answers.append(sum((count.answers for count in counts), AnswerEnds()))
+    largest_id = max(count.largest_id for counts in counts_by_part for count in counts)
+    # The streams get made-up names. Only their kind matters, which decides what a change of length repeats.
     kinds = [WHOLE if packs_whole(config.data, part) else "" for part in corpus.train]
-    streams = tuple((f"estimate#{number}{kind}",) for number, kind in enumerate(kinds))
-    return DataSize(seq_len, part_tokens, round(words) or None, vocabulary, None, streams)
+    return DataSize(
+        seq_len=shortest_that_fits(setup.seq_lens, answers),
+        part_tokens=part_tokens,
+        words=round(words) or None,
+        vocabulary=tokenizer.vocabulary if tokenizer else 1 + largest_id,
+        manifest=None,
+        streams=tuple((f"estimate#{number}{kind}",) for number, kind in enumerate(kinds)),
+    )
 
 
 def _holds_tokens(corpus: Corpus) -> bool:
     return any(file.holds_tokens for file in corpus.files)
 
 
-def _sample(part: Files, folder: Path) -> list[tuple[CorpusFile, bool]]:
-    """Files from all over the part. A long one stands in as a copy of its start, and is marked as cut."""
-    mean_size = max(1, sum(file.blob.size for file in part) // len(part))
-    cost = min(mean_size, _SMALLEST_START) if part.first.reading.format in _STREAMS else mean_size
-    count = max(1, min(len(part), _SAMPLE_FILES, SAMPLE_BYTES // cost))
+def _sample(part: Files, folder: Path) -> list[_SampledFile]:
+    """Sorts the part's files by size, splits them into equal groups, and takes the middle file of each."""
+    bytes_per_file = max(1, sum(file.blob.size for file in part) // len(part))
+    if part.first.reading.format in _STREAMING_FORMATS:
+        bytes_per_file = min(bytes_per_file, _MIN_PREFIX_BYTES)
+    count = max(1, min(len(part), _MAX_SAMPLE_FILES, SAMPLE_BYTES // bytes_per_file))
     by_size = sorted(part, key=lambda file: file.blob.size)
-    chosen = [by_size[(2 * place + 1) * len(part) // (2 * count)] for place in range(count)]
-    limit = max(_SMALLEST_START, SAMPLE_BYTES // count)
-    return [_start_of(file, limit, folder / str(number)) for number, file in enumerate(chosen)]
+    chosen = [by_size[(2 * group + 1) * len(part) // (2 * count)] for group in range(count)]
+    limit = max(_MIN_PREFIX_BYTES, SAMPLE_BYTES // count)
+    return [_prefix_of(file, limit, folder / str(number)) for number, file in enumerate(chosen)]
 
 
-def _start_of(file: CorpusFile, limit: int, folder: Path) -> tuple[CorpusFile, bool]:
-    if file.blob.size <= limit or file.reading.format not in _STREAMS:
-        return file, False
+def _prefix_of(file: CorpusFile, limit: int, folder: Path) -> _SampledFile:
+    """Copies the first `limit` bytes into `folder`. Gives the file itself if it is short, or cannot be cut."""
+    whole = _SampledFile(file, is_prefix=False)
+    if file.blob.size <= limit or file.reading.format not in _STREAMING_FORMATS:
+        return whole
     folder.mkdir(parents=True)
+    path = folder / urls.basename(file.blob.url)
     with open_raw(file.blob) as source:
-        (copy := folder / urls.basename(file.blob.url)).write_bytes(source.read(limit - limit % 8))
-    start = CorpusFile(Blob(str(copy), copy.stat().st_size, stamp=""), file.reading, index=file.index)
-    start = replace(start, holds_conversations=file.holds_conversations, rules=file.rules)
-    return (start, True) if next(_items(start, cut=True), None) else (file, False)
+        path.write_bytes(source.read(limit - limit % _WIDEST_ID_BYTES))
+    copy = CorpusFile(Blob(str(path), path.stat().st_size, stamp=""), file.reading, index=file.index)
+    copy = replace(copy, holds_conversations=file.holds_conversations, rules=file.rules)
+    prefix = _SampledFile(copy, is_prefix=True)
+    has_a_record = next(_items(prefix), None)
+    return prefix if has_a_record else whole
 
 
-def _items(file: CorpusFile, cut: bool) -> Iterator[Item]:
-    with suppress(*[BadInputError] * cut):  # a start ends in mid-record
-        yield from read_file(file, skip_counter_for(file))
+def _items(sampled: _SampledFile) -> Iterator[Item]:
+    try:
+        yield from read_file(sampled.file, skip_counter_for(sampled.file))
+    except BadInputError:
+        # A prefix ends in the middle of a record.
+        if not sampled.is_prefix:
+            raise
 
 
 def _count(
-    file: CorpusFile, cut: bool, tokenizer: Tokenizer | None, counter: WordCounter | None, most_characters: int
+    sampled: _SampledFile, tokenizer: Tokenizer | None, counter: WordCounter | None, max_characters: int
 ) -> _Count:
-    """Beyond `most_characters`, text is only measured."""
-    encoded, characters, rest = [], 0, 0
-    for item in _items(file, cut):
-        if characters < most_characters:
-            encoded.append(item)
-            characters += size_of(item)
+    """Tokenizes about `max_characters` of a file, and scales the counts up by the length of the rest."""
+    file = sampled.file
+    to_encode = []
+    encoded_characters = 0
+    other_characters = 0
+    for item in _items(sampled):
+        if encoded_characters < max_characters:
+            to_encode.append(item)
+            encoded_characters += size_of(item)
         else:
-            rest += size_of(item)
-    tokens = Tokens.join(list(encode(encoded, tokenizer, skip_counter_for(file))))
+            other_characters += size_of(item)
+    tokens = Tokens.join(list(encode(to_encode, tokenizer, skip_counter_for(file))))
     ids = tokens.ids
     answers = AnswerEnds.of(tokens, cuts_at_turns=True) if file.holds_conversations else AnswerEnds()
     words = counter.count(ids, continued=False) if counter else 0
-    scale = 1 + rest / max(1, characters)
+    scale = 1 + other_characters / max(1, encoded_characters)
     return _Count(len(ids) * scale, words * scale, int(ids.max(initial=0)), answers)

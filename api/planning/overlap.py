@@ -1,4 +1,8 @@
-"""What `chunk.overlap` would gain and need."""
+"""What `chunk.overlap` would gain and need.
+
+With it, training goes on while a copy of the state is uploaded. That saves the wait for each upload, and costs host
+memory the size of a checkpoint.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -14,7 +18,7 @@ if TYPE_CHECKING:
 
 class OverlapPlan(Record):
     upload_seconds: float
-    """This is the time of the run's latest upload, or else an estimate from the store's speed."""
+    """The time of the run's latest upload, or else an estimate from the store's speed."""
     gain: float
     """The run would end sooner by about this share of its training time."""
     host_bytes: int
@@ -24,7 +28,7 @@ class OverlapPlan(Record):
 
 
 def plan_overlap(state: RunState, measured: "Measurement", store: StoreCheck, seconds: float) -> OverlapPlan | None:
-    """Returns None if the store's speed is unknown."""
+    """`seconds` is the time of the remaining steps. Returns None if the store's speed is unknown."""
     if not store.upload_bytes_per_second:
         return None
     upload_seconds = state.upload_seconds or measured.checkpoint_bytes / store.upload_bytes_per_second

@@ -1,4 +1,7 @@
-"""Tries the store out beside a run, and leaves nothing there."""
+"""Finds out whether a store can hold a run: that it is writable, how fast it is, and that it has create-if-absent.
+
+The trial writes to a folder of its own beside the run, and deletes it afterwards, so the run's place stays unused.
+"""
 
 import secrets
 import time
@@ -10,27 +13,31 @@ from ...core.records import Record
 from ...storage.store import Store, open_store, urls
 from ...storage.store.backend import Retention
 
+# Large enough to time an upload, and small enough not to hold up a plan.
 _TRIAL_BYTES = 4 << 20
 
 
 class StoreCheck(Record):
     writable: bool
     exclusive: bool
-    """This says whether create-if-absent works, which is what keeps two processes from forking a run."""
+    """Whether create-if-absent works, which is what keeps two processes from forking a run."""
     upload_bytes_per_second: float | None = None
-    """It is measured on one small file. Checkpoints go up in parallel, and may be faster."""
+    """Measured on one small file. Checkpoints go up in parallel, and may be faster."""
     free_bytes: int | None = None
-    """This is null for a bucket."""
+    """Null for a bucket."""
     problem: str | None = None
 
 
 def check_store(run: Store, on_retention: Callable[[Retention], None] = lambda _: None) -> StoreCheck:
     """Calls `on_retention` if the store keeps files that are deleted."""
-    place, free = _beside(run.url), run.backend.free_bytes()
-    parent, name = open_store(place), f"milepost-plan-{secrets.token_hex(6)}"
+    place = _place_for_trial(run.url)
+    free = run.backend.free_bytes()
+    parent = open_store(place)
+    name = f"milepost-plan-{secrets.token_hex(6)}"
     trial = open_store(f"{place.rstrip('/')}/{name}")
+    data = secrets.token_bytes(_TRIAL_BYTES)
+    started = time.perf_counter()
     try:
-        data, started = secrets.token_bytes(_TRIAL_BYTES), time.perf_counter()
         trial.write("trial", data)
     except MilepostError as error:
         return StoreCheck(writable=False, exclusive=False, free_bytes=free, problem=error.cause)
@@ -47,8 +54,11 @@ def check_store(run: Store, on_retention: Callable[[Retention], None] = lambda _
     )
 
 
-def _beside(url: str) -> str:
-    """Inside, where the run is a whole bucket or disk and there is no beside."""
+def _place_for_trial(url: str) -> str:
+    """The nearest existing folder above the run, or the run's own place if that is a whole bucket or disk."""
     if not urls.is_local(url):
-        return urls.parent(url) if url.count("/") > 2 else url
-    return url if Path(url).is_mount() else str(next(folder for folder in Path(url).parents if folder.is_dir()))
+        is_whole_bucket = url.count("/") <= 2  # As in s3://bucket.
+        return url if is_whole_bucket else urls.parent(url)
+    if Path(url).is_mount():
+        return url
+    return str(next(folder for folder in Path(url).parents if folder.is_dir()))

@@ -10,7 +10,7 @@ import pytest
 
 from milepost import api
 from milepost.api.planning import data_size as sizing
-from milepost.api.planning import measure
+from milepost.api.planning.measurement import measure
 from milepost.api.planning.store_check import StoreCheck, check_store
 from milepost.core.config.contract import resolve
 from milepost.core.config.loading import parse_yaml
@@ -131,7 +131,7 @@ def test_plan_builds_a_users_network_and_from_a_store_only_on_trust(cli, probe_h
 @pytest.mark.parametrize("form", ["one file", "one compressed file", "many files"])
 def test_a_large_corpus_is_estimated_from_a_sample(tmp_path, monkeypatch, form):
     monkeypatch.setattr(sizing, "SAMPLE_BYTES", 1 << 19)
-    monkeypatch.setattr(sizing, "_SMALLEST_START", 1 << 19)
+    monkeypatch.setattr(sizing, "_MIN_PREFIX_BYTES", 1 << 19)
     monkeypatch.setattr(sizing, "_ENCODED_CHARACTERS", 1 << 15)
     chance, words = random.Random(0), " ".join(DOCUMENTS).split()
     texts = [" ".join(chance.choices(words, k=200)) for _ in range(12_000 if "compressed" in form else 2000)]

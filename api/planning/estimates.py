@@ -1,0 +1,155 @@
+"""Works out a plan's time, cost and warnings from what was measured.
+
+The time is that of the measured steps, multiplied up. The cost adds saves and preemptions, which a run that has trained
+knows from its ledger, and which for a new run can only be estimated from the store's speed.
+"""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from ...core.config import Config
+from ...core.order.segments import Segments, segment_of
+from ...core.records import Machine, Record, SourcePreview
+from ...core.text import format_bytes
+from ...monitoring.cost import overhead
+from ...monitoring.goodput import expected_waste
+from ...monitoring.progress import describe_retention
+from ...storage.run.state import RunState
+from ...storage.store.backend import Retention
+from .overlap import OverlapPlan, plan_overlap
+from .store_check import StoreCheck
+
+if TYPE_CHECKING:
+    from ...runtime.setup.checks import Setup
+    from ...runtime.trainer.protocol import Measurement
+    from .data_size import DataSize
+
+# Up to about this many epochs, repeated tokens are nearly as good as fresh ones.
+_MANY_EPOCHS = 4
+# Beside the checkpoints that are kept, the store may hold one that is being uploaded and one that is being deleted.
+_CHECKPOINTS_IN_TRANSIT = 2
+
+
+class RunPlan(Record):
+    run: str
+    parameters: int
+    step: int
+    """The last committed step, for a run that exists."""
+    steps: int
+    tokens: int
+    epochs: float
+    dataset_tokens: int
+    """Number of training tokens, without the validation split."""
+    dataset_is_estimated: bool
+    """True until the data is prepared. `epochs` is then an estimate too, or `steps` where epochs were asked for."""
+    machine: Machine
+    peak_memory_bytes: int
+    """Measured on the rank that uses the most."""
+    estimated_memory_bytes: int | None = None
+    """On a GPU, the estimate of the peak by which the `auto` settings were chosen."""
+    tokens_per_second: float
+    seconds: float
+    """The time of the remaining steps on this machine. Saving and evaluation come on top."""
+    checkpoint_bytes: int
+    store: StoreCheck
+    warnings: tuple[str, ...]
+    overlap: OverlapPlan | None = None
+    sources: tuple[SourcePreview, ...] = ()
+    cost: float | None = None
+    """The estimated cost of the rest of the run at `hardware.price_per_hour`, with its saves and preemptions."""
+
+
+class Draft(NamedTuple):
+    """What is known about a run before a step has been timed."""
+
+    url: str
+    setup: "Setup"
+    state: RunState
+    """The run's stored state, or an empty one for a new run."""
+    has_trained: bool
+    config: Config
+    """With its defaults resolved for this dataset."""
+    segments: Segments
+    steps: int
+    data: "DataSize"
+    network_source: bytes | None
+    store: StoreCheck
+    retention: Retention | None
+    """Set if the store keeps files that are deleted."""
+
+
+def estimate(draft: Draft, measured: "Measurement") -> RunPlan:
+    state = draft.state.replace(config=draft.config, step_seconds=measured.step_seconds)
+    seconds = max(0, draft.steps - state.step) * measured.step_seconds
+    last_segment = segment_of(draft.segments, draft.steps)
+    overlap = plan_overlap(state, measured, draft.store, seconds)
+    plan = RunPlan(
+        run=draft.url,
+        parameters=measured.parameters,
+        step=state.step,
+        steps=draft.steps,
+        tokens=last_segment.tokens_after(draft.steps),
+        epochs=last_segment.epochs_after(draft.steps),
+        dataset_tokens=sum(draft.data.part_tokens),
+        dataset_is_estimated=draft.data.manifest is None,
+        machine=measured.machine,
+        peak_memory_bytes=measured.peak_memory_bytes,
+        estimated_memory_bytes=measured.estimated_memory_bytes,
+        tokens_per_second=draft.config.train.step_tokens / measured.step_seconds,
+        seconds=seconds,
+        checkpoint_bytes=measured.checkpoint_bytes,
+        store=draft.store,
+        sources=draft.setup.previews,
+        overlap=overlap,
+        cost=_cost(state, overlap, seconds),
+        warnings=(),
+    )
+    return plan.replace(warnings=tuple(_warnings(plan, draft, state)))
+
+
+def _cost(state: RunState, overlap: OverlapPlan | None, seconds: float) -> float | None:
+    price = state.config.hardware.price_per_hour
+    if price is None:
+        return None
+    if state.time.steps or not overlap or not seconds:
+        return price * seconds * (1 + overhead(state)) / 3600
+    # A new run has no overheads on record.
+    snapshot_seconds = 0.0 if state.config.chunk.overlap else None
+    state = state.replace(upload_seconds=overlap.upload_seconds, snapshot_seconds=snapshot_seconds)
+    total_seconds = seconds * (1 + expected_waste(state, seconds)) + overlap.upload_seconds
+    return price * total_seconds / 3600
+
+
+def _warnings(plan: RunPlan, draft: Draft, state: RunState) -> list[str]:
+    from ...runtime.setup.effects import costly_length_changes
+
+    config = draft.config
+    warnings = []
+    changes = "; ".join(str(change) for change in draft.setup.changes)
+    if changes:
+        warnings.append(" ".join(["This needs --amend.", f"{changes}.", *draft.setup.effects]))
+    if plan.store.problem:
+        warnings.append(plan.store.problem)
+    if plan.epochs > _MANY_EPOCHS:
+        warnings.append(f"The run passes over its data {plan.epochs:,.1f} times. Watch the validation loss.")
+    max_memory_gb = config.hardware.max_memory_gb
+    if max_memory_gb and plan.peak_memory_bytes > max_memory_gb * 1e9:
+        warnings.append(f"A step takes more memory than hardware.max_memory_gb ({max_memory_gb:g}) allows.")
+    if config.chunk.overlap and plan.overlap and not plan.overlap.fits:
+        warnings.append("The host has no room for chunk.overlap, so training will wait for each upload.")
+    needed = (_most_checkpoints(config, plan.steps) - len(state.checkpoints)) * plan.checkpoint_bytes
+    free = plan.store.free_bytes
+    if free is not None and needed > free:
+        warnings.append(f"Checkpoints will take {format_bytes(needed)}, and the store has {format_bytes(free)} free.")
+    if not draft.has_trained:
+        warnings.extend(costly_length_changes(config, draft.segments, draft.steps))
+    if draft.retention and plan.overlap and plan.seconds:
+        timed = state.replace(upload_seconds=plan.overlap.upload_seconds)
+        warnings.append(describe_retention(draft.retention, timed, plan.checkpoint_bytes, plan.seconds))
+    return warnings
+
+
+def _most_checkpoints(config: Config, steps: int) -> int:
+    """The number of checkpoints that the store may have to hold at one time."""
+    keep = config.keep
+    periodic = steps // keep.every_steps if keep.every_steps else 0
+    return keep.last + keep.best + len(keep.milestones) + periodic + _CHECKPOINTS_IN_TRANSIT
