@@ -1,7 +1,7 @@
 """Copies committed metrics to TensorBoard and to Weights & Biases.
 
-Both are fed from the store and never from a step in flight, so a step that a kill undid is not in them,
-and one that was committed just before a kill is made up at the next start.
+Both are fed from the store and never from a step in flight. So they never show a step that a kill undid, and a step
+that was committed just before a kill is sent at the next start. The catch is that they lag by up to one chunk.
 """
 
 import importlib.util
@@ -9,7 +9,7 @@ import re
 import secrets
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,17 @@ from ..core.errors import missing_extra
 from ..core.records import Evaluation, Record, StepRow
 from ..storage.run import history
 from ..storage.run.layout import TENSORBOARD
+from ..storage.run.state import Checkpoint
 from ..storage.store import seal
 from . import names
 from .reporters import CheckpointHistory
 
-_EVENT_FILE = re.compile(r"events\.out\.tfevents\.(\d{12}-[0-9a-f]{12})\.(train|validation)")
+# TensorBoard reads files with `tfevents` in their name. The rest is a chunk's id and what the file holds.
+_EVENT_FILE = re.compile(r"events\.out\.tfevents\.(?P<chunk_id>\d{12}-[0-9a-f]{12})\.(train|validation)")
 _WANDB_RECORD = "wandb.json"
 
 Point = tuple[int, dict[str, float]]
+"""A step, and its values by tag."""
 
 
 def require_extras(log: Log) -> None:
@@ -35,50 +38,62 @@ def require_extras(log: Log) -> None:
         raise missing_extra("wandb", "log.wandb_project")
 
 
-def _training(rows: Iterable[StepRow]) -> Iterator[Point]:
+def _training_points(rows: Iterable[StepRow]) -> Iterator[Point]:
     for row in rows:
         values = {name: getattr(row, name) for name in ("loss", "lr", "grad_norm", "tokens", "tokens_per_second")}
         yield row.step, {f"train/{name}": value for name, value in values.items() if value is not None}
 
 
-def _validation(step: int, evaluation: Evaluation) -> Point:
+def _validation_point(step: int, evaluation: Evaluation) -> Point:
     values = evaluation.metrics | {f"loss/{source}": loss for source, loss in evaluation.loss_by_source.items()}
     return step, {f"validation/{name}": value for name, value in values.items()}
 
 
 class TensorBoard:
-    """An event file for each chunk and each evaluation, so that a rollback can take its own steps away."""
+    """Writes an event file for each chunk and each evaluation, so that those a rollback undoes can be deleted."""
 
     def __init__(self, checkpoint_history: CheckpointHistory) -> None:
         self._history = checkpoint_history
         self._present: set[str] | None = None
+        """The names of the event files in the store, which is listed only once."""
 
     def catch_up(self) -> None:
         require_extras(Log(tensorboard=True))
-        store, chunks = self._history.store, self._history.chunks()
+        store = self._history.store
+        chunks = self._history.chunks()
         if self._present is None:
             self._present = set(filter(_EVENT_FILE.fullmatch, store.names(TENSORBOARD)))
+        self._delete_undone(chunks)
+        for chunk in chunks:
+            self._write(f"{chunk.id}.train", _training_points(history.rows(store, [chunk])))
+            if chunk.evaluation:
+                self._write(f"{chunk.id}.validation", [_validation_point(chunk.step, chunk.evaluation)])
+
+    def _delete_undone(self, chunks: Sequence[Checkpoint]) -> None:
+        """Deletes the files of chunks that are no longer in the run's history."""
+        assert self._present is not None
+        if not chunks:
+            return
         ids = {chunk.id for chunk in chunks}
         for name in sorted(self._present):
+            match = _EVENT_FILE.fullmatch(name)
             # A file beyond our latest chunk may be that of a process which has taken the run over.
-            if (chunk_id := name.split(".")[3]) not in ids and chunks and chunk_id < chunks[-1].id:
-                store.delete(f"{TENSORBOARD}/{name}")
+            if match and match["chunk_id"] not in ids and match["chunk_id"] < chunks[-1].id:
+                self._history.store.delete(f"{TENSORBOARD}/{name}")
                 self._present.remove(name)
-        for chunk in chunks:
-            self._write(f"{chunk.id}.train", _training(history.rows(store, [chunk])))
-            if chunk.evaluation:
-                self._write(f"{chunk.id}.validation", [_validation(chunk.step, chunk.evaluation)])
 
     def _write(self, suffix: str, points: Iterable[Point]) -> None:
         assert self._present is not None
-        if (name := f"events.out.tfevents.{suffix}") in self._present:
+        name = f"events.out.tfevents.{suffix}"
+        if name in self._present:
             return
         from tensorboardX.proto.event_pb2 import Event
         from tensorboardX.proto.summary_pb2 import Summary
         from tensorboardX.record_writer import RecordWriter
 
         with tempfile.TemporaryDirectory() as folder:
-            writer, now = RecordWriter(f"{folder}/events"), time.time()
+            writer = RecordWriter(f"{folder}/events")
+            now = time.time()
             writer.write(Event(wall_time=now, file_version="brain.Event:2").SerializeToString())
             for step, values in points:
                 summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()])
@@ -94,20 +109,26 @@ class _Sent(Record):
     project: str
     run_id: str
     chunk: str | None = None
+    """The id of the last chunk whose steps were sent."""
     evaluated: tuple[int, ...] = ()
+    """The steps whose evaluations were sent."""
 
 
 class WeightsAndBiases:
     """W&B cannot take steps back, so after a rollback the history goes to a new W&B run in the same group."""
 
     def __init__(self, checkpoint_history: CheckpointHistory, config: Config) -> None:
-        self._history, self._config = checkpoint_history, config
+        self._history = checkpoint_history
+        self._config = config
         self._sent: _Sent | None = None
         self._run: Any = None
 
     def catch_up(self) -> None:
-        require_extras(Log(wandb_project=(project := str(self._config.log.wandb_project))))
-        store, chunks = self._history.store, self._history.chunks()
+        project = str(self._config.log.wandb_project)
+        require_extras(Log(wandb_project=project))
+        store = self._history.store
+        chunks = self._history.chunks()
+        # None stands for no chunk sent, so an id's index is the number of chunks that were sent.
         ids: list[str | None] = [None, *(chunk.id for chunk in chunks)]
         sent = self._sent or store.read_record(_WANDB_RECORD, _Sent)
         if not sent or sent.project != project or sent.chunk not in ids:
@@ -115,20 +136,24 @@ class WeightsAndBiases:
             sent = _Sent(project=project, run_id=secrets.token_hex(8))
         self._sent = sent
         for chunk in chunks[ids.index(sent.chunk) :]:
-            self._send(list(_training(history.rows(store, [chunk]))), chunk=chunk.id)
+            self._send(list(_training_points(history.rows(store, [chunk]))), chunk=chunk.id)
         evaluated = set(sent.evaluated)
         for chunk in chunks:
             if chunk.evaluation and chunk.step not in evaluated:
-                self._send([_validation(chunk.step, chunk.evaluation)], evaluated=(*self._sent.evaluated, chunk.step))
+                point = _validation_point(chunk.step, chunk.evaluation)
+                self._send([point], evaluated=(*self._sent.evaluated, chunk.step))
 
     def close(self) -> None:
-        run, self._run = self._run, None
+        run = self._run
+        self._run = None
         if run:
             run.finish()
 
     def _send(self, points: Iterable[Point], **progress: object) -> None:
+        """Logs the points, and then stores `progress`, which has the fields of `_Sent` that change."""
         assert self._sent
-        self._run = self._run or self._open(self._sent)
+        if not self._run:
+            self._run = self._open(self._sent)
         for step, values in points:
             self._run.log({"step": step, **values})
         self._sent = self._sent.replace(**progress)
@@ -149,6 +174,6 @@ class WeightsAndBiases:
             reinit="create_new",
             settings=wandb.Settings(silent=True, console="off"),
         )
-        # An axis of our own, since W&B's drops an evaluation that is made up after later steps.
+        # W&B's own step may only grow, which would drop an evaluation that is logged after later steps.
         run.define_metric("*", step_metric="step")
         return run

@@ -41,55 +41,55 @@ class Status(Record):
     state: State
     """Only a list of runs says `damaged`, for one that cannot be read."""
     step: int
-    """The last one that is committed."""
+    """The last committed step."""
     live_step: int | None
-    """The last one trained, while the run is running."""
+    """The last step trained, while the run is running."""
     total_steps: int | None
     tokens: int
     checkpoints: tuple[int, ...]
     weights_sha256: str | None
     validation_loss: float | None
-    """This is the loss of the newest checkpoint that is evaluated."""
+    """The loss of the newest checkpoint that is evaluated."""
     validation_loss_by_source: dict[str, float] = Field(default_factory=dict)
-    """This is its loss on each source, by name."""
+    """Its loss on each source, by name."""
     dataset: DatasetSummary | None
     lineage: tuple[Origin, ...]
-    """This says where its first weights came from, then where those came from."""
+    """Where its first weights came from, then where those came from."""
     holder: str | None
     machine: Machine | None
     error: str | None
     seconds: TimeSpent
     goodput: float | None = None
-    """This share of `seconds` went into committed steps."""
+    """The share of `seconds` that went into committed steps."""
     advice: Advice | None = None
-    """This one change would raise goodput most."""
+    """The one change that would raise goodput most."""
     health: tuple[Finding, ...] = ()
     training_loss: float | None = None
-    """This is the median of the latest committed steps."""
+    """The median loss of the latest committed steps."""
     seconds_left: float | None = None
-    """This much machine time is still needed, at the run's own pace and with its overheads."""
+    """The machine time that is still needed, at the run's own pace and with its overheads."""
     last_activity: float | None = None
-    """This is the Unix time of the latest entry or heartbeat."""
+    """The Unix time of the latest entry or heartbeat."""
     pause_asked: bool = False
     """The holder has been asked to pause, and has not yet."""
     bytes: int | None = None
-    """The run's own files have this size. Only `status` itself counts them."""
+    """The size of the run's own files. Only `status` itself counts them."""
     cost: float | None = None
-    """This is in the currency of `hardware.price_per_hour`, for the time that had a price."""
+    """In the currency of `hardware.price_per_hour`, for the time that had a price."""
     unpriced_seconds: float = 0.0
     cost_of_preemptions: float | None = None
     tasks: TaskScores = Field(default_factory=dict)
-    """These are the latest scores on tasks, which are those of `tasks_step`."""
+    """The latest scores on tasks, which are those of `tasks_step`."""
     tasks_step: int | None = None
     best_step: int | None = None
-    """`RUN@best` names this step."""
+    """The step that `RUN@best` names."""
     best_validation_loss: float | None = None
     last_is_worse: bool = False
     """`validation_loss` is above `best_validation_loss` by more than noise."""
     set_aside: tuple[int, ...] = ()
-    """Rollbacks have left the checkpoints of these steps behind. They stay until `prune`."""
+    """The steps of the checkpoints that rollbacks have left behind. They stay until `prune`."""
     bits_per_byte: float | None = None
-    """This is `validation_loss` for each byte of text, which compares across tokenizers."""
+    """The validation loss in bits for each byte of text, which compares across tokenizers."""
     tokenizer_sha256: str | None = None
     """Losses per token compare only between runs that agree in this. Tokens made elsewhere have none."""
 
@@ -100,7 +100,10 @@ def tokenizers_differ(statuses: Iterable[Status]) -> bool:
 
 
 def status_of(store: Store, head: Head, state: RunState, folders: Container[str] = layout.FOLDERS) -> Status:
-    """A caller that knows which `folders` the run has saves requests for the others."""
+    """The status of a run that a process may be holding.
+
+    A caller that has listed the run passes its `folders`, which saves the requests for those that it lacks.
+    """
     assert head.newest
     controls = control.read_controls(store, head) if layout.CONTROL in folders else Controls()
     scores = scores_of(store, state.checkpoints, look=layout.SCORES in folders)
@@ -109,12 +112,15 @@ def status_of(store: Store, head: Head, state: RunState, folders: Container[str]
             state = state.replace(tasks=scores[kept.id], tasks_step=kept.step)
     state, claim = with_health_summary(store, head, state), state.claim
     held = bool(claim and control.is_alive(store, head, claim))
-    if paused := controls.pause_asked and not held and not state.finished:
+    # A request to pause that no holder is left to act on counts as done.
+    paused = controls.pause_asked and not held and not state.finished
+    if paused:
         state = state.replace(phase="paused")
     activity = Activity(held=held, interrupted=bool(claim) and not held)
     if controls.schedule and not state.finished:
-        idle = min(store.age(layout.entry_path(state.advanced_slot)) or 0.0, control.schedule_age(store))
-        activity = activity._replace(idle_seconds=idle, tick_seconds=controls.schedule.gap_seconds)
+        seconds_since_progress = store.age(layout.entry_path(state.advanced_slot)) or 0.0
+        idle_seconds = min(seconds_since_progress, control.schedule_age(store))
+        activity = activity._replace(idle_seconds=idle_seconds, tick_seconds=controls.schedule.gap_seconds)
     status = released_status(store.url, state, activity).replace(last_activity=head.newest.entry.time)
     if not claim or paused:
         return status
@@ -133,7 +139,13 @@ def status_of(store: Store, head: Head, state: RunState, folders: Container[str]
 
 
 def released_status(url: str, state: RunState, activity: Activity = Activity()) -> Status:  # noqa: B008
-    latest, plan, spending = state.latest, state.plan, state.spending
+    """The status that follows from `state` alone, as if nobody held the run. It makes no request to the store."""
+    latest = state.latest
+    plan = state.plan
+    spending = state.spending
+    error = state.error
+    if not error:
+        error = str(state.unfinished_start(url)) if state.awaits_its_data else None
     best = best_of(state.checkpoints)
     evaluation = next((kept.evaluation for kept in reversed(state.checkpoints) if kept.evaluation), None)
     return Status(
@@ -151,7 +163,7 @@ def released_status(url: str, state: RunState, activity: Activity = Activity()) 
         lineage=state.origins,
         holder=None,
         machine=state.machine,
-        error=state.error or (str(state.unfinished_start(url)) if state.awaits_its_data else None),
+        error=error,
         seconds=state.time,
         goodput=goodput(state),
         advice=advice(state),
@@ -164,7 +176,7 @@ def released_status(url: str, state: RunState, activity: Activity = Activity()) 
         best_validation_loss=best.evaluation.loss if best and best.evaluation else None,
         last_is_worse=last_is_clearly_worse(state.checkpoints),
         set_aside=tuple(sorted(checkpoint.step for checkpoint in state.set_aside)),
-        bits_per_byte=next((it.evaluation.bits_per_byte for it in reversed(state.checkpoints) if it.evaluation), None),
+        bits_per_byte=evaluation.bits_per_byte if evaluation else None,
         tokenizer_sha256=plan.tokenizer_sha256 if plan else None,
         cost=spending.cost,
         unpriced_seconds=round(max(0.0, state.time.total - spending.priced_seconds), 3),
@@ -174,14 +186,31 @@ def released_status(url: str, state: RunState, activity: Activity = Activity()) 
 
 def _loss_by_source(evaluation: Evaluation, data: Data) -> dict[str, float]:
     """An evaluation names its sources only where there are several."""
+    if evaluation.loss_by_source:
+        return evaluation.loss_by_source
     names = source_names(data.validation_sources or data.train)
-    return evaluation.loss_by_source or ({names[0]: evaluation.loss} if len(names) == 1 else {})
+    return {names[0]: evaluation.loss} if len(names) == 1 else {}
 
 
 def damaged_status(url: str, error: str) -> Status:
-    unknown = ("live_step", "total_steps", "weights_sha256", "validation_loss", "dataset", "holder", "machine")
-    known = {"run": url, "state": "damaged", "error": error, "step": 0, "tokens": 0, "checkpoints": (), "lineage": ()}
-    return Status.model_validate(dict.fromkeys(unknown) | known | {"seconds": TimeSpent()})
+    """The entry in a list of runs for one that cannot be read."""
+    return Status(
+        run=url,
+        state="damaged",
+        step=0,
+        live_step=None,
+        total_steps=None,
+        tokens=0,
+        checkpoints=(),
+        weights_sha256=None,
+        validation_loss=None,
+        dataset=None,
+        lineage=(),
+        holder=None,
+        machine=None,
+        error=error,
+        seconds=TimeSpent(),
+    )
 
 
 # A place that has both of these folders is a shared store of tokens.

@@ -1,4 +1,9 @@
-"""Lays stories out as a page. Every text passes through the template's escaping, or reaches the script as JSON."""
+"""Lays the histories of runs out as one self-contained HTML page.
+
+page.html is the Jinja template, and charts.js draws the curves with BokehJS, which is inlined. The limits below keep
+the page to a few megabytes however long the runs are. A run's text is not trusted: all of it passes through the
+template's escaping, or reaches the script as JSON.
+"""
 
 import base64
 import json
@@ -20,9 +25,10 @@ from ...core.text import format_cost, format_count, format_duration, printable
 from .. import curves
 from ..names import label
 from ..status import tokenizers_differ
-from .history import Stint, Story
+from .history import SOURCE_LOSS_PREFIX, RunHistory, SessionSummary
 
 MARK = "Milepost report"
+"""Every report has this near its start, by which it is known as one."""
 
 _CHARTS = {
     "loss": "Training loss",
@@ -31,12 +37,8 @@ _CHARTS = {
     "grad_norm": "Gradient norm",
     "tokens_per_second": "Tokens a second",
 }
-_LOSS_ON_A_SOURCE = "Validation loss on "
-"""The curve of one source's loss has a key that starts so."""
-_LIBRARY = ("bokeh.min.js", "bokeh-api.min.js")
-# The library takes 1.4 MB, and a point of all five curves about 100 bytes.
-_POINTS_IN_ALL, _MOST_POINTS, _FEWEST_POINTS = 9000, 6000, 200
-_USES = {
+_BOKEH_SCRIPTS = ("bokeh.min.js", "bokeh-api.min.js")
+_TIME_USES = {
     "steps": "Steps",
     "start_up": "Start-up",
     "preparation": "Preparing data",
@@ -49,9 +51,26 @@ _ENDINGS = {
     "signal": "stopped by a signal",
     "time_limit": "out of time",
 }
-_LISTED_STINTS, _DRAWN_STINTS, _MOST_MARKS = 200, 1000, 50
-"""The first two are shared among the runs."""
-_LONGEST_TEXT = 2000
+
+# The runs share this many points. BokehJS takes 1.4 MB, and a point of all five curves about 100 bytes.
+_TOTAL_POINTS = 9000
+_MAX_POINTS_PER_RUN = 6000
+_MIN_POINTS_PER_RUN = 200
+# The runs also share the rows of the tables of sessions, and the bars of the timelines. Each shows its latest.
+_TOTAL_LISTED_SESSIONS = 200
+_MIN_LISTED_SESSIONS = 5
+_TOTAL_DRAWN_SESSIONS = 1000
+_MIN_DRAWN_SESSIONS = 20
+# Limits for each run, and for each message or sample.
+_MAX_MARKS = 50
+_MAX_CONFIG_LENGTH = 50_000
+_MAX_TEXT_LENGTH = 2000
+# Spot machines can each have a new name. Above this many hosts, they share one lane of the timeline.
+_MAX_LANES = 8
+# Below this, float32 has a bin's position to a quarter of a step or token. Larger positions are sent as float64.
+_MAX_FLOAT32_X = 2**22
+# Avoids a division by zero for a run whose entries all have the same time.
+_MIN_TIMELINE_SECONDS = 1e-3
 
 
 class SweepSection(NamedTuple):
@@ -61,27 +80,67 @@ class SweepSection(NamedTuple):
     table: list[tuple[str, ...]]
     notes: list[str]
     pictures: dict[str, str]
-    """Each title has a data URL."""
+    """The data URL of each picture, by its title."""
 
 
 class _Bar(NamedTuple):
-    """A stint on the timeline, in per cent of its width."""
+    """A session on the timeline, in per cent of its width."""
 
     left: float
     width: float
-    stint: Stint
+    session: SessionSummary
 
 
 def points_for(runs: int) -> int:
-    return max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS_IN_ALL // runs))
+    """The number of points in each curve of a report on that many runs."""
+    return max(_MIN_POINTS_PER_RUN, min(_MAX_POINTS_PER_RUN, _TOTAL_POINTS // runs))
 
 
-def render(stories: Sequence[Story], by: str, sweep: SweepSection | None = None) -> str:
+def render(histories: Sequence[RunHistory], by: str, sweep: SweepSection | None = None) -> str:
+    labels = [label(history.status.run) for history in histories]
+    titles = dict(_CHARTS)
+    for history in histories:
+        for key in history.curves:
+            titles.setdefault(key, key)
+    in_bits = tokenizers_differ(history.status for history in histories)
+    if in_bits:
+        histories, titles = _across_tokenizers(histories, labels, titles)
+
+    runs = []
+    for history, short_name, colour in zip(histories, labels, cycle(curves.COLOURS)):
+        name = short_name if labels.count(short_name) == 1 else history.status.run
+        runs.append(_run_context(history, name, colour, len(histories)))
+    charts = [
+        {
+            "id": key if key in _CHARTS else f"chart-{number}",
+            "key": key,
+            "title": title,
+            "is_empty": not any(key in history.curves and len(history.curves[key].x) for history in histories),
+        }
+        for number, (key, title) in enumerate(titles.items(), 1)
+    ]
+    return _template().render(
+        mark=MARK,
+        runs=runs,
+        sweep=sweep,
+        charts=charts,
+        by=by,
+        in_bits=in_bits,
+        differences=_differences(histories),
+        data={"by": by, "runs": [_chart_data(run) for run in runs]},
+        style=Markup(_package_file("page.css")),
+        scripts=_scripts(),
+        now=datetime.now(UTC).timestamp(),
+    )
+
+
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        # The test is for `str` exactly, since Markup is a subclass and must pass as it is.
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters |= {
@@ -91,125 +150,125 @@ def render(stories: Sequence[Story], by: str, sweep: SweepSection | None = None)
         "commas": "{:,}".format,
         "clock": lambda moment: f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M:%S}",
         "ending": lambda ending: _ENDINGS.get(ending, ending),
-        "cut": lambda text: text[:_LONGEST_TEXT] + "…" * (len(text) > _LONGEST_TEXT),
+        "cut": _truncated,
     }
-    labels = [label(story.status.run) for story in stories]
-    titles = _CHARTS | {key: key for story in stories for key in story.curves if key not in _CHARTS}
-    in_bits = tokenizers_differ(story.status for story in stories)
-    if in_bits:
-        stories, titles = _across_tokenizers(stories, labels, titles)
-    runs = [
-        {
-            "name": name if labels.count(name) == 1 else story.status.run,
-            "colour": colour,
-            "story": story,
-            "uses": [(key, title, getattr(story.status.seconds, key)) for key, title in _USES.items()],
-            "lanes": _lanes(story.stints[-max(20, _DRAWN_STINTS // len(stories)) :]),
-            "listed": story.stints[::-1][: max(5, _LISTED_STINTS // len(stories))],
-            "tasks": shown_tasks(story.status.tasks),
-            "marks": story.marks[-_MOST_MARKS:],
-            "interruptions": sum(stint.ending == "interrupted" for stint in story.stints),
-            "config": json.dumps(story.state.config.model_dump(mode="json"), indent=2, ensure_ascii=False)[:50_000],
-        }
-        for story, name, colour in zip(stories, labels, cycle(curves.COLOURS))
-    ]
-    charts = [
-        {
-            "id": key if key in _CHARTS else f"chart-{number}",
-            "key": key,
-            "title": title,
-            "is_empty": not any(key in it.curves and len(it.curves[key].x) for it in stories),
-        }
-        for number, (key, title) in enumerate(titles.items(), 1)
-    ]
-    return environment.from_string(_own_file("page.html")).render(
-        mark=MARK,
-        runs=runs,
-        sweep=sweep,
-        charts=charts,
-        by=by,
-        in_bits=in_bits,
-        differences=_differences(stories),
-        data={"by": by, "runs": [_drawn(run) for run in runs]},
-        style=Markup(_own_file("page.css")),
-        scripts=[Markup(script.replace("</script", "<\\/script")) for script in (*_library(), _own_file("charts.js"))],
-        now=datetime.now(UTC).timestamp(),
-    )
+    return environment.from_string(_package_file("page.html"))
+
+
+def _truncated(text: str) -> str:
+    if len(text) > _MAX_TEXT_LENGTH:
+        return text[:_MAX_TEXT_LENGTH] + "…"
+    return text
+
+
+def _run_context(history: RunHistory, name: str, colour: str, run_count: int) -> dict[str, Any]:
+    """What the template shows of one run."""
+    drawn = max(_MIN_DRAWN_SESSIONS, _TOTAL_DRAWN_SESSIONS // run_count)
+    listed = max(_MIN_LISTED_SESSIONS, _TOTAL_LISTED_SESSIONS // run_count)
+    config = json.dumps(history.state.config.model_dump(mode="json"), indent=2, ensure_ascii=False)
+    return {
+        "name": name,
+        "colour": colour,
+        "history": history,
+        "uses": [(key, title, getattr(history.status.seconds, key)) for key, title in _TIME_USES.items()],
+        "lanes": _lanes(history.sessions[-drawn:]),
+        "listed": list(reversed(history.sessions[-listed:])),
+        "tasks": shown_tasks(history.status.tasks),
+        "marks": history.marks[-_MAX_MARKS:],
+        "interruptions": [session.ending for session in history.sessions].count("interrupted"),
+        "config": config[:_MAX_CONFIG_LENGTH],
+    }
 
 
 def _across_tokenizers(
-    stories: Sequence[Story], labels: Sequence[str], titles: dict[str, str]
-) -> tuple[list[Story], dict[str, str]]:
+    histories: Sequence[RunHistory], labels: Sequence[str], titles: dict[str, str]
+) -> tuple[list[RunHistory], dict[str, str]]:
     """Shows validation in bits per byte. Every other loss is known only per token, and gets a chart for each tokenizer.
 
     The key of such a chart is the curve's, a space and the tokenizer's number.
     """
-    users: dict[str | None, list[str]] = {}
-    for story, name in zip(stories, labels, strict=True):
-        if story.status.dataset:
-            users.setdefault(story.status.tokenizer_sha256, []).append(name)
-    numbers = {tokenizer: number for number, tokenizer in enumerate(users, 1)}
+    runs_by_tokenizer: dict[str | None, list[str]] = {}
+    for history, name in zip(histories, labels, strict=True):
+        if history.status.dataset:
+            runs_by_tokenizer.setdefault(history.status.tokenizer_sha256, []).append(name)
+    numbers = {tokenizer: number for number, tokenizer in enumerate(runs_by_tokenizer, 1)}
 
     def is_per_token(key: str) -> bool:
-        return key == "loss" or key.startswith(_LOSS_ON_A_SOURCE)
+        return key == "loss" or key.startswith(SOURCE_LOSS_PREFIX)
 
-    def converted(story: Story) -> Story:
-        number = numbers.get(story.status.tokenizer_sha256, 0)
-        own = {f"{key} {number}" if is_per_token(key) else key: curve for key, curve in story.curves.items()}
-        return story._replace(curves=own | {"validation": story.bits_per_byte})
+    def converted(history: RunHistory) -> RunHistory:
+        number = numbers.get(history.status.tokenizer_sha256, 0)
+        own = {f"{key} {number}" if is_per_token(key) else key: curve for key, curve in history.curves.items()}
+        return history._replace(curves=own | {"validation": history.bits_per_byte})
 
-    separate = {}
+    new_titles = {}
     for key, title in (titles | {"validation": "Validation loss, in bits per byte"}).items():
         if not is_per_token(key):
-            separate[key] = title
+            new_titles[key] = title
             continue
-        for tokenizer, (first, *others) in users.items():
+        for tokenizer, (first, *others) in runs_by_tokenizer.items():
             owners = f"{first} and {len(others)} more" if others else first
-            separate[f"{key} {numbers[tokenizer]}"] = f"{title}, per token of {owners}"
-    return list(map(converted, stories)), separate
+            new_titles[f"{key} {numbers[tokenizer]}"] = f"{title}, per token of {owners}"
+    return [converted(history) for history in histories], new_titles
 
 
-def _own_file(name: str) -> str:
+def _package_file(name: str) -> str:
     return files(__package__).joinpath(name).read_text("utf-8")
 
 
-def _library() -> list[str]:
-    """BokehJS is read from its package, whose Python is never imported."""
+def _scripts() -> list[Markup]:
+    """BokehJS and charts.js, for inlining. BokehJS is read from its package, whose Python is never imported."""
     folder = Path(str(distribution("bokeh").locate_file("bokeh/server/static/js")))
-    return [(folder / name).read_text("utf-8") for name in _LIBRARY]
+    scripts = [(folder / name).read_text("utf-8") for name in _BOKEH_SCRIPTS]
+    scripts.append(_package_file("charts.js"))
+    # A closing tag would end the element, even inside a JavaScript string.
+    return [Markup(script.replace("</script", "<\\/script")) for script in scripts]
 
 
-def _drawn(run: dict[str, Any]) -> dict[str, object]:
-    def packed(values: curves.Values, dtype: str) -> str:
+def _chart_data(run: dict[str, Any]) -> dict[str, object]:
+    """What charts.js draws of one run."""
+    packed = {key: _packed_curve(curve) for key, curve in run["history"].curves.items()}
+    marks = [mark._asdict() | {"text": printable(mark.text[:_MAX_TEXT_LENGTH])} for mark in run["marks"]]
+    return {"name": printable(run["name"]), "colour": run["colour"], "curves": packed, "marks": marks}
+
+
+def _packed_curve(curve: curves.Curve) -> dict[str, object]:
+    """Gives the arrays as little-endian floats in base64, which is far smaller than JSON's numbers."""
+
+    def encoded(values: curves.Values, dtype: str) -> str:
         return base64.b64encode(values.astype(dtype).tobytes()).decode()
 
+    x_dtype = "<f4" if curve.x.max(initial=0) < _MAX_FLOAT32_X else "<f8"
+    packed: dict[str, object] = {"x": encoded(curve.x, x_dtype), "size": len(curve.x)}
     largest = np.finfo(np.float32).max
-    drawn = {
-        key: {"x": packed(curve.x, "<f4" if curve.x.max(initial=0) < 2**22 else "<f8"), "size": len(curve.x)}
-        | {name: packed(getattr(curve, name).clip(-largest, largest), "<f4") for name in ("mean", "low", "high")}
-        for key, curve in run["story"].curves.items()
-    }
-    marks = [mark._asdict() | {"text": printable(mark.text[:_LONGEST_TEXT])} for mark in run["marks"]]
-    return {"name": printable(run["name"]), "colour": run["colour"], "curves": drawn, "marks": marks}
+    for name in ("mean", "low", "high"):
+        packed[name] = encoded(getattr(curve, name).clip(-largest, largest), "<f4")
+    return packed
 
 
-def _differences(stories: Sequence[Story]) -> dict[str, list[str]]:
+def _differences(histories: Sequence[RunHistory]) -> dict[str, list[str]]:
     """Gives each run's value of every setting in which they differ."""
-    settings = [dict(flatten(story.state.config.model_dump(mode="json", exclude={"run"}))) for story in stories]
-    keys = dict.fromkeys(key for each in settings for key in each)
-    values = {key: [json.dumps(each.get(key), ensure_ascii=False) for each in settings] for key in keys}
-    return {key: shown for key, shown in values.items() if len(set(shown)) > 1}
+    configs = [dict(flatten(history.state.config.model_dump(mode="json", exclude={"run"}))) for history in histories]
+    differences = {}
+    for key in dict.fromkeys(key for config in configs for key in config):
+        values = [json.dumps(config.get(key), ensure_ascii=False) for config in configs]
+        if len(set(values)) > 1:
+            differences[key] = values
+    return differences
 
 
-def _lanes(stints: Sequence[Stint]) -> dict[str, list[_Bar]]:
-    """A lane for each host. Spot machines can each have a new name, and then they share one."""
-    if not stints:
+def _lanes(sessions: Sequence[SessionSummary]) -> dict[str, list[_Bar]]:
+    """The timeline, with a lane for each host."""
+    if not sessions:
         return {}
-    start = min(stint.started for stint in stints)
-    span = max(max(stint.ended for stint in stints) - start, 1e-3)
-    hosts = {stint.host for stint in stints}
+    start = min(session.started for session in sessions)
+    end = max(session.ended for session in sessions)
+    seconds = max(end - start, _MIN_TIMELINE_SECONDS)
+    hosts = {session.host for session in sessions}
     lanes: dict[str, list[_Bar]] = {}
-    for stint in stints:
-        bar = _Bar(100 * (stint.started - start) / span, 100 * max(0, stint.ended - stint.started) / span, stint)
-        lanes.setdefault(stint.host if len(hosts) <= 8 else f"{len(hosts)} machines", []).append(bar)
+    for session in sessions:
+        left = 100 * (session.started - start) / seconds
+        width = 100 * max(0, session.ended - session.started) / seconds
+        lane = session.host if len(hosts) <= _MAX_LANES else f"{len(hosts)} machines"
+        lanes.setdefault(lane, []).append(_Bar(left, width, session))
     return lanes

@@ -55,8 +55,8 @@ def test_the_curves_are_the_runs_metrics(runs):
         assert story.curves[name].mean.tolist() == [getattr(row, name) for row in rows]
     assert story.curves["validation"].x.tolist() == [1280, 2560, 3840, 5120]
     assert story.curves["validation"].mean[-1] == api.status(runs[0]).validation_loss
-    stints = [(stint.host, stint.first_step, stint.last_step, stint.ending) for stint in story.stints]
-    assert stints == [("spot-1", 0, 20, "interrupted"), ("spot-2", 20, 40, "complete")]
+    sessions = [(session.host, session.first_step, session.last_step, session.ending) for session in story.sessions]
+    assert sessions == [("spot-1", 0, 20, "interrupted"), ("spot-2", 20, 40, "complete")]
 
 
 def test_runs_with_different_tokenizers_share_no_chart_of_a_loss_per_token(quick, runs, tmp_path):
@@ -237,7 +237,7 @@ def test_ten_runs_of_three_million_steps_stay_under_3_mb_and_a_spike_of_one_step
         writer.commit(latest.replace(id=name, parent=latest.id, step=int(steps[-1]), metrics=stored), writer.state)
 
     story = read_story(store, "step", points_for(10))
-    story = story._replace(stints=story.stints * 500)
+    story = story._replace(sessions=story.sessions * 500)
     assert len(render([story] * 10, "step").encode()) < 3_000_000
     assert story.curves["loss"].high.max() == 99
     assert story.curves["loss"].x[-1] > 2_990_000
