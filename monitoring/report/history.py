@@ -153,7 +153,7 @@ def _marks(status: Status, state: RunState, changes: list[Entry], by: str) -> li
         return []
     events: list[tuple[int, str, str]] = []
     for entry in _changes_in_effect(changes):
-        kind = "amendment" if entry.kind == "amend" else entry.kind
+        kind: str = "amendment" if entry.kind == "amend" else entry.kind
         events.append((entry.state.step, kind, entry.note))
     for finding in status.health:
         events.append((finding.step, finding.kind, finding.message))
