@@ -18,14 +18,12 @@ from ..monitoring.health import Finding
 from ..monitoring.status import Status
 from ..runtime.setup.request import Outcome
 from ..storage.run.state import Origin
-from .branches import branch
 from .chatting import Chat, chat
 from .cleanup import Removal, delete, prune
 from .demo_run import Demo, demo
 from .drills import Drill, drill
 from .exports import Export, export
 from .first_config import init
-from .imports import import_checkpoint
 from .inspection import BatchRows, batch, metrics, status
 from .models import evaluate, sample
 from .planning import RunPlan, plan
@@ -36,6 +34,7 @@ from .rollbacks import rollback
 from .run_control import list_runs, pause
 from .schedules import Schedule, schedule, unschedule
 from .server import Serving, serve
+from .starts import branch, import_checkpoint
 from .sweeps import Arm, Prediction, SweepResult, predict, sweep
 from .torchrun import torchrun
 from .training import prepare, train

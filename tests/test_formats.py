@@ -119,7 +119,7 @@ def test_a_released_run_keeps_its_best_until_its_user_says_otherwise(quick, tmp_
 
 def test_a_released_branch_is_found_again_by_its_command(quick, tmp_path):
     api.train(write_config(tmp_path, {"train.steps": 4}), stop_after_steps=2)
-    with patch("milepost.api.branches.digest_of", return_value=None):  # Format 2 recorded no command.
+    with patch("milepost.runtime.starts.branches.digest_of", return_value=None):  # Format 2 recorded no command.
         api.branch(tmp_path / "run", tmp_path / "child", {"seed": 1})
     before = files_of(tmp_path / "child")
     assert api.branch(tmp_path / "run", tmp_path / "child", {"seed": 1}).step == 2

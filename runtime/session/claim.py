@@ -14,19 +14,15 @@ from contextlib import contextmanager, suppress
 
 from ...core.config import Config
 from ...core.errors import BadInputError, BusyError, MilepostError
-from ...core.records import Machine, StepRow
+from ...core.records import StepRow
 from ...monitoring.cost import spent
 from ...monitoring.goodput import with_lost_work
-from ...monitoring.status import Status, released_status, status_of
 from ...storage.run import control, layout
-from ...storage.run.checkpoints import SavedState, complete_upload
 from ...storage.run.control import Heartbeat
-from ...storage.run.health_summary import afresh
 from ...storage.run.history import with_health_summary
-from ...storage.run.ledger import Head, Writer, open_run, read_head, require_unused
+from ...storage.run.ledger import Head, Writer
 from ...storage.run.state import Claim, RunState
 from ...storage.store import Store, seal
-from ..setup.checks import require_no_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -221,38 +217,3 @@ def looking(store: Store, head: Head, config: Config) -> Iterator[HeldClaim]:
         yield claim
     finally:
         claim.release()
-
-
-def commit_initial_checkpoint(
-    store: Store, state: RunState, step: int, machine: Machine, upload: Callable[[str], SavedState]
-) -> Status:
-    """Gives a run a first checkpoint that it did not train, for an import or a branch.
-
-    Until the commit, the ledger holds only the origin, and on that the run refuses to train from step 0.
-    """
-    head = read_head(store)
-    if not head.state:
-        require_unused(store)
-    elif not (head.state.awaits_its_data and head.state.origins[0].sha256 == state.origins[0].sha256):
-        # An unfinished branch holds only a copy of these very weights, so one with other settings may replace it.
-        require_no_checkpoint(head.state)
-    require_free(store, head)
-    with holding(store, head, state.config, state.replace(plan=None)) as claim:
-        checkpoint_id = claim.writer.new_checkpoint_id()
-        saved = upload(checkpoint_id)
-        state = state.replace(claim=claim.writer.state.claim, machine=machine, vitals=afresh(state.vitals, step))
-        checkpoint = complete_upload(store, state, checkpoint_id, step, saved, machine, rows=())
-        claim.writer.commit(checkpoint, state)
-    return released_status(store.url, claim.writer.state)
-
-
-def finish_start(store: Store) -> Status:
-    """Ends an import or a branch whose work is committed. It writes nothing if that was done before."""
-    head, state = open_run(store)
-    # Until a run has been started for training, any claim on it is that of the command which made it.
-    if state.awaits_its_data or (state.claim and not state.starts):
-        require_free(store, head)
-        with holding(store, head, state.config, state.replace(awaits_its_data=False)):
-            pass
-        head, state = open_run(store)
-    return status_of(store, head, state)

@@ -227,7 +227,7 @@ def test_a_bad_checkpoint_is_named_and_creates_no_run(cli, tmp_path, source, wri
 def test_an_import_that_was_cut_short_does_not_train_from_nothing(cli, tmp_path, source, monkeypatch):
     with_manifest(source)
     with monkeypatch.context() as patches:
-        patches.setattr("milepost.runtime.session.claim.commit_initial_checkpoint", lambda *_: sys.exit())
+        patches.setattr("milepost.runtime.starts.first_checkpoint._commit", lambda *_: sys.exit())
         with pytest.raises(SystemExit):
             api.import_checkpoint(source, config := config_for(tmp_path))
     assert "did not finish" in cli("train", config).err
