@@ -16,21 +16,23 @@ from ..monitoring.events import (
 )
 from ..monitoring.health import Finding
 from ..monitoring.status import Status
+from ..runtime.cleanup.removal import Removal
+from ..runtime.drills import Drill
 from ..runtime.setup.request import Outcome
+from ..runtime.verification import Verification
 from ..storage.run.state import Origin
 from .chatting import Chat, chat
-from .cleanup import Removal, delete, prune
+from .cleanup import delete, prune
 from .demo_run import Demo, demo
-from .drills import Drill, drill
+from .drills import drill
 from .exports import Export, export
 from .first_config import init
 from .inspection import BatchRows, batch, metrics, status
 from .models import evaluate, sample
 from .planning import RunPlan, plan
 from .planning.overlap import OverlapPlan
-from .repair import Verification, verify
+from .repair import rollback, verify
 from .reports import Report, report
-from .rollbacks import rollback
 from .run_control import list_runs, pause
 from .schedules import Schedule, schedule, unschedule
 from .server import Serving, serve

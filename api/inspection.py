@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ..core.errors import BadInputError
 from ..core.records import IGNORE, Record, StepRow
 from ..monitoring.status import Status, status_of
-from ..runtime.pruning import own_files
+from ..runtime.cleanup.files import own_files
 from ..runtime.setup.target import run_of
 from ..storage.run import history, layout
 from ..storage.run.ledger import open_run

@@ -1,102 +1,32 @@
-"""Finds damage in a run."""
+"""Finds damage in a run, and takes a run back to an earlier checkpoint."""
 
 import os
-from collections.abc import Iterator
 
-from ..core.errors import DamagedError
-from ..core.records import Record
+from ..core.errors import BadInputError
+from ..monitoring.status import Status
 from ..runtime.setup.target import run_of
-from ..storage.run import history, layout, ledger
-from ..storage.run.checkpoints import Manifest
-from ..storage.run.state import Checkpoint, Plan, RunState
-from ..storage.store import Store, StoredFile
-from ..storage.store.transfers import overlapped
+from ..runtime.verification import Verification, verify_run
+from ..storage.run.checkpoints import Reference
 from .training import Path
-
-
-class Verification(Record):
-    files: int
-    bytes: int
-    damaged: list[str]
-    """A line for each file that is missing or fails its hash."""
-    intact_steps: list[int]
-    """Training can resume from the checkpoints of these steps."""
-
-
-class _Audit:
-    def __init__(self) -> None:
-        self.files = self.bytes = 0
-        self.damaged: list[str] = []
-
-    def check(self, store: Store, files: list[StoredFile]) -> bool:
-        def problem(file: StoredFile) -> str | None:
-            try:
-                store.fetch(file)
-            except DamagedError as error:
-                return error.cause
-            return None
-
-        found = list(filter(None, overlapped(problem, files, at_once=4)))
-        self.files += len(files)
-        self.bytes += sum(file.size for file in files)
-        self.damaged += found
-        return not found
 
 
 def verify(run: Path) -> Verification:
     """Hashes the ledger, checkpoints, metrics and data again. It changes nothing, and the run may be live."""
-    store, audit = run_of(os.fspath(run)), _Audit()
-    head, state = ledger.open_run(store)
-    store.retry_seconds = state.config.chunk.outage_minutes * 60
-    try:
-        chunks = history.lineage(store, head, _checked_entries(store, head, audit))
-    except DamagedError:
-        chunks = list(state.checkpoints)  # the entries at fault are named already
-    audit.check(store, [chunk.metrics for chunk in chunks])
-    intact = [checkpoint.step for checkpoint in state.checkpoints if _check_checkpoint(store, state, checkpoint, audit)]
-    if state.plan:
-        audit.check(store, state.plan.own_files)
-        _check_data(layout.data_store(store, state.config), state.plan, audit, reduced=state.reduced)
-    return Verification(files=audit.files, bytes=audit.bytes, damaged=audit.damaged, intact_steps=intact)
+    return verify_run(run_of(os.fspath(run)))
 
 
-def _checked_entries(store: Store, head: ledger.Head, audit: _Audit) -> Iterator[ledger.Read | None]:
-    hashes: dict[int | None, str] = {}
-    for slot, read in enumerate(ledger.entries(store, head)):
-        audit.files += 1
-        url = f"{store.url}/{layout.entry_path(slot)}"
-        if read is None:
-            audit.damaged.append(f"{url} is damaged: it fails its own hash.")
-        else:
-            hashes[slot] = read.sha256
-            if hashes.get(read.entry.previous_slot, read.entry.previous_sha256) != read.entry.previous_sha256:
-                audit.damaged.append(f"{url} follows another entry than the one before it: two histories are mixed.")
-        yield read
+def rollback(checkpoint: Path, *, skip_batches: int = 0, take_over: bool = False, undo: bool = False) -> Status:
+    """Makes `checkpoint` the latest, with its contract, and leaves the run paused.
 
+    Later checkpoints are set aside until `prune`. `undo` takes a run, and returns to the history that the last
+    rollback left. `skip_batches` passes over the data that came next, and adds to what was skipped before.
+    """
+    from ..runtime.manual_rollback import roll_back
 
-def _check_checkpoint(store: Store, state: RunState, checkpoint: Checkpoint, audit: _Audit) -> bool:
-    own = _Audit()
-    try:
-        saved = store.fetch_record(checkpoint.manifest, Manifest).saved
-        own.check(store, list(saved.files_to_export if state.reduced else saved.files))
-    except DamagedError as error:
-        own.damaged.append(error.cause)
-    # A live run may have pruned it meanwhile, which is no damage.
-    if own.damaged and checkpoint.id not in {kept.id for kept in ledger.open_run(store)[1].checkpoints}:
-        return False
-    audit.files += own.files + 1
-    audit.bytes += own.bytes
-    audit.damaged += own.damaged
-    return not own.damaged
-
-
-def _check_data(data: Store, plan: Plan, audit: _Audit, *, reduced: bool) -> None:
-    from ..data.dataset.manifest import read_manifest
-
-    audit.check(data, [plan.corpus, *filter(None, [plan.tokenizer])])
-    for path in dict.fromkeys(segment.dataset for segment in plan.segments):
-        try:
-            dataset = read_manifest(data, path)
-            audit.check(data, dataset.validation_shards if reduced else dataset.shards)
-        except DamagedError as error:
-            audit.damaged.append(error.cause)
+    reference = Reference.parse(os.fspath(checkpoint))
+    if skip_batches < 0:
+        raise BadInputError(f"Cannot skip {skip_batches} batches.", "Give 0 or more.")
+    if undo and (reference.which or skip_batches):
+        raise BadInputError("--undo takes neither a step nor --skip-batches.", "Run: milepost rollback RUN --undo")
+    reference.require_resumable()
+    return roll_back(run_of(reference.run), reference, skip_batches=skip_batches, take_over=take_over, undo=undo)

@@ -9,11 +9,11 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from .. import api
-from ..api.cleanup import Confirm
 from ..core.config.loading import parse_overrides
 from ..core.errors import BadInputError
 from ..core.text import counted, format_bytes, format_duration
 from ..monitoring.status import tokenizers_differ
+from ..runtime.cleanup.removal import Confirm
 from ..storage.run.ledger import sweep_definitions
 from ..storage.store import open_store, urls
 from .options import Json, Set

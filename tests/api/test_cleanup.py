@@ -197,7 +197,10 @@ def test_on_a_bucket_many_broken_off_tries_free_what_one_whole_try_does(finished
 
 
 def test_a_partly_deleted_run_neither_trains_nor_hides_that(cli, run):
-    with patch("milepost.api.cleanup._delete", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with (
+        patch("milepost.runtime.cleanup.removal.overlapped", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
         api.delete(run, yes=True)
     assert "partly deleted" in refused(cli, run, "train", run)
     assert "partly deleted" in api.list_runs(run)[0].error

@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 
 from milepost import api
-from milepost.api.drills import _compare, _train
+from milepost.runtime.drills import _compare, _train
 from support.runs import files_of, write_config
 
 
@@ -28,7 +28,7 @@ def test_a_drill_never_marks_the_tokens_of_a_prepared_run_as_shared(prefect, tmp
         left_by_a_kill.append(files_of(tmp_path / "run"))
         raise InterruptedError
 
-    with patch("milepost.api.drills._train", train_once_then_die), pytest.raises(InterruptedError):
+    with patch("milepost.runtime.drills._train", train_once_then_die), pytest.raises(InterruptedError):
         api.drill(config, kills=1, chunk_steps=1, scratch=tmp_path / "scratch")
     assert left_by_a_kill == [before]
     api.delete(config, yes=True)
@@ -40,7 +40,7 @@ def test_on_a_gpu_a_drill_compiles_and_uses_deterministic_kernels(prefect, tmp_p
         raise InterruptedError(json.loads(Path(config).read_text())["hardware"])
 
     stand_ins = {"gpu_count": lambda _: 1, "_train": read_and_stop}
-    with patch.multiple("milepost.api.drills", **stand_ins), pytest.raises(InterruptedError) as stopped:
+    with patch.multiple("milepost.runtime.drills", **stand_ins), pytest.raises(InterruptedError) as stopped:
         api.drill(write_config(tmp_path, {"hardware.compile": "auto"}))
     assert stopped.value.args[0].items() >= {"compile": True, "deterministic": True}.items()
 

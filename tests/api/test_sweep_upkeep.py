@@ -171,7 +171,10 @@ def test_a_sweep_with_a_live_arm_is_refused_whole(cli, sweep, command):
 
 def test_a_process_that_outlives_its_sweep_starts_no_arm_again(cli, sweep):
     driver = Driver(open_sweep(str(sweep)), pytest.fail, Stop(Request(target=str(sweep))), trust_code=False)
-    with patch("milepost.api.cleanup._delete", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with (
+        patch("milepost.runtime.cleanup.removal.overlapped", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
         api.delete(sweep, yes=True)
     assert "partly deleted" in refused(cli, sweep, "sweep", sweep)
     api.delete(sweep, yes=True)

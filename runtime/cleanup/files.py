@@ -10,14 +10,14 @@ import re
 from collections.abc import Container, Iterable
 from contextlib import suppress
 
-from ..core.errors import MilepostError
-from ..storage.run import layout
-from ..storage.run.checkpoints import Manifest
-from ..storage.run.ledger import read_entry, read_unchecked_head
-from ..storage.run.retention import best_of, retained_in
-from ..storage.run.state import Checkpoint, Plan, RunState
-from ..storage.store import Store, open_store, urls
-from ..storage.store.transfers import SMALL_FILES_AT_ONCE, overlapped
+from ...core.errors import MilepostError
+from ...storage.run import layout
+from ...storage.run.checkpoints import Manifest
+from ...storage.run.ledger import read_entry, read_unchecked_head
+from ...storage.run.retention import best_of, retained_in
+from ...storage.run.state import Checkpoint, Plan, RunState
+from ...storage.store import Store, open_store, urls
+from ...storage.store.transfers import SMALL_FILES_AT_ONCE, overlapped
 
 Sizes = dict[str, int]
 """File sizes in bytes, by path within the run."""
@@ -140,14 +140,14 @@ def pruned(state: RunState, *, for_export: bool) -> RunState:
 def spare_files(store: Store, files: Sizes, state: RunState, next_slot: int) -> Sizes:
     """Returns those of the run's `files` that `state` does not need."""
     kept = {checkpoint.id for checkpoint in state.checkpoints}
-    uploads = {path.split("/")[1] for path in _below(files, layout.CHECKPOINTS)}
+    uploads = {path.split("/")[1] for path in below(files, layout.CHECKPOINTS)}
     spare = []
     for upload in sorted(uploads - kept):
         if not _may_be_committed(store, upload, next_slot):  # Committed metrics outlive their checkpoint.
             spare.append(layout.metrics_path(upload))
-        spare += _below(files, layout.checkpoint_folder(upload))
+        spare += below(files, layout.checkpoint_folder(upload))
     if state.reduced:
-        spare += [path for path in _below(files, layout.CHECKPOINTS) if "/optimizer-" in path]
+        spare += [path for path in below(files, layout.CHECKPOINTS) if "/optimizer-" in path]
     if state.plan and state.checkpoints and token_files(files):
         spare += _spare_tokens(store, files, state, state.plan)
     return {path: files[path] for path in spare if path in files}
@@ -165,7 +165,7 @@ def _may_be_committed(store: Store, upload: str, next_slot: int) -> bool:
 
 def _spare_tokens(store: Store, files: Sizes, state: RunState, plan: Plan) -> list[str]:
     """Lists the datasets and shards that no plan uses. A run pruned for export needs only its validation shards."""
-    from ..data.dataset.manifest import read_manifest  # Imported late, or `milepost status` would wait for NumPy.
+    from ...data.dataset.manifest import read_manifest  # Imported late, or `milepost status` would wait for NumPy.
 
     plans = [plan, *_plans_of(store, state.checkpoints)]
     dataset_paths = {segment.dataset for each in plans for segment in each.segments}
@@ -175,9 +175,9 @@ def _spare_tokens(store: Store, files: Sizes, state: RunState, plan: Plan) -> li
         shards = dataset.validation_shards if state.reduced else dataset.shards
         needed.update(shard.path for shard in shards)
 
-    candidates = _below(files, f"{layout.DATA}/datasets") + _below(files, f"{layout.DATA}/shards")
+    candidates = below(files, f"{layout.DATA}/datasets") + below(files, f"{layout.DATA}/shards")
     if state.reduced:
-        candidates += _below(files, f"{layout.DATA}/pieces")
+        candidates += below(files, f"{layout.DATA}/pieces")
     return [path for path in candidates if path.removeprefix(f"{layout.DATA}/") not in needed]
 
 
@@ -185,5 +185,5 @@ def _plans_of(store: Store, checkpoints: Iterable[Checkpoint]) -> list[Plan]:
     return [store.fetch_record(checkpoint.manifest, Manifest).plan for checkpoint in checkpoints]
 
 
-def _below(files: Sizes, folder: str) -> list[str]:
-    return [path for path in files if path.startswith(f"{folder}/")]
+def below(paths: Iterable[str], folder: str) -> list[str]:
+    return [path for path in paths if path.startswith(f"{folder}/")]

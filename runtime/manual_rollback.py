@@ -1,18 +1,22 @@
-"""Takes a run back to an earlier checkpoint, or forward again to the history that a rollback left."""
+"""Takes a run back to an earlier checkpoint on request, or forward again to the history that a rollback left.
+
+The new state is worked out, and its checkpoint is checked, before the run is claimed. One ledger entry then makes the
+move, so a kill leaves the run either before it or after it. session/rollback.py works out the states, for this and for
+the rollbacks that a session makes by itself.
+"""
 
 import logging
-import os
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from ..core.errors import BadInputError, FencedError
+from ..core.errors import FencedError
 from ..monitoring.status import Status, released_status, status_of
-from ..runtime.setup.target import run_of
 from ..storage.run.checkpoints import Reference, check_intact
 from ..storage.run.ledger import Head, open_run
 from ..storage.run.state import RunState
 from ..storage.store import Store
-from .training import Path
+from .session.claim import holding, require_free
+from .session.rollback import returned_to, rolled_back, setting_aside
 
 log = logging.getLogger(__name__)
 
@@ -24,21 +28,7 @@ class _Move(NamedTuple):
     warnings: list[str]
 
 
-def rollback(checkpoint: Path, *, skip_batches: int = 0, take_over: bool = False, undo: bool = False) -> Status:
-    """Makes `checkpoint` the latest, with its contract, and leaves the run paused.
-
-    Later checkpoints are set aside until `prune`. `undo` takes a run, and returns to the history that the last
-    rollback left. `skip_batches` passes over the data that came next, and adds to what was skipped before.
-    """
-    from ..runtime.session.claim import holding, require_free
-
-    reference = Reference.parse(os.fspath(checkpoint))
-    if skip_batches < 0:
-        raise BadInputError(f"Cannot skip {skip_batches} batches.", "Give 0 or more.")
-    if undo and (reference.which or skip_batches):
-        raise BadInputError("--undo takes neither a step nor --skip-batches.", "Run: milepost rollback RUN --undo")
-    reference.require_resumable()
-    store = run_of(reference.run)
+def roll_back(store: Store, reference: Reference, *, skip_batches: int, take_over: bool, undo: bool) -> Status:
     while True:
         head, state = open_run(store)
         state.require_trainable(store.url)
@@ -50,34 +40,38 @@ def rollback(checkpoint: Path, *, skip_batches: int = 0, take_over: bool = False
             log.info("There is no rollback to undo." if undo else "The run is there already.")
             return status_of(store, head, state)
 
-        claimed = state if undo and not move else state.replace(phase="paused", error=None)
+        # With no move to make, the claim still pauses the run, or ends the claim of a process that was killed.
+        claimed = state
+        if move or not undo:
+            claimed = state.replace(phase="paused", error=None)
         with ExitStack() as stack:
             try:
-                hold = stack.enter_context(holding(store, head, state.config, claimed))
+                claim = stack.enter_context(holding(store, head, state.config, claimed))
             except FencedError:
                 continue  # Only a lost claim is tried again. After the entry, that would skip the batches twice.
             if move:
                 phase = "complete" if undo and move.state.finished else "paused"
-                moved = move.state.replace(claim=hold.writer.state.claim, phase=phase, error=None)
-                hold.writer.append("rollback", moved, move.note)
-        for warning in move.warnings if move else ():
-            log.warning("%s", warning)
-        return released_status(store.url, hold.writer.state)
+                moved = move.state.replace(claim=claim.writer.state.claim, phase=phase, error=None)
+                claim.writer.append("rollback", moved, move.note)
+        if move:
+            for warning in move.warnings:
+                log.warning("%s", warning)
+        return released_status(store.url, claim.writer.state)
 
 
 def _going_back(store: Store, head: Head, state: RunState, reference: Reference, skip_batches: int) -> _Move | None:
     """Returns None if the run is there already. The claim, in the next slot, will hold the state that is left."""
-    from ..runtime.session.rollback import returned_to, rolled_back, setting_aside
-
     start = state.replace(returned_to_slot=None)
-    if left := reference.history_in(state):
+    left = reference.history_in(state)  # The step may be in a history that an earlier rollback set aside.
+    if left:
         start = returned_to(store, state, left)
     is_the_start = reference.which == "0" and start.plan and not start.starts_midway
     if is_the_start and all(kept.step for kept in start.checkpoints):
-        target = None
+        target = None  # Step 0 is not kept, so the run starts again from its first weights.
+    elif left:
+        target = next(kept for kept in start.checkpoints if str(kept.step) == reference.which)
     else:
-        target = next(kept for kept in start.checkpoints if str(kept.step) == reference.which) if left else None
-        target = target or reference.choose(store, head)
+        target = reference.choose(store, head)
     earlier, undone, notes = rolled_back(store, start, target, skip_batches)
     if (earlier.checkpoints, earlier.config, earlier.plan) == (state.checkpoints, state.config, state.plan):
         return None
@@ -94,13 +88,13 @@ def _going_back(store: Store, head: Head, state: RunState, reference: Reference,
 
 
 def _undoing(store: Store, head: Head, state: RunState) -> _Move | None:
-    from ..runtime.session.rollback import returned_to, setting_aside
-
+    """Returns None if there is no rollback to undo."""
     if not state.can_undo:
         return None
     later = returned_to(store, state, state.left_histories[-1]).replace(can_undo=False)
     if later.latest:
         check_intact(store, later.latest)
-    if any(kept.id not in {other.id for other in later.checkpoints} for kept in state.checkpoints):
+    later_ids = {kept.id for kept in later.checkpoints}
+    if any(kept.id not in later_ids for kept in state.checkpoints):
         later = setting_aside(state, later, head.next_slot)  # The run has trained on since the rollback.
     return _Move(later, f"The rollback is undone, from step {state.step} to {later.step}", [])
