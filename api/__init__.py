@@ -1,4 +1,8 @@
-"""What a person can do with a run. Importing this loads neither torch nor Prefect."""
+"""What a person can do with a run: a function for each command, and the records that they return.
+
+Importing this loads neither torch nor Prefect, so that `milepost status` answers at once. That is why many functions
+here import what they need only when they are called.
+"""
 
 from ..core.errors import BadInputError, BusyError, DamagedError, DivergedError, MilepostError, StoreError
 from ..core.records import DatasetSummary, Evaluation, SourcePreview, StepRow, TaskEvaluation

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..core.config.loading import validate_part
 from ..core.records import Sampling
+from .models import sampling_in
 from .training import Path
 
 if TYPE_CHECKING:
@@ -16,7 +16,8 @@ class Chat:
     """A conversation. It remembers what was said, and `chat` makes one."""
 
     def __init__(self, loaded: "LoadedCheckpoint", system: str | None, sampling: Sampling) -> None:
-        self._loaded, self._sampling = loaded, sampling
+        self._loaded = loaded
+        self._sampling = sampling
         self.messages: list[dict[str, str]] = [{"role": "system", "content": system}] if system else []
 
     def say(self, message: str) -> str:
@@ -27,7 +28,8 @@ class Chat:
         """Yields the answer as it is written. If it is cut off, the conversation keeps as much as there is."""
         from ..runtime import inference
 
-        asked, answer = {"role": "user", "content": message}, {"role": "assistant", "content": ""}
+        asked = {"role": "user", "content": message}
+        answer = {"role": "assistant", "content": ""}
         pieces = inference.answer(self._loaded, [*self.messages, asked], self._sampling)
         self.messages += [asked, answer]
         for piece in pieces:
@@ -48,8 +50,7 @@ def chat(
     trust_code: bool = False,
 ) -> Chat:
     """Loads the checkpoint, and starts a conversation. The options are those of `sample`, for each answer."""
-    options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    sampling = validate_part(Sampling, options, "The sampling options")
-    from ..runtime import inference
+    sampling = sampling_in(locals())
+    from ..runtime import inference  # It loads torch, which a bad option need not wait for.
 
     return Chat(inference.load_checkpoint(os.fspath(checkpoint), hardware, trust_code), system, sampling)

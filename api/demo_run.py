@@ -1,4 +1,8 @@
-"""Trains a small model offline, on the source of Python's standard library."""
+"""Trains a small model offline, on the source of Python's standard library.
+
+That text is on every machine that runs Milepost, so the demo downloads nothing. It writes a corpus and a config into a
+folder, and from there on it is an ordinary run.
+"""
 
 import json
 import os
@@ -12,7 +16,7 @@ from ..core.records import Record, Sample
 from ..monitoring.events import Subscriber
 from ..runtime.checkpoint_reader import OpenedCheckpoint, open_checkpoint
 from ..runtime.setup.request import Outcome
-from ..storage.store import open_store
+from ..storage.store import Store, open_store
 from .training import Path, train
 
 _CONFIG = """\
@@ -48,52 +52,62 @@ def demo(
     *,
     subscribers: Sequence[Subscriber] = (),
 ) -> Demo:
-    """Run again, it continues where it stopped."""
-    store = open_store(os.fspath(folder))
-    if (config := store.read("demo.yaml")) is None:
-        if taken := {"stdlib.jsonl", "run/"}.intersection(store.names()):
-            raise BadInputError(f"{store.url} already holds a {taken.pop()}.", "Give the demo a folder of its own.")
-        store.write("demo.yaml", _CONFIG.encode())
-    elif b"stdlib.jsonl" not in config:
-        raise BadInputError(f"{store.url} already holds another demo.yaml.", "Give the demo a folder of its own.")
-    if "stdlib.jsonl" not in store.names():
-        store.write("stdlib.jsonl", _standard_library())
-
+    """Writes a corpus and a config into `folder`, and trains on them. Run again, it continues where it stopped."""
+    _write_inputs(open_store(os.fspath(folder)))
     path = os.path.join(folder, "demo.yaml")
     outcome = train(path, overrides, subscribers=subscribers)
     if outcome.reason != "complete" or not outcome.status:
         return Demo(config=path, outcome=outcome)
     with open_checkpoint(outcome.status.run) as opened:
         evaluation = opened.checkpoint.evaluation
-    unigram_loss = _unigram_loss(opened) if evaluation else None
-    return Demo(
-        config=path, outcome=outcome, unigram_loss=unigram_loss, samples=evaluation.samples if evaluation else ()
-    )
+    if not evaluation:
+        return Demo(config=path, outcome=outcome)
+    return Demo(config=path, outcome=outcome, unigram_loss=_unigram_loss(opened), samples=evaluation.samples)
+
+
+def _write_inputs(folder: Store) -> None:
+    """Writes the config and the corpus, unless an earlier demo has. It overwrites nothing of the user's."""
+    config = folder.read("demo.yaml")
+    if config is None:
+        taken = {"stdlib.jsonl", "run/"}.intersection(folder.names())
+        if taken:
+            raise BadInputError(f"{folder.url} already holds a {taken.pop()}.", "Give the demo a folder of its own.")
+        folder.write("demo.yaml", _CONFIG.encode())
+    elif b"stdlib.jsonl" not in config:
+        raise BadInputError(f"{folder.url} already holds another demo.yaml.", "Give the demo a folder of its own.")
+    if "stdlib.jsonl" not in folder.names():
+        folder.write("stdlib.jsonl", _standard_library())
 
 
 def _standard_library() -> bytes:
+    """Returns JSON lines, with a document for each source file."""
     root = pathlib.Path(sysconfig.get_path("stdlib"))
     lines = []
     for folder, subfolders, names in os.walk(root):
         subfolders[:] = sorted(set(subfolders) - _LEFT_OUT)
         for name in sorted(name for name in names if name.endswith(".py") and not name.startswith("_sysconfig")):
-            if text := pathlib.Path(folder, name).read_text("utf-8", "replace").strip():
+            text = pathlib.Path(folder, name).read_text("utf-8", "replace").strip()
+            if text:
                 lines.append(json.dumps({"text": text + "\n"}) + "\n")
     return "".join(lines).encode()
 
 
 def _unigram_loss(opened: OpenedCheckpoint) -> float:
+    """Returns the validation loss of guessing each token by how often it occurs in the training split."""
     import numpy as np
 
     from ..data.dataset.batches import validation_rows
     from ..data.dataset.blocks import BlockReader
     from ..data.dataset.manifest import read_manifest
 
-    config, data = opened.run.config, opened.data
-    dataset = read_manifest(data, opened.manifest.plan.manifest)
-    trained, held_out = BlockReader(data, dataset.train[0]), BlockReader(data, dataset.validation[0])
-    counts = 1 + np.bincount(trained.read(0, trained.stream.tokens).ids, minlength=dataset.vocabulary)
-    rows = validation_rows(
-        held_out, config.train.seq_len, None if config.evaluate.tokens == "all" else config.evaluate.tokens
-    )
-    return float(-np.log(counts / counts.sum())[np.concatenate([row.ids[1:] for row in rows])].mean())
+    config = opened.run.config
+    dataset = read_manifest(opened.data, opened.manifest.plan.manifest)
+    training = BlockReader(opened.data, dataset.train[0])
+    # One is added to each count, or a token that occurs only in validation would have an infinite loss.
+    counts = 1 + np.bincount(training.read(0, training.stream.tokens).ids, minlength=dataset.vocabulary)
+    loss_by_id = -np.log(counts / counts.sum())
+
+    most_tokens = None if config.evaluate.tokens == "all" else config.evaluate.tokens
+    rows = validation_rows(BlockReader(opened.data, dataset.validation[0]), config.train.seq_len, most_tokens)
+    targets = np.concatenate([row.ids[1:] for row in rows])
+    return float(loss_by_id[targets].mean())

@@ -1,10 +1,15 @@
-"""Writes a first config."""
+"""Writes a first config, with a comment on each setting.
+
+The text comes from a template, since a YAML dump has no comments. The options are validated as a config before
+anything is written. Paths inside the config's folder are written as relative ones, so that the folder can be moved.
+"""
 
 import json
 import os
 import re
 from collections.abc import Sequence
 
+from ..core.config import Config
 from ..core.config.loading import MAX_CONFIG_BYTES, parse_settings, validate
 from ..core.errors import BadInputError
 from ..data.corpus.listing import find_files
@@ -51,40 +56,33 @@ def init(
     fast: bool = False,
     force: bool = False,
 ) -> str:
-    """Returns where it is. Relative paths start at the working folder, and the default length is one epoch.
+    """Writes a config, and returns its URL. Relative paths start at the working folder.
 
-    `fast` chooses the recipe that reaches a loss sooner, and that exports as no stock class.
+    The default length is one epoch. `fast` chooses the recipe that reaches a loss sooner, and whose export is no stock
+    class of transformers.
     """
     url = urls.absolute(os.fspath(path))
-    home, name = urls.parent(url), urls.basename(url)
+    home = urls.parent(url)
+    name = urls.basename(url)
     if not name.lower().endswith((".yaml", ".yml")):
         raise BadInputError(f"{url} is not named as a config.", "Give a name that ends in .yaml, and text with --data.")
-    sources = [os.fspath(each) for each in ([data] if isinstance(data, str | os.PathLike) else data)]
+    sources = [data] if isinstance(data, str | os.PathLike) else data
+    stem = name.rpartition(".")[0]
+    settings = {"run": os.fspath(run or f"{home}/runs/{stem}"), "data": {"train": [os.fspath(it) for it in sources]}}
+    if tokenizer:
+        settings["tokenizer"] = tokenizer
     lengths = {"steps": steps, "tokens": tokens, "epochs": epochs}
     lengths = {unit: value for unit, value in lengths.items() if value is not None} or {"epochs": 1}
-    settings = {"run": os.fspath(run or f"{home}/runs/{name.rpartition('.')[0]}"), "data": {"train": sources}}
-    settings |= {"tokenizer": tokenizer} if tokenizer else {}
     config = validate(anchored(settings, None) | {"model": {"size": size}, "train": lengths}, "The options")
-    paths = [source.path for source in config.data.train]
-    if absent := [source for source in paths if not find_files(source)]:
-        raise BadInputError(f"No file is at {absent[0]}.", "Give --data a file, folder, glob or URL with your text.")
+    for source in config.data.train:
+        if not find_files(source.path):
+            raise BadInputError(
+                f"No file is at {source.path}.", "Give --data a file, folder, glob or URL with your text."
+            )
 
-    def written(value: str) -> str:
-        relative = value.removeprefix(f"{home}/")
-        return _scalar(f"./{relative}" if relative.startswith("~") else relative)
-
-    [(unit, length)] = lengths.items()
-    text = _TEMPLATE.format(
-        run=written(config.run),
-        data=written(paths[0]) if len(paths) == 1 else f"[{', '.join(map(written, paths))}]",
-        tokenizer=written(choice)
-        if isinstance(choice := config.tokenizer, str)
-        else f"{{vocab_size: {choice.vocab_size}}}",
-        size=size,
-        recipe=_FAST_RECIPE if fast else "",
-        unit=unit,
-        length=length,
-    )
+    [(unit, length)] = lengths.items()  # The validation has refused more than one.
+    recipe = _FAST_RECIPE if fast else ""
+    text = _TEMPLATE.format(**_paths_as_yaml(config, home), size=size, recipe=recipe, unit=unit, length=length)
     existing = open_store(home).read(name, 0, MAX_CONFIG_BYTES)
     if existing == text.encode():
         return url
@@ -94,7 +92,21 @@ def init(
     return url
 
 
-def _scalar(text: str) -> str:
-    """Quoted, unless YAML reads it back as it is."""
-    plain = re.fullmatch(r"[\w/][\w/.*:-]*\w", text) and parse_settings(f"a: [{text}]", "A path")["a"] == [text]
-    return text if plain else json.dumps(text, ensure_ascii=False)
+def _paths_as_yaml(config: Config, home: str) -> dict[str, str]:
+    """Returns the template's fields that may hold a path. `home` is the folder of the config file."""
+    paths = [_path_as_yaml(source.path, home) for source in config.data.train]
+    data = paths[0] if len(paths) == 1 else f"[{', '.join(paths)}]"
+    if isinstance(config.tokenizer, str):
+        tokenizer = _path_as_yaml(config.tokenizer, home)
+    else:
+        tokenizer = f"{{vocab_size: {config.tokenizer.vocab_size}}}"
+    return {"run": _path_as_yaml(config.run, home), "data": data, "tokenizer": tokenizer}
+
+
+def _path_as_yaml(path: str, home: str) -> str:
+    """Quotes the path, unless YAML reads it back as it is."""
+    text = path.removeprefix(f"{home}/")
+    if text.startswith("~"):
+        text = f"./{text}"  # Otherwise it would be read as a home folder.
+    is_plain = re.fullmatch(r"[\w/][\w/.*:-]*\w", text) and parse_settings(f"a: [{text}]", "A path")["a"] == [text]
+    return text if is_plain else json.dumps(text, ensure_ascii=False)

@@ -1,4 +1,7 @@
-"""Reads a run without changing it."""
+"""Reads a run without changing it: its status, its metrics, and the rows of any step.
+
+None of this claims the run, so it works from any machine while the run trains.
+"""
 
 import os
 from collections.abc import Iterator
@@ -26,6 +29,7 @@ class BatchRows(Record):
 
 
 def status(run: Path) -> Status:
+    """The run's state, progress and checkpoints, and the size of its own files."""
     store = run_of(os.fspath(run))
     head, state = open_run(store)
     return status_of(store, head, state).replace(bytes=sum(own_files(store.sizes(), state).values()))
@@ -34,16 +38,21 @@ def status(run: Path) -> Status:
 def metrics(run: Path) -> Iterator[StepRow]:
     """A row for each committed step, in order. They are streamed, so any number of them fits in memory."""
     store = run_of(os.fspath(run))
-    return history.rows_in(history.chunk_columns(store, history.metrics_files(store, open_run(store)[0])))
+    head, _ = open_run(store)
+    return history.rows_in(history.chunk_columns(store, history.metrics_files(store, head)))
 
 
 def metrics_as_csv(run: Path) -> Iterator[str]:
     """Yields the header, and then the lines of a chunk at a time. No cell needs quotes."""
-    store, names = run_of(os.fspath(run)), list(StepRow.model_fields)
-    chunks = history.chunk_cells(store, history.metrics_files(store, open_run(store)[0]))
+    store = run_of(os.fspath(run))
+    head, _ = open_run(store)
+    chunks = history.chunk_cells(store, history.metrics_files(store, head))
+    names = list(StepRow.model_fields)
     yield ",".join(names)
-    for cells in filter(None, chunks):
-        yield "\n".join(map(",".join, zip(*(cells[name] for name in names), strict=True)))
+    for cells in chunks:
+        if cells:
+            rows = zip(*(cells[name] for name in names), strict=True)
+            yield "\n".join(map(",".join, rows))
 
 
 def batch(run: Path, step: int) -> BatchRows:
@@ -53,10 +62,13 @@ def batch(run: Path, step: int) -> BatchRows:
     from ..data.tokenizer.tokenizer import Tokenizer
 
     store = run_of(os.fspath(run))
-    (state := open_run(store)[1]).require_trainable(store.url)
-    if not (plan := state.plan):
+    _, state = open_run(store)
+    state.require_trainable(store.url)
+    plan = state.plan
+    if not plan:
         raise BadInputError(f"The data of {store.url} is not prepared yet.", f"Run: milepost prepare {store.url}")
-    if not (first := plan.segments[0].after_step + 1) <= step <= plan.total_steps:
+    first = plan.segments[0].after_step + 1
+    if not first <= step <= plan.total_steps:
         raise BadInputError(f"{store.url} has no step {step}.", f"Give a step from {first} to {plan.total_steps}.")
     data = layout.data_store(store, state.config)
     batches = Batches(data, plan.segments)
@@ -65,7 +77,8 @@ def batch(run: Path, step: int) -> BatchRows:
     finally:
         batches.close()
     rows = found.rows.tolist()
-    texts = list(map(tokenizer.decode, rows)) if (tokenizer := Tokenizer.fetch(data, plan.tokenizer)) else None
+    tokenizer = Tokenizer.fetch(data, plan.tokenizer)
+    texts = [tokenizer.decode(row) for row in rows] if tokenizer else None
     is_target = found.targets != IGNORE
     marked = tuple(marked_row(ids, flags, tokenizer) for ids, flags in zip(found.rows, is_target, strict=True))
     return BatchRows(step=step, rows=rows, is_target=is_target.tolist(), texts=texts, marked=marked)

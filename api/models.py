@@ -66,8 +66,12 @@ def sample(
     trust_code: bool = False,
 ) -> str:
     """The text that follows `prompt`. A temperature of 0 is greedy, and a `top_k` of 0 is no limit."""
-    options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    sampling = validate_part(Sampling, options, "The sampling options")
-    from ..runtime import inference
+    sampling = sampling_in(locals())
+    from ..runtime import inference  # It loads torch, which a bad option need not wait for.
 
     return inference.sample(inference.load_checkpoint(os.fspath(checkpoint), hardware, trust_code), prompt, sampling)
+
+
+def sampling_in(arguments: Mapping[str, Any]) -> Sampling:
+    """Takes the sampling options from the `locals()` of a public function, and checks them."""
+    return validate_part(Sampling, {name: arguments[name] for name in Sampling.model_fields}, "The sampling options")

@@ -1,4 +1,8 @@
-"""Has Prefect continue a run on a schedule."""
+"""Has Prefect continue a run or a sweep on a schedule.
+
+Each tick of the schedule starts a flow that trains for a bounded time, called a slice. A tick knows only the run's URL,
+and may run on another machine. So whatever the caller asks for is written into the store before the schedule is made.
+"""
 
 import os
 from collections.abc import Mapping
@@ -25,8 +29,23 @@ if TYPE_CHECKING:
     from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
 
 _DEFAULT_EVERY = "30m"
-_SLICE_SHARE = 0.9  # of the time between ticks, so that one has ended when the next looks at the run
-_SHORTEST_SLICE_SECONDS = 300  # start-up would take most of a shorter one
+# A slice takes this share of the time between ticks, so that it has ended when the next tick looks at the run.
+_SLICE_SHARE = 0.9
+# Start-up would take most of a shorter slice.
+_SHORTEST_SLICE_SECONDS = 300
+_LONGEST_INTERVAL_SECONDS = 366 * 86_400
+# The gaps of a cron schedule vary, so the shortest is looked for among this many ticks.
+_CRON_TICKS_COMPARED = 50
+_REQUEST_TIMEOUT_SECONDS = 30
+# These settings are outside the contract, so a run with checkpoints takes a change to them without --amend.
+_FREE_SETTINGS: Any = {
+    "chunk": True,
+    "hardware": True,
+    "evaluate": True,
+    "keep": True,
+    "log": True,
+    "train": {"on_divergence"},
+}
 
 
 class Schedule(Record):
@@ -54,31 +73,61 @@ def schedule(
     stop_after_chunks: int | None = None,
 ) -> Schedule:
     """Has Prefect continue the run, a slice at each tick, until it is complete. An interval starts now."""
-    every = every if every is not None or cron is not None else _DEFAULT_EVERY
+    if every is None and cron is None:
+        every = _DEFAULT_EVERY
     request = Request.of({"target": target, "overrides": overrides}, purpose="prepare")
-    Stop(request.replace(time_limit=time_limit, stop_after_chunks=stop_after_chunks))  # refuses bad bounds
+    Stop(request.replace(time_limit=time_limit, stop_after_chunks=stop_after_chunks))  # It refuses bad bounds.
     when, gap_seconds = _timetable(every, cron, timezone)
     if time_limit is None and stop_after_chunks is None:
-        time_limit = f"{max(_SHORTEST_SLICE_SECONDS, _SLICE_SHARE * gap_seconds) / 60:.10g}m"
-    bounds: dict[str, Any] = {"time_limit": time_limit, "stop_after_chunks": stop_after_chunks}
-    is_sweep = _is_sweep(request)
-    if is_sweep and (stop_after_chunks or overrides):
-        raise BadInputError("A sweep's schedule takes neither --stop-after-chunks nor --set.", "Use --time-limit.")
+        slice_seconds = max(_SHORTEST_SLICE_SECONDS, _SLICE_SHARE * gap_seconds)
+        time_limit = f"{slice_seconds / 60:.10g}m"
+
+    store = run_of(request.target, request.overrides)
+    is_sweep = latest_definition(store) is not None
+    bounds: dict[str, Any] = {"time_limit": time_limit}
     if is_sweep:
-        store = run_of(request.target, request.overrides)
-        run, paused = store.url, read_pause(store) is not None
+        if stop_after_chunks or overrides:
+            raise BadInputError("A sweep's schedule takes neither --stop-after-chunks nor --set.", "Use --time-limit.")
+        run = store.url
+        paused = read_pause(store) is not None
     else:
         run, state = _register(request)
-        paused = state.phase == "paused"
         if state.finished:
             return Schedule(run=run, active=False, complete=True)
-    bounds = {"time_limit": time_limit} if is_sweep else bounds
+        paused = state.phase == "paused"
+        bounds["stop_after_chunks"] = stop_after_chunks
     note_mounted(run)
+    online = _switch_on(run, when, bounds, is_sweep=is_sweep, tick_now=bool(every))
+    return Schedule(run=run, active=True, every=every, cron=cron, paused=paused, worker_online=online, **bounds)
+
+
+def unschedule(target: Path, overrides: Mapping[str, Any] | None = None) -> Schedule:
+    """Switches the run's schedule off. A tick that is training goes on to its bound."""
+    store = run_of(os.fspath(target), overrides)
+    run = store.url
+    with suppress(MilepostError):  # A run that is out of reach, or gone, can still lose its schedule.
+        control.forget_schedule(store)
 
     from ..flows import deployments, schedules
     from ..flows.server import prefect_server, short_timeout_client
 
-    with prefect_server(), short_timeout_client(30) as client:
+    with prefect_server(), short_timeout_client(_REQUEST_TIMEOUT_SECONDS) as client:
+        for of_sweeps in (False, True):
+            deployment_id = deployments.continuation(client, of_sweeps=of_sweeps)
+            if deployment_id and schedules.of_run(client, deployment_id, run):
+                schedules.switch_off(client, deployment_id, run)
+                return Schedule(run=run, active=False)
+        raise BadInputError(f"{run} has no schedule on this Prefect server.", "Check the path and PREFECT_API_URL.")
+
+
+def _switch_on(
+    run: str, when: "CronSchedule | IntervalSchedule", bounds: dict[str, Any], *, is_sweep: bool, tick_now: bool
+) -> bool:
+    """Puts the schedule on the Prefect server. Returns whether a worker is online to run its ticks."""
+    from ..flows import deployments, schedules
+    from ..flows.server import prefect_server, short_timeout_client
+
+    with prefect_server(), short_timeout_client(_REQUEST_TIMEOUT_SECONDS) as client:
         if not deployments.continuation(client, of_sweeps=is_sweep):
             deployments.deploy(client)
         deployment_id = deployments.continuation(client, of_sweeps=is_sweep)
@@ -86,28 +135,10 @@ def schedule(
         schedules.put(client, deployment_id, when, run, bounds)
         if not is_sweep:
             control.note_schedule(open_store(run), schedules.longest_gap(when))
-        if every:
+        if tick_now:
             client.create_flow_run_from_deployment(deployment_id, parameters={"run": run, **bounds})
         pool = client.read_work_pool(client.read_deployment(deployment_id).work_pool_name or deployments.POOL)
-    online = pool.status is not None and pool.status.value == "READY"
-    return Schedule(run=run, active=True, every=every, cron=cron, paused=paused, worker_online=online, **bounds)
-
-
-def unschedule(target: Path, overrides: Mapping[str, Any] | None = None) -> Schedule:
-    """Switches the run's schedule off. A tick that is training goes on to its bound."""
-    run = (store := run_of(os.fspath(target), overrides)).url
-    with suppress(MilepostError):  # A run that is out of reach, or gone, can still lose its schedule.
-        control.forget_schedule(store)
-
-    from ..flows import deployments, schedules
-    from ..flows.server import prefect_server, short_timeout_client
-
-    with prefect_server(), short_timeout_client(30) as client:
-        both = filter(None, (deployments.continuation(client, of_sweeps=kind) for kind in (False, True)))
-        if not (deployment_id := next((each for each in both if schedules.of_run(client, each, run)), None)):
-            raise BadInputError(f"{run} has no schedule on this Prefect server.", "Check the path and PREFECT_API_URL.")
-        schedules.switch_off(client, deployment_id, run)
-    return Schedule(run=run, active=False)
+    return pool.status is not None and pool.status.value == "READY"
 
 
 def _timetable(
@@ -120,7 +151,8 @@ def _timetable(
 
     if every is not None:
         try:
-            if not 1 <= (seconds := parse_duration(every)) <= 366 * 86_400:
+            seconds = parse_duration(every)
+            if not 1 <= seconds <= _LONGEST_INTERVAL_SECONDS:
                 raise ValueError(f"{every!r} is not between a second and a year")
         except ValueError as error:
             raise BadInputError(f"The interval {error}.", "Write it as in --every 30m.") from None
@@ -131,7 +163,8 @@ def _timetable(
     try:
         when = CronSchedule(cron=str(cron), timezone=timezone or "UTC")
         ticks = croniter(str(cron), datetime.now(UTC))
-        return when, min(after - before for before, after in pairwise(ticks.get_next(float) for _ in range(50)))
+        times = [ticks.get_next(float) for _ in range(_CRON_TICKS_COMPARED)]
+        return when, min(after - before for before, after in pairwise(times))
     except ValueError:
         raise BadInputError(
             f"{cron!r} in the time zone {timezone or 'UTC'} is not a schedule.",
@@ -139,27 +172,21 @@ def _timetable(
         ) from None
 
 
-def _is_sweep(request: Request) -> bool:
-    return latest_definition(run_of(request.target, request.overrides)) is not None
-
-
 def _register(request: Request) -> tuple[str, RunState]:
-    """Ticks know only the run's URL, so what the caller asks for goes into the store first.
-
-    Returns that URL, and the run's state.
-    """
+    """Writes the run, and the settings that the caller gives, into the store. Returns its URL and its state."""
     from ..runtime.session.opening import open_session
     from ..runtime.setup.checks import check
 
     target = open_target(request.target, request.overrides)
-    run, state = target.store.url, target.head.state
+    run = target.store.url
+    state = target.head.state
     if not state or (target.given and not state.plan):
         with open_session(request):
-            pass  # the first tick prepares the data, on the worker
+            pass  # The first tick prepares the data, on the worker.
     elif target.given:
         check(target, request, raise_if_stopped=lambda: None)
-        free: Any = dict.fromkeys(["chunk", "hardware", "evaluate", "keep", "log"], True) | {"train": {"on_divergence"}}
-        if not state.checkpoints or target.config.model_dump(include=free) != state.config.model_dump(include=free):
+        wanted = target.config.model_dump(include=_FREE_SETTINGS)
+        if not state.checkpoints or wanted != state.config.model_dump(include=_FREE_SETTINGS):
             prepare(request.target, request.overrides)
     head, state = open_run(target.store)
     state = control.with_pause(target.store, head, state)

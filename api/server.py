@@ -1,4 +1,8 @@
-"""Runs a Prefect server with a worker."""
+"""Runs a Prefect server, Milepost's deployments and a worker in one command.
+
+The first signal lets running chunks commit before it stops. Signals are caught from before Prefect is imported, which
+takes seconds, so that an early one also ends it cleanly.
+"""
 
 import signal
 import threading
@@ -45,13 +49,19 @@ def serve(port: int = 4200, *, on_ready: Callable[[Serving], None] = lambda _: N
 
 @contextmanager
 def _stop_signals() -> Iterator[tuple[threading.Event, threading.Event]]:
-    """The first signal sets one event, and a Ctrl-C after it the other."""
-    stopping, hurrying = threading.Event(), threading.Event()
+    """Yields two events. Any signal sets `stopping`, and a Ctrl-C after that sets `hurrying`."""
+    stopping = threading.Event()
+    hurrying = threading.Event()
 
     def handle(number: int, _frame: object) -> None:
-        (hurrying if stopping.is_set() and number == signal.SIGINT else stopping).set()
+        if stopping.is_set() and number == signal.SIGINT:
+            hurrying.set()
+        else:
+            stopping.set()
 
-    numbers = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it stays ignored.
+        numbers.append(signal.SIGHUP)
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield stopping, hurrying

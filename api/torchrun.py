@@ -1,4 +1,8 @@
-"""Starts one machine's ranks through torchrun, keeping the exit code and the signals that torchrun would lose."""
+"""Starts one machine's ranks through torchrun, keeping the exit code and the signals that torchrun would lose.
+
+A supervisor needs the exit code to know whether to start the run again, and the ranks need time after a signal to
+commit. So torchrun is run in a thread of this process, which handles both itself.
+"""
 
 import signal
 import sys
@@ -17,18 +21,22 @@ def torchrun(arguments: Sequence[str]) -> int:
 
     from ..core.processes import STOP_SIGNALS
 
-    options, signalled = run.parse_args(list(arguments)), []
+    options = run.parse_args(list(arguments))
     if options.training_script not in ("train", "plan"):
         raise BadInputError(
             f"{options.training_script} is not a command that runs on several machines.",
             "Give torchrun's options, then `train` or `plan`: milepost torchrun --nnodes 2 ... train RUN",
         )
     options.training_script_args[:0] = ["-P", "-m", "milepost.cli.main", options.training_script]
-    options.training_script, options.no_python = sys.executable, True
+    options.training_script = sys.executable
+    options.no_python = True
+    signalled = False
 
     def pass_on(number: int, _frame: object) -> None:
-        signalled.append(number)
-        if not (ranks := psutil.Process().children()):
+        nonlocal signalled
+        signalled = True
+        ranks = psutil.Process().children()
+        if not ranks:
             raise KeyboardInterrupt  # It is still waiting for the other machines.
         for rank in ranks:
             with suppress(psutil.NoSuchProcess):
@@ -40,7 +48,9 @@ def torchrun(arguments: Sequence[str]) -> int:
         ThreadPoolExecutor(1).submit(run.run, options).result()
     except ChildFailedError as error:
         code = error.failures[min(error.failures)].exitcode
-        return code if code > 0 else EXIT_RUN_AGAIN if signalled else 1
+        if code > 0:
+            return code
+        return EXIT_RUN_AGAIN if signalled else 1  # The rank was ended by a signal.
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

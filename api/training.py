@@ -1,4 +1,8 @@
-"""Starts and continues runs."""
+"""Starts and continues runs.
+
+`train` and `prepare` both turn their arguments into a `Request`. `run_request` checks that, claims the run, and hands
+it to the Prefect flow. Under torchrun only the first rank does so, and the others follow its trainer.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -49,7 +53,11 @@ def prepare(
 
 
 def run_request(request: Request, subscribers: Sequence[Subscriber]) -> Outcome:
-    """Bad input is refused, and the trainer is importing torch, before Prefect is so much as imported."""
+    """Claims the run, and runs the flow if there is work to do.
+
+    Prefect is slow to import, so that comes last: bad input is refused before it, and the trainer's process imports
+    torch meanwhile.
+    """
     from ..runtime.session.opening import open_session
     from ..runtime.session.stop import StoppedError
     from ..runtime.trainer.client import dismiss_followers
@@ -57,14 +65,14 @@ def run_request(request: Request, subscribers: Sequence[Subscriber]) -> Outcome:
     session = None
     try:
         with open_session(request, subscribers) as session:
-            keeps_others = session.setup.config.keep != session.state.config.keep
-            if request.purpose == "prepare" or not session.state.finished or session.setup.changes or keeps_others:
+            changes_keep = session.setup.config.keep != session.state.config.keep
+            if request.purpose == "prepare" or not session.state.finished or session.setup.changes or changes_keep:
                 if request.purpose != "prepare":
                     session.trainer.start()
                 from ..flows.launch import launch
 
                 launch(session)
-    except StoppedError as stopped:  # before the claim
+    except StoppedError as stopped:  # It was stopped before the claim.
         return Outcome(reason=stopped.reason, status=None)
     finally:
         if not session and request.purpose == "train":

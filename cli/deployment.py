@@ -2,15 +2,12 @@
 
 import shlex
 import sys
-from typing import Annotated
-
-from cyclopts import Parameter
 
 from .. import api
 from ..core.config.loading import parse_overrides
 from ..core.errors import BadInputError
 from ..core.text import counted
-from .options import Json, Set, Target
+from .options import Json, Set, Switch, Target
 from .output import say, show_json
 
 
@@ -50,7 +47,7 @@ def schedule(
     timezone: str | None = None,
     time_limit: str | None = None,
     stop_after_chunks: int | None = None,
-    off: Annotated[bool, Parameter(show_default=False)] = False,
+    off: Switch = False,
     settings: Set = None,
     as_json: Json = False,
 ) -> None:
@@ -91,8 +88,12 @@ def schedule(
 
 def _describe(found: api.Schedule, timezone: str) -> None:
     when = f"now and every {found.every}" if found.every else f"at '{found.cron}' ({timezone})"
-    bounds = [found.time_limit, found.stop_after_chunks and counted(found.stop_after_chunks, "chunk")]
-    say(f"{found.run} continues {when}, for up to {' or '.join(str(bound) for bound in bounds if bound)} each time.")
+    bounds = []
+    if found.time_limit:
+        bounds.append(found.time_limit)
+    if found.stop_after_chunks:
+        bounds.append(counted(found.stop_after_chunks, "chunk"))
+    say(f"{found.run} continues {when}, for up to {' or '.join(bounds)} each time.")
     if found.paused:
         say(
             f"It is paused, so ticks leave it alone until: milepost train {shlex.quote(found.run)} --stop-after-steps 1"

@@ -27,7 +27,10 @@ def export(
         dtype: The weights have this type. q8_0 is for GGUF.
     """
     result = api.export(checkpoint, folder, raw=raw, dtype=dtype)
-    show_json(result) if as_json else say(f"Wrote step {result.step:,} to {result.folder}: {', '.join(result.files)}")
+    if as_json:
+        show_json(result)
+    else:
+        say(f"Wrote step {result.step:,} to {result.folder}: {', '.join(result.files)}")
 
 
 def import_(
@@ -43,7 +46,10 @@ def import_(
         overrides = parse_overrides(settings or ())
         outcome = api.import_checkpoint(source, config, overrides, trust_code=trust_code, subscribers=subscribers)
     if outcome.cut_short or not outcome.status:
-        show_json({"reason": outcome.reason}) if as_json else say("Stopped. Run the same command to go on.")
+        if as_json:
+            show_json({"reason": outcome.reason})
+        else:
+            say("Stopped. Run the same command to go on.")
         return EXIT_RUN_AGAIN
     _show_new_run(outcome.status, as_json)
     return 0

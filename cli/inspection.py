@@ -17,6 +17,10 @@ from .options import Json, Run
 from .output import say, show_fields, show_json, until_stdout_closes
 
 _COLUMNS = {"step": "d", "loss": ".4f", "lr": ".3e", "grad_norm": ".4f", "tokens": "d", "tokens_per_second": ".0f"}
+_COLUMN_WIDTH = 12
+_HEALTH_WIDTH = 100
+# A shorter time is left out of the breakdown, where it would be shown as 0.0s.
+_LEAST_SECONDS_SHOWN = 0.05
 
 
 def status(run: Run, /, *, as_json: Json = False) -> None:
@@ -25,26 +29,13 @@ def status(run: Run, /, *, as_json: Json = False) -> None:
     if as_json:
         show_json(found)
         return
-    of_total = f" of {found.total_steps:,}" if found.total_steps else ""
-    ahead = f" committed, now at {found.live_step:,}" if (found.live_step or 0) > found.step else ""
-    total = found.seconds.total
-    spent = [
-        f"{format_duration(seconds)} {name.replace('_', '-')} ({seconds / total:.0%})"
-        for name, seconds in found.seconds
-        if seconds >= 0.05
-    ]
-    advice = f"\n{found.advice.change} That adds about {found.advice.gain:.0%}." if found.advice else ""
     show_fields(
         {
             "run": found.run,
-            "state": found.state
-            + (f" ({found.holder})" if found.holder else "")
-            + ", asked to pause" * found.pause_asked,
+            "state": _describe_state(found),
             "error": found.error,
-            "health": "\n".join(
-                fill(finding.message, 100, break_on_hyphens=False, break_long_words=False) for finding in found.health
-            ),
-            "step": f"{found.step:,}{of_total}{ahead}",
+            "health": _describe_health(found),
+            "step": _describe_step(found),
             "time left": f"about {format_duration(found.seconds_left)}" if found.seconds_left else None,
             "tokens": format_count(found.tokens),
             "validation loss": _describe_validation(found),
@@ -57,11 +48,49 @@ def status(run: Run, /, *, as_json: Json = False) -> None:
             "lineage": "\n".join(map(_describe_origin, found.lineage)),
             **(describe_dataset(found.dataset) if found.dataset else {}),
             "machine": found.machine and f"{found.machine.device_name}, {found.machine.precision}",
-            "time": ", ".join(spent),
-            "goodput": found.goodput and f"{found.goodput:.1%} of that time went into committed steps.{advice}",
+            "time": _describe_time(found),
+            "goodput": found.goodput and _describe_goodput(found),
             "cost": _describe_cost(found),
         }
     )
+
+
+def _describe_state(found: api.Status) -> str:
+    text: str = found.state
+    if found.holder:
+        text += f" ({found.holder})"
+    if found.pause_asked:
+        text += ", asked to pause"
+    return text
+
+
+def _describe_health(found: api.Status) -> str:
+    messages = [finding.message for finding in found.health]
+    return "\n".join(fill(text, _HEALTH_WIDTH, break_on_hyphens=False, break_long_words=False) for text in messages)
+
+
+def _describe_step(found: api.Status) -> str:
+    text = f"{found.step:,}"
+    if found.total_steps:
+        text += f" of {found.total_steps:,}"
+    if found.live_step and found.live_step > found.step:
+        text += f" committed, now at {found.live_step:,}"
+    return text
+
+
+def _describe_time(found: api.Status) -> str:
+    return ", ".join(
+        f"{format_duration(seconds)} {name.replace('_', '-')} ({seconds / found.seconds.total:.0%})"
+        for name, seconds in found.seconds
+        if seconds >= _LEAST_SECONDS_SHOWN
+    )
+
+
+def _describe_goodput(found: api.Status) -> str:
+    text = f"{found.goodput:.1%} of that time went into committed steps."
+    if found.advice:
+        text += f"\n{found.advice.change} That adds about {found.advice.gain:.0%}."
+    return text
 
 
 def _describe_validation(found: api.Status) -> str | None:
@@ -91,13 +120,17 @@ def _describe_cost(found: api.Status) -> str | None:
     if not found.cost:
         return None
     wasted = (found.cost_of_preemptions or 0) / found.cost
-    unpriced = f" {format_duration(found.unpriced_seconds)} had no price." * (found.unpriced_seconds >= 1)
-    return f"{format_cost(found.cost)} so far, of which preemptions wasted {wasted:.0%}.{unpriced}"
+    text = f"{format_cost(found.cost)} so far, of which preemptions wasted {wasted:.0%}."
+    if found.unpriced_seconds >= 1:
+        text += f" {format_duration(found.unpriced_seconds)} had no price."
+    return text
 
 
 def _describe_origin(origin: api.Origin) -> str:
-    how = {"init": "weights of", "import": "imported from", "branch": "branched from"}[origin.kind]
-    return f"{how} {origin.source}" + (f" at step {origin.step:,}" if origin.kind != "init" else "")
+    if origin.kind == "init":
+        return f"weights of {origin.source}"
+    how = {"import": "imported", "branch": "branched"}[origin.kind]
+    return f"{how} from {origin.source} at step {origin.step:,}"
 
 
 def describe_dataset(dataset: api.DatasetSummary) -> dict[str, str]:
@@ -130,20 +163,29 @@ def metrics(
     if as_json:
         _stream_json(rows)
     else:
-        print("  ".join(name.rjust(12) for name in _COLUMNS))
+        print("  ".join(name.rjust(_COLUMN_WIDTH) for name in _COLUMNS))
         for row in rows:
-            values = ((name, getattr(row, name), style) for name, style in _COLUMNS.items())
-            cells = [
-                ("-" if value is None else format(value, style)).rjust(max(12, len(name)))
-                for name, value, style in values
-            ]
-            print("  ".join(cells) + (f"  skipped: {row.skipped}" if row.skipped else ""))
+            print(_table_line(row))
+
+
+def _table_line(row: api.StepRow) -> str:
+    cells = []
+    for name, style in _COLUMNS.items():
+        value = getattr(row, name)
+        text = "-" if value is None else format(value, style)
+        cells.append(text.rjust(max(_COLUMN_WIDTH, len(name))))
+    if row.skipped:
+        cells.append(f"skipped: {row.skipped}")
+    return "  ".join(cells)
 
 
 def _stream_json(rows: Iterator[api.StepRow]) -> None:
+    """Writes one JSON list, a row at a time, so that the rows need not fit in memory."""
     sys.stdout.write("[")
-    for index, row in enumerate(rows):
-        sys.stdout.write(",\n" * bool(index) + row.model_dump_json())
+    separator = ""
+    for row in rows:
+        sys.stdout.write(separator + row.model_dump_json())
+        separator = ",\n"
     sys.stdout.write("]\n")
 
 

@@ -12,6 +12,9 @@ from ..core.errors import EXIT_RUN_AGAIN, BadInputError, MilepostError
 from . import deployment, exchange, inspection, models, repair, run_control, starting, sweeps, training
 from .output import set_up_logging, show_error, survive_closed_pipes
 
+# At Python's default of 700 allocations, collecting garbage takes a sixth of the time of importing Prefect.
+_GC_THRESHOLD = 50_000
+
 app = App(
     name="milepost",
     help="Pretrain language models on machines that can vanish.",
@@ -38,11 +41,12 @@ app["--help"].group = app["--version"].group = Group.create_ordered("Help")
 
 
 def run(arguments: list[str]) -> int:
+    """Runs one command, and returns its exit code."""
     set_up_logging()
     try:
         return int(app(arguments, exit_on_error=False) or 0)
     except CycloptsError:
-        return BadInputError.exit_code  # it has printed its own message
+        return BadInputError.exit_code  # cyclopts has printed its own message.
     except MilepostError as error:
         show_error(error)
         return error.exit_code
@@ -52,9 +56,9 @@ def main() -> None:
     survive_closed_pipes()
     # Prefect reads these when it is imported. Its lines would repeat ours, with tracebacks for expected errors.
     os.environ.setdefault("DO_NOT_TRACK", "1")
-    if sys.argv[1:2] != ["serve"]:  # there they are the only ones
+    if sys.argv[1:2] != ["serve"]:  # A worker has no log but Prefect's.
         os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    gc.set_threshold(50_000)  # at the usual 700, looking for garbage is a sixth of importing Prefect
+    gc.set_threshold(_GC_THRESHOLD)
     try:
         code = run(sys.argv[1:])
         sys.stdout.flush()

@@ -10,9 +10,15 @@ from cyclopts import Parameter
 
 from .. import api
 from ..core.config.loading import parse_yaml
+from ..core.records import Sampling
 from ..core.text import printable
-from .options import Checkpoint, Device, Json, TrustCode
+from .options import Checkpoint, Device, Json, Repeated, TrustCode
 from .output import say, show_error, show_fields, show_json
+
+Temperature = Annotated[float, Parameter(help="0 always takes the likeliest token.")]
+TopK = Annotated[int, Parameter(help="Choose among this many tokens. 0 is no limit.")]
+TopP = Annotated[float, Parameter(help="Choose among the likeliest tokens that make up this much probability.")]
+_DEFAULTS = Sampling()
 
 
 def evaluate(
@@ -21,7 +27,7 @@ def evaluate(
     *,
     data: str | None = None,
     tokens: str | None = None,
-    tasks: Annotated[list[str] | None, Parameter(json_list=False)] = None,
+    tasks: Repeated = None,
     task_examples: str = "all",
     task_shots: int | None = None,
     device: Device = "auto",
@@ -49,9 +55,11 @@ def evaluate(
         task_shots=task_shots,
     )
     if as_json:
-        return show_json(found.model_dump(mode="json", exclude={"samples"}))
+        show_json(found.model_dump(mode="json", exclude={"samples"}))
+        return
     if isinstance(found, api.TaskEvaluation):
-        return show_fields(found.shown)
+        show_fields(found.shown)
+        return
     by_source = {f"loss on {name}": f"{loss:.4f}" for name, loss in found.loss_by_source.items()}
     show_fields(found.shown | by_source | {"tokens": f"{found.tokens:,}"})
 
@@ -61,11 +69,11 @@ def sample(
     /,
     *,
     prompt: Annotated[str, Parameter(allow_leading_hyphen=True, show_default=False)] = "",
-    max_tokens: int = 200,
-    temperature: float = 0.8,
-    top_k: int = 50,
-    top_p: float = 1.0,
-    seed: int = 0,
+    max_tokens: int = _DEFAULTS.max_tokens,
+    temperature: Temperature = _DEFAULTS.temperature,
+    top_k: TopK = _DEFAULTS.top_k,
+    top_p: TopP = _DEFAULTS.top_p,
+    seed: int = _DEFAULTS.seed,
     device: Device = "auto",
     trust_code: TrustCode = False,
     as_json: Json = False,
@@ -75,9 +83,6 @@ def sample(
     Args:
         prompt: The text to continue. Without one, a new document starts.
         max_tokens: Stop after this many, if the document has not ended.
-        temperature: 0 always takes the likeliest token.
-        top_k: Choose among this many tokens. 0 is no limit.
-        top_p: Choose among the likeliest tokens that make up this much probability.
         seed: The same seed gives the same text.
     """
     text = api.sample(
@@ -91,7 +96,10 @@ def sample(
         hardware={"device": device},
         trust_code=trust_code,
     )
-    show_json({"prompt": prompt, "text": text}) if as_json else say(prompt + text)
+    if as_json:
+        show_json({"prompt": prompt, "text": text})
+    else:
+        say(prompt + text)
 
 
 def chat(
@@ -100,11 +108,11 @@ def chat(
     *,
     message: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
     system: str | None = None,
-    max_tokens: int = 200,
-    temperature: float = 0.8,
-    top_k: int = 50,
-    top_p: float = 1.0,
-    seed: int = 0,
+    max_tokens: int = _DEFAULTS.max_tokens,
+    temperature: Temperature = _DEFAULTS.temperature,
+    top_k: TopK = _DEFAULTS.top_k,
+    top_p: TopP = _DEFAULTS.top_p,
+    seed: int = _DEFAULTS.seed,
     device: Device = "auto",
     trust_code: TrustCode = False,
     as_json: Json = False,
@@ -115,9 +123,6 @@ def chat(
         message: Print the answer to this, and end.
         system: The system prompt.
         max_tokens: An answer has at most this many.
-        temperature: 0 always takes the likeliest token.
-        top_k: Choose among this many tokens. 0 is no limit.
-        top_p: Choose among the likeliest tokens that make up this much probability.
         seed: The same seed gives the same answers.
     """
     conversation = api.chat(
@@ -132,16 +137,20 @@ def chat(
         trust_code=trust_code,
     )
     is_typed = message is None and sys.stdin.isatty()
-    for line in _lines(is_typed) if message is None else [message]:
+    lines = _read_lines(is_typed) if message is None else [message]
+    for line in lines:
+        # At a terminal, neither Ctrl-C nor a bad message is a reason to lose the conversation.
         try:
             for piece in conversation.stream(line):
                 if not as_json:
                     print(printable(piece), end="", flush=True)
-        except (KeyboardInterrupt, api.BadInputError) as error:
+        except KeyboardInterrupt:
             if not is_typed:
                 raise
-            if isinstance(error, api.BadInputError):  # Neither is a reason to lose the conversation.
-                show_error(error)
+        except api.BadInputError as error:
+            if not is_typed:
+                raise
+            show_error(error)
         if not as_json:
             print(flush=True)
     if as_json:
@@ -149,11 +158,18 @@ def chat(
         show_json({"text": messages[-1]["content"] if len(messages) > 1 else "", "messages": messages})
 
 
-def _lines(is_typed: bool) -> Iterator[str]:
-    with suppress(ImportError):
-        if is_typed:
+def _read_lines(is_typed: bool) -> Iterator[str]:
+    """Yields the lines of stdin that are not blank. At a terminal, Ctrl-C ends them as Ctrl-D does."""
+    if is_typed:
+        with suppress(ImportError):
             importlib.import_module("readline")  # Importing it gives `input` its editing keys and history.
-    with suppress(EOFError, *[KeyboardInterrupt] * is_typed):
+    try:
         while True:
-            if line := input("> " if is_typed else "").strip():
+            line = input("> " if is_typed else "").strip()
+            if line:
                 yield line
+    except EOFError:
+        pass
+    except KeyboardInterrupt:
+        if not is_typed:
+            raise

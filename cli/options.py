@@ -1,8 +1,13 @@
-"""Arguments that several commands share."""
+"""Arguments that several commands share, each declared once with its help."""
 
 from typing import Annotated
 
 from cyclopts import Parameter
+
+Switch = Annotated[bool, Parameter(show_default=False)]
+"""An option without a value. Its help is in the command's docstring."""
+Repeated = Annotated[list[str] | None, Parameter(json_list=False)]
+"""An option that may be given several times. A value in brackets is not read as JSON."""
 
 Target = Annotated[str, Parameter(help="A config file, or a run.")]
 Run = Annotated[str, Parameter(help="A run's folder or bucket URL, or its config file.")]

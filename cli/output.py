@@ -1,4 +1,8 @@
-"""Results go to stdout, and logs and progress to stderr. Users' text is never taken for markup or control codes."""
+"""Writes results to stdout, and logs and progress to stderr.
+
+Users' text goes through `printable`, so that it is never taken for markup or control codes. A reader that goes away,
+or a log disk that is full, must not stop a run that is training, so such failed writes are dropped.
+"""
 
 import io
 import json
@@ -44,7 +48,8 @@ def survive_closed_pipes() -> None:
     The streams are replaced because cyclopts, rich, Prefect and Python's own exit write to them too.
     """
     for name in ("stdout", "stderr"):
-        if stream := getattr(sys, name):  # It is None after `2>&-`.
+        stream = getattr(sys, name)
+        if stream:  # It is None after `2>&-`.
             raw = _StandardStream(stream.fileno(), "w", closefd=False)
             raw.name = name
             replacement = io.TextIOWrapper(
@@ -63,21 +68,31 @@ def until_stdout_closes(items: Iterable[Item]) -> Iterator[Item]:
 
 
 class _Log(logging.Handler):
+    """Writes each record to stderr, as a line of text or of JSON."""
+
     as_json = False
 
     def emit(self, record: logging.LogRecord) -> None:
-        message = record.getMessage()
-        if self.as_json:
-            fields = fields.model_dump(mode="json") if (fields := getattr(record, "fields", None)) else {}
-            line = json.dumps({"time": record.created, "level": record.levelname.lower(), "message": message, **fields})
-        else:
-            stamp = "" if sys.stderr.isatty() else time.strftime("%H:%M:%S ", time.localtime(record.created))
-            line = f"{stamp}{'Warning: ' * (record.levelno >= logging.WARNING)}{printable(message)}"
+        line = _as_json(record) if self.as_json else _as_text(record)
         try:
             sys.stderr.write(line + "\n")
             sys.stderr.flush()
         except OSError:
-            pass  # a full log disk is no reason to lose a chunk
+            pass  # A full log disk is no reason to lose a chunk.
+
+
+def _as_json(record: logging.LogRecord) -> str:
+    line = {"time": record.created, "level": record.levelname.lower(), "message": record.getMessage()}
+    fields = getattr(record, "fields", None)
+    if fields:
+        line |= fields.model_dump(mode="json")
+    return json.dumps(line)
+
+
+def _as_text(record: logging.LogRecord) -> str:
+    stamp = "" if sys.stderr.isatty() else time.strftime("%H:%M:%S ", time.localtime(record.created))
+    label = "Warning: " if record.levelno >= logging.WARNING else ""
+    return f"{stamp}{label}{printable(record.getMessage())}"
 
 
 _log = _Log()
@@ -102,12 +117,16 @@ def watching() -> Iterator[list[Subscriber]]:
                 _log.as_json = event.config.log.format == "json"
                 if sys.stderr.isatty() and not _log.as_json:
                     bars.append(stack.enter_context(progress_bar()))
-                    _log.addFilter(hide := lambda record: record.name != progress_log.name)
-                    stack.callback(_log.removeFilter, hide)
+                    _log.addFilter(_is_not_progress)
+                    stack.callback(_log.removeFilter, _is_not_progress)
             for bar in bars:
                 bar(event)
 
         yield [subscriber]
+
+
+def _is_not_progress(record: logging.LogRecord) -> bool:
+    return record.name != progress_log.name
 
 
 def say(text: str = "") -> None:

@@ -1,14 +1,11 @@
 """Commands that check a run, or take it back."""
 
 import shlex
-from typing import Annotated
-
-from cyclopts import Parameter
 
 from .. import api
 from ..core.config.loading import parse_overrides
 from ..core.text import format_bytes
-from .options import Checkpoint, Json, Run, Set, TakeOver, Target
+from .options import Checkpoint, Json, Run, Set, Switch, TakeOver, Target
 from .output import say, show_json
 
 
@@ -24,7 +21,7 @@ def verify(run: Run, /, *, as_json: Json = False) -> int:
         say("Training falls back from a damaged checkpoint, and packs a damaged shard anew once you delete it.")
     else:
         say(f"All {found.files:,} files ({format_bytes(found.bytes)}) are intact.")
-    return int(bool(found.damaged))
+    return 1 if found.damaged else 0
 
 
 def rollback(
@@ -32,7 +29,7 @@ def rollback(
     /,
     *,
     skip_batches: int = 0,
-    undo: Annotated[bool, Parameter(show_default=False)] = False,
+    undo: Switch = False,
     take_over: TakeOver = False,
     as_json: Json = False,
 ) -> None:
@@ -79,11 +76,16 @@ def drill(
     found = api.drill(target, overrides, kills=kills, chunk_steps=chunk_steps, seed=seed, scratch=scratch)
     if as_json:
         show_json(found)
-        return int(not found.identical)
+    else:
+        _describe_drill(found)
+    return 0 if found.identical else 1
+
+
+def _describe_drill(found: api.Drill) -> None:
     if found.identical:
         say(f"Identical: the weights, and the loss at all {found.steps} steps, equal the unbroken run's bit for bit.")
     else:
-        say(f"Different, from {f'step {found.first_difference}' if found.first_difference else 'the last update'}.")
+        where = f"step {found.first_difference}" if found.first_difference else "the last update"
+        say(f"Different, from {where}.")
         say("On a GPU, some kernels round differently each time, so even two unbroken runs may differ.")
     say(f"Steps lost to each kill: {', '.join(map(str, found.steps_lost))} (a chunk is {found.chunk_steps}).")
-    return int(not found.identical)

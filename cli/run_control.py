@@ -16,7 +16,7 @@ from ..monitoring.status import tokenizers_differ
 from ..runtime.cleanup.removal import Confirm
 from ..storage.run.ledger import sweep_definitions
 from ..storage.store import open_store, urls
-from .options import Json, Set
+from .options import Json, Set, Switch
 from .output import say, show_fields, show_json, show_table
 
 Yes = Annotated[bool, Parameter(name=["--yes", "-y"], help="Do it without asking.", show_default=False)]
@@ -26,6 +26,10 @@ SharedTokens = Annotated[
 ]
 RunOrSweep = Annotated[str, Parameter(help="A run or a sweep: its folder, its bucket URL or its config file.")]
 
+_DAY_SECONDS = 86_400
+# Activity this recent is shown as "now".
+_JUST_NOW_SECONDS = 10
+
 
 def list_(prefix: str = ".", /, *, as_json: Json = False) -> None:
     """Show every run under a folder or prefix, with its progress and health.
@@ -33,11 +37,14 @@ def list_(prefix: str = ".", /, *, as_json: Json = False) -> None:
     Args:
         prefix: A folder or a bucket's URL.
     """
-    runs, root = api.list_runs(prefix), urls.absolute(prefix)
+    runs = api.list_runs(prefix)
+    root = urls.absolute(prefix)
     if as_json:
-        return show_json(runs)
+        show_json(runs)
+        return
     if not runs:
-        return say(f"There is no run under {root}.")
+        say(f"There is no run under {root}.")
+        return
     names = [run.run.removeprefix(root).lstrip("/") or os.path.basename(root) for run in runs]
     in_bits = tokenizers_differ(runs)
     losses = ("Bits per byte",) if in_bits else ("Loss", "Validation")
@@ -46,7 +53,9 @@ def list_(prefix: str = ".", /, *, as_json: Json = False) -> None:
     if in_bits:
         say("\nThe tokenizers differ, so the validation loss is shown in bits per byte.")
     for name, run in zip(names, runs, strict=True):
-        if notes := [*filter(None, [run.error]), *(finding.message for finding in run.health)]:
+        notes = [run.error] if run.error else []
+        notes += [finding.message for finding in run.health]
+        if notes:
             say(f"\n{name}:")
             for note in notes:
                 say("  " + note.replace("\n", " "))
@@ -55,22 +64,29 @@ def list_(prefix: str = ".", /, *, as_json: Json = False) -> None:
 def _cells(run: api.Status, in_bits: bool) -> tuple[str, ...]:
     losses = (run.bits_per_byte,) if in_bits else (run.training_loss, run.validation_loss)
     if run.state == "damaged":
-        return (run.state, *["-"] * (5 + len(losses)))
-    step, ago = run.live_step or run.step, max(0, round(time.time() - (run.last_activity or 0)))
+        return (run.state, "-", "-", *("-" for _ in losses), "-", "-", "-")
+    step = run.live_step or run.step
     return (
         run.state,
         f"{step:,}" + (f"/{run.total_steps:,}" if run.total_steps else ""),
         f"{100 * step // run.total_steps}%" if run.total_steps else "-",
         *("-" if loss is None else f"{loss:.4f}" for loss in losses),
         format_duration(run.seconds_left) if run.seconds_left else "-",
-        "now" if ago < 10 else f"{ago // 86_400}d ago" if ago >= 2 * 86_400 else f"{format_duration(ago)} ago",
+        _time_since(run.last_activity or 0),
         ", ".join(finding.kind for finding in run.health) or "ok",
     )
 
 
-def pause(
-    run: RunOrSweep, /, *, wait: Annotated[bool, Parameter(show_default=False)] = False, as_json: Json = False
-) -> None:
+def _time_since(moment: float) -> str:
+    seconds = max(0, round(time.time() - moment))
+    if seconds < _JUST_NOW_SECONDS:
+        return "now"
+    if seconds >= 2 * _DAY_SECONDS:
+        return f"{seconds // _DAY_SECONDS}d ago"
+    return f"{format_duration(seconds)} ago"
+
+
+def pause(run: RunOrSweep, /, *, wait: Switch = False, as_json: Json = False) -> None:
     """Have a run or a sweep commit and pause, wherever it trains. Schedules then leave it alone.
 
     Args:
@@ -78,14 +94,16 @@ def pause(
     """
     found = api.pause(run, wait=wait)
     if as_json:
-        return show_json(found)
+        show_json(found)
+        return
     is_sweep = bool(sweep_definitions(open_store(found.run)))
     if found.pause_asked:
         say(f"Asked {found.holder} to pause. It hears that within seconds, and commits the step that it is in.")
     elif found.state == "paused":
         say("The sweep is paused." if is_sweep else f"Paused at step {found.step:,}.")
     else:
-        return say(f"There is nothing to pause: {found.run} is {found.state}.")
+        say(f"There is nothing to pause: {found.run} is {found.state}.")
+        return
     say(f"Continue with: milepost {'sweep' if is_sweep else 'train'} {shlex.quote(found.run)}")
 
 
@@ -94,7 +112,7 @@ def prune(
     /,
     *,
     settings: Set = None,
-    for_export: Annotated[bool, Parameter(show_default=False)] = False,
+    for_export: Switch = False,
     shared_tokens: SharedTokens = False,
     yes: Yes = False,
     dry_run: DryRun = False,
@@ -105,9 +123,8 @@ def prune(
     Args:
         for_export: Leave a complete run only what exporting needs. It cannot be trained on afterwards.
     """
-    confirm = _confirmation(
-        yes, dry_run, as_json, "Training cannot go on afterwards. " * for_export, bool(settings or for_export)
-    )
+    warning = "Training cannot go on afterwards. " if for_export else ""
+    confirm = _confirmation(yes, dry_run, as_json, warning, changes_the_run=bool(settings or for_export))
     removal = api.prune(
         run, parse_overrides(settings or ()), for_export=for_export, shared_tokens=shared_tokens, yes=confirm
     )
@@ -128,7 +145,7 @@ def delete(
     as_json: Json = False,
 ) -> None:
     """Delete a run, or a sweep with all its arms, and nothing else."""
-    confirm = _confirmation(yes, dry_run, as_json, "All of it goes. ")
+    confirm = _confirmation(yes, dry_run, as_json, "All of it goes. ", changes_the_run=True)
     removal = api.delete(run, shared_tokens=shared_tokens, yes=confirm)
     if removal.found or removal.files or as_json:
         _conclude(removal, dry_run, as_json)
@@ -146,7 +163,9 @@ def _explain_shared_tokens(removal: api.Removal, command: str) -> None:
         )
 
 
-def _confirmation(yes: bool, dry_run: bool, as_json: bool, warning: str, changes: bool = True) -> Confirm:
+def _confirmation(yes: bool, dry_run: bool, as_json: bool, warning: str, *, changes_the_run: bool) -> Confirm:
+    """Returns a function that shows what would go, and asks at a terminal unless an option has answered."""
+
     def confirm(removal: api.Removal) -> bool:
         if not removal.found and not removal.files:
             return yes and not dry_run  # There are at most empty folders, which are not worth a question.
@@ -154,7 +173,7 @@ def _confirmation(yes: bool, dry_run: bool, as_json: bool, warning: str, changes
             _describe(removal)
         if dry_run or yes:
             return not dry_run
-        if not sys.stdin.isatty() or not (removal.files or changes):
+        if not sys.stdin.isatty() or not (removal.files or changes_the_run):
             return False
         print(f"{warning}Delete {format_bytes(removal.bytes)}? [y/N] ", end="", file=sys.stderr, flush=True)
         return sys.stdin.readline().strip().lower() in ("y", "yes")
@@ -164,15 +183,18 @@ def _confirmation(yes: bool, dry_run: bool, as_json: bool, warning: str, changes
 
 def _describe(removal: api.Removal) -> None:
     kinds = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in removal.bytes_by_kind.items())
+    to_delete = f"{format_bytes(removal.bytes)} in {counted(removal.files, 'file')}"
+    if kinds:
+        to_delete += f": {kinds}"
+    left_alone = f"{counted(removal.other_files, 'file')}, not the run's own" if removal.other_files else None
     show_fields(
         {
             "run": removal.run,
             "arms": ", ".join(removal.arms),
-            "to delete": f"{format_bytes(removal.bytes)} in {counted(removal.files, 'file')}"
-            + f": {kinds}" * bool(kinds),
+            "to delete": to_delete,
             "checkpoints that go": ", ".join(map(str, removal.dropped_steps)),
             "checkpoints that stay": ", ".join(map(str, removal.kept_steps)),
-            "left alone": f"{counted(removal.other_files, 'file')}, not the run's own" * bool(removal.other_files),
+            "left alone": left_alone,
         }
     )
 

@@ -10,7 +10,7 @@ from ..core.config.loading import parse_overrides
 from ..core.text import format_bytes, format_cost, format_count, format_duration
 from ..monitoring.progress import describe_machine, describe_source
 from ..runtime.trainer.launchers import is_follower, note_target
-from .options import Json, Set, Target, TrustCode
+from .options import Json, Set, Switch, Target, TrustCode
 from .output import say, show_fields, show_json
 
 
@@ -25,8 +25,8 @@ def init(
     steps: str | None = None,
     tokens: str | None = None,
     epochs: float | None = None,
-    fast: Annotated[bool, Parameter(show_default=False)] = False,
-    force: Annotated[bool, Parameter(show_default=False)] = False,
+    fast: Switch = False,
+    force: Switch = False,
 ) -> None:
     """Write a short, commented config.
 
@@ -66,20 +66,15 @@ def plan(target: Target, /, *, settings: Set = None, trust_code: TrustCode = Fal
     if is_follower():
         from ..runtime.trainer.process import follow
 
-        return follow()
+        follow()
+        return
     found = api.plan(target, parse_overrides(settings or ()), trust_code=trust_code)
     if as_json:
         show_json(found)
         return
     for source in found.sources:
         say(f"{describe_source(source)}\n")
-    store, about = found.store, "about " * found.dataset_is_estimated
-    facts = [
-        "writable" if store.writable else "NOT writable",
-        store.exclusive and "safe from two writers",
-        store.upload_bytes_per_second and f"{format_bytes(store.upload_bytes_per_second)}/s",
-        store.free_bytes is not None and f"{format_bytes(store.free_bytes)} free",
-    ]
+    about = "about " if found.dataset_is_estimated else ""
     show_fields(
         {
             "run": found.run,
@@ -93,7 +88,7 @@ def plan(target: Target, /, *, settings: Set = None, trust_code: TrustCode = Fal
             "time": f"about {format_duration(found.seconds)} at {format_count(found.tokens_per_second)} tokens/s",
             "cost": None if found.cost is None else f"about {format_cost(found.cost)}, with saves and preemptions",
             "checkpoint": format_bytes(found.checkpoint_bytes),
-            "store": ", ".join(str(fact) for fact in facts if fact),
+            "store": _describe_store(found),
             "overlap": found.overlap and _describe_overlap(found.overlap),
         }
     )
@@ -101,8 +96,25 @@ def plan(target: Target, /, *, settings: Set = None, trust_code: TrustCode = Fal
         say(f"Warning: {warning}")
 
 
+def _describe_store(found: api.RunPlan) -> str:
+    store = found.store
+    facts = ["writable" if store.writable else "NOT writable"]
+    if store.exclusive:
+        facts.append("safe from two writers")
+    if store.upload_bytes_per_second:
+        facts.append(f"{format_bytes(store.upload_bytes_per_second)}/s")
+    if store.free_bytes is not None:
+        facts.append(f"{format_bytes(store.free_bytes)} free")
+    return ", ".join(facts)
+
+
 def _describe_overlap(overlap: api.OverlapPlan) -> str:
-    verdict = "recommended" if overlap.recommended else "not needed" if overlap.fits else "does not fit"
+    if overlap.recommended:
+        verdict = "recommended"
+    elif overlap.fits:
+        verdict = "not needed"
+    else:
+        verdict = "does not fit"
     return (
         f"{verdict}: with uploads of about {format_duration(overlap.upload_seconds)}, "
         f"chunk.overlap saves {max(0, overlap.gain):.0%} of the time,\n"

@@ -3,29 +3,28 @@
 import re
 import shlex
 from collections.abc import Sequence
-from typing import Annotated, Any
-
-from cyclopts import Parameter
+from typing import Any
 
 from .. import api
 from ..core.config.loading import parse_overrides, parse_yaml
 from ..core.errors import EXIT_RUN_AGAIN, BadInputError, MilepostError
 from ..core.text import format_count, parse_count
 from ..runtime.sweeps.ranking import table_of
-from .options import Json, Set, TrustCode
+from .options import Json, Repeated, Set, Switch, TrustCode
 from .output import say, show_fields, show_json, show_table
 
-Switch = Annotated[bool, Parameter(show_default=False)]
+# As in 1,000, which would otherwise be read as the two values 1 and 0.
+_THOUSANDS_SEPARATOR = re.compile(r"\d,0\d\d(?!\d)")
 
 
 def sweep(
     target: str,
     /,
     *,
-    vary: Annotated[list[str] | None, Parameter(json_list=False)] = None,
+    vary: Repeated = None,
     arms: str | None = None,
     halve_at: str | None = None,
-    remove: Annotated[list[str] | None, Parameter(json_list=False)] = None,
+    remove: Repeated = None,
     settings: Set = None,
     time_limit: str | None = None,
     no_train: Switch = False,
@@ -57,7 +56,10 @@ def sweep(
         wait=not no_wait,
         trust_code=trust_code,
     )
-    show_json(result.arms) if as_json else _describe(result)
+    if as_json:
+        show_json(result.arms)
+    else:
+        _describe(result)
     if result.stopped:
         return EXIT_RUN_AGAIN
     if result.complete or result.paused or no_train:
@@ -69,14 +71,15 @@ def _parse_vary(assignments: Sequence[str]) -> dict[str, list[Any]]:
     grid: dict[str, list[Any]] = {}
     for assignment in assignments:
         key, _, text = (part.strip() for part in assignment.partition("="))
-        if not key or not text or re.search(r"\d,0\d\d(?!\d)", text):
+        if not key or not text or _THOUSANDS_SEPARATOR.search(text):
             raise BadInputError(
                 f"--vary {assignment} gives no clear list of values.",
                 "Write it as --vary train.steps=1000,2000, with no commas inside a number.",
             )
-        # One pair of brackets around all the values is how a list is written in a config.
         values = parse_yaml(f"[{text}]", f"The values of --vary {key}")
-        grid.setdefault(key, []).extend(values[0] if len(values) == 1 and isinstance(values[0], list) else values)
+        if len(values) == 1 and isinstance(values[0], list):
+            values = values[0]  # One pair of brackets around all the values is how a list is written in a config.
+        grid.setdefault(key, []).extend(values)
     return grid
 
 
@@ -95,8 +98,10 @@ def _describe(result: api.SweepResult) -> None:
         say(note)
     url = shlex.quote(result.sweep)
     if result.paused:
-        return say(f"The sweep is paused. Continue with: milepost sweep {url}")
-    if paused := [arm.run for arm in result.arms if arm.state == "paused"]:
+        say(f"The sweep is paused. Continue with: milepost sweep {url}")
+        return
+    paused = [arm.run for arm in result.arms if arm.state == "paused"]
+    if paused:
         say(f"A sweep leaves a paused arm alone, until: milepost train {shlex.quote(paused[0])} --stop-after-steps 1")
     if not result.complete and (paused or any(arm.error and arm.state != "diverged" for arm in result.arms)):
         say("The sweep, and any halving, waits for such an arm. To do without it, add --remove NAME.")
@@ -122,17 +127,19 @@ def predict(
     """
     found = api.predict(sweep, target, parse_overrides(settings or ()), budget=budget, trust_code=trust_code)
     if as_json:
-        return show_json(found)
+        show_json(found)
+        return
     fields = {
         "law": f"loss = {found.law}",
         "fit": f"{found.points} points, typically {found.misfit:.2%} off",
         "check": f"fitted without the largest arm, it misses that one by {found.backtest:+.2%}",
     }
     if found.parameters and found.tokens and found.interval:
-        sizes = found.parameters_interval
+        parameters = format_count(found.parameters)
+        if found.parameters_interval:
+            parameters += f" (range: {' to '.join(map(format_count, found.parameters_interval))})"
         fields |= {
-            "parameters": format_count(found.parameters)
-            + (f" (range: {' to '.join(map(format_count, sizes))})" if sizes else ""),
+            "parameters": parameters,
             "tokens": f"{format_count(found.tokens)}, {found.tokens / found.parameters:.3g} for each parameter",
             "operations": f"{found.operations:.2g}",
             "loss": f"{found.loss:.3f} (range: {found.interval[0]:.3f} to {found.interval[1]:.3f})",

@@ -52,14 +52,17 @@ def train(
     if outcome.reason == "followed":
         return 0
     if as_json:
-        show_json({**(outcome.status.model_dump(mode="json") if outcome.status else {}), "reason": outcome.reason})
-    else:
-        say(_describe(outcome))
-        for finding in outcome.status.health if outcome.status else ():
+        fields = outcome.status.model_dump(mode="json") if outcome.status else {}
+        show_json(fields | {"reason": outcome.reason})
+        return _exit_code(outcome)
+    say(_describe(outcome))
+    if outcome.status:
+        for finding in outcome.status.health:
             say(f"Warning: {finding.message}")
-        if outcome.status and (best := describe_best(outcome.status)):
+        best = describe_best(outcome.status)
+        if best:
             say(best)
-    return EXIT_RUN_AGAIN * outcome.should_run_again
+    return _exit_code(outcome)
 
 
 def torchrun(*arguments: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> int:
@@ -85,7 +88,7 @@ def prepare(
         show_fields(describe_dataset(dataset))
     else:
         say(f"{_WHY[outcome.reason]}. What is tokenized is kept; run the same command to go on.")
-    return EXIT_RUN_AGAIN * outcome.should_run_again
+    return _exit_code(outcome)
 
 
 def demo(folder: str = "milepost-demo", /, *, settings: Set = None, as_json: Json = False) -> int:
@@ -98,22 +101,28 @@ def demo(folder: str = "milepost-demo", /, *, settings: Set = None, as_json: Jso
         result = api.demo(folder, parse_overrides(settings or ()), subscribers=subscribers)
     if as_json:
         show_json(result)
-        return EXIT_RUN_AGAIN * result.outcome.should_run_again
+        return _exit_code(result.outcome)
     for sample in result.samples:
         say(f"\n{textwrap.indent((sample.prompt + sample.text).rstrip(), '  | ', lambda _: True)}")
     say(f"\n{_describe(result.outcome)}")
     if result.unigram_loss:
-        run, config = shlex.quote(f"{folder.rstrip('/')}/run"), shlex.quote(result.config)
+        run = shlex.quote(f"{folder.rstrip('/')}/run")
+        config = shlex.quote(result.config)
         say(f"Guessing by token frequency alone gives {result.unigram_loss:.4f}.\n\nTry next:")
         say(f'  milepost sample {run} --prompt "def main("')
         say(f"  milepost status {run}")
         say(f"  milepost train {config} --set train.steps=2000 --amend")
         say("    (kill it whenever you like, and run it again)")
-    return EXIT_RUN_AGAIN * result.outcome.should_run_again
+    return _exit_code(result.outcome)
+
+
+def _exit_code(outcome: api.Outcome) -> int:
+    return EXIT_RUN_AGAIN if outcome.should_run_again else 0
 
 
 def _describe(outcome: api.Outcome) -> str:
-    if not (status := outcome.status):
+    status = outcome.status
+    if not status:
         return f"{_WHY[outcome.reason]}, before anything was changed."
     loss = "" if status.validation_loss is None else f", with validation loss {status.validation_loss:.4f}"
     if outcome.reason == "complete":

@@ -154,7 +154,7 @@ def delete_files(store: Store, paths: Iterable[str]) -> None:
 
 def delete_folders(store: Store, paths: Iterable[str]) -> None:
     """Deletes the folders above `paths`, the deepest first. One that still holds anything stays."""
-    folders = set()
+    folders: set[str] = set()
     for path in paths:
         names = path.split("/")[:-1]
         folders.update("/".join(names[:depth]) for depth in range(1, len(names) + 1))

@@ -220,7 +220,7 @@ def _annealing(before: Terms, step: int, steps: int | None) -> Settings:
 
 def _changed(stored: Config, given: Settings, run: str, parent: str) -> Config:
     """Returns the config of the branch at `run`. Refuses a change that the checkpoint could not go on with."""
-    fixed = [key for key in ("run", "tokenizer", "init_from") if key in given]
+    fixed: list[str] = [key for key in ("run", "tokenizer", "init_from") if key in given]
     if "store" in given.get("data", {}):
         fixed.append("data.store")
     if fixed:

@@ -99,7 +99,9 @@ class _Import:
             raise _CutShortError(self.preparation)
 
         def upload(checkpoint_id: str) -> SavedState:
-            return save(trainer, self.target.store, checkpoint_id, lambda: None)
+            saved = save(trainer, self.target.store, checkpoint_id, lambda: None)
+            assert saved  # Only a rank other than the first gets None.
+            return saved
 
         yield FirstCheckpoint(self._first_state(their_optimizer), self._foreign.step, trainer.machine, upload)
 
