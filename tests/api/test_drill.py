@@ -50,5 +50,5 @@ def test_a_drill_names_the_first_step_that_differs(quick, tmp_path):
     api.train(other := write_config(tmp_path / "other"), stop_after_steps=9)
     api.rollback(other, skip_batches=1)
     api.train(other)
-    found = _compare(one, other, 40, 5, [])
+    found = _compare(str(one), str(other), 40, 5, [])
     assert (found.identical, found.first_difference) == (False, 10)
