@@ -22,19 +22,18 @@ from ..monitoring.health import Finding
 from ..monitoring.status import Status
 from ..runtime.cleanup.removal import Removal
 from ..runtime.drills import Drill
+from ..runtime.planning.estimates import OverlapPlan
 from ..runtime.setup.request import Outcome
 from ..runtime.verification import Verification
 from ..storage.run.state import Origin
-from .chatting import Chat, chat
 from .cleanup import delete, prune
 from .demo_run import Demo, demo
 from .drills import drill
 from .exports import Export, export
 from .first_config import init
 from .inspection import BatchRows, batch, metrics, status
-from .models import evaluate, sample
+from .models import Chat, chat, evaluate, sample
 from .planning import RunPlan, plan
-from .planning.overlap import OverlapPlan
 from .repair import rollback, verify
 from .reports import Report, report
 from .run_control import list_runs, pause

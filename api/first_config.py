@@ -19,7 +19,7 @@ from .files import write_file
 from .training import Path
 
 _TEMPLATE = """\
-# Paths are relative to this file. docs/config.md lists every setting.
+# Paths are relative to this file. docs/reference/config.md lists every setting.
 run: {run}  # a folder, or s3://bucket/prefix for a run that outlives its machine
 data:
   train: {data}  # a file, folder, glob or URL, or a list of them

@@ -3,6 +3,7 @@
 `setup` turns a target into a checked config. A `session` is one process's hold on a run. It drives the `trainer`, a
 child process, which also runs the `evaluation`. `sweeps` takes many runs in turn.
 
-The rest is behind the commands that act on a run from outside: `starts` for `branch` and `import`, `cleanup` for
-`prune` and `delete`, and a module each for pausing, rollbacks, verification and drills.
+The rest is behind the commands that act on a run from outside: `planning`, `starts` for `branch` and `import`,
+`export`, `cleanup` for `prune` and `delete`, and a module each for inference, pausing, rollbacks, verification and
+drills.
 """

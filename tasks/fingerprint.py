@@ -12,8 +12,8 @@ import time
 from ..core.config import Config
 from ..core.errors import BadInputError
 from ..core.records import DatasetSummary, Record
+from ..data.dataset.batches import unigram_loss
 from ..data.dataset.manifest import Dataset, read_manifest, summarise
-from ..data.dataset.unigram import unigram_loss
 from ..monitoring.events import Prepared
 from ..runtime.session.recorder import Recorder
 from ..runtime.setup.amendments import amended

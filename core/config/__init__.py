@@ -1,10 +1,9 @@
 """The config schema. `loading` reads it from YAML and `contract` compares two of them."""
 
 from .data import Data, Reading, Source, TrainedTokenizer
-from .log import Log
 from .model import Model
 from .recipe import Optimizer, Schedule, Train
-from .schema import Chunk, Config, Evaluate, Hardware, Keep, PreemptionNotice
+from .schema import Chunk, Config, Evaluate, Hardware, Keep, Log, PreemptionNotice
 
 __all__ = [
     "Chunk",

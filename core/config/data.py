@@ -1,7 +1,7 @@
 """Settings for the corpus and the tokenizer.
 
 A source may be written as a bare path or with options, and `validation` as a share or as sources. The validators here
-bring each into one form. The docstring of each setting is its entry in docs/config.md.
+bring each into one form. The docstring of each setting is its entry in docs/reference/config.md.
 """
 
 import codecs

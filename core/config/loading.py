@@ -201,7 +201,7 @@ def validate_part(kind: type[Part], settings: Mapping[str, Any], origin: str) ->
     causes = unknown or [problem for problem in problems if problem["type"] != "too_short"] or problems
     lines = "".join(f"\n  {line}" for line in dict.fromkeys(map(_explain, causes)))
     raise BadInputError(
-        f"{origin} cannot be used:{lines}", "Correct it and run again; docs/config.md lists every setting."
+        f"{origin} cannot be used:{lines}", "Correct it and run again; docs/reference/config.md lists every setting."
     )
 
 

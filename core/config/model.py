@@ -1,7 +1,7 @@
 """Settings for the network. All of them belong to a run's contract.
 
 `size` fills in the shape before validation, so a `Model` always holds explicit numbers. A user's `factory` or a
-`transformers` config replaces our own network. The docstring of each setting is its entry in docs/config.md.
+`transformers` config replaces our own network. The docstring of each setting is its entry in docs/reference/config.md.
 """
 
 from typing import Annotated, Any, Literal

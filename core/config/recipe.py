@@ -1,7 +1,7 @@
 """Settings for training: its length, batches, optimizer and schedule.
 
 All but `on_divergence` belong to a run's contract. Muon's and AdamW's learning rates are far apart, so `lr` is refused
-without the optimizer's name. The docstring of each setting is its entry in docs/config.md.
+without the optimizer's name. The docstring of each setting is its entry in docs/reference/config.md.
 """
 
 from typing import Annotated, Any, Literal

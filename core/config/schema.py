@@ -1,7 +1,7 @@
-"""The whole config, and the sections that may change at any resume: chunks, hardware, evaluation and retention.
+"""The whole config, and the sections that may change at any resume: logs, chunks, hardware, evaluation, retention.
 
-Defaults that follow the model's width are filled in before validation, and those that depend on the data later, by
-contract.py. The docstring of each setting is its entry in docs/config.md.
+Defaults that follow the model's width are filled in before validation, and those that depend on the data later,
+by contract.py. The docstring of each setting is its entry in docs/reference/config.md.
 """
 
 import re
@@ -24,9 +24,19 @@ from .fields import (
     Text,
     as_list,
 )
-from .log import Log
 from .model import Model
 from .recipe import Train, with_rates
+
+
+class Log(Section):
+    every_seconds: NonNegative = 10.0
+    """Progress lines are this many seconds apart, where there is no terminal for a progress bar."""
+    format: Literal["text", "json"] = "text"
+    """With `json`, each line of the log is one object."""
+    tensorboard: bool = False
+    """Keep TensorBoard event files in the run's `tensorboard` folder."""
+    wandb_project: Text | None = None
+    """Send metrics to this Weights & Biases project. The account and the mode come from W&B's own variables."""
 
 
 class Chunk(Section):

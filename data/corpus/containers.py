@@ -155,7 +155,7 @@ def _members(archive: Blob) -> Iterator[Found]:
 def container_skip_reason(file: Found, head: bytes, *, among_code: bool) -> str | None:
     """Returns the reason to skip a stray container, or None if it is none. One that may be the data is refused."""
     suffix = formats.suffix_of(file.url)
-    remedy = "Unpack or convert it; docs/data.md lists the formats"
+    remedy = "Unpack or convert it; docs/reference/data.md lists the formats"
     if _ANY_CONTAINER.match(head):
         kind = next(kind for kind, magic in _CONTAINERS.items() if re.match(magic, head))
         is_data = kind in _DATA_CONTAINERS

@@ -122,7 +122,7 @@ def _nothing_to_read(selection: Selection) -> BadInputError:
     elif _NOT_UTF8 in selection.passed_over:
         remedy = "Set `encoding` on this source, as in `encoding: cp1252`."
     else:
-        remedy = "docs/data.md lists the formats."
+        remedy = "docs/reference/data.md lists the formats."
     return BadInputError(f"{selection.source.path} holds no file that Milepost reads.{others}", remedy)
 
 
@@ -282,7 +282,8 @@ class _Classifier:
         if file.named or (self._kind == "dataset" and formats.holds_records(file.url)):
             raise BadInputError(
                 f"{file.url} is a binary file in no format that Milepost reads.",
-                "Unpack it or convert it to text; docs/data.md lists the formats. For raw tokens, set `dtype`. "
+                "Unpack it or convert it to text; docs/reference/data.md lists the formats. "
+                "For raw tokens, set `dtype`. "
                 "For UTF-16 without a byte-order mark, set `encoding`.",
             )
         return None

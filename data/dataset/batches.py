@@ -1,23 +1,28 @@
 """The batches of a run: for training by step, and for validation.
 
-A training batch is a function of its step. The step's segment says how many rows each part of the mixture gives, and
-the part's shuffled order says which. Nothing is carried from one batch to the next but caches, so a run can resume at
-any step. Blocks are fetched ahead of need to hide the store's latency.
+A training batch is a function of its step. The step's segment says how many rows each part of the mixture
+gives, and the part's shuffled order says which. Nothing is carried from one batch to the next but caches, so a
+run can resume at any step. Blocks are fetched ahead of need to hide the store's latency.
+
+`unigram_loss` is the loss of guessing each token by its frequency, which any model that learns soon beats.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...core.order.recutting import Stretch
-from ...core.order.segments import Segment, Segments, segment_of
+from ...core.order.segments import Segment, Segments, apportion, segment_of
 from ...core.records import IGNORE
 from ...storage.store import Store
 from .blocks import BlockReader, DiskCache
 from .manifest import read_manifest
+from .shards import Stream
 from .tokens import Tokens
 
 # Blocks are fetched for this many tokens of the mixture beyond the present batch.
@@ -181,3 +186,23 @@ def rows_of(runs: Iterable[Tokens], seq_len: int, most_tokens: int | None) -> It
                 return
     if len(rest) > 1:
         yield rest
+
+
+_SAMPLED_BLOCKS = 8
+
+
+def unigram_loss(data: Store, streams: Sequence[Stream], weights: Sequence[float]) -> float | None:
+    """Estimates the entropy of the targets from a few blocks that are spread over the mixture."""
+    shares = defaultdict[int, float](float)
+    for stream, weight, blocks in zip(streams, weights, apportion(_SAMPLED_BLOCKS, weights), strict=True):
+        starts = np.linspace(0, max(0, stream.tokens - 2), blocks, dtype=int) // stream.block_tokens
+        with closing(BlockReader(data, stream)) as reader:
+            read = [reader.read(block * stream.block_tokens, stream.tokens_in(block)) for block in set(starts.tolist())]
+        targets = np.concatenate([tokens.ids[tokens.targets.astype(bool)] for tokens in read] or [np.empty(0, int)])
+        for token, count in zip(*np.unique(targets, return_counts=True), strict=True):
+            shares[token] += weight * count / len(targets)
+    total = sum(shares.values())
+    if not total:
+        return None
+    chances = np.array(sorted(shares.values())) / total
+    return round(float(-(chances * np.log(chances)).sum()), 4)

@@ -17,10 +17,10 @@ from ...storage.store import Store
 from .blocks import BlockReader
 from .deduplication import HashLog
 from .routes import HELD_OUT, Route
+from .rows import READ_TOKENS
 from .shards import Stream
 from .split import documents_in
 from .tokens import Tokens
-from .whole import READ_TOKENS
 
 
 class HeldOutBySource:

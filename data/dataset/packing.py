@@ -26,17 +26,15 @@ from ..corpus.inventory import Corpus
 from ..corpus.rules import Rules
 from ..tokenizer.tokenizer import Tokenizer
 from .deduplication import Copies, HashLog, find_copies
+from .document_hashes import TailFinder, drawn_by_text
 from .held_out import HeldOutBySource, find_trained_on, read_ranges, without_ranges
 from .manifest import COPIES, COPIES_OF_VALIDATION, EARLIER_SPLIT, TRAINED_ON, Dataset, Packing
-from .pieces import Pieces, StoredSpan
+from .pieces import PackedPart, PackedPiece, Pieces, Span, StoredSpan
 from .routes import HELD_OUT, KEPT, LEFT_OUT, STREAMS, divide, route_of
-from .shards import Stream, StreamWriter, stored_shards
-from .spans import PackedPart, PackedPiece, Span
+from .rows import with_whole_rows
+from .shards import Stream, StreamWriter, WordCounter, stored_shards
 from .split import Document, FindTail, SplitStats, documents_in, split_stats_of, tail_in_tokens
-from .texts import TailFinder, drawn_by_text
 from .tokens import Tokens, dtype_for
-from .whole import with_whole_rows
-from .words import WordCounter
 
 _NO_SPLIT = SplitStats(documents=0, content=0, held_out=np.zeros(0, np.int64))
 

@@ -1,7 +1,10 @@
 """Finds, reads and publishes the tokens of files, so that no file is tokenized twice.
 
-A span is the tokens of a few megabytes of one file. A piece is a stored object that holds one large span or many small
-ones. Once a piece is packed, it is deleted, and a small record says where in the shards its spans are. `Pieces` reads
+A span is the tokens of a few megabytes of one file. Where spans are cut depends on that file's content alone. A
+piece is a stored object that holds one large span or many small ones. It is published as soon as it is full, so
+a kill loses little and a new file costs only its own spans.
+
+Once a piece is packed, it is deleted, and a small record says where in the shards its spans are. `Pieces` reads
 both kinds alike. Other runs may publish and delete in the same store at any time.
 """
 
@@ -11,7 +14,8 @@ import sqlite3
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...core.errors import BadInputError, DamagedError
@@ -22,9 +26,60 @@ from ..corpus import ranges
 from ..corpus.documents import BAD_RECORDS
 from ..corpus.files import CorpusFile
 from ..corpus.ranges import FileRange
+from .blocks import read_stretch, widened
+from .routes import Route, rejoin
 from .shards import Stream, stored_shards
-from .spans import PackedPart, PackedPiece, Piece, Span
 from .tokens import Tokens, dtype_for
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    file: str
+    """The `tokens_key` of a CorpusFile."""
+    portion: FileRange
+    """The range of the file's bytes that the span is a part of. Stored records fix this field's name."""
+    number: int
+    last: bool
+    """This says whether it is the last span of its range."""
+    tokens: int
+    skipped: dict[str, int]
+    texts: str = ""
+    """A hash and a size for each of its documents, as `describe_texts` writes them."""
+
+
+class Piece(Record):
+    tokens: StoredFile
+    dtype: str
+    largest_id: int
+    spans: tuple[Span, ...]
+
+
+class PackedPiece(Record):
+    """Says where in the streams of a part some consecutive spans went."""
+
+    largest_id: int
+    spans: tuple[Span, ...]
+    route: Route
+    starts: tuple[int, ...]
+    """Each stream had this many tokens before."""
+
+    def is_readable(self, streams: tuple[Stream, ...], present: Container[str]) -> bool:
+        """Says whether all the shards that hold its tokens are `present`."""
+        for stream, start, length in zip(streams, self.starts, self.route.lengths, strict=True):
+            if length and not all(shard.path in present for shard in stream.shards_of(*widened(start, length))):
+                return False
+        return True
+
+    def read(self, data: Store, streams: tuple[Stream, ...]) -> Tokens:
+        stretches = zip(streams, self.starts, self.route.lengths, strict=True)
+        return rejoin([read_stretch(data, *stretch) for stretch in stretches], self.route)
+
+
+class PackedPart(Record):
+    streams: tuple[Stream, ...]
+    """These are the tokens that are kept, those that are held out, and those that are left out."""
+    pieces: tuple[StoredFile, ...]
+
 
 SPAN_CHARACTERS = 8 << 20
 

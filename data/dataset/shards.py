@@ -1,20 +1,50 @@
 """The packed form of a stream of tokens: shards made of blocks that each carry a checksum.
 
-A shard is one object in the store, named by its hash. Its blocks have a fixed size, so a reader can fetch and check any
-one of them by byte range. Each block repeats the first token of the next, which is the target of its own last token.
+A shard is one object in the store, named by its hash. Its blocks have a fixed size, so a reader can fetch and
+check any one of them by byte range. Each block repeats the first token of the next, which is the target of its
+own last token. The writer also counts the words that the tokens spell, without decoding them.
 """
 
 import copy
 import hashlib
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...core.records import Record
 from ...storage.store import Store, StoredFile, digest_of
 from .tokens import Tokens, stored_size
-from .words import WordCounter
+
+
+class WordCounter:
+    """Words are separated by ASCII white space, and by tokens that spell nothing, such as end-of-text."""
+
+    def __init__(self, spellings: Sequence[bytes]) -> None:
+        # One table, since looking an id up costs far more than taking its bits apart.
+        self._traits = np.array([_traits_of(text) for text in spellings], np.uint32)
+
+    def count(self, ids: NDArray[Any], *, continued: bool) -> int:
+        """With `continued`, the first id was counted already, and only says whether a word is under way."""
+        traits = self._traits.take(ids)
+        ends_in_word = traits[:-1] & 1
+        next_starts_in_word = traits[1:] >> 1
+        shared_words = int(np.count_nonzero(ends_in_word & next_starts_in_word))
+        new = traits[1:] if continued else traits
+        return int((new >> 2).sum()) - shared_words
+
+
+def _traits_of(text: bytes) -> int:
+    """From the lowest bit: whether it ends inside a word, whether it starts inside one, and its number of words."""
+    traits = len(text.split()) << 2
+    if text[-1:].strip():
+        traits |= 1
+    if text[:1].strip():
+        traits |= 2
+    return traits
+
 
 BLOCK_TOKENS = 1 << 16
 SHARD_BLOCKS = 128

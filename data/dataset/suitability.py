@@ -16,7 +16,7 @@ from ..corpus.files import CorpusFile
 from ..corpus.reading import read_file
 from ..corpus.rules import Rules
 from ..corpus.selection import Selection
-from ..tokenizer.encoder import PLACEHOLDER
+from ..tokenizer.engines import PLACEHOLDER
 from ..tokenizer.templates import turn_markers
 from ..tokenizer.tokenizer import Tokenizer
 

@@ -25,10 +25,9 @@ from ..corpus.rules import Rules
 from ..tokenizer.tokenizer import Tokenizer
 from . import pieces
 from .assignments import Assignment, WorkItem
+from .document_hashes import describe_texts
 from .encoding import encode_groups, in_batches, size_of
-from .pieces import Pieces
-from .spans import Span
-from .texts import describe_texts
+from .pieces import Pieces, Span
 from .tokens import Tokens
 
 # Remote files below this size are read several at a time, since their cost is the wait for each reply.

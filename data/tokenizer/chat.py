@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..corpus.documents import BadRecordError, Conversation
-from .encoder import PLACEHOLDER, placeholder_for
+from .engines import PLACEHOLDER, placeholder_for
 from .messages import NOT_SPECIAL, Applied, applied, left_out, special_pattern
 from .templates import MARK, Message, apply_template, closing_token, shows_answers
 from .tokenizer import Ids, Tokenizer

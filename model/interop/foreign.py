@@ -1,4 +1,4 @@
-"""Reads the checkpoints of other trainers. docs/models.md lists their layouts.
+"""Reads the checkpoints of other trainers. docs/reference/models.md lists their layouts.
 
 The layout is recognised by the names of the files. Each gives the same record: the step, the weights, the optimizer's
 state and, for a known family, the model's settings. No code in a pickle is run.

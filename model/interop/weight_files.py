@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ...core.errors import BadInputError
-from ..network.hf_architecture import has_own_code, settings_for, with_text_settings
+from ..network.hf_config import has_own_code, settings_for, with_text_settings
 from ..network.wrapped import is_untied_by_loading
 
 log = logging.getLogger(__name__)

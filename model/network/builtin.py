@@ -18,8 +18,7 @@ from .attention import KVCache, kept_probabilities
 from .hf_config import config_json
 from .interface import Cache, NamedTensors, Network, cut_to
 from .loss import piece_tokens
-from .short_conv import KERNEL
-from .transformer import Transformer
+from .transformer import KERNEL, Transformer
 
 _FP32_BYTES = 4
 _HALF_BYTES = 2

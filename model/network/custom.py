@@ -1,4 +1,4 @@
-"""A user's own `nn.Module` as a `Network`. docs/networks.md describes what the module must provide.
+"""A user's own `nn.Module` as a `Network`. docs/reference/networks.md describes what the module must provide.
 
 `model.factory` names a function in a Python file. The file's source is stored with the run, so that any machine can
 continue it, and is executed from those bytes. The caller must have decided to trust it. The module's structure is not

@@ -1,9 +1,12 @@
 """The built-in network: a Llama-family transformer.
 
-Each block is pre-norm attention followed by a SwiGLU feed-forward layer. Settings add query and key norms, short
-convolutions, value embeddings and soft caps. The blocks are compiled one at a time, and share their compiled code only
-if all get inputs of the same kind. The names of the parameters are stored in checkpoints and seed their initial values,
-so they must not change.
+Each block is pre-norm attention followed by a SwiGLU feed-forward layer. Settings add query and key norms,
+value embeddings, soft caps and short convolutions. A short convolution (Allen-Zhu's Canon layer) is causal and
+depthwise, over each position and the two before it. It is written as a sum of shifted copies of its input, so
+that a mask can keep it from reading the document before.
+
+The blocks are compiled one at a time, and share their compiled code only if all get inputs of the same kind.
+The names of the parameters are stored in checkpoints and seed their initial values, so they must not change.
 """
 
 import hashlib
@@ -17,7 +20,40 @@ from torch import Tensor, nn
 from ...core.config import Model
 from .attention import Attention, AttentionMask, KVCache, RMSNorm, RotaryEmbedding, document_mask
 from .loss import capped, summed_loss
-from .short_conv import ShortConv, conv_mask
+
+KERNEL = 3
+
+
+def conv_mask(documents: Tensor) -> Tensor:
+    """Says for each earlier tap, row and position whether the tap reads from that position's own document."""
+    padded = F.pad(documents, (KERNEL - 1, 0))
+    length = documents.shape[1]
+    return torch.stack([padded[:, tap : tap + length] == documents for tap in range(KERNEL - 1)])[..., None]
+
+
+class ShortConv(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        # The taps lie end to end, oldest first. As one vector they go to AdamW, and FSDP shards them evenly.
+        self.weight = nn.Parameter(torch.zeros(KERNEL * width))
+
+    def forward(self, x: Tensor, mask: Tensor | None, cache: KVCache | None) -> Tensor:
+        """Adds the convolution to `x`, which is [rows, positions, width]. Zeros come before the first position."""
+        *earlier_taps, own_tap = self.weight.to(x.dtype).chunk(KERNEL)
+        if cache is not None and self in cache.conv_inputs:
+            padded = torch.cat([cache.conv_inputs[self], x], dim=1)
+        else:
+            padded = F.pad(x, (0, 0, KERNEL - 1, 0))
+        if cache is not None:
+            cache.conv_inputs[self] = padded[:, 1 - KERNEL :].clone()
+        output = x * (1 + own_tap)
+        for tap, weight in enumerate(earlier_taps):
+            earlier = padded[:, tap : tap + x.shape[1]]
+            if mask is not None:
+                earlier = earlier * mask[tap]
+            output = torch.addcmul(output, earlier, weight)
+        return output
+
 
 # FlexAttention is used with these head widths, on sequences of at least one block of its mask, and from Ampere on.
 _FLEX_HEAD_WIDTHS = (16, 32, 64, 128, 256)

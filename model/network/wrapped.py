@@ -25,7 +25,7 @@ from ...core.config import Config, Model
 from ...core.errors import BadInputError
 from ...core.host import cache_folder
 from ...core.records import Machine
-from .hf_architecture import has_own_code, import_transformers, with_vocabulary
+from .hf_config import has_own_code, import_transformers, with_vocabulary
 from .interface import FULL_LOGIT_BYTES, Cache, NamedTensors, Network, cut_to
 from .loss import capped, piece_tokens, summed_loss
 

@@ -19,7 +19,7 @@ from ...core.errors import BadInputError, MilepostError, missing_extra
 from ...storage.run.scores import FUNCTION, TaskDefinition, items_in
 from ...storage.store import urls
 
-_REMEDY = "See docs/evaluation.md for a task file."
+_REMEDY = "See docs/guides/evaluation.md for a task file."
 _CREDENTIAL_KEYS = ("token", "storage_options")
 
 # The messages of other libraries are cut to these lengths, since they may quote their input.

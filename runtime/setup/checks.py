@@ -20,7 +20,7 @@ from ...data.corpus.inventory import Corpus, describe_change, not_found
 from ...data.corpus.listing import find_files
 from ...data.corpus.rules import Rules
 from ...data.corpus.selection import Selection
-from ...data.dataset.lots import restarting
+from ...data.dataset.corpus_changes import restarting
 from ...data.dataset.manifest import Dataset, Packing, manifest_path
 from ...data.dataset.pieces import Pieces
 from ...data.dataset.preview import preview

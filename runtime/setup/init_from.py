@@ -20,7 +20,7 @@ from ...core.errors import BadInputError
 from ...data import pretrained
 from ...data.corpus.rules import Rules
 from ...data.pretrained import SourceFiles
-from ...model.network.hf_architecture import has_own_code, settings_for
+from ...model.network.hf_config import has_own_code, settings_for
 from ...storage.run.state import Origin, RunState
 from ...storage.store import digest_of
 from ..checkpoint_reader import handed_on, open_checkpoint

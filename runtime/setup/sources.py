@@ -17,7 +17,7 @@ from ...data.corpus.files import Files, abbreviate_names
 from ...data.corpus.inventory import Corpus, Listing, OnSelection, Part, list_sources, survey, with_hashes
 from ...data.corpus.reading import require_documents
 from ...data.corpus.rules import CURRENT_RULES, Rules
-from ...data.dataset.lots import hold_same_documents, in_lots, with_stand_ins
+from ...data.dataset.corpus_changes import hold_same_documents, in_lots, with_stand_ins
 from ...storage.run import layout
 from ...storage.run.ledger import read_unchecked_head
 from ...storage.store import open_store, urls

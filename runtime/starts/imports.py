@@ -17,8 +17,8 @@ from ...core.config.loading import Settings
 from ...core.errors import BadInputError, DivergedError
 from ...data import pretrained
 from ...data.dataset.manifest import read_manifest
-from ...model.interop.adoption import adopt, has_peak_rates
 from ...model.interop.foreign import Foreign, read_foreign
+from ...model.interop.trainer_state import adopt, has_peak_rates
 from ...model.training.hardware import detect
 from ...model.training.schedule import lr_multiplier, warmup_length
 from ...model.training.state import gathered, state_arrays

@@ -13,11 +13,11 @@ from safetensors.torch import load_file
 from tokenizers import normalizers, pre_tokenizers
 
 from milepost import api
-from milepost.api.exports import tokenizer_files
 from milepost.core.config import Model
 from milepost.data.pretrained import SourceFiles
 from milepost.data.tokenizer.tokenizer import Tokenizer, TokenizerRecord
 from milepost.model.network.wrapped import WrappedNetwork
+from milepost.runtime.export import tokenizer_files
 from milepost.runtime.inference import load_checkpoint
 from support.families import config_of, continuing, publish, tokens_in
 from support.formats import write

@@ -9,8 +9,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from milepost import api
-from milepost.api.exports import folder as exporting
 from milepost.data.tokenizer.loading import load_tokenizer
+from milepost.runtime.export import folder as exporting
 from milepost.runtime.inference import load_checkpoint
 from support.families import continuing, publish, tokens_in
 from support.runs import DOCUMENTS, files_of, write_config

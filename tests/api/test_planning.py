@@ -9,13 +9,12 @@ from unittest.mock import patch
 import pytest
 
 from milepost import api
-from milepost.api.planning import data_size as sizing
-from milepost.api.planning.measurement import measure
-from milepost.api.planning.store_check import StoreCheck, check_store
 from milepost.core.config.contract import resolve
 from milepost.core.config.loading import parse_yaml
 from milepost.core.errors import KilledError, OutOfMemoryError
 from milepost.model.training.optimizer import Optimizer
+from milepost.runtime.planning import data_size as sizing
+from milepost.runtime.planning.measurement import StoreCheck, check_store, measure
 from milepost.runtime.setup.checks import check
 from milepost.runtime.setup.request import Request
 from milepost.runtime.setup.target import open_target

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from milepost.model.network.short_conv import ShortConv
+from milepost.model.network.transformer import ShortConv
 from support.networks import random_batch, trainer_for
 from support.runs import FAST
 

@@ -287,7 +287,7 @@ def test_every_marked_string_is_in_the_tokens_the_counts_or_a_refusal(tmp_path_f
     if isinstance(prepared, BadInputError):
         event("refused")
         assert str(folder / "set") in prepared.cause
-        assert re.search("`(text_field|path|split|format)|docs/data.md", str(prepared))
+        assert re.search("`(text_field|path|split|format)|docs/reference/data.md", str(prepared))
         return
     survey(list_sources(Data(train=str(folder / "set"))), on_selection=(selections := []).append)
     passed_over, tokens = selections[0].passed_over, " ".join(prepared.texts())

@@ -13,8 +13,8 @@ from tokenizers import models, normalizers, pre_tokenizers, processors
 from milepost.core.errors import BadInputError
 from milepost.data.corpus.documents import SkipCounter, passages
 from milepost.data.dataset.encoding import encode
+from milepost.data.dataset.shards import WordCounter
 from milepost.data.dataset.tokens import Tokens
-from milepost.data.dataset.words import WordCounter
 from milepost.data.tokenizer.loading import load_tokenizer
 from milepost.data.tokenizer.tokenizer import Tokenizer
 from milepost.storage.store import open_store

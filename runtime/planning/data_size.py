@@ -21,15 +21,15 @@ from ...data.corpus.reading import Item, read_file, skip_counter_for
 from ...data.corpus.streams import open_raw
 from ...data.dataset.encoding import encode, size_of
 from ...data.dataset.manifest import WHOLE, Dataset, Packing, manifest_path, packs_whole
+from ...data.dataset.shards import WordCounter
 from ...data.dataset.tokens import Tokens
-from ...data.dataset.words import WordCounter
 from ...data.tokenizer.bpe import train_bpe
 from ...data.tokenizer.tokenizer import Tokenizer
-from ...runtime.setup.checks import Setup
-from ...runtime.setup.conversations import AnswerEnds, shortest_that_fits
-from ...runtime.setup.target import Target
 from ...storage.run import layout
 from ...storage.store import urls
+from ..setup.checks import Setup
+from ..setup.conversations import AnswerEnds, shortest_that_fits
+from ..setup.target import Target
 
 SAMPLE_BYTES = 16 << 20
 """About this much is read of each part of the mixture."""

@@ -1,6 +1,7 @@
 """`export`: writes a checkpoint as a Hugging Face folder, or as a GGUF file.
 
-It only reads the run, so it works while the run trains. The writers import torch, and are imported only when needed.
+It only reads the run, so it works while the run trains. The writers import torch, and are imported only when
+needed.
 """
 
 import logging
@@ -9,14 +10,14 @@ import pathlib
 import shlex
 from typing import Literal
 
-from ...core.errors import BadInputError
-from ...core.records import Record
-from ...runtime.checkpoint_reader import OpenedCheckpoint, open_checkpoint
-from ...runtime.setup.target import run_of
-from ...storage.run.retention import best_of, last_is_clearly_worse
-from ...storage.store import urls
-from ..training import Path
-from .staging import require_usable_target, staged_for
+from ..core.errors import BadInputError
+from ..core.records import Record
+from ..runtime.checkpoint_reader import OpenedCheckpoint, open_checkpoint
+from ..runtime.export.staging import require_usable_target, staged_for
+from ..runtime.setup.target import run_of
+from ..storage.run.retention import best_of, last_is_clearly_worse
+from ..storage.store import urls
+from .training import Path
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +37,8 @@ def export(checkpoint: Path, folder: Path, *, raw: bool = False, dtype: Dtype = 
     `raw` keeps our own names of the weights, and works for any network. The export appears whole or not at all. A
     target that already holds the same export is left as it is.
     """
-    from .folder import write_folder
-    from .gguf_file import write_gguf
+    from ..runtime.export.folder import write_folder
+    from ..runtime.export.gguf_file import write_gguf
 
     url = urls.absolute(os.fspath(folder))
     target = pathlib.Path(url)

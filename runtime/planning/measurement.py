@@ -1,17 +1,30 @@
-"""Finds out whether a store can hold a run: that it is writable, how fast it is, and that it has create-if-absent.
+"""What a plan measures: whether the store can hold a run, and the speed and memory of a few real optimizer steps.
 
-The trial writes to a folder of its own beside the run, and deletes it afterwards, so the run's place stays unused.
+The store is tried in a folder beside the run, which is deleted afterwards. The steps run in the trainer
+processes that training would use, so the figures hold for this machine and no other.
 """
 
+import logging
 import secrets
 import time
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ...core.errors import MilepostError
-from ...core.records import Record
+from ...core.config import Config
+from ...core.errors import CompileError, KilledError, MilepostError, OutOfMemoryError, TrainerError
+from ...core.fallbacks import fallback_for
+from ...core.records import Machine, Record
+from ...core.text import counted
 from ...storage.store import Store, open_store, urls
 from ...storage.store.backend import Retention
+from ..trainer.launchers import has_launcher
+
+if TYPE_CHECKING:
+    from ..trainer.protocol import Measurement
+
+log = logging.getLogger(__name__)
 
 # Large enough to time an upload, and small enough not to hold up a plan.
 _TRIAL_BYTES = 4 << 20
@@ -62,3 +75,28 @@ def _place_for_trial(url: str) -> str:
     if Path(url).is_mount():
         return url
     return str(next(folder for folder in Path(url).parents if folder.is_dir()))
+
+
+def measure(config: Config, previous: Machine | None, total_steps: int, source: bytes | None) -> "Measurement":
+    """As in training, settings that are `auto` fall back until a step works. `source` is a custom network's code."""
+    from ..trainer import client, protocol
+
+    with closing(client.TrainerClient(config)) as trainer:
+        while True:
+            machine = trainer.ask(protocol.Fit(config, previous, total_steps, source))
+            try:
+                return trainer.ask(protocol.Probe(config, machine, source))
+            except (OutOfMemoryError, KilledError):
+                failure: TrainerError = OutOfMemoryError(
+                    "A step does not fit in this machine's memory, "
+                    f"with micro-batches of {counted(machine.micro_batch_rows, 'row')}.",
+                    "Lower hardware.micro_batch_rows or train.seq_len, or choose a smaller model.",
+                )
+            except CompileError as error:
+                failure = error
+                log.warning("%s", error.cause)
+            fallback = None if has_launcher() else fallback_for(failure, machine, config.hardware)
+            if not fallback:
+                # Not a TrainerError, which would invite a retry: the same plan would fail in the same way.
+                raise MilepostError(failure.cause, failure.remedy)
+            previous = fallback.machine

@@ -1,9 +1,9 @@
 """Arranges a changed corpus so that as much as possible of what a run trains on keeps its rows.
 
-Files are packed in the order of their hashes, so a new file would land among the old ones and move their rows. Instead,
-the files that one amendment adds form a group, called a lot, which is packed after the earlier lots. Files that only
-change their form, such as a JSONL file that becomes Parquet, are replaced by the ones that are packed already. A part
-that loses a file cannot keep its rows, and starts again.
+Files are packed in the order of their hashes, so a new file would land among the old ones and move their rows.
+Instead, the files that one amendment adds form a group, called a lot, which is packed after the earlier lots.
+Files that only change their form, such as a JSONL file that becomes Parquet, are replaced by the ones that are
+packed already. A part that loses a file cannot keep its rows, and starts again.
 """
 
 import logging

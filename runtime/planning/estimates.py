@@ -1,27 +1,56 @@
-"""Works out a plan's time, cost and warnings from what was measured.
+"""Works out a plan's time, cost and warnings from what was measured, and what `chunk.overlap` would gain.
 
-The time is that of the measured steps, multiplied up. The cost adds saves and preemptions, which a run that has trained
-knows from its ledger, and which for a new run can only be estimated from the store's speed.
+The time is that of the measured steps, multiplied up. The cost adds saves and preemptions, which a run that has
+trained knows from its ledger, and which for a new run can only be estimated from the store's speed.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...core.config import Config
+from ...core.host import has_room_for
 from ...core.order.segments import Segments, segment_of
 from ...core.records import Machine, Record, SourcePreview
 from ...core.text import format_bytes
 from ...monitoring.cost import overhead
-from ...monitoring.goodput import expected_waste
+from ...monitoring.goodput import WORTHWHILE_GAIN, expected_waste, overlap_gain
 from ...monitoring.progress import describe_retention
 from ...storage.run.state import RunState
 from ...storage.store.backend import Retention
-from .overlap import OverlapPlan, plan_overlap
-from .store_check import StoreCheck
+from .measurement import StoreCheck
 
 if TYPE_CHECKING:
-    from ...runtime.setup.checks import Setup
-    from ...runtime.trainer.protocol import Measurement
+    from ..setup.checks import Setup
+    from ..trainer.protocol import Measurement
     from .data_size import DataSize
+
+
+class OverlapPlan(Record):
+    upload_seconds: float
+    """The time of the run's latest upload, or else an estimate from the store's speed."""
+    gain: float
+    """The run would end sooner by about this share of its training time."""
+    host_bytes: int
+    host_bytes_free: int
+    fits: bool
+    recommended: bool
+
+
+def plan_overlap(state: RunState, measured: "Measurement", store: StoreCheck, seconds: float) -> OverlapPlan | None:
+    """`seconds` is the time of the remaining steps. Returns None if the store's speed is unknown."""
+    if not store.upload_bytes_per_second:
+        return None
+    upload_seconds = state.upload_seconds or measured.checkpoint_bytes / store.upload_bytes_per_second
+    gain = overlap_gain(state.replace(upload_seconds=upload_seconds, step_seconds=measured.step_seconds), seconds)
+    fits = has_room_for(measured.checkpoint_bytes, measured.host_bytes_free)
+    return OverlapPlan(
+        upload_seconds=upload_seconds,
+        gain=gain,
+        host_bytes=measured.checkpoint_bytes,
+        host_bytes_free=measured.host_bytes_free,
+        fits=fits,
+        recommended=fits and gain >= WORTHWHILE_GAIN,
+    )
+
 
 # Up to about this many epochs, repeated tokens are nearly as good as fresh ones.
 _MANY_EPOCHS = 4
@@ -120,7 +149,7 @@ def _cost(state: RunState, overlap: OverlapPlan | None, seconds: float) -> float
 
 
 def _warnings(plan: RunPlan, draft: Draft, state: RunState) -> list[str]:
-    from ...runtime.setup.effects import costly_length_changes
+    from ..setup.effects import costly_length_changes
 
     config = draft.config
     warnings = []

@@ -9,15 +9,14 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from ...runtime.setup.request import Request
-from ...runtime.setup.target import open_target
-from ...storage.run import layout
-from ...storage.run.state import RunState
-from ...storage.store.backend import Retention
-from ..training import Path
-from .estimates import Draft, RunPlan, estimate
-from .measurement import measure
-from .store_check import check_store
+from ..runtime.planning.estimates import Draft, RunPlan, estimate
+from ..runtime.planning.measurement import check_store, measure
+from ..runtime.setup.request import Request
+from ..runtime.setup.target import open_target
+from ..storage.run import layout
+from ..storage.run.state import RunState
+from ..storage.store.backend import Retention
+from .training import Path
 
 __all__ = ["RunPlan", "plan"]
 
@@ -32,11 +31,11 @@ def plan(target: Path, overrides: Mapping[str, Any] | None = None, *, trust_code
 
 def _draft(target: str, overrides: Mapping[str, Any], trust_code: bool) -> Draft:
     """Checks the config and the store, sizes the corpus, and resolves the config for it."""
-    from ...runtime.setup.checks import check
-    from ...runtime.setup.conversations import with_seq_len
-    from ...runtime.setup.planning import resolve_plan, upgraded
-    from ...runtime.trainer.client import dismiss_followers
-    from .data_size import data_size
+    from ..runtime.planning.data_size import data_size
+    from ..runtime.setup.checks import check
+    from ..runtime.setup.conversations import with_seq_len
+    from ..runtime.setup.planning import resolve_plan, upgraded
+    from ..runtime.trainer.client import dismiss_followers
 
     with ExitStack() as before_measuring:
         # Under a launcher, the other ranks wait for a trainer. They must be let go if an error comes first.

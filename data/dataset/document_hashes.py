@@ -1,8 +1,8 @@
 """What the validation split needs to know of a document's text, once only its tokens are stored.
 
-Tokens cannot be turned back into the same text under every tokenizer, since normalizers and chat templates differ. So
-each span (the tokens of a few megabytes of one file) stores a hash and a size for each of its documents, in nine bytes,
-taken from the text as it was read. A long document goes on over several spans, and has an entry in each.
+Tokens cannot be turned back into the same text under every tokenizer, since normalizers and chat templates
+differ. So each span (the tokens of a few megabytes of one file) stores a hash and a size for each of its
+documents, in nine bytes, taken from the text as it was read. A long document has an entry in each of its spans.
 """
 
 import base64

@@ -1,7 +1,8 @@
 """Makes an export appear whole or not at all, and never over something else.
 
-The export is written into a scratch folder beside its target, and then renamed. If the target exists, the two are
-compared instead. Running the same export again therefore succeeds and changes nothing, and any other is refused.
+The export is written into a scratch folder beside its target, and then renamed. If the target exists, the two
+are compared instead. Running the same export again therefore succeeds and changes nothing, and any other is
+refused.
 """
 
 import fcntl

@@ -16,11 +16,11 @@ from ...core.text import format_count, printable
 from ...monitoring import curves
 from ...monitoring.names import label
 from ...monitoring.report.page import SweepSection
-from ...runtime.sweeps.definition import open_sweep
-from ...runtime.sweeps.ladder import ladder_of
-from ...runtime.sweeps.ranking import Arm, SweepResult, as_number, rank, table_of
-from ...runtime.sweeps.scaling import Fit
 from ...storage.store import Store
+from .definition import open_sweep
+from .ladder import ladder_of
+from .ranking import Arm, SweepResult, as_number, rank, table_of
+from .scaling import Fit
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -8,13 +8,13 @@ import os
 from collections.abc import Sequence
 from typing import Literal
 
-from ...core.errors import BadInputError
-from ...core.records import Record
-from ...runtime.setup.target import run_of
-from ...storage.store import Store, open_store, urls
-from ...storage.sweeps import latest_definition
-from ..files import write_file
-from ..training import Path
+from ..core.errors import BadInputError
+from ..core.records import Record
+from ..runtime.setup.target import run_of
+from ..storage.store import Store, open_store, urls
+from ..storage.sweeps import latest_definition
+from .files import write_file
+from .training import Path
 
 # A report has its mark within this many bytes of its start.
 _MARK_WITHIN_BYTES = 1000
@@ -33,13 +33,13 @@ def report(
 
     A sweep stands for its arms, and adds their ranking and its fitted law.
     """
-    from ...monitoring.report.history import read_story
-    from ...monitoring.report.page import points_for, render
+    from ..monitoring.report.history import read_story
+    from ..monitoring.report.page import points_for, render
 
     stores = _open_runs(runs)
     sweep_section = None
     if len(stores) == 1 and latest_definition(stores[0]):
-        from .sweep_section import describe_sweep
+        from ..runtime.sweeps.report_section import describe_sweep
 
         ranking, sweep_section = describe_sweep(stores[0])
         stores = [open_store(arm.run) for arm in ranking.arms if arm.state not in ("new", "damaged")]
@@ -65,7 +65,7 @@ def _open_runs(runs: Path | Sequence[Path]) -> list[Store]:
 
 def _require_replaceable(path: str) -> None:
     """Guards against a mistyped `output`: only an HTML file or an earlier report is overwritten."""
-    from ...monitoring.report.page import MARK
+    from ..monitoring.report.page import MARK
 
     folder = open_store(urls.parent(path))
     name = urls.basename(path)

@@ -1,8 +1,8 @@
 """The tokenizer of an export. It gives the ids that training had, and keeps its source's other settings.
 
-`AutoTokenizer` does not simply run `tokenizer.json`. A family's class keeps the vocabulary and builds the rest in its
-own way, and the settings may add tokens. So the files are loaded as a user would load them before they are exported,
-and the source's class gives way to the generic one where it would change anything.
+`AutoTokenizer` does not simply run `tokenizer.json`. A family's class keeps the vocabulary and builds the rest
+in its own way, and the settings may add tokens. So the files are loaded as a user would load them before they
+are exported, and the source's class is replaced by the generic one where it would change anything.
 """
 
 import base64

@@ -1,0 +1,1 @@
+"""Writes a checkpoint in other programs' formats: a Hugging Face folder, or a GGUF file."""
