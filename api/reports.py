@@ -33,8 +33,8 @@ def report(
 
     A sweep stands for its arms, and adds their ranking and its fitted law.
     """
-    from ..monitoring.report.history import read_story
-    from ..monitoring.report.page import points_for, render
+    from ..monitoring.report.history import read_run_history
+    from ..monitoring.report.page import points_per_run, render
 
     stores = _open_runs(runs)
     sweep_section = None
@@ -47,7 +47,7 @@ def report(
         raise BadInputError("A report needs a run, and plots by step or by tokens.", "Try: milepost report RUN")
     path = urls.absolute(os.fspath(output))
     _require_replaceable(path)
-    histories = [read_story(store, by, points_for(len(stores))) for store in stores]
+    histories = [read_run_history(store, by, points_per_run(len(stores))) for store in stores]
     page = render(histories, by, sweep_section).encode()
     write_file(path, page)
     return Report(path=path, size=len(page), runs=tuple(store.url for store in stores))

@@ -9,7 +9,7 @@ from .. import api
 from ..core.config.loading import parse_overrides, parse_yaml
 from ..core.errors import EXIT_RUN_AGAIN, BadInputError, MilepostError
 from ..core.text import format_count, parse_count
-from ..runtime.sweeps.ranking import table_of
+from ..runtime.sweeps.ranking import ranking_table
 from .options import Json, Repeated, Set, Switch, TrustCode
 from .output import say, show_fields, show_json, show_table
 
@@ -91,7 +91,7 @@ def _parse_steps(text: str) -> list[int]:
 
 
 def _describe(result: api.SweepResult) -> None:
-    header, *rows = table_of(result)
+    header, *rows = ranking_table(result)
     show_table(header, rows)
     say()
     for note in (*result.notes, *(f"{arm.name}: {arm.error}" for arm in result.arms if arm.error)):

@@ -56,7 +56,7 @@ class Drill(Record):
 
 def require_trusted_code(target: Target) -> None:
     """The copies are trained with --trust-code, so code that the user has not vouched for is refused here."""
-    if target.config.model.factory and not target.names_own_code:
+    if target.config.model.factory and not target.factory_is_in_own_config:
         require_trust(target.store.url, trust_code=False)
     if target.config.model.transformers:
         network_source(target, trust_code=False, will_run=True)

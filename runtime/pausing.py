@@ -15,7 +15,7 @@ from ..storage.run.ledger import open_run
 from ..storage.run.state import TimeSpent
 from ..storage.store import Store, open_store
 from .session.claim import holding
-from .sweeps.arm_status import read_standings
+from .sweeps.arm_status import read_arm_statuses
 from .sweeps.definition import open_sweep
 from .sweeps.pausing import begin_pause
 
@@ -46,15 +46,15 @@ def pause_sweep(store: Store, *, wait: bool) -> Status:
     sweep = open_sweep(store.url)
     has_work_left = begin_pause(sweep)
     if has_work_left:
-        standings = read_standings(sweep, decide=False)
-        arms = [open_store(it.store.url) for it in standings if it.state and not it.is_done]
+        arm_statuses = read_arm_statuses(sweep, decide=False)
+        arms = [open_store(it.store.url) for it in arm_statuses if it.state and not it.is_done]
         # Every holder is asked before any is waited for.
         asked = [arm for arm in arms if pause_run(arm, wait=False).pause_asked]
         if wait:
             for arm in asked:
                 pause_run(arm, wait=True)
     statuses = [
-        status_of(it.store, it.head, it.head.state) for it in read_standings(sweep, decide=False) if it.head.state
+        status_of(it.store, it.head, it.head.state) for it in read_arm_statuses(sweep, decide=False) if it.head.state
     ]
     return _added_up(store.url, statuses, "paused" if has_work_left else "complete")
 

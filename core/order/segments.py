@@ -15,7 +15,7 @@ from ..errors import BadInputError
 from ..records import Record
 from .shuffle import Order
 
-Ancestry = tuple[str, ...]
+StreamHashes = tuple[str, ...]
 """The identities that a stream of tokens has had as files were added to it, and last its present one."""
 
 NEVER = 1 << 48
@@ -42,7 +42,7 @@ class Segment(Record):
     """Rows of the mixture that are passed over at its start."""
     whole_epochs: bool = False
     """Each epoch ends with a step, whose batch may be short. Only for a dataset of one part."""
-    streams: tuple[Ancestry, ...] = ()
+    streams: tuple[StreamHashes, ...] = ()
     """The hashes by which each part is recognized in another dataset. Format 1 did not record them."""
     orders: tuple[Order, ...] = ()
     """This is empty where each part is shuffled by the seed and its own number."""
@@ -109,7 +109,7 @@ def segment_of(segments: Segments, step: int) -> Segment:
     return segments[0]
 
 
-def first_step_with(reached: Callable[[int], bool], after: int, last: int = NEVER) -> int:
+def first_step_where(reached: Callable[[int], bool], after: int, last: int = NEVER) -> int:
     """Returns the first step from `after` on at which `reached` is true, else `last`. It must stay true from there."""
     return after + bisect.bisect_left(range(after, last), True, key=reached)
 
@@ -141,7 +141,7 @@ def total_steps(config: Config, segments: Segments, step: int, epoch_words: int 
         return train.steps
     tokens = train.tokens
     if tokens is not None:
-        return first_step_with(lambda later: tokens_after(segments, later) >= tokens, step)
+        return first_step_where(lambda later: tokens_after(segments, later) >= tokens, step)
     if train.words is None:
         epochs = Fraction(str(train.epochs))
     elif epoch_words:
@@ -151,4 +151,4 @@ def total_steps(config: Config, segments: Segments, step: int, epoch_words: int 
     first = segments[0]
     offset_rows = -(-config.data.offset_tokens // first.seq_len)
     epochs += Fraction(offset_rows, sum(first.epoch_rows))
-    return first_step_with(lambda later: epochs_after(segments, later) >= epochs, step)
+    return first_step_where(lambda later: epochs_after(segments, later) >= epochs, step)

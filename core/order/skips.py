@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator
 
 from ..records import Record
-from .segments import NEVER, Segment, Segments, apportion, extended, first_step_with, segment_of, spans
+from .segments import NEVER, Segment, Segments, apportion, extended, first_step_where, segment_of, spans
 from .shuffle import Order
 
 
@@ -44,7 +44,7 @@ def next_skip(segment: Segment, step: int, skips: Skips) -> int | None:
     """The first step from `step` on after which the segment would train on a skipped row."""
 
     def reached(part: int, skip: Skip) -> int:
-        return first_step_with(lambda later: segment.positions_after(later + 1)[part] > skip.start, step)
+        return first_step_where(lambda later: segment.positions_after(later + 1)[part] > skip.start, step)
 
     return min((reached(part, skip) for part, skip in skips_ahead(segment, step, skips)), default=None)
 

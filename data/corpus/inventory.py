@@ -36,7 +36,7 @@ _HASHED_AT_ONCE = 8
 _READ_BYTES = 1 << 20
 
 
-class StandIn(Record):
+class EquivalentFiles(Record):
     """Files that hold the same documents as `packed`, in another form. The run goes on with the tokens of `packed`."""
 
     files: Files
@@ -50,7 +50,7 @@ class Corpus(Record):
     """There is one entry for each part of the mixture."""
     validation: tuple[Files, ...]
     passed_over: dict[str, int]
-    stand_ins: tuple[StandIn, ...] = ()
+    stand_ins: tuple[EquivalentFiles, ...] = ()
     retired: tuple[Files, ...] = ()
     """Parts that have left the mixture. One that comes back is packed as it was, so that it keeps its place."""
     earlier_validation: dict[str, Files] = Field(default_factory=dict)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ...core.config import Config
 from ...core.config.recipe import LengthStage
 from ...core.errors import BadInputError
-from ...core.order.segments import Ancestry, Segment, Segments, extended, first_step_with, spans
+from ...core.order.segments import Segment, Segments, StreamHashes, extended, first_step_where, spans
 from ...core.order.shuffle import Handover, Order, Recut
 from ...core.order.skips import Skips, next_skip, past_skips
 from ..corpus.rules import CURRENT_RULES, Rules
@@ -30,7 +30,7 @@ class Place(NamedTuple):
     position: int
 
     @property
-    def ancestry(self) -> Ancestry:
+    def ancestry(self) -> StreamHashes:
         return self.segment.streams[self.part]
 
 
@@ -40,7 +40,7 @@ def continued(
     config: Config,
     manifest: str,
     part_tokens: Sequence[int],
-    streams: Sequence[Ancestry] = (),
+    streams: Sequence[StreamHashes] = (),
     skips: Skips = (),
     by_length: Mapping[int, Sequence[int]] = {},
     rules: Rules = CURRENT_RULES,
@@ -91,11 +91,11 @@ def continued(
         segments = extended(segments, past_skips(segments[-1], skip_step, skips))
 
 
-def numbered_streams(manifest: str, parts: int) -> tuple[Ancestry, ...]:
+def numbered_streams(manifest: str, parts: int) -> tuple[StreamHashes, ...]:
     return tuple((f"{manifest}#{part}",) for part in range(parts))
 
 
-def places(segments: Segments, step: int, streams: Sequence[Ancestry]) -> list[Place | None]:
+def places(segments: Segments, step: int, streams: Sequence[StreamHashes]) -> list[Place | None]:
     """For each stream, where it stood after `step` or when it left the mixture. None if its rows are new."""
     newest_first = [
         Place(segment, part, position)
@@ -112,7 +112,7 @@ def places(segments: Segments, step: int, streams: Sequence[Ancestry]) -> list[P
     return found
 
 
-def begins_with(ancestry: Ancestry, start: Ancestry) -> bool:
+def begins_with(ancestry: StreamHashes, start: StreamHashes) -> bool:
     return ancestry[: len(start)] == start
 
 
@@ -138,11 +138,11 @@ def _start_of(stage: LengthStage, segments: Segments, step: int) -> int:
     epochs = Fraction(str(stage.after_epochs))
     if last.most_epochs >= stage.after_epochs:
         return step
-    return first_step_with(lambda later: last.epochs_after(later) >= epochs, step)
+    return first_step_where(lambda later: last.epochs_after(later) >= epochs, step)
 
 
 def _fresh(
-    config: Config, manifest: str, part_tokens: Sequence[int], streams: Sequence[Ancestry], step: int, seq_len: int
+    config: Config, manifest: str, part_tokens: Sequence[int], streams: Sequence[StreamHashes], step: int, seq_len: int
 ) -> Segment:
     """Returns a segment in which every part starts at its beginning."""
     return Segment(
@@ -209,7 +209,7 @@ def _taken_up(fresh: Segment, part: int, place: Place | None, rules: Rules) -> t
     return order.reshuffled(position, key), position
 
 
-def can_recut(ancestry: Ancestry, rules: Rules) -> bool:
+def can_recut(ancestry: StreamHashes, rules: Rules) -> bool:
     """Says whether a stream's unseen text can be cut into rows of another length.
 
     Whole documents are grouped into rows in another way at each length, so theirs cannot.

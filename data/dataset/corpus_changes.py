@@ -16,7 +16,7 @@ import numpy as np
 from ...core.config import Data
 from ...storage.store import Store, StoredFile, digest_of, urls
 from ..corpus.files import CorpusFile, Files, abbreviate_names, keys_of, without
-from ..corpus.inventory import Corpus, StandIn
+from ..corpus.inventory import Corpus, EquivalentFiles
 from ..corpus.reading import read_file, skip_counter_for
 from ..corpus.rules import Rules
 from ..tokenizer.tokenizer import Tokenizer
@@ -33,7 +33,7 @@ SameDocuments = Callable[[Files, Files], bool]
 _DOCUMENTS_PER_STOP_CHECK = 1000
 
 
-def with_stand_ins(wanted: Corpus, stored: Corpus, same_documents: SameDocuments) -> Corpus:
+def with_equivalent_files(wanted: Corpus, stored: Corpus, same_documents: SameDocuments) -> Corpus:
     """Puts the stored files in place of those that hold the same documents in another form."""
     stand_ins = list(stored.stand_ins)
 
@@ -52,7 +52,7 @@ def with_stand_ins(wanted: Corpus, stored: Corpus, same_documents: SameDocuments
                 added, removed = without(files, packed), without(packed, files)
                 is_new = keys_of(files) not in map(keys_of, stored_parts)
                 if is_new and added and removed and same_documents(added, removed):
-                    stand_ins.append(StandIn(files=added, packed=removed))
+                    stand_ins.append(EquivalentFiles(files=added, packed=removed))
                     parts[number] = without(files, added) + removed
                     break
         return tuple(parts)
@@ -61,7 +61,7 @@ def with_stand_ins(wanted: Corpus, stored: Corpus, same_documents: SameDocuments
     return wanted.replace(train=train, validation=validation, stand_ins=tuple(stand_ins))
 
 
-def in_lots(wanted: Corpus, data: Data, stored: Corpus, stored_share: float) -> Corpus:
+def with_new_files_last(wanted: Corpus, data: Data, stored: Corpus, stored_share: float) -> Corpus:
     """A part that has all the files of an earlier one is packed as that one was, with its new files after them."""
     stored = _with_validation_noted(stored, wanted)
     present = _with_shares(stored, stored_share)

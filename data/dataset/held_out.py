@@ -16,7 +16,7 @@ import numpy as np
 from ...storage.store import Store
 from .blocks import BlockReader
 from .deduplication import HashLog
-from .routes import HELD_OUT, Route
+from .routes import HELD_OUT, StreamRouting
 from .rows import READ_TOKENS
 from .shards import Stream
 from .split import documents_in
@@ -30,7 +30,7 @@ class HeldOutBySource:
         self.ranges: defaultdict[int, list[range]] = defaultdict(list)
         self._tokens = 0
 
-    def add(self, route: Route, spans: Sequence[tuple[int, int]]) -> None:
+    def add(self, route: StreamRouting, spans: Sequence[tuple[int, int]]) -> None:
         """`spans` divides the route's tokens by file: it has the source and the number of tokens of each stretch."""
         is_held = np.repeat(np.array(route.streams) == HELD_OUT, np.diff((0, *route.stops)))
         first = 0

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from ...core.config import Config, Data, Source
 from ...core.errors import DamagedError
-from ...core.order.segments import Ancestry
+from ...core.order.segments import StreamHashes
 from ...core.records import DatasetSummary, Record
 from ...storage.store import Store, StoredFile, digest_of, urls
 from ..corpus.files import CorpusFile
@@ -23,7 +23,7 @@ from .shards import Stream, stored_shards
 EARLIER_SPLIT = "documents of the earlier validation split"
 COPIES = "copies of documents"
 COPIES_OF_VALIDATION = "copies of validation documents"
-TRAINED_ON = "validation documents that are trained on"
+VALIDATION_TRAINED_ON = "validation documents that are trained on"
 WHOLE = " whole"
 """This is appended to a stream's identity where its rows hold whole documents."""
 
@@ -137,7 +137,7 @@ class Dataset(Record):
         return [shard for stream in streams for shard in stream.shards]
 
     @property
-    def streams(self) -> tuple[Ancestry, ...]:
+    def streams(self) -> tuple[StreamHashes, ...]:
         """The hashes by which each part is recognized. Packed whole, it has other rows and counts as another stream."""
         packed = self.at(min(self.rows, default=0)).train
         ancestries = []

@@ -28,15 +28,15 @@ from ..tokenizer.tokenizer import Tokenizer
 from .deduplication import Copies, HashLog, find_copies
 from .document_hashes import TailFinder, drawn_by_text
 from .held_out import HeldOutBySource, find_trained_on, read_ranges, without_ranges
-from .manifest import COPIES, COPIES_OF_VALIDATION, EARLIER_SPLIT, TRAINED_ON, Dataset, Packing
-from .pieces import PackedPart, PackedPiece, Pieces, Span, StoredSpan
-from .routes import HELD_OUT, KEPT, LEFT_OUT, STREAMS, divide, route_of
+from .manifest import COPIES, COPIES_OF_VALIDATION, EARLIER_SPLIT, VALIDATION_TRAINED_ON, Dataset, Packing
+from .pieces import PackedPart, PackedPiece, Pieces, StoredSpan, TokenizedSpan
+from .routes import HELD_OUT, KEPT, LEFT_OUT, STREAMS, divide, routing_of
 from .rows import with_whole_rows
 from .shards import Stream, StreamWriter, WordCounter, stored_shards
-from .split import Document, FindTail, SplitStats, documents_in, split_stats_of, tail_in_tokens
+from .split import Document, FindTail, ValidationSplit, choose_split, documents_in, tail_in_tokens
 from .tokens import Tokens, dtype_for
 
-_NO_SPLIT = SplitStats(documents=0, content=0, held_out=np.zeros(0, np.int64))
+_NO_SPLIT = ValidationSplit(documents=0, content=0, held_out=np.zeros(0, np.int64))
 
 
 @dataclass
@@ -191,13 +191,13 @@ class _Packer:
                     "Give data.validation other text, or a share such as 0.01.",
                 )
         for files, part in zip(self._corpus.validation, validation, strict=True):
-            if self._skipped[TRAINED_ON] and not part.streams[KEPT].tokens:
+            if self._skipped[VALIDATION_TRAINED_ON] and not part.streams[KEPT].tokens:
                 raise BadInputError(
                     f"Every document of {files.first.blob.url} is in the text that this run has been training on.",
                     "Give data.validation other text.",
                 )
 
-    def _pack_part(self, lots: list[_Lot], split: Callable[[_Lot], SplitStats]) -> _Part:
+    def _pack_part(self, lots: list[_Lot], split: Callable[[_Lot], ValidationSplit]) -> _Part:
         holds_tokens = any(file.holds_tokens for lot in lots for file in lot.files)
         words = None if holds_tokens else self._words
         content = 0
@@ -218,19 +218,19 @@ class _Packer:
     def _writer(self, words: WordCounter | None) -> "closing[StreamWriter]":
         return closing(StreamWriter(self._data, dtype_for(self._vocabulary), self._stored_shards, words))
 
-    def _split_for_training(self, lot: _Lot) -> SplitStats:
+    def _split_for_training(self, lot: _Lot) -> ValidationSplit:
         stats = self._split(lot)
         self._skipped[COPIES_OF_VALIDATION] += len(lot.unwanted_numbers)
         if lot.held_out:
             self._skipped[EARLIER_SPLIT] += len(stats.held_out) // 2
         return stats
 
-    def _split_for_validation(self, lot: _Lot) -> SplitStats:
-        stats = split_stats_of(lambda: self._wanted_documents(lot), share=0)
-        self._skipped[TRAINED_ON] += len(lot.unwanted_numbers)
+    def _split_for_validation(self, lot: _Lot) -> ValidationSplit:
+        stats = choose_split(lambda: self._wanted_documents(lot), share=0)
+        self._skipped[VALIDATION_TRAINED_ON] += len(lot.unwanted_numbers)
         return stats
 
-    def _split(self, lot: _Lot) -> SplitStats:
+    def _split(self, lot: _Lot) -> ValidationSplit:
         """Draws a training lot's split. On the way, it notes which validation documents the lot trains on."""
         share = lot.held_out or self._packing.validation_share
         starts_of_matches: dict[int, int] = {}
@@ -247,7 +247,7 @@ class _Packer:
         if self._tokenizer and self._draws_by_text(lot):
             find_tail = TailFinder(self._pieces, self._spans(lot), self._tokenizer)
         may_cut = not any(file.holds_conversations for file in lot.files)
-        stats = split_stats_of(documents, share, find_tail, may_cut=may_cut)
+        stats = choose_split(documents, share, find_tail, may_cut=may_cut)
         for digest, start in starts_of_matches.items():
             # `held_out` alternates starts and stops, so an odd number of edges up to a token puts it inside.
             is_held_out = np.searchsorted(stats.held_out, start, side="right") % 2 == 1
@@ -273,7 +273,7 @@ class _Packer:
                 yield document
         lot.unwanted_numbers.add(np.array(unwanted, np.int64))
 
-    def _write(self, lot: _Lot, stats: SplitStats, writers: list[StreamWriter]) -> Iterator[PackedPiece]:
+    def _write(self, lot: _Lot, stats: ValidationSplit, writers: list[StreamWriter]) -> Iterator[PackedPiece]:
         """Writes the lot's tokens to the streams, and yields the records by which they can be read back."""
         sources = {file.tokens_key: file.source for file in lot.files} if self._packing.pooled_sources else {}
         offset = 0
@@ -285,7 +285,7 @@ class _Packer:
                 is_copy = self._copies.flags(lot.first_document + document, ended + 1)
                 self._skipped[COPIES] += int(np.count_nonzero(is_copy[:ended]))
                 is_left_out = is_left_out | is_copy
-            route = route_of(run, offset, stats.held_out, is_left_out, validates=not lot.held_out)
+            route = routing_of(run, offset, stats.held_out, is_left_out, validates=not lot.held_out)
             starts = tuple(writer.tokens for writer in writers)
             for writer, tokens in zip(writers, divide(run, route), strict=True):
                 writer.add(tokens)
@@ -298,7 +298,7 @@ class _Packer:
     def _validation_streams(self, drawn: list[Stream], all_hashes: HashLog) -> list[Stream]:
         """Takes what is trained on out of the held-out streams, and gives each pooled source its own."""
         trained_on = find_trained_on(self._data, drawn, all_hashes)
-        self._skipped[TRAINED_ON] += sum(map(len, trained_on))
+        self._skipped[VALIDATION_TRAINED_ON] += sum(map(len, trained_on))
         self._documents -= sum(map(len, trained_on))
         if self._packing.pooled_sources:
             ranges = [self._held_by_source.ranges[source] for source in range(self._packing.pooled_sources)]
@@ -331,7 +331,7 @@ class _Packer:
     def _documents_of(self, lot: _Lot) -> Iterator[Document]:
         return documents_in(run for _, run in self._runs(lot))
 
-    def _runs(self, lot: _Lot) -> Iterator[tuple[list[Span], Tokens]]:
+    def _runs(self, lot: _Lot) -> Iterator[tuple[list[TokenizedSpan], Tokens]]:
         for spans, run in prefetched(self._pieces.runs(self._spans(lot))):
             yield spans, run
             self._advance(len(run))

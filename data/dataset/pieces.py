@@ -27,13 +27,13 @@ from ..corpus.documents import BAD_RECORDS
 from ..corpus.files import CorpusFile
 from ..corpus.ranges import FileRange
 from .blocks import read_stretch, widened
-from .routes import Route, rejoin
+from .routes import StreamRouting, rejoin
 from .shards import Stream, stored_shards
 from .tokens import Tokens, dtype_for
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class TokenizedSpan:
     file: str
     """The `tokens_key` of a CorpusFile."""
     portion: FileRange
@@ -47,19 +47,19 @@ class Span:
     """A hash and a size for each of its documents, as `describe_texts` writes them."""
 
 
-class Piece(Record):
+class TokenizedPiece(Record):
     tokens: StoredFile
     dtype: str
     largest_id: int
-    spans: tuple[Span, ...]
+    spans: tuple[TokenizedSpan, ...]
 
 
 class PackedPiece(Record):
     """Says where in the streams of a part some consecutive spans went."""
 
     largest_id: int
-    spans: tuple[Span, ...]
-    route: Route
+    spans: tuple[TokenizedSpan, ...]
+    route: StreamRouting
     starts: tuple[int, ...]
     """Each stream had this many tokens before."""
 
@@ -108,7 +108,7 @@ class PieceInfo(NamedTuple):
 
 
 class StoredSpan(NamedTuple):
-    span: Span
+    span: TokenizedSpan
     holder: PieceInfo
     start: int
     """Its first token has this place in the piece."""
@@ -124,7 +124,7 @@ class Pieces:
         self.folder = f"pieces/{digest_of([tokenizer_sha256, ranges.RANGE_BYTES, SPAN_CHARACTERS])}"
         self._holders: list[PieceInfo] = []
         self._known: set[str] = set()
-        self._half_deleted: dict[str, Piece] = {}
+        self._half_deleted: dict[str, TokenizedPiece] = {}
         # A corpus may have millions of files, so their spans are listed in a temporary database on disk.
         self._index = sqlite3.connect("", check_same_thread=False)
         self._index_lock = threading.Lock()  # Packing reads ahead in a thread.
@@ -138,7 +138,7 @@ class Pieces:
         """Parts are listed last, since another run deletes a piece only after it has published its part."""
         present = self._paths(self.folder)
         paths = sorted(path for path in present - self._known if path.endswith(".json"))
-        pieces = overlapped(lambda path: self._data.read_record(path, Piece), paths, at_once=16)
+        pieces = overlapped(lambda path: self._data.read_record(path, TokenizedPiece), paths, at_once=16)
         for path, piece in zip(paths, pieces, strict=True):
             if piece and piece.tokens.path in present:
                 self._add(path, piece.tokens, piece, dtype=piece.dtype)
@@ -186,10 +186,10 @@ class Pieces:
                 )
             yield from spans
 
-    def runs(self, spans: Iterable[StoredSpan]) -> Iterator[tuple[list[Span], Tokens]]:
+    def runs(self, spans: Iterable[StoredSpan]) -> Iterator[tuple[list[TokenizedSpan], Tokens]]:
         """Yields the tokens of one large span, or of many small ones, at a time."""
         held: OrderedDict[str, tuple[Tokens, int]] = OrderedDict()  # Each piece's tokens, and its unread spans.
-        group: list[Span] = []
+        group: list[TokenizedSpan] = []
         tokens: list[Tokens] = []
         count = 0
         for stored in spans:
@@ -212,7 +212,7 @@ class Pieces:
         if group:
             yield group, Tokens.join(tokens)
 
-    def publish(self, spans: Sequence[Span], tokens: Tokens) -> None:
+    def publish(self, spans: Sequence[TokenizedSpan], tokens: Tokens) -> None:
         largest_id = int(tokens.ids.max(initial=0))
         dtype = dtype_for(largest_id + 1)
         payload = tokens.to_bytes(dtype)
@@ -220,7 +220,7 @@ class Pieces:
         path = f"{self.folder}/{sha256}.bin"
         self._data.write(path, payload)
         stored = StoredFile(path=path, size=len(payload), sha256=sha256)
-        piece = Piece(tokens=stored, dtype=dtype, largest_id=largest_id, spans=tuple(spans))
+        piece = TokenizedPiece(tokens=stored, dtype=dtype, largest_id=largest_id, spans=tuple(spans))
         name = digest_of([(span.file, span.portion, span.number) for span in spans])
         self._data.publish(f"{self.folder}/{name}.json", piece)
 
@@ -261,7 +261,7 @@ class Pieces:
         for _ in overlapped(lambda run: theirs.publish(*run), self.runs(lacking), at_once=4):
             pass
 
-    def _is_packed(self, span: Span) -> bool:
+    def _is_packed(self, span: TokenizedSpan) -> bool:
         copies = self._spans(span.file, span.portion.start)
         return any(stored.span == span and stored.holder.streams for stored in copies)
 
@@ -278,7 +278,12 @@ class Pieces:
         return self._data.put(f"{self.folder}/{folder}/{hashlib.sha256(sealed).hexdigest()}.json", sealed)
 
     def _add(
-        self, path: str, file: StoredFile, piece: Piece | PackedPiece, dtype: str = "", streams: tuple[Stream, ...] = ()
+        self,
+        path: str,
+        file: StoredFile,
+        piece: TokenizedPiece | PackedPiece,
+        dtype: str = "",
+        streams: tuple[Stream, ...] = (),
     ) -> None:
         is_packed = bool(streams)
         holder = len(self._holders)
@@ -299,7 +304,7 @@ class Pieces:
         with self._index_lock:
             rows = self._index.execute(f"{query} ORDER BY packed, holder", (key, start)).fetchall()
         for stop, number, last, tokens, skipped, texts, holder, at in rows:
-            span = Span(key, FileRange(start, stop), number, bool(last), tokens, json.loads(skipped), texts)
+            span = TokenizedSpan(key, FileRange(start, stop), number, bool(last), tokens, json.loads(skipped), texts)
             yield StoredSpan(span, self._holders[holder], at)
 
     def _fetch(self, stored: StoredSpan) -> tuple[StoredSpan, Tokens]:

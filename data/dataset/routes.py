@@ -15,7 +15,7 @@ from .tokens import Tokens
 KEPT, HELD_OUT, LEFT_OUT = STREAMS = range(3)
 
 
-class Route(Record):
+class StreamRouting(Record):
     """Says where each stretch of a run of tokens goes."""
 
     stops: tuple[int, ...]
@@ -35,9 +35,9 @@ class Route(Record):
         return list(map(int, counts))
 
 
-def route_of(
+def routing_of(
     run: Tokens, offset: int, held_out: NDArray[np.int64], is_left_out: NDArray[np.bool_], *, validates: bool
-) -> Route:
+) -> StreamRouting:
     """Decides the stream of each token of `run`, which starts at token `offset` of its group of files.
 
     `held_out` has the starts and stops of that group's validation split. Unless `validates`, the split is left out.
@@ -53,10 +53,10 @@ def route_of(
     streams = np.where(is_held, HELD_OUT if validates else LEFT_OUT, KEPT)
     streams[is_left_out[np.searchsorted(document_stops, starts, side="right")]] = LEFT_OUT
     cuts = edges[~run.ends[edges - 1]] - 1
-    return Route(stops=tuple(stops.tolist()), streams=tuple(streams.tolist()), cuts=tuple(cuts.tolist()))
+    return StreamRouting(stops=tuple(stops.tolist()), streams=tuple(streams.tolist()), cuts=tuple(cuts.tolist()))
 
 
-def divide(run: Tokens, route: Route) -> list[Tokens]:
+def divide(run: Tokens, route: StreamRouting) -> list[Tokens]:
     """Returns the tokens for each stream."""
     ends = run.ends.copy()
     ends[list(route.cuts)] = True
@@ -67,7 +67,7 @@ def divide(run: Tokens, route: Route) -> list[Tokens]:
     return [Tokens.join(of_stream) for of_stream in parts]
 
 
-def rejoin(divided: Sequence[Tokens], route: Route) -> Tokens:
+def rejoin(divided: Sequence[Tokens], route: StreamRouting) -> Tokens:
     """Undoes `divide`."""
     taken = [0] * len(STREAMS)
     parts = []

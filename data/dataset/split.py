@@ -49,7 +49,7 @@ FindTail = Callable[[Document, int], int]
 """Given a document and the size of its tail, returns the token at which the tail starts."""
 
 
-class SplitStats(NamedTuple):
+class ValidationSplit(NamedTuple):
     """What one pass over the documents learns."""
 
     documents: int
@@ -125,13 +125,13 @@ def tail_in_tokens(document: Document, size: int) -> int:
     return document.stop - size
 
 
-def split_stats_of(
+def choose_split(
     documents: Callable[[], Iterable[Document]],
     share: float,
     find_tail: FindTail = tail_in_tokens,
     *,
     may_cut: bool = True,
-) -> SplitStats:
+) -> ValidationSplit:
     """Chooses the tokens to hold out. `documents` is called a second time if every document must give its tail.
 
     A conversation must keep its end, so without `may_cut` the last resort is one whole document instead.
@@ -168,7 +168,7 @@ def split_stats_of(
         lowest = next(reserves.added_to(tails), tails)
         if lowest.size < total:
             held = lowest
-    return SplitStats(count, content % (1 << 256), np.array(held.edges, np.int64))
+    return ValidationSplit(count, content % (1 << 256), np.array(held.edges, np.int64))
 
 
 def _near_the_share(choices: Iterable[_Stretches], share: float, total: int) -> _Stretches:

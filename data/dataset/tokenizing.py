@@ -27,7 +27,7 @@ from . import pieces
 from .assignments import Assignment, WorkItem
 from .document_hashes import describe_texts
 from .encoding import encode_groups, in_batches, size_of
-from .pieces import Pieces, Span
+from .pieces import Pieces, TokenizedSpan
 from .tokens import Tokens
 
 # Remote files below this size are read several at a time, since their cost is the wait for each reply.
@@ -70,7 +70,7 @@ def tokenize(data: Store, tokenizer: Tokenizer | None, assignment: Assignment, o
     release_freed_memory()  # the tokenizer's threads leave hundreds of MB
 
 
-def _span(read: _ReadSpan, run: Tokens, tokenizer: Tokenizer | None) -> Span:
+def _span(read: _ReadSpan, run: Tokens, tokenizer: Tokenizer | None) -> TokenizedSpan:
     file = read.work.file
     skipped = dict(read.counter.skipped)
     texts = ""
@@ -80,7 +80,7 @@ def _span(read: _ReadSpan, run: Tokens, tokenizer: Tokenizer | None) -> Span:
             count = int(np.count_nonzero(run.ids == tokenizer.unknown))
             if count:
                 skipped[_UNKNOWN] = count
-    return Span(file.tokens_key, read.work.file_range, read.number, read.last, len(run), skipped, texts)
+    return TokenizedSpan(file.tokens_key, read.work.file_range, read.number, read.last, len(run), skipped, texts)
 
 
 def _read_all(work_items: Iterable[WorkItem]) -> Iterator[_ReadSpan]:

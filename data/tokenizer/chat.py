@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ..corpus.documents import BadRecordError, Conversation
 from .engines import PLACEHOLDER, placeholder_for
-from .messages import NOT_SPECIAL, Applied, applied, left_out, special_pattern
+from .messages import NOT_SPECIAL, Applied, applied, left_out, special_token_pattern
 from .templates import MARK, Message, apply_template, closing_token, shows_answers
 from .tokenizer import Ids, Tokenizer
 
@@ -175,7 +175,7 @@ def _with_placeholders(tokenizer: Tokenizer, text: str, answers: list[Range]) ->
     """Replaces each special token with its placeholder, and moves the ranges of the answers to match."""
     if PLACEHOLDER.search(text):
         raise BadRecordError("the text holds U+10FFFF, which is not a character")
-    special = special_pattern(tokenizer)
+    special = special_token_pattern(tokenizer)
     ids = tokenizer.special_tokens
     # The parts alternate between other text and answers.
     parts = []

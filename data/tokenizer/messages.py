@@ -43,7 +43,7 @@ def applied(tokenizer: Tokenizer, conversation: Conversation, *, prompts: bool =
 
     def attempt(change: Callable[[Call], Call]) -> Applied:
         messages = [_message(tokenizer, template, turn, change) for turn in conversation.turns]
-        tools = _escaped(list(conversation.tools), special_pattern(tokenizer))
+        tools = _escaped(list(conversation.tools), special_token_pattern(tokenizer))
         return Applied(messages, tools, apply_template(tokenizer, messages, tools, prompts=prompts))
 
     arguments = [call["function"].get("arguments") for turn in conversation.turns for call in turn.tool_calls]
@@ -91,7 +91,7 @@ def left_out(tokenizer: Tokenizer, conversation: Conversation, text: str) -> Ite
 
 
 @lru_cache(maxsize=8)
-def special_pattern(tokenizer: Tokenizer, *, in_answers: bool = False) -> re.Pattern[str]:
+def special_token_pattern(tokenizer: Tokenizer, *, in_answers: bool = False) -> re.Pattern[str]:
     """Matches the special tokens, longest first. With `in_answers`, it spares those that an assistant writes."""
     names = [name for name in tokenizer.special_tokens if not (in_answers and _ASSISTANTS_OWN.search(name))]
     pattern = "|".join(re.escape(name) for name in sorted(names, key=len, reverse=True))
@@ -111,7 +111,7 @@ def _message(tokenizer: Tokenizer, template: str, turn: Turn, change: Callable[[
             parsed = _converted(call) if isinstance(call["function"].get("arguments"), str) else call
             lines.append(json.dumps(parsed["function"], ensure_ascii=False))
         message["content"] = "\n".join(lines)
-    result: Message = _escaped(message, special_pattern(tokenizer, in_answers=turn.role == "assistant"))
+    result: Message = _escaped(message, special_token_pattern(tokenizer, in_answers=turn.role == "assistant"))
     return result
 
 

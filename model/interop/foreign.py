@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...core.errors import BadInputError
 from ..network.hf_config import DEFAULT_ROPE_THETA, model_settings
-from .weight_files import as_loaded, load_pickle, read_weight_files
+from .weight_files import config_as_loaded, load_pickle, read_weight_files
 
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module)\.")
 """What DDP, `torch.compile` and activation checkpointing insert into the names of weights."""
@@ -115,7 +115,7 @@ def _from_folder(folder: Path, optimizer: dict[str, Any], step: int, tokens: int
 
 def _checkpoint_settings(config: dict[str, Any], weights: dict[str, Tensor], origin: str) -> dict[str, Any]:
     settings = model_settings(config, origin)  # This refuses what the built-in network cannot run.
-    is_tied = bool(as_loaded(config, weights, origin).get("tie_word_embeddings"))
+    is_tied = bool(config_as_loaded(config, weights, origin).get("tie_word_embeddings"))
     return settings | {"tie_embeddings": is_tied}
 
 

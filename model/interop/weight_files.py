@@ -86,7 +86,7 @@ def read_weight_files(paths: Iterable[str]) -> dict[str, Tensor]:
     return tensors
 
 
-def as_loaded(config: Mapping[str, Any], tensors: Mapping[str, Tensor], origin: str) -> dict[str, Any]:
+def config_as_loaded(config: Mapping[str, Any], tensors: Mapping[str, Tensor], origin: str) -> dict[str, Any]:
     """Returns the `config.json` of the model that transformers makes of these weights.
 
     A config may say that the head is tied to the embedding while the files hold two that differ. Both are then kept.

@@ -16,7 +16,7 @@ from ...core.records import Machine
 from . import hf_weights
 from .attention import KVCache, kept_probabilities
 from .hf_config import config_json
-from .interface import Cache, NamedTensors, Network, cut_to
+from .interface import Cache, NamedTensors, Network, truncate_tensors
 from .loss import piece_tokens
 from .transformer import KERNEL, Transformer
 
@@ -178,7 +178,7 @@ class BuiltInNetwork(Network):
     def without_padding(cls, model: Model, tensors: NamedTensors, vocabulary: int) -> tuple[Model, NamedTensors]:
         model = model.model_copy(update={"vocab_size": vocabulary})
         shapes = {name: weight.shape for name, weight in Transformer.empty(model, "meta").named_parameters()}
-        return model, cut_to(tensors, shapes)
+        return model, truncate_tensors(tensors, shapes)
 
     @classmethod
     def to_transformers(

@@ -22,7 +22,7 @@ FULL_LOGIT_BYTES = 12
 """Estimated memory for each logit in a plain cross-entropy: the logit, its log-probability and a gradient, in fp32."""
 
 
-def cut_to(tensors: NamedTensors, shapes: Mapping[str, torch.Size]) -> Iterator[tuple[str, Tensor]]:
+def truncate_tensors(tensors: NamedTensors, shapes: Mapping[str, torch.Size]) -> Iterator[tuple[str, Tensor]]:
     """Truncates each tensor to its shape in `shapes`. A tensor that is not named there stays whole."""
     for name, tensor in tensors:
         shape = shapes.get(name, tensor.shape)

@@ -26,7 +26,7 @@ from ...core.errors import BadInputError
 from ...core.host import cache_folder
 from ...core.records import Machine
 from .hf_config import has_own_code, import_transformers, with_vocabulary
-from .interface import FULL_LOGIT_BYTES, Cache, NamedTensors, Network, cut_to
+from .interface import FULL_LOGIT_BYTES, Cache, NamedTensors, Network, truncate_tensors
 from .loss import capped, piece_tokens, summed_loss
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
@@ -208,11 +208,11 @@ class WrappedNetwork(Network):
             tables = _vocabulary_tables(model, whole)
             if not tables:
                 return model, whole.items()
-            return smaller, cut_to(whole.items(), {name: whole[name][:vocabulary].shape for name in tables})
+            return smaller, truncate_tensors(whole.items(), {name: whole[name][:vocabulary].shape for name in tables})
         module = _build(settings, None, 0, on_meta=True)
         if len(module.get_output_embeddings().weight) != vocabulary:  # The family pads its head by itself.
             return model, tensors
-        return smaller, cut_to(tensors, {name: tensor.shape for name, tensor in module.state_dict().items()})
+        return smaller, truncate_tensors(tensors, {name: tensor.shape for name, tensor in module.state_dict().items()})
 
     @classmethod
     def to_transformers(

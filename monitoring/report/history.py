@@ -71,7 +71,7 @@ class RunHistory(NamedTuple):
     """Replaces the `validation` curve beside a run with another tokenizer."""
 
 
-def read_story(store: Store, by: str, points: int = 600) -> RunHistory:
+def read_run_history(store: Store, by: str, points: int = 600) -> RunHistory:
     """`by` is the x-axis, "step" or "tokens". `points` bounds the size of each curve."""
     head, state = open_run(store)
     status = status_of(store, head, state)

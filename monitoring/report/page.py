@@ -91,7 +91,7 @@ class _Bar(NamedTuple):
     session: SessionSummary
 
 
-def points_for(runs: int) -> int:
+def points_per_run(runs: int) -> int:
     """The number of points in each curve of a report on that many runs."""
     return max(_MIN_POINTS_PER_RUN, min(_MAX_POINTS_PER_RUN, _TOTAL_POINTS // runs))
 

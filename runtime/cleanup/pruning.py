@@ -17,7 +17,7 @@ from ...storage.store import Store
 from ...storage.store.folder import PARTIAL
 from ..session.claim import holding, require_free
 from ..setup.target import open_target
-from ..sweeps.arm_status import read_standings
+from ..sweeps.arm_status import read_arm_statuses
 from ..sweeps.definition import open_sweep
 from .files import Sizes, below, pruned, sharing_marks, spare_files
 from .removal import (
@@ -76,7 +76,7 @@ def prune_sweep(store: Store, overrides: Mapping[str, Any], yes: Confirm, *, for
 def _plan_pruning_of_arms(store: Store, overrides: Mapping[str, Any], *, for_export: bool) -> list[_Pruning]:
     """An arm that was dropped, has diverged or was removed may not be complete, and then keeps its optimizer."""
     sweep = open_sweep(store.url)
-    if for_export and not all(standing.is_done for standing in read_standings(sweep, decide=False)):
+    if for_export and not all(standing.is_done for standing in read_arm_statuses(sweep, decide=False)):
         raise BadInputError(
             f"The sweep at {store.url} is not complete.",
             "Train it to the end first, or prune its complete arms by name.",

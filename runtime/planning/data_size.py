@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ...core.config import TrainedTokenizer
 from ...core.errors import BadInputError
-from ...core.order.segments import Ancestry
+from ...core.order.segments import StreamHashes
 from ...data.corpus.files import Blob, CorpusFile, Files
 from ...data.corpus.inventory import Corpus
 from ...data.corpus.reading import Item, read_file, skip_counter_for
@@ -54,7 +54,7 @@ class DataSize(NamedTuple):
     vocabulary: int
     manifest: str | None
     """The path of the dataset's manifest, or None for an estimate."""
-    streams: tuple[Ancestry, ...] = ()
+    streams: tuple[StreamHashes, ...] = ()
     by_length: Mapping[int, list[int]] = {}
     """`part_tokens` for each sequence length. They differ where rows are packed with whole documents."""
 

@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from ...core.config import Config
-from ...core.order.segments import first_step_with
+from ...core.order.segments import first_step_where
 from ...monitoring.goodput import best_chunk_seconds
 from ...storage.run.retention import milestones_passed
 from ...storage.run.state import Checkpoint, Plan, RunState
@@ -176,7 +176,7 @@ def chunk_end(config: Config, plan: Plan, step: int, steps_left: float) -> int:
     def passes_another(later: int) -> bool:
         return milestones_passed(config.keep, plan.segments, later) > passed
 
-    return first_step_with(passes_another, step + 1, min(ends))
+    return first_step_where(passes_another, step + 1, min(ends))
 
 
 def chunk_seconds(state: RunState, progress: Progress) -> float:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...core.config.contract import differences, with_contract
 from ...core.errors import DamagedCheckpointError, DamagedError
-from ...core.order.segments import first_step_with, segment_of
+from ...core.order.segments import first_step_where, segment_of
 from ...core.order.skips import Skips, lapsed, skips_for
 from ...core.text import counted
 from ...data.dataset.manifest import read_manifest
@@ -159,7 +159,7 @@ def _describe_skips(restored: Plan, plan: Plan, step: int) -> list[str]:
     now = segment_of(plan.segments, step + 1)
     position = sum(now.positions_after(step))
     notes = []
-    skipped = first_step_with(lambda later: sum(was.positions_after(later)) >= position, step) - step
+    skipped = first_step_where(lambda later: sum(was.positions_after(later)) >= position, step) - step
     if skipped:
         notes.append(
             f"Step {step + 1:,} trains on the batch that was that of step {step + skipped + 1:,}: "

@@ -11,7 +11,7 @@ import shlex
 from collections.abc import Iterator
 
 from ...core.config import Config
-from ...core.order.segments import Ancestry, Segment, Segments, first_step_with, segment_of, spans, tokens_after
+from ...core.order.segments import Segment, Segments, StreamHashes, first_step_where, segment_of, spans, tokens_after
 from ...core.order.shuffle import Shuffle
 from ...core.order.skips import lapsed
 from ...data.corpus.files import abbreviate_names
@@ -92,7 +92,7 @@ def _on_the_data(before: Terms, after: Terms, step: int) -> Iterator[str]:
 
 def _left_behind(before: Terms, past: tuple[Segment, ...], step: int, found: list[Place | None]) -> str:
     """Describes the text that was trained on and that no part goes on from. New rows may hold it again."""
-    trained: dict[Ancestry, int] = {}
+    trained: dict[StreamHashes, int] = {}
     for segment, end in spans(past, step):
         for part, position in enumerate(segment.positions_after(end)):
             trained[segment.streams[part]] = min(position, segment.epoch_rows[part]) * segment.seq_len
@@ -219,7 +219,7 @@ def _on_the_decay(before: Terms, state: RunState, step: int) -> Iterator[str]:
         peak_until = schedule.anneal.after_step if schedule.anneal else decay_start(schedule, total)
         return done > peak_until
 
-    start = first_step_with(has_decayed, 0, step + 1) - 1
+    start = first_step_where(has_decayed, 0, step + 1) - 1
     if start >= step:
         return
     text = f"The rate has decayed since step {start:,}. A branch from before the decay usually ends at a lower loss"

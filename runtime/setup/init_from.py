@@ -195,10 +195,10 @@ def _from_pretrained(name: str, config_file: str = "config.json", *, with_weight
 
 
 def _as_loaded(config: dict[str, Any], name: str) -> dict[str, Any]:
-    from ...model.interop.weight_files import as_loaded, read_weight_files
+    from ...model.interop.weight_files import config_as_loaded, read_weight_files
 
     settings_for(config, name)  # A model that cannot be trained is refused before its weights are downloaded.
-    return as_loaded(config, read_weight_files(pretrained.weight_files(name)), name)
+    return config_as_loaded(config, read_weight_files(pretrained.weight_files(name)), name)
 
 
 def _from_run(name: str) -> Start:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ...core.config import Config
 from ...core.config.contract import resolve, with_batch
 from ...core.errors import BadInputError
-from ...core.order.segments import Ancestry, Segments, total_steps
+from ...core.order.segments import Segments, StreamHashes, total_steps
 from ...core.order.skips import Skips
 from ...data.corpus.rules import Rules
 from ...data.dataset.continuation import continued, numbered_streams
@@ -35,7 +35,7 @@ def resolve_plan(
     part_tokens: Sequence[int],
     words: int | None,
     vocabulary: int,
-    streams: Sequence[Ancestry] = (),
+    streams: Sequence[StreamHashes] = (),
     skips: Skips = (),
     by_length: Mapping[int, Sequence[int]] = {},
     *,

@@ -44,7 +44,7 @@ def _choose_task(target: Target, name: str, *, trust_code: bool, will_run: bool)
     if stored_definition is None or names_a_file:
         definition = definition_of(name)
         code_origin = name
-        is_own_code = target.names_own_tasks
+        is_own_code = target.tasks_are_in_own_config
     else:
         definition = stored_definition
         code_origin = target.store.url

@@ -17,7 +17,7 @@ from ...data.corpus.files import Files, abbreviate_names
 from ...data.corpus.inventory import Corpus, Listing, OnSelection, Part, list_sources, survey, with_hashes
 from ...data.corpus.reading import require_documents
 from ...data.corpus.rules import CURRENT_RULES, Rules
-from ...data.dataset.corpus_changes import hold_same_documents, in_lots, with_stand_ins
+from ...data.dataset.corpus_changes import hold_same_documents, with_equivalent_files, with_new_files_last
 from ...storage.run import layout
 from ...storage.run.ledger import read_unchecked_head
 from ...storage.store import open_store, urls
@@ -81,8 +81,8 @@ def find_sources(
             corpus = with_hashes(corpus, lambda _: raise_if_stopped())
             data = layout.data_store(target.store, config)
             have_same_documents = partial(hold_same_documents, data, state.plan.tokenizer, raise_if_stopped)
-            corpus = with_stand_ins(corpus, stored, have_same_documents)
-            corpus = in_lots(corpus, config.data, stored, state.config.data.validation_share)
+            corpus = with_equivalent_files(corpus, stored, have_same_documents)
+            corpus = with_new_files_last(corpus, config.data, stored, state.config.data.validation_share)
     if absent:
         log.warning("No file is at %s. Continuing on the stored dataset.", ", ".join(source.path for source in absent))
     return Sources(corpus, assumed)

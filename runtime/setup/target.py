@@ -41,9 +41,9 @@ class Target(NamedTuple):
     """The settings that the caller spelled out, as opposed to those from the store or the defaults."""
     start: Start | None = None
     """What `init_from` supplies, until the run has a checkpoint of its own."""
-    names_own_code: bool = False
+    factory_is_in_own_config: bool = False
     """Whether `model.factory` stands in a config file on this machine."""
-    names_own_tasks: bool = False
+    tasks_are_in_own_config: bool = False
     """Whether `evaluate.tasks` does."""
     chooses_seq_len: bool = False
     """Whether `train.seq_len` is a default, which may still be raised to fit the data."""
@@ -116,8 +116,8 @@ def _from_config_file(
         head,
         given,
         start,
-        names_own_code=is_in_own_file("model", "factory"),
-        names_own_tasks=is_in_own_file("evaluate", "tasks"),
+        factory_is_in_own_config=is_in_own_file("model", "factory"),
+        tasks_are_in_own_config=is_in_own_file("evaluate", "tasks"),
         chooses_seq_len=_setting(given, "train", "seq_len") is None and not has_trained,
     )
 

@@ -49,7 +49,7 @@ def network_source(target: Target, *, trust_code: bool, will_run: bool) -> bytes
         source = target.start.network_source
     elif (is_named or not stored) and urls.is_local_file(path):
         source = Path(path).read_bytes()
-        is_own = target.names_own_code
+        is_own = target.factory_is_in_own_config
     elif stored:
         source = None
     else:

@@ -58,7 +58,7 @@ class ArmStatus(NamedTuple):
         return next((checkpoint.evaluation for checkpoint in checkpoints if checkpoint.step == step), None)
 
 
-def read_standings(sweep: Sweep, *, decide: bool) -> list[ArmStatus]:
+def read_arm_statuses(sweep: Sweep, *, decide: bool) -> list[ArmStatus]:
     """Reads every arm. With `decide`, it also stores the cut-off of a halving that all its arms have reached."""
     statuses = list(overlapped(lambda arm: _read_arm(sweep, arm), sweep.definition.arms, at_once=ARMS_AT_ONCE))
     for previous_step, step in pairwise((0, *sweep.definition.halve_at)):

@@ -18,7 +18,7 @@ from ...storage.sweeps import read_pause
 from ..session.claim import holding, require_free
 from ..session.stop import Stop, StoppedError
 from ..setup.request import Outcome, Reason, Request, Written
-from .arm_status import ArmStatus, read_standings
+from .arm_status import ArmStatus, read_arm_statuses
 from .definition import Sweep, open_sweep
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Driver:
                 time.sleep(_POLL_SECONDS)
         except StoppedError as stopped:
             return stopped.reason
-        for status in read_standings(self.sweep, decide=False):
+        for status in read_arm_statuses(self.sweep, decide=False):
             _clean_up(status)
         return None
 
@@ -68,7 +68,7 @@ class Driver:
         self.sweep = self.sweep._replace(definition=open_sweep(self.sweep.store.url).definition)
         if read_pause(self.sweep.store):
             return []
-        open_arms = [status for status in read_standings(self.sweep, decide=True) if self._is_open(status)]
+        open_arms = [status for status in read_arm_statuses(self.sweep, decide=True) if self._is_open(status)]
         # Arms are prepared first and in order. So the corpus is tokenized once, and later machines need only the store.
         for status in open_arms:
             if not _is_prepared(status):

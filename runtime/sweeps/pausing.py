@@ -15,7 +15,7 @@ from ...storage.run.ledger import open_run
 from ...storage.store import Store, open_store
 from ...storage.sweeps import Pause, publish_pause, read_pause, withdraw_pause
 from ..session.claim import holding
-from .arm_status import read_standings
+from .arm_status import read_arm_statuses
 from .definition import Sweep
 
 # How often an arm is looked at while its process is still stopping.
@@ -24,7 +24,7 @@ _POLL_SECONDS = 1.0
 
 def begin_pause(sweep: Sweep) -> bool:
     """Keeps further arms from being started. Returns False, and does nothing, if the sweep is complete."""
-    statuses = read_standings(sweep, decide=False)
+    statuses = read_arm_statuses(sweep, decide=False)
     if all(status.is_done for status in statuses):
         return False
     if not read_pause(sweep.store):
@@ -37,7 +37,7 @@ def begin_pause(sweep: Sweep) -> bool:
 def resume(sweep: Sweep, raise_if_stopped: Callable[[], None]) -> None:
     """Lifts the sweep's pause, and gives each arm that has failed another try, unless it has diverged."""
     pause = read_pause(sweep.store)
-    for status in read_standings(sweep, decide=False):
+    for status in read_arm_statuses(sweep, decide=False):
         state = status.state
         if not state or not state.is_left_alone or status.has_diverged:
             continue

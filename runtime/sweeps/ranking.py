@@ -21,7 +21,7 @@ from ...monitoring.health import Finding
 from ...monitoring.status import status_of
 from ...storage.store.transfers import overlapped
 from ...storage.sweeps import Values, read_pause
-from .arm_status import ARMS_AT_ONCE, ArmStatus, metric_for, read_standings
+from .arm_status import ARMS_AT_ONCE, ArmStatus, metric_for, read_arm_statuses
 from .definition import Sweep
 
 # More of these is always better, so their best value is always at the edge.
@@ -78,7 +78,7 @@ class SweepResult(Record):
 def rank(sweep: Sweep, errors: Mapping[str, MilepostError] | None = None) -> SweepResult:
     """`errors` has, by name, the arms that this process failed to train."""
     errors = errors or {}
-    statuses = read_standings(sweep, decide=False)
+    statuses = read_arm_statuses(sweep, decide=False)
     metric = metric_for(statuses)
 
     def describe(status: ArmStatus) -> Arm:
@@ -254,7 +254,7 @@ def _notes_on_fairness(statuses: Sequence[ArmStatus], metric: str) -> Iterator[s
         yield "The arms are scored on different validation text, so the ranking is unfair. Set data.validation."
 
 
-def table_of(result: SweepResult) -> list[tuple[str, ...]]:
+def ranking_table(result: SweepResult) -> list[tuple[str, ...]]:
     """Gives the ranking as rows of text, with the header first."""
     has_loss = result.metric == "loss"  # Beside another tokenizer's, a loss per token would only mislead.
     has_seeds = any(arm.spread is not None for arm in result.arms)

@@ -19,7 +19,7 @@ from ...monitoring.report.page import SweepSection
 from ...storage.store import Store
 from .definition import open_sweep
 from .ladder import ladder_of
-from .ranking import Arm, SweepResult, as_number, rank, table_of
+from .ranking import Arm, SweepResult, as_number, rank, ranking_table
 from .scaling import Fit
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def describe_sweep(store: Store) -> tuple[SweepResult, SweepSection]:
             }
         except BadInputError as refusal:
             notes.append(f"{refusal.cause} {refusal.remedy}")
-    return result, SweepSection(f"Sweep {label(store.url)}", table_of(result), notes, pictures)
+    return result, SweepSection(f"Sweep {label(store.url)}", ranking_table(result), notes, pictures)
 
 
 def _axes(x_label: str) -> "Axes":

@@ -18,7 +18,7 @@ from typing import Any
 
 from ...core.config import Chunk
 from ...core.errors import DamagedError
-from ...core.order.segments import Ancestry, Segments
+from ...core.order.segments import Segments, StreamHashes
 from ...core.order.skips import Skip, Skips, skips_ahead, skips_between
 from ...core.records import StepRow
 from .health_summary import (
@@ -153,7 +153,9 @@ def lacks_streams(state: RunState) -> bool:
     return state.plan is not None and not state.plan.segments[0].streams
 
 
-def upgrade_plan(state: RunState, streams: Mapping[str, tuple[Ancestry, ...]], validation_text: str | None) -> RunState:
+def upgrade_plan(
+    state: RunState, streams: Mapping[str, tuple[StreamHashes, ...]], validation_text: str | None
+) -> RunState:
     """Adds the streams, skips and validation text that format 1 did not record. No batch and no rate changes.
 
     `streams` has those of each of the run's datasets, by the path of its manifest.

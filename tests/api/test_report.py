@@ -16,8 +16,8 @@ from matplotlib.image import imread
 
 from milepost import api
 from milepost.monitoring.curves import COLOURS, CurveBinner
-from milepost.monitoring.report.history import read_story
-from milepost.monitoring.report.page import points_for, render
+from milepost.monitoring.report.history import read_run_history
+from milepost.monitoring.report.page import points_per_run, render
 from milepost.storage.run import layout
 from milepost.storage.run.history import Metrics
 from milepost.storage.run.ledger import Writer, open_run
@@ -50,7 +50,7 @@ def runs(tmp_path_factory):
 
 
 def test_the_curves_are_the_runs_metrics(runs):
-    story, rows = read_story(open_store(runs[0]), "tokens"), list(api.metrics(runs[0]))
+    story, rows = read_run_history(open_store(runs[0]), "tokens"), list(api.metrics(runs[0]))
     for name in ("loss", "lr", "grad_norm", "tokens_per_second"):
         assert story.curves[name].mean.tolist() == [getattr(row, name) for row in rows]
     assert story.curves["validation"].x.tolist() == [1280, 2560, 3840, 5120]
@@ -217,7 +217,7 @@ def test_amendments_and_findings_are_marked_unless_a_rollback_undid_them(quick, 
     api.rollback(f"{config}@5")
     api.train(run := tmp_path / "run", stop_after_steps=1)
     api.train(run, {"train.optimizer.head_lr": 30, "train.on_divergence": "continue"}, amend=True)
-    marks = read_story(open_store(str(run)), "tokens").marks
+    marks = read_run_history(open_store(str(run)), "tokens").marks
     assert [(mark.x, mark.kind) for mark in marks[:2]] == [(5 * 128, "rollback"), (6 * 128, "amendment")]
     assert [mark.kind for mark in marks[2:]] == ["diverged"]
 
@@ -236,7 +236,7 @@ def test_ten_runs_of_three_million_steps_stay_under_3_mb_and_a_spike_of_one_step
         latest, stored = writer.state.latest, store.put(layout.metrics_path(name), seal(metrics))
         writer.commit(latest.replace(id=name, parent=latest.id, step=int(steps[-1]), metrics=stored), writer.state)
 
-    story = read_story(store, "step", points_for(10))
+    story = read_run_history(store, "step", points_per_run(10))
     story = story._replace(sessions=story.sessions * 500)
     assert len(render([story] * 10, "step").encode()) < 3_000_000
     assert story.curves["loss"].high.max() == 99

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from milepost.core.order.segments import epochs_after, first_step_with
+from milepost.core.order.segments import epochs_after, first_step_where
 from milepost.core.order.shuffle import Order, Recut
 from milepost.core.order.skips import lapsed, skips_for
 from milepost.core.records import IGNORE
@@ -20,7 +20,7 @@ STEP_TOKENS = 96
 
 def first_epoch(data, segments):
     """Each id is its own position. The epoch's last batch is cut off where the next epoch starts."""
-    last = first_step_with(lambda step: epochs_after(segments, step) >= 1, segments[-1].after_step)
+    last = first_step_where(lambda step: epochs_after(segments, step) >= 1, segments[-1].after_step)
     with closing(Batches(data, segments)) as batches:
         rows = [row for step in range(1, last + 1) for row in zip(*batches.at(step), strict=True)]
     surplus = segments[-1].positions_after(last)[0] - segments[-1].epoch_rows[0]

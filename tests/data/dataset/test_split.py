@@ -11,10 +11,10 @@ def divided(documents, share, run_length=1000):
     ids = np.array([token for document in documents for token in (*document, 0)], np.uint32)
     whole = Tokens(ids, ids == 0, np.ones(len(ids), bool))
     runs = [whole[start : start + run_length] for start in range(0, len(ids), run_length)]
-    stats, parts = split.split_stats_of(lambda: split.documents_in(runs), share), []
+    stats, parts = split.choose_split(lambda: split.documents_in(runs), share), []
     for number, run in enumerate(runs):
         no_copies = np.zeros(run.ends.sum() + 1, bool)
-        route = routes.route_of(run, number * run_length, stats.held_out, no_copies, validates=True)
+        route = routes.routing_of(run, number * run_length, stats.held_out, no_copies, validates=True)
         parts.append(routes.divide(run, route))
         assert routes.rejoin(parts[-1], route).to_bytes("uint32") == run.to_bytes("uint32")
     sides = [Tokens.join(side) for side in zip(*parts, strict=True)][:2]

@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 from milepost import api
 from milepost.core.errors import TrainerError
 from milepost.monitoring.artifacts import describe_evaluation
-from milepost.monitoring.report.history import read_story
+from milepost.monitoring.report.history import read_run_history
 from milepost.runtime.evaluation.batching import Batcher, CutShortError
 from milepost.runtime.trainer.worker import Worker
 from milepost.storage.store import open_store
@@ -122,7 +122,7 @@ def test_tasks_in_the_loop_change_no_step_and_a_later_machine_needs_only_the_sto
     with patch("datasets.load_dataset", side_effect=AssertionError):
         status = api.train(run).status
     assert (result_of(run), status.tasks_step, api.verify(run).damaged) == (unbroken(), 40, [])
-    assert read_story(open_store(run), "step").curves["choice/acc"].x.tolist() == [15, 30, 40]
+    assert read_run_history(open_store(run), "step").curves["choice/acc"].x.tolist() == [15, 30, 40]
     assert "1-shot" in describe_evaluation(run, entries_of(run)[-1].state.latest.evaluation)
     assert api.evaluate(run, tasks=[write_task(tmp_path, "choice")], task_examples=6, task_shots=1).tasks == {
         "choice": status.tasks["choice"]

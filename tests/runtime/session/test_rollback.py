@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 
 from milepost import api
-from milepost.monitoring.report.history import read_story
+from milepost.monitoring.report.history import read_run_history
 from milepost.storage.run.ledger import Writer, read_head
 from milepost.storage.store import open_store
 from support.poison import poisoned
@@ -223,7 +223,7 @@ def test_an_undo_restores_amendments_and_sets_aside_what_was_trained_since(cli, 
     assert (status.state, status.checkpoints, status.set_aside) == ("paused", (20, 30), (25, 40))
     assert f"milepost rollback {run}@40" in refused(cli, tmp_path, "export", f"{run}@40", tmp_path / "out")
     assert api.train(shutil.copytree(run, tmp_path / "restored")).status.weights_sha256 == expected
-    marks = read_story(open_store(str(run)), "step").marks
+    marks = read_run_history(open_store(str(run)), "step").marks
     assert [(mark.step, mark.kind) for mark in marks] == [(20, "amendment"), (30, "rollback")]
 
     api.rollback(f"{run}@40")
