@@ -125,7 +125,9 @@ def resolve(config: Config, *, vocabulary: int, total_steps: int) -> Config:
 
 def require_vocabulary_fits(config: Config, vocabulary: int) -> None:
     if config.model.vocab_size is not None and config.model.vocab_size < vocabulary:
+        remedy = "Raise model.vocab_size, or leave it out."
+        if config.init_from:  # That fixes the size.
+            remedy = f"Use a tokenizer with at most {config.model.vocab_size:,} ids, such as that of `init_from`."
         raise BadInputError(
-            f"model.vocab_size is {config.model.vocab_size:,}, but the tokenizer has {vocabulary:,} ids.",
-            "Raise model.vocab_size, or leave it out.",
+            f"model.vocab_size is {config.model.vocab_size:,}, but the tokenizer has {vocabulary:,} ids.", remedy
         )

@@ -11,9 +11,9 @@ from transformers import AutoTokenizer
 
 from milepost import api
 from milepost.core.errors import BadInputError
-from milepost.data.corpus.rules import Rules
 from milepost.data.tokenizer.conversion import sentencepiece_as_json
 from milepost.runtime.inference import load_checkpoint
+from support.datasets import as_the_last_release
 from support.families import continuing, publish
 from support.formats import write
 from support.runs import refused, rows_of, write_config, write_jsonl
@@ -22,10 +22,6 @@ from support.vocabularies import MARKED_WORDS, byte_level, sentencepiece_model
 
 ONE_STEP = {"train.steps": 1}
 DECLARED = {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True, "additional_special_tokens": ["<|go|>"]}
-
-
-def as_the_last_release():
-    return patch("milepost.runtime.setup.sources.CURRENT_RULES", Rules.V2)
 
 
 def tokenizer_of(config):
@@ -122,6 +118,11 @@ def test_trained_weights_refuse_a_tokenizer_that_gives_their_ids_other_meanings(
     extended.save(str(tmp_path / "more/tokenizer.json"))
     api.train(config, {"tokenizer": str(tmp_path / "more")})
     assert tokenizer_of(config).vocabulary == 502
+
+    extended.add_tokens([f"gadget{number}" for number in range(20)])
+    extended.save(str(tmp_path / "more/tokenizer.json"))
+    with pytest.raises(BadInputError, match="Use a tokenizer with at most 512 ids"):
+        api.prepare(config, {"tokenizer": str(tmp_path / "more"), "run": str(tmp_path / "larger")})
 
 
 def test_trained_weights_accept_their_tokenizer_in_another_layout(quick, tmp_path):
