@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from milepost.core.records import Evaluation
 from milepost.monitoring.goodput import with_lost_work
-from milepost.runtime.session.loop import Bounds, Budget, Progress, Snapshot, may_overlap, next_action
+from milepost.runtime.session.loop import Budget, ChunkBounds, Progress, Snapshot, may_overlap, next_action
 from milepost.storage.run.state import Checkpoint, RunState, TimeSpent
 
 _SCORE = Evaluation(loss=0, perplexity=1, bits_per_byte=None, tokens=1)
@@ -31,7 +31,7 @@ class _Machine:
 
     def live(self) -> RunState:
         while self._now < self._life and (action := self._next_action()):
-            self._train(action) if isinstance(action, Bounds) else self._evaluate()
+            self._train(action) if isinstance(action, ChunkBounds) else self._evaluate()
         self._await_commit()
         if self._now < self._life:
             return self._at(self._now)
@@ -43,13 +43,13 @@ class _Machine:
     def _budget(self) -> Budget:
         return Budget(signalled=self._now >= self._warned)
 
-    def _next_action(self) -> Bounds | Checkpoint | Snapshot | None:
+    def _next_action(self) -> ChunkBounds | Checkpoint | Snapshot | None:
         if self._snapshot and (action := next_action(self.state, self._progress, self._budget(), self._snapshot)):
             return action
         self._await_commit()
         return next_action(self.state, self._progress, self._budget())
 
-    def _train(self, bounds: Bounds) -> None:
+    def _train(self, bounds: ChunkBounds) -> None:
         seconds = min(bounds.seconds, self._warned - self._now)
         steps = min(bounds.until_step - bounds.after_step, max(1, math.ceil(seconds / self._seconds.step)))
         self._now += steps * self._seconds.step

@@ -1,6 +1,6 @@
 """What every flow needs around its tasks: a server, a name, logs, and a state that says how it ended.
 
-`run_flow` makes a function a Prefect flow. Inside it, `run_request` opens a session on the run and calls the stages.
+`run_flow` makes a function a Prefect flow. Inside it, `claim_and_run` opens a session on the run and calls the stages.
 A stop is no failure, so such a flow run ends in a completed state with a name of its own, such as Stopped.
 """
 
@@ -121,7 +121,7 @@ def require_absolute(*paths: str | None, overrides: dict[str, Any] | None = None
         )
 
 
-def run_request(request: Request, stages: Stages) -> Outcome:
+def claim_and_run(request: Request, stages: Stages) -> Outcome:
     """Opens a session inside a flow. On a worker, that first waits for the machine's devices."""
     # After a quick Resume, the process that was paused may still be uploading. A sweep waits for its arms by itself.
     busy_seconds = _HANDOVER_SECONDS if not request.is_arm and is_resumed() else 0

@@ -5,12 +5,15 @@
 
 Each stage is a Prefect task in `tasks/`. The run's store decides what is done, and Prefect only shows it. So a flow can
 be killed anywhere, and another on any machine goes on from the latest commit.
+
+Deployments start the flows below. The command and `milepost.api` claim the run first, and then run the same stages
+under the same flow's name, through launch.py.
 """
 
 from functools import partial
 from typing import Any
 
-from ..runtime.session.loop import Bounds
+from ..runtime.session.loop import ChunkBounds
 from ..runtime.session.recorder import ProgressMeter
 from ..runtime.session.session import Session
 from ..runtime.setup.request import Outcome, Request
@@ -21,7 +24,7 @@ from ..tasks.fingerprint import fingerprint
 from ..tasks.pack import pack
 from ..tasks.tokenize import tokenize
 from ..tasks.train_chunk import train_chunk
-from .harness import run_flow, run_request
+from .harness import claim_and_run, run_flow
 from .schedules import tick
 from .suspension import is_resumed
 
@@ -41,9 +44,10 @@ def train(session: Session) -> None:
     previous = prepare_data(session)  # With `wait_for`, Prefect draws the tasks as a chain.
     while action := session.next_action():
         with session.recovering():
-            if isinstance(action, Bounds):
+            if isinstance(action, ChunkBounds):
                 previous = chunk = train_chunk(action, trainer, checkpointer, recorder, stop, wait_for=[previous])
                 session.out_of_time = chunk.out_of_time
+                # This runs at once, or with `chunk.overlap` in the background.
                 checkpoint = checkpointer.submit(partial(checkpoint_upload, chunk, checkpointer, recorder))
                 previous = checkpoint or chunk  # An upload in the background has no result yet.
             else:
@@ -73,7 +77,7 @@ def pretrain(
         amend: Accept and record a change to the run's contract.
         take_over: Fence a process that still holds the run.
     """
-    return run_request(Request.of(locals()), train)
+    return claim_and_run(Request.of(locals()), train)
 
 
 @run_flow("continue")
@@ -88,7 +92,7 @@ def continue_run(run: str, stop_after_chunks: int | None = None, time_limit: str
     # Resume in Prefect's UI is an explicit start, which lifts the pause.
     request = Request.of(locals(), target=run, purpose="train" if is_resumed() else "continue")
     with tick(request):
-        return run_request(request, train)
+        return claim_and_run(request, train)
 
 
 @run_flow("prepare")
@@ -100,4 +104,4 @@ def prepare(target: str, overrides: dict[str, Any] | None = None, amend: bool = 
         overrides: Settings to change, as in {"data.validation": 0.02}.
         amend: Accept and record a change to the run's contract.
     """
-    return run_request(Request.of(locals(), purpose="prepare"), prepare_data)
+    return claim_and_run(Request.of(locals(), purpose="prepare"), prepare_data)

@@ -22,7 +22,7 @@ from ..runtime.sweeps.driver import Driver
 from ..runtime.sweeps.ranking import SweepResult, rank
 from ..storage.store.folder import note_mounted, require_mounted
 from ..storage.sweeps import latest_definition
-from .harness import EarlyEnd, on_a_worker, require_absolute, run_flow, run_request
+from .harness import EarlyEnd, claim_and_run, on_a_worker, require_absolute, run_flow
 from .pipeline import prepare_data, train
 from .schedules import end_schedule
 from .suspension import is_resumed
@@ -50,7 +50,7 @@ def sweep(run: str, time_limit: str | None = None) -> SweepResult:
 
     def run_arm(request: Request) -> Outcome:
         stages = prepare_data if request.purpose == "prepare" else train
-        ended = cast(State[Any], run_request(request, stages))
+        ended = cast(State[Any], claim_and_run(request, stages))
         if ended.is_cancelled():
             stop.cancel()
         return cast(Outcome, ended.data or Outcome(reason="paused", status=None))

@@ -6,7 +6,7 @@ first chunk of a session, or one after a fault, loads anything. Nothing is commi
 
 from ..core.records import Machine, Record
 from ..runtime.session.checkpointer import Checkpointer
-from ..runtime.session.loop import Bounds, Snapshot, may_overlap
+from ..runtime.session.loop import ChunkBounds, Snapshot, may_overlap
 from ..runtime.session.recorder import Recorder
 from ..runtime.session.stop import Stop
 from ..runtime.session.trainer_proxy import TrainerProxy
@@ -31,7 +31,7 @@ class TrainedChunk(Record):
 
 @stage("train-chunk", "train-chunk {bounds.after_step}-{bounds.until_step}")
 def train_chunk(
-    bounds: Bounds, trainer: TrainerProxy, checkpointer: Checkpointer, recorder: Recorder, stop: Stop
+    bounds: ChunkBounds, trainer: TrainerProxy, checkpointer: Checkpointer, recorder: Recorder, stop: Stop
 ) -> TrainedChunk:
     checkpointer.load(recorder.state.latest)
 

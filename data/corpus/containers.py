@@ -16,7 +16,7 @@ from ...storage.store.transfers import overlapped
 from . import formats
 from .archives import is_archive, members_of, require_within_limits
 from .files import Blob
-from .formats import holds_records
+from .formats import has_data_suffix
 from .listing import Found, is_hidden
 from .streams import read_head
 
@@ -54,7 +54,7 @@ def _remedy_for_broken_link(path: str) -> str | None:
         return None
     if "annex/objects/" in os.readlink(path):
         return "Run `git annex get`"
-    if holds_records(path):
+    if has_data_suffix(path):
         return "Download it again, or copy what the link leads to"
     return None
 

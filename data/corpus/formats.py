@@ -3,7 +3,9 @@
 The folder matters because one file can mean two things. In a data set, a JSON file holds records and a README is no
 data. In a repository of code, both are text to train on.
 
-A stored run must go on reading the same files in the same way, so each rule here names the version that brought it.
+A stored run must go on reading the same files in the same way, so a new rule asks for the version of the rules
+that brings it. The tables of suffixes and magic bytes hold for every version. A later format must therefore be
+recognised apart from them, as `format_of_text` does, which selection.py calls only under the third version.
 """
 
 import json
@@ -20,7 +22,8 @@ from .text_files import OPENING_TAG
 from .token_files import LLMC_DTYPES
 
 TEXT_FORMATS = ("text", "json", "jsonl", "csv", "tsv", "notebook", "wikiextractor")
-RECORD_FORMATS = ("json", "jsonl", "csv", "tsv", "parquet", "arrow")
+TABLE_FORMATS = ("parquet", "arrow")
+RECORD_FORMATS = ("json", "jsonl", "csv", "tsv", *TABLE_FORMATS)
 DOCUMENT_SUFFIXES = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub", ".mobi", ".pages")
 
 FolderKind = Literal["dataset", "code", "texts"]
@@ -95,7 +98,7 @@ def _is_script(url: str, rules: Rules) -> bool:
 def folder_kind(files: Sequence[tuple[str, int]], format: Format | None, rules: Rules) -> FolderKind:
     """Goes by each file's URL and size. A dataset may come with a few scripts, and a repository with fixtures."""
     all_bytes = sum(size for _, size in files)
-    record_sizes = [size for url, size in files if holds_records(url) and format != "text"]
+    record_sizes = [size for url, size in files if has_data_suffix(url) and format != "text"]
     script_sizes = [size for url, size in files if _is_script(url, rules)]
     scripts = len(script_sizes)
     if sum(record_sizes) > all_bytes / 2 and scripts <= max(_MAX_SCRIPTS_IN_A_DATASET, len(record_sizes)):
@@ -107,12 +110,12 @@ def folder_kind(files: Sequence[tuple[str, int]], format: Format | None, rules: 
     return "texts" if only_helpers and rules >= Rules.V2 else "code"
 
 
-def holds_records(url: str) -> bool:
+def has_data_suffix(url: str) -> bool:
     return suffix_of(url) in _BY_SUFFIX
 
 
 def is_named_as_text(url: str) -> bool:
-    return holds_records(url) or is_code(url) or suffix_of(url) in _PROSE_SUFFIXES
+    return has_data_suffix(url) or is_code(url) or suffix_of(url) in _PROSE_SUFFIXES
 
 
 def is_named_as_plain_text(url: str) -> bool:
@@ -121,7 +124,7 @@ def is_named_as_plain_text(url: str) -> bool:
 
 def is_named_as_data(url: str) -> bool:
     return (
-        holds_records(url)
+        has_data_suffix(url)
         or suffix_of(url) == ".txt"
         or _file_name(url).endswith((*COMPRESSED_SUFFIXES, ".zip", ".tar"))
     )
@@ -129,7 +132,7 @@ def is_named_as_data(url: str) -> bool:
 
 def may_join_documents(url: str) -> bool:
     """Says whether `<|endoftext|>` in a text file of this name can stand between documents."""
-    return not (is_code(url) or holds_records(url) or suffix_of(url) in _MARKUP_SUFFIXES)
+    return not (is_code(url) or has_data_suffix(url) or suffix_of(url) in _MARKUP_SUFFIXES)
 
 
 def is_dataset_note(url: str, rules: Rules) -> bool:
@@ -147,7 +150,7 @@ def recognise(url: str, head: bytes, encoding: str | None, *, among_code: bool) 
     """
     by_suffix = _BY_SUFFIX.get(suffix_of(url))
     binary_format = next((name for magic, name in _BY_MAGIC.items() if head.startswith(magic)), None)
-    if not binary_format and by_suffix in ("parquet", "arrow", *TOKEN_FORMATS):
+    if not binary_format and by_suffix in (*TABLE_FORMATS, *TOKEN_FORMATS):
         binary_format = by_suffix
     if binary_format:
         return None if among_code else binary_format

@@ -1,8 +1,7 @@
 """Reads the documents of a file, whatever its format.
 
 `read_file` chooses the reader. Text, notebooks and files of tokens yield their documents directly. JSON, CSV, Parquet
-and Arrow yield records, in which `documents_in` finds the text. A new format needs a branch here, and a rule in
-formats.py that recognises it.
+and Arrow yield records, in which `documents_in` finds the text. The contributing page lists what a new format needs.
 
 The functions further down only peek at the start of a file, so that a source can be checked before it is tokenized.
 """
@@ -19,7 +18,7 @@ from .csv_files import read_csv
 from .documents import Conversation, MarkedPassage, Passage, SkipCounter
 from .fields import Layout, documents_in, find_layout, no_text_field_error
 from .files import Blob, CorpusFile, Files
-from .formats import RECORD_FORMATS
+from .formats import RECORD_FORMATS, TABLE_FORMATS
 from .json_files import read_json, read_notebook
 from .parquet_files import Row, column_names, first_rows, read_arrow, read_parquet
 from .ranges import WHOLE, FileRange
@@ -37,7 +36,7 @@ Item = Passage | Conversation | PretokenizedIds
 
 def skip_counter_for(file: CorpusFile, file_range: FileRange = WHOLE) -> SkipCounter:
     url = file.blob.url
-    if file.reading.format in ("parquet", "arrow"):
+    if file.reading.format in TABLE_FORMATS:
         return SkipCounter(url, file.skips_bad_records, "row")
 
     def count_lines_before() -> int:
@@ -64,7 +63,7 @@ def _read_items(file: CorpusFile, counter: SkipCounter, file_range: FileRange) -
         with open_text(file.blob, file.reading.encoding) as stream:
             yield from _WHOLE_FILE_READERS[file.reading.format](stream, counter)
     else:
-        is_table = file.reading.format in ("parquet", "arrow")
+        is_table = file.reading.format in TABLE_FORMATS
         drops_null_parameters = is_table and file.holds_conversations and file.rules >= Rules.V3
         for layout, number, record in _read_rows(file, counter, file_range):
             if drops_null_parameters:
@@ -95,7 +94,7 @@ def whole_records(file: CorpusFile) -> Generator[tuple[Layout | None, Any]]:
     blob = file.blob
     reading = file.reading
     counter = SkipCounter(blob.url, skip_bad_records=True)
-    if reading.format in ("parquet", "arrow"):
+    if reading.format in TABLE_FORMATS:
         yield from first_rows(blob, reading.format, reading.text_field)
     elif reading.format in ("csv", "tsv"):
         for table_layout, _, record in _read_rows(file, counter, WHOLE):
@@ -115,7 +114,7 @@ def field_names(blob: Blob, reading: Reading) -> list[str]:
     What cannot be read is left for the reader to report.
     """
     with suppress(BadInputError):
-        if reading.format in ("parquet", "arrow"):
+        if reading.format in TABLE_FORMATS:
             return column_names(blob, reading.format)
         if reading.format in ("json", "jsonl", "csv", "tsv"):
             with open_text(blob, reading.encoding) as stream:

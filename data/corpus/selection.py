@@ -175,7 +175,7 @@ class _Classifier:
             return reason
 
         format = self._format(file, head, among_code=self.among_code)
-        if self._rules >= Rules.V2 and self.among_code and not source.format and formats.holds_records(file.url):
+        if self._rules >= Rules.V2 and self.among_code and not source.format and formats.has_data_suffix(file.url):
             if self._is_data_set(file, head):
                 format = self._format(file, head, among_code=False)
             elif formats.suffix_of(file.url) in (".jsonl", ".ndjson"):
@@ -279,7 +279,7 @@ class _Classifier:
                 "If it is a failed download, fetch it again.",
             )
         # A shard full of zeros is a failed download, and must not be skipped as a stray file.
-        if file.named or (self._kind == "dataset" and formats.holds_records(file.url)):
+        if file.named or (self._kind == "dataset" and formats.has_data_suffix(file.url)):
             raise BadInputError(
                 f"{file.url} is a binary file in no format that Milepost reads.",
                 "Unpack it or convert it to text; docs/reference/data.md lists the formats. "

@@ -140,7 +140,7 @@ def _prune(pruning: _Pruning, *, shared_tokens: bool) -> None:
     with holding(store, pruning.head, state.config, state) as claim:
         # An upload may go once neither of the two newest entries lists it.
         claim.writer.append("discard", claim.writer.state, "Pruned for export." if state.reduced else "Pruned.")
-        claim.writer.sweep()
+        claim.writer.delete_unlisted_uploads()
         # A person may have taken long to agree, and another run may have borrowed the tokens meanwhile.
         files = files_of_run(store, store.sizes(), state, shared_tokens=shared_tokens)
         spare = [path for path in pruning.spare if path in files]

@@ -1,4 +1,4 @@
-"""Takes each checkpoint from the trainer's memory to the ledger: snapshot, upload, commit.
+"""Takes each checkpoint from the trainer's memory to the store. `Recorder.commit` then commits it.
 
 A snapshot fixes what is to be saved. By default it is the trainer's own tensors. That needs no extra memory, but the
 trainer must not change them, so the loop waits for the commit at once. With `chunk.overlap` the snapshot is a copy in
@@ -57,7 +57,8 @@ class Checkpointer:
     def snapshot(self, steps: int, *, copy: bool) -> Snapshot:
         """Fixes the state that the trainer has reached, `steps` after the latest commit.
 
-        With `copy`, and if the host has room, training can go on as soon as this returns.
+        With `copy`, and if the host has room, the trainer copies its state and starts to upload that. Training can then
+        go on as soon as this returns.
         """
         state = self._writer.state
         step = state.step + steps
@@ -67,7 +68,7 @@ class Checkpointer:
         return self.pending
 
     def upload(self, snapshot: Snapshot) -> Upload:
-        """Returns once the snapshot's files are in the store."""
+        """Uploads the snapshot's files, or waits for the upload that `snapshot` has started."""
         if self._background:
             saved = self._background.saved.result()
             return Upload(snapshot, saved, self._background.started, in_background=True)

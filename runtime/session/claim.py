@@ -150,7 +150,7 @@ class HeldClaim:
         if self.writer.can_write and not self.fenced:
             state = (state or self.writer.state).replace(claim=None)
             self.writer.append("release", state, note or state.phase)
-            self.writer.sweep()
+            self.writer.delete_unlisted_uploads()
 
     def _keep_beating(self) -> None:
         count = 0
@@ -186,7 +186,7 @@ def holding(
     try:
         store.retry_seconds = config.chunk.outage_minutes * 60
         _delete_leftovers(store, head, writer.token)
-        writer.sweep()
+        writer.delete_unlisted_uploads()
         yield claim
     finally:
         try:

@@ -62,7 +62,7 @@ class Budget(NamedTuple):
         return self.seconds_left - _UPLOAD_MARGIN * upload_seconds
 
 
-class Bounds(NamedTuple):
+class ChunkBounds(NamedTuple):
     """A chunk that is to be trained. It ends at `until_step` or after `seconds`, whichever comes first."""
 
     after_step: int
@@ -73,7 +73,7 @@ class Bounds(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """A checkpoint that is not committed yet."""
+    """Names a checkpoint that is not committed yet. Its tensors are in the trainer, and are usually not copied."""
 
     id: str
     step: int
@@ -84,7 +84,7 @@ class Snapshot(NamedTuple):
 
 def next_action(
     state: RunState, progress: Progress, budget: Budget, pending: Snapshot | None = None
-) -> Bounds | Checkpoint | Snapshot | None:
+) -> ChunkBounds | Checkpoint | Snapshot | None:
     """Returns a chunk to train, a checkpoint to evaluate, or None if nothing should be started.
 
     `pending` is a snapshot that uploads in the background. The session then goes on from that, not from the ledger.
@@ -132,13 +132,13 @@ def may_overlap(state: RunState, progress: Progress, budget: Budget, steps: int)
     return budget.seconds_before(both_uploads) > 0
 
 
-def _next_chunk(state: RunState, progress: Progress, budget: Budget, step: int) -> Bounds | None:
+def _next_chunk(state: RunState, progress: Progress, budget: Budget, step: int) -> ChunkBounds | None:
     """Returns the chunk that follows `step`, or None if there is no time for one."""
     assert state.plan
     config = state.config
     # A chunk of no steps saves the initial weights. With `init_from`, the run then needs nothing but its own store.
     if not state.checkpoints and (config.init_from or 0 in config.keep.milestones):
-        return Bounds(0, 0)
+        return ChunkBounds(0, 0)
 
     seconds_left = budget.seconds_before(state.upload_seconds)
     if seconds_left <= state.step_seconds:
@@ -147,14 +147,14 @@ def _next_chunk(state: RunState, progress: Progress, budget: Budget, step: int) 
         one_step_and_upload = state.step_seconds + _UPLOAD_MARGIN * state.upload_seconds
         is_first_chunk = not progress.commits and step == state.step
         if is_first_chunk and one_step_and_upload > budget.whole_seconds / 2:
-            return Bounds(step, step + 1)
+            return ChunkBounds(step, step + 1)
         return None
 
     seconds = chunk_seconds(state, progress)
     if not progress.commits:
         seconds = min(seconds, seconds_left / 2)  # This measures an upload from this machine while there is time.
     end = chunk_end(config, state.plan, step, budget.steps - progress.steps)
-    return Bounds(step, end, seconds, state.upload_seconds)
+    return ChunkBounds(step, end, seconds, state.upload_seconds)
 
 
 def chunk_end(config: Config, plan: Plan, step: int, steps_left: float) -> int:

@@ -158,4 +158,4 @@ class Recorder:
 
     def delete_dropped_checkpoints(self) -> None:
         """Deletes the files of checkpoints that the ledger no longer lists."""
-        self._writer.sweep()
+        self._writer.delete_unlisted_uploads()

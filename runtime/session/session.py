@@ -18,7 +18,7 @@ from ..setup.request import Outcome, Reason, Request
 from . import recovery
 from .checkpointer import Checkpointer
 from .claim import HeldClaim
-from .loop import Bounds, Progress, Snapshot, next_action
+from .loop import ChunkBounds, Progress, Snapshot, next_action
 from .recorder import Recorder
 from .stop import Stop, StoppedError
 from .trainer_proxy import TrainerProxy
@@ -53,8 +53,8 @@ class Session:
 
     # What to do next, and when to stop.
 
-    def next_action(self) -> Bounds | Checkpoint | Snapshot | None:
-        """Returns a chunk to train, a checkpoint to evaluate, or None when the session should end."""
+    def next_action(self) -> ChunkBounds | Checkpoint | Snapshot | None:
+        """Returns a chunk to train, a checkpoint or a pending snapshot to evaluate, or None at the session's end."""
         self._claim.raise_if_fenced()
         if self.trainer.has_diverged or self.state.stops_for(self.state.vitals):
             self.checkpointer.wait()

@@ -340,7 +340,7 @@ class Writer:
             f"Another process has taken over {self.store.url}.", "This one has stopped, and the run goes on there."
         )
 
-    def sweep(self) -> None:
+    def delete_unlisted_uploads(self) -> None:
         """Deletes uploads whose slot is filled and which neither of the two newest entries lists.
 
         No later entry can list them either, so this is safe however stale this writer has become.

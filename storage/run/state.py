@@ -204,7 +204,7 @@ class RunState(Record):
     time: TimeSpent = TimeSpent()
     spending: Spending = Spending()
     vitals: HealthSummary | None = None
-    """None until `history.with_health_summary` has filled it in."""
+    """The health summary. In an older run it is None until `history.with_health_summary` has filled it in."""
     advanced_slot: int = 0
     """The slot of the entry in which the run last made progress, or was taken up again."""
     revised_slot: int = 0

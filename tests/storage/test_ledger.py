@@ -151,7 +151,7 @@ class Writers(RuleBasedStateMachine):
     @rule(who=anyone)
     def prune(self, who):
         if writer := self.processes[who].writer:
-            writer.sweep()
+            writer.delete_unlisted_uploads()
 
     @rule()
     def wake(self):

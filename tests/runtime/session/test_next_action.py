@@ -3,7 +3,15 @@
 import pytest
 
 from milepost import api
-from milepost.runtime.session.loop import Bounds, Budget, Progress, Snapshot, chunk_seconds, may_overlap, next_action
+from milepost.runtime.session.loop import (
+    Budget,
+    ChunkBounds,
+    Progress,
+    Snapshot,
+    chunk_seconds,
+    may_overlap,
+    next_action,
+)
 from milepost.storage.run.state import TimeSpent
 from support.quick import in_one_process
 from support.runs import entries_of, write_config
@@ -27,31 +35,31 @@ def at(stored, scored=(), due=(), keep=None, **changes):
 @pytest.mark.parametrize(
     ("state", "progress", "budget", "expected"),
     [
-        ({}, {}, {}, Bounds(0, 15, 600, 10)),
-        ({"keep": {"milestones": (0,)}}, {}, {}, Bounds(0, 0)),
-        ({"keep": {"milestones": (4,)}}, {}, {}, Bounds(0, 4, 600, 10)),
-        ({"scored": [30]}, {}, {}, Bounds(30, 40, 600, 10)),
+        ({}, {}, {}, ChunkBounds(0, 15, 600, 10)),
+        ({"keep": {"milestones": (0,)}}, {}, {}, ChunkBounds(0, 0)),
+        ({"keep": {"milestones": (4,)}}, {}, {}, ChunkBounds(0, 4, 600, 10)),
+        ({"scored": [30]}, {}, {}, ChunkBounds(30, 40, 600, 10)),
         ({"scored": [40]}, {}, {}, None),
         # An evaluation comes first, and the newest of them, unless it is put off or machines die in it.
         ({"due": [15, 30]}, {}, {}, 30),
-        ({"due": [15], "unclean_stops": 2}, {}, {}, Bounds(15, 30, 600, 10)),
+        ({"due": [15], "unclean_stops": 2}, {}, {}, ChunkBounds(15, 30, 600, 10)),
         ({"due": [40], "unclean_stops": 2}, {}, {}, 40),
-        ({"due": [15]}, {"evaluations_put_off": True}, {}, Bounds(15, 30, 600, 10)),
+        ({"due": [15]}, {"evaluations_put_off": True}, {}, ChunkBounds(15, 30, 600, 10)),
         ({"due": [40]}, {"evaluations_put_off": True}, {}, 40),
         # A bound leaves room for the evaluation, and a signal or the time limit does not.
-        ({"scored": [15]}, {"steps": 15}, {"steps": 18}, Bounds(15, 18, 600, 10)),
+        ({"scored": [15]}, {"steps": 15}, {"steps": 18}, ChunkBounds(15, 18, 600, 10)),
         ({"due": [15]}, {"steps": 15}, {"steps": 15}, 15),
         ({"scored": [15]}, {"chunks": 1}, {"chunks": 1}, None),
         ({"due": [15]}, {}, {"signalled": True}, None),
         ({"due": [15]}, {}, {"seconds_left": 0}, None),
         ({"due": [15]}, {"out_of_time": True}, {}, None),
         # The first chunk takes half of the time, so that an upload is measured.
-        ({"scored": [15]}, {}, {"seconds_left": 115}, Bounds(15, 30, 50, 10)),
-        ({"scored": [15]}, {"commits": 1}, {"seconds_left": 115}, Bounds(15, 30, 600, 10)),
+        ({"scored": [15]}, {}, {"seconds_left": 115}, ChunkBounds(15, 30, 50, 10)),
+        ({"scored": [15]}, {"commits": 1}, {"seconds_left": 115}, ChunkBounds(15, 30, 600, 10)),
         ({"scored": [15]}, {}, {"seconds_left": 16, "whole_seconds": 600}, None),
-        ({"scored": [15]}, {}, {"seconds_left": 16, "whole_seconds": 20}, Bounds(15, 16)),
+        ({"scored": [15]}, {}, {"seconds_left": 16, "whole_seconds": 20}, ChunkBounds(15, 16)),
         ({"scored": [15]}, {"commits": 1}, {"seconds_left": 16, "whole_seconds": 20}, None),
-        ({"scored": [15]}, {"kills_before": 1, "commits": 1}, {}, Bounds(15, 30, 120, 10)),
+        ({"scored": [15]}, {"kills_before": 1, "commits": 1}, {}, ChunkBounds(15, 30, 120, 10)),
     ],
     ids=str,
 )
@@ -96,9 +104,9 @@ def test_when_an_upload_may_overlap(stored, state, progress, budget, expected):
     ("awaits_evaluation", "budget", "expected"),
     [
         (True, {}, 15),
-        (False, {}, Bounds(15, 30, 600, 10)),
-        (False, {"steps": 18}, Bounds(15, 18, 600, 10)),
-        (False, {"seconds_left": 1015}, Bounds(15, 30, 500, 10)),
+        (False, {}, ChunkBounds(15, 30, 600, 10)),
+        (False, {"steps": 18}, ChunkBounds(15, 18, 600, 10)),
+        (False, {"seconds_left": 1015}, ChunkBounds(15, 30, 500, 10)),
         (True, {"signalled": True}, None),
         (False, {"seconds_left": 29}, None),
     ],
