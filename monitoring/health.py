@@ -1,8 +1,8 @@
 """Health rules: what is wrong with a run, and what to try.
 
 Each rule is a pure function that returns a `Finding` or None, and `findings` lists them all. The rules read only the
-summary in the newest ledger entry (health_summary.py), so they cost no further requests, and they cannot see
-uncommitted steps. They only report. Whether a run stops for a divergence is decided in that summary.
+newest ledger entry, with its summary (storage/run/health_summary.py), and the run's `Activity`. So they cost no further
+requests, and cannot see uncommitted steps. They only report: that summary decides whether a run stops for a divergence.
 """
 
 from typing import Literal, NamedTuple

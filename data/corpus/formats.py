@@ -4,8 +4,8 @@ The folder matters because one file can mean two things. In a data set, a JSON f
 data. In a repository of code, both are text to train on.
 
 A stored run must go on reading the same files in the same way, so a new rule asks for the version of the rules
-that brings it. The tables of suffixes and magic bytes hold for every version. A later format must therefore be
-recognised apart from them, as `format_of_text` does, which selection.py calls only under the third version.
+that brings it. The tables of suffixes and magic bytes hold for every version. To add a suffix, make the functions that
+read the table take `rules`, above all `recognise` and `has_data_suffix`, and leave the suffix out under older versions.
 """
 
 import json

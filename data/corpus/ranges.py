@@ -11,8 +11,8 @@ from typing import IO, NamedTuple
 from .compression import is_compressed
 from .files import Blob, CorpusFile
 from .json_files import is_json_lines
-from .parquet_files import parquet_group_sizes
 from .streams import HEAD_BYTES, is_utf8, open_raw, text_encoding
+from .table_files import parquet_group_sizes
 from .text_files import END_OF_TEXT
 from .token_files import token_layout
 

@@ -20,10 +20,10 @@ from .fields import Layout, documents_in, find_layout, no_text_field_error
 from .files import Blob, CorpusFile, Files
 from .formats import RECORD_FORMATS, TABLE_FORMATS
 from .json_files import read_json, read_notebook
-from .parquet_files import Row, column_names, first_rows, read_arrow, read_parquet
 from .ranges import WHOLE, FileRange
 from .rules import Rules
 from .streams import TextStream, lines_before, open_text
+from .table_files import Row, column_names, first_rows, read_arrow, read_parquet
 from .text_files import mark_cut_documents, read_articles, read_text
 from .token_files import PretokenizedIds, read_token_file
 

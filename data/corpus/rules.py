@@ -14,7 +14,7 @@ class Rules(IntEnum):
     V2 = 2
     """Splits, archives, placeholders and the shapes of records are recognised."""
     V3 = 3
-    """A source whose text would mostly go unused is refused. docs/reference/data.md describes these rules."""
+    """These are the rules that docs/reference/data.md describes. No release has them yet, so they may still change."""
 
 
 CURRENT_RULES = Rules.V3
