@@ -7,7 +7,7 @@ estimate is off where that start is not typical.
 
 import itertools
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -57,6 +57,8 @@ class DataSize(NamedTuple):
     streams: tuple[StreamHashes, ...] = ()
     by_length: Mapping[int, list[int]] = {}
     """`part_tokens` for each sequence length. They differ where rows are packed with whole documents."""
+    answers: Sequence[AnswerEnds] = ()
+    """In an estimate, these say what each part's conversations lose to the length of a row."""
 
 
 class _SampledFile(NamedTuple):
@@ -127,6 +129,7 @@ def _estimated_size(setup: Setup, tokenizer: Tokenizer | None) -> DataSize:
     kinds = [WHOLE if packs_whole(config.data, part) else "" for part in corpus.train]
     return DataSize(
         seq_len=shortest_that_fits(setup.seq_lens, answers),
+        answers=answers,
         part_tokens=part_tokens,
         words=round(words) or None,
         vocabulary=tokenizer.vocabulary if tokenizer else 1 + largest_id,

@@ -149,6 +149,7 @@ def _cost(state: RunState, overlap: OverlapPlan | None, seconds: float) -> float
 
 
 def _warnings(plan: RunPlan, draft: Draft, state: RunState) -> list[str]:
+    from ..setup.conversations import has_conversations, too_much_lost
     from ..setup.effects import costly_length_changes
 
     config = draft.config
@@ -158,6 +159,10 @@ def _warnings(plan: RunPlan, draft: Draft, state: RunState) -> list[str]:
         warnings.append(" ".join(["This needs --amend.", f"{changes}.", *draft.setup.effects]))
     if plan.store.problem:
         warnings.append(plan.store.problem)
+    if draft.data.answers and has_conversations(draft.setup.corpus) and config.data.packing != "stream":
+        refusal = too_much_lost(config, draft.data.answers)
+        if refusal:
+            warnings.append(f"By a sample, the run will be refused: {refusal.cause} {refusal.remedy}")
     if plan.epochs > _MANY_EPOCHS:
         warnings.append(f"The run passes over its data {plan.epochs:,.1f} times. Watch the validation loss.")
     max_memory_gb = config.hardware.max_memory_gb

@@ -117,14 +117,18 @@ def fitted(
             answers += AnswerEnds.of(run, cuts_at_turns=config.data.packing == "auto")
         parts.append(answers)
     chosen = with_seq_len(config, shortest_that_fits(seq_lens, parts))
-    _require_little_lost(chosen, parts)
+    if refusal := too_much_lost(chosen, parts):
+        raise refusal
     if chosen.train.seq_len != config.train.seq_len:
         log.info("train.seq_len is %s, to fit the conversations.", f"{chosen.train.seq_len:,}")
     return chosen
 
 
-def _require_little_lost(config: Config, parts: Iterable[AnswerEnds]) -> None:
-    """A schedule of lengths is judged by its longest, since its shorter ones are meant to leave text for later."""
+def too_much_lost(config: Config, parts: Iterable[AnswerEnds]) -> BadInputError | None:
+    """Returns the refusal of the first part that loses more than `data.max_lost_targets`, if one does.
+
+    A schedule of lengths is judged by its longest, since its shorter ones are meant to leave text for later.
+    """
     seq_len = max(config.train.seq_lens)
     allowed = config.data.max_lost_targets
     for name, answers in zip(part_names(config), parts, strict=True):
@@ -134,9 +138,14 @@ def _require_little_lost(config: Config, parts: Iterable[AnswerEnds]) -> None:
         enough = 2 * seq_len
         while answers.share_lost(enough) > allowed:
             enough *= 2
-        raise BadInputError(
+        remedy = f"Set train.seq_len to {enough}."
+        if config.model.transformers or config.model.factory:
+            remedy = f"Set train.seq_len to {enough}, if the network accepts rows that long."
+        elif config.init_from:
+            remedy += " The model accepts longer rows than it was trained on, and adapts to them."
+        return BadInputError(
             f"{lost:.1%} of the answers' tokens in {name} would never be trained on, "
             f"since their conversations are too long for a row of {seq_len:,} tokens.",
-            f"Set train.seq_len to {enough}, if the model's context allows it. Or accept the loss with "
-            f"`data.max_lost_targets: {min(1.0, math.ceil(lost * 100) / 100)}`. What is tokenized is kept.",
+            f"{remedy} Or accept the loss with `data.max_lost_targets: {min(1.0, math.ceil(lost * 100) / 100)}`.",
         )
+    return None

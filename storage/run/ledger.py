@@ -158,6 +158,12 @@ def sweep_definitions(store: Store) -> list[str]:
 def no_run(store: Store) -> BadInputError:
     if sweep_definitions(store):
         return _is_a_sweep(store)
+    names = store.names()
+    if "config.json" in names and any(name.endswith(".safetensors") for name in names):
+        return BadInputError(
+            f"There is no run at {store.url}, but a model in Hugging Face's format.",
+            "Name the run that it was exported from, or load it in transformers. `init_from` starts a run from it.",
+        )
     return BadInputError(
         f"There is no run at {store.url}.", "Check the path, or start one with `milepost train CONFIG`."
     )

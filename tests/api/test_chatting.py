@@ -115,3 +115,9 @@ def test_a_released_run_exports_and_chats(quick, tmp_path):
     assert read(out, "generation_config.json") == dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], 256)
     said = api.chat(run, max_tokens=5, temperature=0).say("The field")
     assert said == their_answer(out, [{"role": "user", "content": "The field"}], 5).lstrip(" ")
+
+
+def test_an_export_is_told_from_a_run(cli, tmp_path):
+    publish(tmp_path / "exported", "llama")
+    result = cli("chat", tmp_path / "exported", "--message", "Hello")
+    assert (result.code, "a model in Hugging Face's format" in result.err) == (2, True)

@@ -105,6 +105,9 @@ def test_a_first_config_and_its_plan_leave_the_length_to_the_conversations(quick
     (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
     config = api.init(tmp_path / "first.yaml", data=tmp_path / "chats.jsonl", tokenizer="bytes")
     assert api.plan(config).machine.seq_len == 512
+    [warning] = api.plan(config, {"train.seq_len": 256}).warnings
+    assert "100.0% of the answers' tokens" in warning
+    assert "Set train.seq_len to 512." in warning
 
 
 def test_plan_counts_words_and_measures_the_longest_rows(quick, probe_here, tmp_path):
