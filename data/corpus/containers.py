@@ -125,7 +125,7 @@ def _may_be_archive(file: Found) -> bool:
     """Goes by the name alone, so that most files need not be opened."""
     if file.hidden or formats.suffix_of(file.url) in _ZIPPED_FORMATS:
         return False
-    return file.named or not (formats.is_named_as_text(file.url) or placeholder_remedy_by_name(file, ()))
+    return file.named or not (formats.has_known_suffix(file.url) or placeholder_remedy_by_name(file, ()))
 
 
 def _expand(file: Found, outermost: Blob, depth_left: int, member_sizes: list[int]) -> list[Found]:

@@ -28,6 +28,7 @@ DOCUMENT_SUFFIXES = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub", ".mobi", 
 
 FolderKind = Literal["dataset", "code", "texts"]
 
+# An entry here applies to stored runs too. See the note above before you add one.
 _BY_SUFFIX: dict[str, Format] = {
     ".json": "json",
     ".jsonl": "jsonl",
@@ -114,7 +115,7 @@ def has_data_suffix(url: str) -> bool:
     return suffix_of(url) in _BY_SUFFIX
 
 
-def is_named_as_text(url: str) -> bool:
+def has_known_suffix(url: str) -> bool:
     return has_data_suffix(url) or is_code(url) or suffix_of(url) in _PROSE_SUFFIXES
 
 
