@@ -149,7 +149,7 @@ def _cost(state: RunState, overlap: OverlapPlan | None, seconds: float) -> float
 
 
 def _warnings(plan: RunPlan, draft: Draft, state: RunState) -> list[str]:
-    from ..setup.conversations import has_conversations, too_much_lost
+    from ..setup.conversations import has_conversations, too_much_lost, with_seq_len
     from ..setup.effects import costly_length_changes
 
     config = draft.config
@@ -160,7 +160,7 @@ def _warnings(plan: RunPlan, draft: Draft, state: RunState) -> list[str]:
     if plan.store.problem:
         warnings.append(plan.store.problem)
     if draft.data.answers and has_conversations(draft.setup.corpus) and config.data.packing != "stream":
-        refusal = too_much_lost(config, draft.data.answers)
+        refusal = too_much_lost(with_seq_len(draft.setup.config, draft.data.seq_len), draft.data.answers)
         if refusal:
             warnings.append(f"By a sample, the run will be refused: {refusal.cause} {refusal.remedy}")
     if plan.epochs > _MANY_EPOCHS:

@@ -15,6 +15,7 @@ import numpy as np
 
 from ...core.config import Config
 from ...core.errors import BadInputError
+from ...core.presets import round_up
 from ...data.corpus.inventory import Corpus
 from ...data.corpus.rules import Rules
 from ...data.dataset.pieces import Pieces
@@ -138,14 +139,17 @@ def too_much_lost(config: Config, parts: Iterable[AnswerEnds]) -> BadInputError 
         enough = 2 * seq_len
         while answers.share_lost(enough) > allowed:
             enough *= 2
-        remedy = f"Set train.seq_len to {enough}."
+        remedy = f"Set train.seq_len to {enough}"
+        batch_tokens = config.train.batch_tokens
+        if batch_tokens != "auto" and batch_tokens % enough:
+            remedy += f" and train.batch_tokens to {round_up(batch_tokens, enough)}"
         if config.model.transformers or config.model.factory:
-            remedy = f"Set train.seq_len to {enough}, if the network accepts rows that long."
+            remedy += ", if the network accepts rows that long"
         elif config.init_from:
-            remedy += " The model accepts longer rows than it was trained on, and adapts to them."
+            remedy += ". The model accepts longer rows than it was trained on, and adapts to them"
         return BadInputError(
             f"{lost:.1%} of the answers' tokens in {name} would never be trained on, "
             f"since their conversations are too long for a row of {seq_len:,} tokens.",
-            f"{remedy} Or accept the loss with `data.max_lost_targets: {min(1.0, math.ceil(lost * 100) / 100)}`.",
+            f"{remedy}. Or accept the loss with `data.max_lost_targets: {min(1.0, math.ceil(lost * 100) / 100)}`.",
         )
     return None

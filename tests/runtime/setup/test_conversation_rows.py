@@ -81,6 +81,8 @@ def test_the_length_stays_within_the_context_of_the_model_that_is_continued(tmp_
     with pytest.raises(BadInputError, match=r"100.0% of the answers' tokens .* a row of 128 tokens") as refusal:
         api.prepare(config)
     assert "Set train.seq_len to 512" in refusal.value.remedy
+    with pytest.raises(BadInputError, match=r"Set train\.seq_len to 512 and train\.batch_tokens to 512\."):
+        api.prepare(config, {"train.batch_tokens": 256})
     assert api.prepare(config, {"train.seq_len": 512}).status.dataset.skipped == 0
 
 
