@@ -2,6 +2,7 @@
 
 import json
 
+import tokenizers
 import torch
 import transformers
 
@@ -37,8 +38,11 @@ def publish(folder, family, **options):
 
 
 def tokens_in(folder):
-    """A family's tokenizer class may add tokens of its own. The model's further rows are padding."""
-    return len(transformers.AutoTokenizer.from_pretrained(folder))
+    """A family's tokenizer class may add tokens of its own. Gemma's loses the spaces of ours, and so is not used."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    if tokenizer.decode(tokenizer.encode("one two", add_special_tokens=False)) == "one two":
+        return len(tokenizer)
+    return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size()
 
 
 def continuing(folder, init_from, overrides=None, **top_level):

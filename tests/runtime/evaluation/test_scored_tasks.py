@@ -243,7 +243,7 @@ def test_a_group_file_is_scored_as_the_mean_of_its_tasks(quick, trained, tmp_pat
 
 def test_tasks_that_twice_outlast_the_time_limit_are_left_out(quick, tmp_path):
     config = write_config(tmp_path, {"evaluate.tasks": write_task(tmp_path, "choice").name})
-    with patch.object(Batcher, "_require_time", side_effect=CutShortError):
+    with patch.object(Batcher, "_raise_if_stopping", side_effect=CutShortError):
         assert [api.train(config).reason for _ in range(4)] == ["time_limit"] * 3 + ["complete"]
 
 
