@@ -8,6 +8,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = sorted(ROOT.glob("docs/**/*.md"))
 
 
+@pytest.mark.slow
 def test_the_config_reference_is_current():
     page = runpy.run_path(ROOT / "scripts/config_reference.py")["page"]()
     assert (ROOT / "docs/reference/config.md").read_text() == page, "run scripts/config_reference.py"

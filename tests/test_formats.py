@@ -48,6 +48,7 @@ def amendments(run):
 
 
 @each_released_run
+@pytest.mark.slow
 def test_a_released_run_opens_as_it_was_left(quick, tmp_path, fixture):
     expected = json.loads((fixture / "expected.json").read_text())
     run = shutil.copytree(fixture / "run", tmp_path / "run")
@@ -70,6 +71,7 @@ def test_a_released_run_opens_as_it_was_left(quick, tmp_path, fixture):
 
 @each_released_run
 @pytest.mark.parametrize("at_hand", ["url", "config", "config and corpus"])
+@pytest.mark.slow
 def test_a_released_run_goes_on_as_its_release_would_have(quick, tmp_path, fixture, at_hand):
     expected = json.loads((fixture / "expected.json").read_text())
     run = shutil.copytree(fixture / "run", tmp_path / "run")

@@ -50,4 +50,4 @@ def test_an_installed_milepost_runs_the_demo_among_modules_of_the_same_names(pre
     result = Command([environment / "bin/milepost", "demo", "--json", *SHORT], tmp_path / "log", cwd=home).result()
     assert result.json["outcome"]["status"]["step"] == 3
     assert len(json.loads(result.out)["samples"]) == 3
-    assert list((packages / "milepost/tasks/trainer").glob("worker.py"))
+    assert list((packages / "milepost/runtime/trainer").glob("worker.py"))

@@ -26,6 +26,7 @@ def expected(fixture):
     return json.loads((fixture / "expected-arms.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_released_sweep_goes_on_as_its_release_would_have(quick, fixture, sweep, expected, tmp_path):
     stopped_at = {arm.name: arm.step for arm in api.sweep(sweep, train=False).arms}
     assert stopped_at == {arm["name"]: arm["stopped_at"] for arm in expected}

@@ -32,6 +32,7 @@ def today(tmp_path_factory):
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.parent.name)
+@pytest.mark.slow
 def test_nothing_that_a_release_offered_is_removed_or_changed(today, release):
     parts = json.loads(release.read_text())
     found = [line for part, recorded in parts.items() for line in surface.breaks(recorded, today[part])]

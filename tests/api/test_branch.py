@@ -17,6 +17,7 @@ def parent(quick, tmp_path):
     return tmp_path / "parent/run"
 
 
+@pytest.mark.slow
 def test_a_branch_without_changes_repeats_its_parent_and_outlives_it(cli, parent, place):
     before = files_of(parent)
     assert cli("branch", f"{parent}@20", place).code == 0
@@ -56,6 +57,7 @@ def test_between_buckets_the_server_copies(quick, tmp_path, bucket):
     assert api.train(f"{bucket}/child").status.weights_sha256 == unbroken()[0]
 
 
+@pytest.mark.slow
 def test_a_parent_that_is_training_is_not_disturbed(quick, tmp_path):
     def branch(event):
         if isinstance(event, Committed) and event.checkpoint.step == 10:
@@ -90,6 +92,7 @@ def test_changes_apply_and_the_lineage_grows(parent, tmp_path):
 
 
 @pytest.mark.parametrize("setting", ["model.layers=3", "train.steps=5", "data.train=missing.txt", "tokenizer=gpt2"])
+@pytest.mark.slow
 def test_a_change_that_cannot_work_creates_no_run(cli, parent, tmp_path, setting):
     assert cli("branch", parent, tmp_path / "child", "--set", setting).code == 2
     assert not (tmp_path / "child").exists()
@@ -118,6 +121,7 @@ def test_a_finished_branch_has_nothing_to_do_unless_its_step_has_other_weights_n
 
 
 @pytest.mark.parametrize("remedy", ["mend the file", "name another"])
+@pytest.mark.slow
 def test_a_branch_that_meets_a_bad_record_never_trains_on_its_parents_corpus(cli, parent, tmp_path, remedy):
     corpus, child = write_jsonl(tmp_path / "new.jsonl", ["z" * (200 + number) for number in range(900)]), tmp_path / "a"
     sound = corpus.read_text()

@@ -38,6 +38,7 @@ def their_answer(folder, messages, tokens=20):
 
 
 @pytest.mark.parametrize("tokenizer", ["own", "bytes"])
+@pytest.mark.slow
 def test_a_model_that_we_trained_answers_and_stops_here_and_in_transformers(cli, tmp_path, monkeypatch, tokenizer):
     write_chats(tmp_path)
     write_tokenizer(tmp_path / "own")
@@ -54,6 +55,7 @@ def test_a_model_that_we_trained_answers_and_stops_here_and_in_transformers(cli,
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
+@pytest.mark.slow
 def test_a_conversation_has_its_history_and_says_what_generate_says(quick, tmp_path, family):
     publish(source := tmp_path / "source", family, vocab_size=500)
     write(source, {"generation_config.json": json.dumps({"eos_token_id": [2, 4], "repetition_penalty": 1.3})})

@@ -63,6 +63,7 @@ def test_prune_shows_what_would_go_then_frees_exactly_that(cli, finished, place)
     assert api.prune(place, yes=True).files == 0
 
 
+@pytest.mark.slow
 def test_a_pruned_run_goes_on_exactly_and_a_dataset_that_was_never_used_goes(quick, tmp_path):
     config = write_config(tmp_path, KEEPS_ALL)
     api.prepare(config, {"data.train": str(write_jsonl(tmp_path / "first.jsonl", DOCUMENTS[:30]))})
@@ -111,6 +112,7 @@ def test_on_a_terminal_it_asks(cli, run, answer, is_gone):
     assert run.exists() != is_gone
 
 
+@pytest.mark.slow
 def test_delete_leaves_what_is_not_the_runs_own(cli, finished, place):
     copy_files(finished, f"{place}/run")
     copy_files(finished, f"{place}/run-2")
@@ -144,6 +146,7 @@ def test_delete_follows_no_link_and_takes_a_half_copied_run(run, tmp_path):
     ids=["delete", "prune", "for export"],
 )
 @pytest.mark.parametrize("tokens", ["its own", "shared", "lent"])
+@pytest.mark.slow
 def test_a_kill_at_any_store_operation_is_finished_by_running_again(quick, tmp_path, free, tokens):
     """The tokens of `lent` are in the run's own folder, and another run uses them."""
     root, small = tmp_path / "root", {"train.steps": 4, "chunk.steps": 1, "keep.last": 4, "evaluate.every_steps": 4}
@@ -249,6 +252,7 @@ def test_the_users_word_does_not_free_tokens_that_a_run_nearby_uses(cli, run, tm
     assert "borrower uses the tokens" in refused(cli, run, "delete", run, "--shared-tokens", "--yes")
 
 
+@pytest.mark.slow
 def test_a_run_that_filled_its_disk_is_pruned_there_and_goes_on_exactly(cli, tmp_path):
     settings = {"chunk.steps": 5, "keep.last": 10}
     api.train(config := write_config(tmp_path, settings), stop_after_steps=25)
@@ -266,6 +270,7 @@ def test_a_run_that_filled_its_disk_is_pruned_there_and_goes_on_exactly(cli, tmp
     [api.delete, partial(api.prune, overrides={"keep.last": 3}), partial(api.prune, for_export=True)],
     ids=["delete", "prune", "for export"],
 )
+@pytest.mark.slow
 def test_on_a_full_disk_a_kill_while_making_room_is_finished_by_running_again(run, tmp_path, free):
     with disk_with_room(tmp_path), noting_contents(tmp_path) as contents:
         kept = free(run, yes=True).kept_steps

@@ -1,9 +1,12 @@
+import pytest
+
 from support.runs import files_of
 
 SHORT = ["--set", "train={steps: 80, seq_len: 32, batch_tokens: 256}", "--set", "model={layers: 1, hidden: 64}"]
 SHORT += ["--set", "tokenizer=bytes", "--set", "evaluate.tokens=4k"]
 
 
+@pytest.mark.slow
 def test_the_demo_beats_a_unigram_model_and_is_not_trained_twice(cli, tmp_path):
     first = cli("demo", tmp_path, "--json", *SHORT).json
     assert first["outcome"]["status"]["validation_loss"] < first["unigram_loss"] - 0.4

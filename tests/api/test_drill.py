@@ -45,6 +45,7 @@ def test_on_a_gpu_a_drill_compiles_and_uses_deterministic_kernels(prefect, tmp_p
     assert stopped.value.args[0].items() >= {"compile": True, "deterministic": True}.items()
 
 
+@pytest.mark.slow
 def test_a_drill_names_the_first_step_that_differs(quick, tmp_path):
     api.train(one := write_config(tmp_path / "one"))
     api.train(other := write_config(tmp_path / "other"), stop_after_steps=9)

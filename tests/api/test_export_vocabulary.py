@@ -44,6 +44,7 @@ def load(folder):
 
 
 @pytest.mark.parametrize("options", [{}, {"model.tie_embeddings": True}, FAST], ids=["untied", "tied", "own code"])
+@pytest.mark.slow
 def test_an_export_has_no_padding_rows_and_a_run_can_start_from_it(quick, tmp_path, options):
     # The hidden state and the FFN are as wide as the padded vocabulary, and must stay so.
     api.train(write_config(tmp_path, options | {"train.steps": 2, "model.hidden": 320, "model.ffn": 320}))
@@ -67,6 +68,7 @@ def test_a_gguf_file_has_no_padding_rows_and_a_raw_export_names_them(quick, tmp_
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "phi"])
+@pytest.mark.slow
 def test_a_published_models_padding_goes_with_the_ids_that_name_it(quick, tmp_path, family):
     """Phi's head has a bias."""
     publish(source := tmp_path / "source", family, pad_token_id=511, eos_token_id=[2, 510])

@@ -212,6 +212,7 @@ def template_after(folder, init_from=None, **settings):
 
 
 @pytest.mark.parametrize("has_template", [True, False])
+@pytest.mark.slow
 def test_a_model_has_a_chat_template_once_it_is_trained_on_conversations(quick, tmp_path, has_template):
     write_tokenizer(tmp_path / "own", eos_token="<end>")
     tokenizer = str(tmp_path / "own") if has_template else "bytes"

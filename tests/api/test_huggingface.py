@@ -76,6 +76,7 @@ def test_what_transformers_lacks_is_refused_by_name_and_written_raw(cli, tmp_pat
 
 
 @pytest.mark.parametrize("name", ["out", "out.gguf"])
+@pytest.mark.slow
 def test_the_same_export_again_has_nothing_to_do_and_any_other_is_refused(cli, tmp_path, name):
     api.train(config := write_config(tmp_path, {"train.steps": 2, "chunk.steps": 1}))
     exports = tmp_path / "exports"
@@ -120,6 +121,7 @@ def save_pretrained(folder, family="LlamaConfig", dtype=torch.float32, shard="1G
     ],
     ids=["tied-bf16", "llama3-sharded", "qwen3"],
 )
+@pytest.mark.slow
 def test_init_from_a_folder_starts_at_its_logits_and_then_needs_it_no_more(quick, tmp_path, options):
     expected = save_pretrained(tmp_path / "source", **options)(IDS).logits
     config = continuing(tmp_path, tmp_path / "source", {"keep.milestones": 0})
@@ -151,6 +153,7 @@ def test_a_setting_that_we_do_not_implement_is_refused_by_name_without_transform
     assert (result.code, next(iter(setting)) in result.err, (tmp_path / "run").exists()) == (2, True, False)
 
 
+@pytest.mark.slow
 def test_init_from_a_checkpoint_takes_weights_only_and_allows_a_longer_context(cli, tmp_path):
     api.train(write_config(tmp_path / "first", {"tokenizer": {"vocab_size": 300}}))
     config = continuing(tmp_path, tmp_path / "first/run@best", {"train.seq_len": 64, "keep.milestones": 0})
@@ -165,6 +168,7 @@ def test_init_from_a_checkpoint_takes_weights_only_and_allows_a_longer_context(c
 
 @pytest.mark.parametrize("head", ["different", "equal"])
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "gemma3_text"])
+@pytest.mark.slow
 def test_a_model_that_says_it_is_tied_loads_as_in_transformers(quick, tmp_path, family, head):
     publish(source := tmp_path / "source", family, tie_word_embeddings=False)
     settings = json.loads((source / "config.json").read_text()) | {"tie_word_embeddings": True}

@@ -152,6 +152,7 @@ def source(tmp_path):
 @pytest.mark.parametrize(
     "write", [with_manifest, with_model_folder, wrongly_called_tied, from_trainer, with_scaler, with_pickled_config]
 )
+@pytest.mark.slow
 def test_our_next_update_equals_theirs(cli, tmp_path, source, write):
     model, optimizer, path, tokens = write(source)
     config = config_for(tmp_path, own := isinstance(model, torch.nn.Sequential))

@@ -51,6 +51,7 @@ def model(folder):
     ],
     ids=["conv", "values", "both"],
 )
+@pytest.mark.slow
 def test_an_export_gives_our_logits_and_ids(quick, tmp_path, options):
     api.train(write_config(tmp_path, options | {"train.steps": 10}))
     out = api.export(tmp_path / "run", tmp_path / "out").folder
@@ -122,6 +123,7 @@ def test_its_vocabulary_can_grow(folder, model, tmp_path):
     torch.testing.assert_close(logits[:, :-1, :-3], model(IDS).logits, **CLOSE)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_transformers_trainer_is_imported_with_its_moments(cli, folder, tmp_path):
     pytest.importorskip("accelerate")
     options = {"max_steps": 2, "weight_decay": 0.1, "use_cpu": True, "report_to": [], "disable_tqdm": True}

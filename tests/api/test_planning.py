@@ -69,6 +69,7 @@ def test_plan_of_a_run_is_exact_takes_optimizer_steps_and_changes_nothing(cli, p
     assert files_of(place) == before
 
 
+@pytest.mark.slow
 def test_plan_prices_the_steps_that_are_left_with_their_overheads(cli, probe_here, tmp_path):
     assert api.plan(write_config(tmp_path)).cost is None
     config = write_config(tmp_path, {"hardware.price_per_hour": 3600, "train.steps": 1000})
@@ -85,6 +86,7 @@ def test_plan_prices_the_steps_that_are_left_with_their_overheads(cli, probe_her
 @pytest.mark.parametrize(
     ("epochs", "packing", "is_costly"), [(1, "whole", True), (0.03, "whole", False), (1, "stream", False)]
 )
+@pytest.mark.slow
 def test_a_new_run_is_told_if_its_growing_rows_repeat(quick, probe_here, tmp_path, caplog, epochs, packing, is_costly):
     write_jsonl(tmp_path / "corpus.jsonl", [f"document {number:06}" for number in range(2000)])  # 16 tokens each
     settings = {"train.steps": None, "train.epochs": epochs, "data.packing": packing}
@@ -100,6 +102,7 @@ def test_a_new_run_is_told_if_its_growing_rows_repeat(quick, probe_here, tmp_pat
     assert (repeated > 0.02 * 16 * len(documents)) == is_costly
 
 
+@pytest.mark.slow
 def test_a_first_config_and_its_plan_leave_the_length_to_the_conversations(quick, probe_here, tmp_path):
     chats = [{"prompt": f"{number} {'x' * 400}", "completion": "Yes."} for number in range(20)]
     (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
@@ -131,6 +134,7 @@ def test_plan_builds_a_users_network_and_from_a_store_only_on_trust(cli, probe_h
 
 
 @pytest.mark.parametrize("form", ["one file", "one compressed file", "many files"])
+@pytest.mark.slow
 def test_a_large_corpus_is_estimated_from_a_sample(tmp_path, monkeypatch, form):
     monkeypatch.setattr(sizing, "SAMPLE_BYTES", 1 << 19)
     monkeypatch.setattr(sizing, "_MIN_PREFIX_BYTES", 1 << 19)

@@ -49,6 +49,7 @@ def runs(tmp_path_factory):
     return str(folder / NAME), str(folder / "other")
 
 
+@pytest.mark.slow
 def test_the_curves_are_the_runs_metrics(runs):
     story, rows = read_run_history(open_store(runs[0]), "tokens"), list(api.metrics(runs[0]))
     for name in ("loss", "lr", "grad_norm", "tokens_per_second"):
@@ -211,6 +212,7 @@ def test_the_page_fits_a_phone_in_dark_mode(runs, browse, tmp_path):
     page.wait_for_function("() => charts[0].readout.textContent.includes('at step 30')")
 
 
+@pytest.mark.slow
 def test_amendments_and_findings_are_marked_unless_a_rollback_undid_them(quick, tmp_path):
     api.train(config := write_config(tmp_path, {"chunk.steps": 5, "keep.last": 9}), stop_after_steps=10)
     api.train(config, {"train.clip_norm": 2}, amend=True, stop_after_steps=5)

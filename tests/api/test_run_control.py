@@ -81,6 +81,7 @@ def test_a_request_that_comes_as_the_holder_leaves_still_pauses(quick, tmp_path)
 
 
 @pytest.mark.parametrize("holder", ["none", "dead", "dies before it hears"])
+@pytest.mark.slow
 def test_a_run_that_nobody_holds_is_paused_for_schedules_alone(cli, tmp_path, holder):
     api.train(config := write_config(tmp_path), stop_after_steps=5)
     if holder != "none":

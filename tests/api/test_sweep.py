@@ -35,6 +35,7 @@ SHORT = {"train.steps": 12, "train.optimizer.name": "adamw"}
 LR = "train.optimizer.lr"
 
 
+@pytest.mark.slow
 def test_a_grid_gives_each_arm_the_bits_of_the_run_alone_and_ranks_them(cli, tmp_path, place):
     config = write_config(tmp_path, SHORT, run=place)
     arms = cli("sweep", config, "--vary", f"{LR}=1e-4,0.01", "--vary", "seed=0, 1", "--json").json
@@ -83,6 +84,7 @@ def test_named_arms_with_other_tokenizers_are_ranked_in_bits_per_byte(cli, tmp_p
         assert not any(re.search(rf"[> ]{arm.validation_loss:.4f}[< ]", shown) for arm in result.arms)
 
 
+@pytest.mark.slow
 def test_arms_with_other_tokenizers_are_scored_on_all_of_the_same_text(tmp_path):
     config = write_config(tmp_path, {"train.steps": 1, "tokenizer": {"vocab_size": 300}})
     config.write_text(json.dumps(json.loads(config.read_text()) | {"evaluate": {}}))
@@ -111,6 +113,7 @@ def test_a_bad_sweep_is_refused_before_anything_is_written(cli, tmp_path, monkey
     assert cause in refused(cli, tmp_path, "sweep", write_config(tmp_path), *options)
 
 
+@pytest.mark.slow
 def test_a_copied_sweep_goes_on_from_its_own_tokens(quick, tmp_path, place):
     config, options = write_config(tmp_path, SHORT | {"chunk.steps": 4}), {"vary": {"seed": [0, 1]}}
     no_training = patch("milepost.runtime.sweeps.driver.Driver._train", side_effect=InterruptedError)
@@ -170,6 +173,7 @@ def test_a_bad_record_exits_2_and_the_sweep_goes_on_once_it_is_mended(cli, tmp_p
 
 
 @pytest.mark.parametrize("kind", [DoesNotFitError, TrainerError])
+@pytest.mark.slow
 def test_a_failure_other_than_a_divergence_is_no_result_and_is_tried_again(cli, tmp_path, kind):
     config = write_config(tmp_path, SHORT | {"chunk.retries": 0})
     command = ["sweep", config, "--vary", f"{LR}=1e-2,1e-4", "--halve-at", 4]
@@ -201,6 +205,7 @@ def test_a_halving_without_held_out_text_is_refused_with_a_remedy_that_works(cli
     assert (some.code, [arm["state"] for arm in cli(*remedy, "--json").json]) == (2, ["complete"])
 
 
+@pytest.mark.slow
 def test_halving_drops_the_same_arms_however_it_is_interrupted(quick, tmp_path):
     options, outcomes = {"vary": {LR: [1e-5, 1e-4, 1e-3, 1e-2]}, "halve_at": [4, 8]}, []
 

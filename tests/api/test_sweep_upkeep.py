@@ -61,6 +61,7 @@ def tick(sweep):
     return started
 
 
+@pytest.mark.slow
 def test_a_paused_sweep_is_left_alone_by_its_schedule_and_resumed_by_the_command(cli, sweep):
     assert tick(sweep)
     assert cli("pause", sweep).out == f"The sweep is paused.\nContinue with: milepost sweep {sweep}\n"
@@ -143,6 +144,7 @@ def test_delete_takes_a_damaged_sweep_and_leaves_a_persons_files(sweep):
 
 
 @pytest.mark.parametrize("borrower", ["borrower", "sweep/arms/mine", "other/arms/first", "../far/away"])
+@pytest.mark.slow
 def test_delete_keeps_the_tokens_of_a_sweep_while_another_run_uses_them(cli, sweep, tmp_path, borrower):
     config = write_config(tmp_path, SETTINGS | {"data.store": str(sweep / "data")}, run=f"runs/{borrower}")
     api.train(config, stop_after_steps=2)
@@ -218,6 +220,7 @@ def after_each_kill(root, command):
     ],
     ids=["pause", "prune", "delete"],
 )
+@pytest.mark.slow
 def test_a_command_on_a_sweep_that_is_killed_anywhere_finishes_and_then_has_nothing_to_do(sweep, command):
     outcomes = []
     for _ in after_each_kill(sweep.parent, lambda: command(sweep)):

@@ -27,6 +27,7 @@ def loaded(checkpoint):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_a_family_has_the_logits_loss_and_gradients_of_transformers_and_comes_back(
     quick, tmp_path, family, monkeypatch
 ):
@@ -63,6 +64,7 @@ def test_a_family_has_the_logits_loss_and_gradients_of_transformers_and_comes_ba
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+@pytest.mark.slow
 def test_resume_is_bitwise_also_with_dropout_and_activation_checkpointing(quick, tmp_path, family):
     publish(source := tmp_path / "source", family)
     api.train(unbroken := continuing(tmp_path / "unbroken", source))
@@ -111,6 +113,7 @@ def test_documents_can_be_kept_apart(quick, tmp_path, family):
 
 @pytest.mark.parametrize("name", ["source", "source/config.json"])
 @pytest.mark.parametrize("family", ["gpt_neox", "llama"])
+@pytest.mark.slow
 def test_a_config_without_weights_is_trained_from_scratch(quick, tmp_path, family, name):
     config_of(family, initializer_range=0.02).save_pretrained(tmp_path / "source")
     config = continuing(tmp_path, tmp_path / name, {"train.steps": 20})

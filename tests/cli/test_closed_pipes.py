@@ -39,15 +39,18 @@ def milepost(*arguments, closed=("stdout", "stderr"), unbuffered="", before=""):
 
 
 @both_bufferings
+@pytest.mark.slow
 def test_a_refusal_exits_with_2(run, unbuffered):
     assert milepost("train", run, "--set", "seed=1", unbuffered=unbuffered).returncode == 2
 
 
 @both_bufferings
+@pytest.mark.slow
 def test_a_usage_error_exits_with_2(run, unbuffered):
     assert milepost("status", run, "--jsno", unbuffered=unbuffered).returncode == 2
 
 
+@pytest.mark.slow
 def test_help_exits_with_0():
     result = milepost("--help", closed=["stdout"])
     assert (result.returncode, result.stderr) == (0, "")
@@ -55,6 +58,7 @@ def test_help_exits_with_0():
 
 @both_bufferings
 @pytest.mark.parametrize("form", [[], ["--json"]], ids=["text", "json"])
+@pytest.mark.slow
 def test_damage_exits_with_1(run, tmp_path, form, unbuffered):
     copy = shutil.copytree(run, tmp_path / "run")
     flip_a_byte(copy, checkpoint_file(copy, 4, "weights-00000.safetensors"))
@@ -78,6 +82,7 @@ def test_an_interrupt_exits_with_75(run):
 
 
 @pytest.mark.parametrize("closed", [[], ["stdout"]], ids=["open", "closed"])
+@pytest.mark.slow
 def test_another_broken_pipe_is_a_failure(run, closed):
     breaks = "import os\nreader, writer = os.pipe()\nos.close(reader)\napi.metrics = lambda _: [os.write(writer, b'x')]"
     result = milepost("metrics", run, closed=closed, before=breaks)
@@ -86,6 +91,7 @@ def test_another_broken_pipe_is_a_failure(run, closed):
 
 
 @pytest.mark.parametrize("form", [[], ["--json"], ["--csv"]], ids=["text", "json", "csv"])
+@pytest.mark.slow
 def test_endless_metrics_end_quietly_when_their_reader_has_gone(run, form):
     endless = "import itertools\nreal = api.metrics\napi.metrics = lambda run: itertools.cycle(real(run))"
     result = milepost("metrics", run, *form, closed=["stdout"], before=endless)

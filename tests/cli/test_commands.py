@@ -103,6 +103,7 @@ def test_a_wrong_option_is_bad_input(cli, run):
     assert cli("train", run, "--stop-after-steps", 0).code == 2
 
 
+@pytest.mark.slow
 def test_status_and_help_import_neither_torch_nor_prefect(run):
     script = (
         "import sys; from milepost.cli.main import run; run(['--help']); run(['status', sys.argv[1]]);"

@@ -101,6 +101,7 @@ def test_no_launcher_uploads_the_clone():
     assert launcher("skypilot.yaml")["workdir"] == "~/milepost-wheel"
 
 
+@pytest.mark.slow
 def test_the_notebook_trains_and_in_a_new_session_needs_no_corpus(quick, tmp_path, monkeypatch):
     cells = json.loads((EXAMPLES / "notebook/train.ipynb").read_text())["cells"]
     code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code" and not cell["metadata"]]

@@ -83,6 +83,7 @@ def test_a_run_keeps_its_choices_on_the_same_card_only():
     assert choice(config, H100, 8, unrecorded) == earlier.replace(activation_checkpointing=False)
 
 
+@pytest.mark.slow
 def test_after_running_out_of_memory_each_remedy_is_tried_in_the_order_of_its_cost():
     config, tried = config_of("base"), []
     machine = choice(config, T4, 2)
@@ -113,6 +114,7 @@ def test_where_nothing_fits_the_error_says_what_would(size, settings, ranks, rem
 
 
 @pytest.mark.parametrize("size", ["small", "large", "xl"])
+@pytest.mark.slow
 def test_each_of_eight_ranks_does_an_eighth_of_muon(size):
     machine = choice(config := config_of(size), H100, 8)
     network, work = build_network(config, "meta"), []

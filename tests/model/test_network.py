@@ -137,6 +137,7 @@ def test_attention_of_any_length_equals_torchs_kernel(length):
 
 @pytest.mark.parametrize("softcap", [None, 5.0])
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.slow
 def test_flex_attention_sees_what_the_dense_mask_does_and_passes_over_other_documents(softcap):
     torch.manual_seed(0)
     q, k, v = (torch.randn(2, heads, 384, 16) * 2 for heads in (4, 2, 2))

@@ -38,6 +38,7 @@ def test_each_alert_comes_once_through_a_run_with_three_kills(start, hook, tmp_p
     assert not any(SECRET in result.err + result.out for result in results)
 
 
+@pytest.mark.slow
 def test_a_stop_and_a_broken_machine_are_worth_no_message_and_each_end_is(quick, hook, tmp_path):
     api.train(config := write_config(tmp_path), stop_after_steps=5)
     broken = patch(
@@ -51,6 +52,7 @@ def test_a_stop_and_a_broken_machine_are_worth_no_message_and_each_end_is(quick,
     assert [message["message"].split()[0] for message in hook.messages] == ["40", "45"]
 
 
+@pytest.mark.slow
 def test_a_failure_is_sent_once_with_its_cause(quick, hook, tmp_path):
     with poisoned(config := write_config(tmp_path), range(5, 30)):
         for price in (1, 2):  # A supervisor starts it again, on another machine.
@@ -60,6 +62,7 @@ def test_a_failure_is_sent_once_with_its_cause(quick, hook, tmp_path):
     assert caught.value.cause in failure["message"]
 
 
+@pytest.mark.slow
 def test_a_failure_of_the_store_itself_is_sent(quick, hook, tmp_path):
     config, broken = (
         write_config(tmp_path, {"chunk.outage_minutes": 0}),
@@ -76,6 +79,7 @@ def test_a_failure_of_the_store_itself_is_sent(quick, hook, tmp_path):
     assert hook.titles == ["run has failed at step 0"]
 
 
+@pytest.mark.slow
 def test_an_alert_that_one_url_refused_goes_to_that_one_alone_later(quick, hook, monkeypatch, tmp_path):
     with Webhook(monkeypatch) as second:
         second.status = 500
@@ -86,6 +90,7 @@ def test_an_alert_that_one_url_refused_goes_to_that_one_alone_later(quick, hook,
         assert hook.titles == second.titles == ["run is complete"]
 
 
+@pytest.mark.slow
 def test_dead_webhooks_change_nothing_and_their_urls_are_written_nowhere(quick, hook, monkeypatch, tmp_path, caplog):
     hook.answering.clear()
     urls = [f"json://user:{SECRET}@127.0.0.1:{free_port()}/{SECRET}", f"nonsense://{SECRET}", hook.url]
@@ -103,6 +108,7 @@ def test_dead_webhooks_change_nothing_and_their_urls_are_written_nowhere(quick, 
     assert SECRET not in caplog.text + repr(files_of(tmp_path / "run"))
 
 
+@pytest.mark.slow
 def test_a_refused_train_is_sent_once_and_again_when_the_run_has_moved_on(cli, hook, tmp_path):
     config = write_config(tmp_path)
     for sent in (1, 2):
@@ -112,6 +118,7 @@ def test_a_refused_train_is_sent_once_and_again_when_the_run_has_moved_on(cli, h
     assert "add --amend" in hook.messages[0]["message"]
 
 
+@pytest.mark.slow
 def test_a_train_that_finds_no_store_is_sent_once_and_is_worth_another_start(cli, hook, tmp_path):
     share, elsewhere, run = tmp_path / "share", tmp_path / "elsewhere", tmp_path / "share/first"
     api.prepare(write_config(tmp_path, run=run))
@@ -123,6 +130,7 @@ def test_a_train_that_finds_no_store_is_sent_once_and_is_worth_another_start(cli
         assert cli("train", run, "--stop-after-steps", 1).code == 0
 
 
+@pytest.mark.slow
 def test_a_busy_run_is_no_refusal_and_a_refusal_repeats_no_secret(cli, hook, tmp_path):
     with open_session(Request(target=str(config := write_config(tmp_path)))):
         assert cli("train", config).code == 75

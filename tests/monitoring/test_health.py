@@ -45,6 +45,7 @@ def test_a_run_with_a_rate_of_3_is_not_just_complete(cli, tmp_path):
     assert "The loss has diverged" in cli("list", tmp_path).out
 
 
+@pytest.mark.slow
 def test_a_rate_that_is_far_too_low_is_no_better_than_guessing(quick, tmp_path):
     settings = {"train.steps": 160, "train.optimizer": {"name": "adamw", "lr": 1e-6}}
     api.train(config := write_config(tmp_path, settings), stop_after_steps=100)
@@ -53,6 +54,7 @@ def test_a_rate_that_is_far_too_low_is_no_better_than_guessing(quick, tmp_path):
     assert kinds(config) == ["guessing"]
 
 
+@pytest.mark.slow
 def test_many_skipped_steps_are_named_and_a_failure_from_them_is_divergence(quick, tmp_path):
     with poisoned(config := write_config(tmp_path), range(2, 40, 3)):
         api.train(config)
@@ -62,6 +64,7 @@ def test_many_skipped_steps_are_named_and_a_failure_from_them_is_divergence(quic
     assert "diverged" in kinds(config)
 
 
+@pytest.mark.slow
 def test_a_small_corpus_is_repeated_and_memorised(quick, tmp_path):
     write_jsonl(tmp_path / "few.jsonl", DOCUMENTS[:3])
     write_jsonl(tmp_path / "held.jsonl", DOCUMENTS[20:40])
@@ -118,10 +121,12 @@ def test_a_run_that_recorded_no_vitals_is_judged_from_its_history(quick, tmp_pat
     ],
     ids=["short", "noisy", "adamw", "shorter rows"],
 )
+@pytest.mark.slow
 def test_nothing_fires_at_any_point_of_a_sound_run(quick, tmp_path, settings):
     assert every_finding(write_config(tmp_path, settings)) == set()
 
 
+@pytest.mark.slow
 def test_nothing_fires_across_amendments(quick, tmp_path):
     config = write_config(tmp_path, {"train.steps": 100, "chunk.steps": 20})
     found = every_finding(config)
@@ -172,6 +177,7 @@ def test_a_spike_counts_only_while_it_has_not_recovered(template):
 
 
 @pytest.mark.parametrize("sigma", [0.01, 0.1, 0.6])
+@pytest.mark.slow
 def test_no_window_of_a_long_and_level_run_is_taken_for_a_spike(template, sigma):
     assert not any(replayed(template, noisy([2.0] * 20_000, sigma)))
 

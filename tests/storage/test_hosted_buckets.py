@@ -45,6 +45,7 @@ def hosted(tmp_path, monkeypatch):
         yield server
 
 
+@pytest.mark.slow
 def test_an_upload_over_tls_has_no_checksum_trailer(hosted):
     open_store("s3://bucket/run").write("file", b"data")
     assert hosted.stored == {"/bucket/run/file": b"data"}
@@ -83,6 +84,7 @@ def keys(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("refusal", [(400, "ExpiredToken"), (403, "InvalidAccessKeyId")])
+@pytest.mark.slow
 def test_credentials_that_are_renewed_on_disk_are_read(hosted, keys, refusal):
     keys("dummy-old")
     (store := open_store("s3://bucket/run", retry_seconds=20)).write("before", b"")

@@ -39,6 +39,7 @@ def lengthen(store, choose):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_skimming_misses_no_chunk_no_evaluation_and_no_other_entry(quick, tmp_path, seed):
     api.train(write_config(tmp_path, {"keep.last": 2 + seed % 3, "keep.best": seed % 2}), stop_after_steps=1)
     random.seed(seed)

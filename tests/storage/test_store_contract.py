@@ -192,6 +192,7 @@ def test_wrong_credentials_are_named_without_being_shown(new_place, running, mon
         assert secret not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_gcs_is_retried_only_where_that_may_help(new_place, running):
     store, refusals = open_store(new_place("gcs"), retry_seconds=60), running("gcs").refusals
     refusals += [

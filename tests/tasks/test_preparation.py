@@ -75,6 +75,7 @@ def test_moving_renaming_or_touching_files_changes_neither_fingerprint_nor_shard
     assert after.dataset.shards == before.dataset.shards
 
 
+@pytest.mark.slow
 def test_the_fingerprint_changes_with_a_letter_a_copy_the_tokenizer_or_the_split(tmp_path):
     write_jsonl(tmp_path / "edited.jsonl", [DOCUMENTS[0] + "x", *DOCUMENTS[1:]])
     write_jsonl(tmp_path / "copied.jsonl", [DOCUMENTS[0], *DOCUMENTS])

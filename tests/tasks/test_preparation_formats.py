@@ -38,6 +38,7 @@ def without_tokenizer(monkeypatch):
     monkeypatch.delitem(TINY, "tokenizer")
 
 
+@pytest.mark.slow
 def test_every_format_gives_the_same_fingerprint_and_decodes_to_the_documents(tmp_path):
     records = records_of(ALL)
     sources = [({name: writer(records)}, {}) for name, writer in WRITERS.items()]

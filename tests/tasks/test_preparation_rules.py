@@ -64,6 +64,7 @@ MISREAD = {
 
 
 @pytest.mark.parametrize("change", ["none", "amendment", "rollback"])
+@pytest.mark.slow
 def test_a_run_goes_on_reading_files_that_a_new_run_would_read_otherwise(quick, tmp_path, caplog, change):
     write(tmp_path / "set", MISREAD | {"unit-testing.jsonl": jsonl([{"text": "A test."}])})
     config = write_config(tmp_path, {"data.train": "set", "data.validation": 0})
@@ -87,6 +88,7 @@ def test_a_new_run_does_not_take_tokens_that_the_old_rules_misread(quick, tmp_pa
     assert prepare(tmp_path, "tales.txt", settings, run="new").texts() == DOCUMENTS[:20]
 
 
+@pytest.mark.slow
 def test_an_arm_that_joins_a_sweep_reads_as_the_others_do(quick, tmp_path):
     write(tmp_path, {"tales.txt": MISREAD["tales.txt"]})
     config = write_config(tmp_path, {"data.train": "tales.txt", "train.steps": 5})

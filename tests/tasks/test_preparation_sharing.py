@@ -60,6 +60,7 @@ def stop_at(share):
     [("a.jsonl", LINES), ("a.jsonl.gz", COMPRESSORS[".gz"](LINES)), ("a.txt", "\n%%\n".join(DOCUMENTS))],
     ids=["lines", "archive", "text"],
 )
+@pytest.mark.slow
 def test_a_restart_inside_one_file_tokenizes_only_the_rest(encoded, tmp_path, name, content):
     source = {"path": str(write(tmp_path, {name: content})), "separator": "%%"}
     config = write_config(tmp_path, {"data.train": source})

@@ -37,6 +37,7 @@ def test_the_store_holds_the_tokens_once(tmp_path, place):
 
 
 @pytest.mark.parametrize("share", [0, 0.3])
+@pytest.mark.slow
 def test_packing_is_undone_without_the_corpus(small, tmp_path, share):
     write_jsonl(tmp_path / "corpus/a.jsonl", DOCUMENTS + DOCUMENTS[:30])
     write(tmp_path / "corpus", {"book.txt": "\n".join(DOCUMENTS[:60]), "empty.txt": "", "one.txt": "1"})
@@ -67,6 +68,7 @@ def test_a_deleted_shard_is_named_where_the_corpus_is_gone(tmp_path):
         api.prepare(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_run_reads_on_when_another_packs_and_deletes_the_pieces(small, tmp_path):
     shared, packed = {"data.store": "shared"}, []
 
@@ -84,6 +86,7 @@ class Killed(BaseException):
 
 
 @pytest.mark.parametrize("deduplicate", [False, True])
+@pytest.mark.slow
 def test_a_kill_at_any_write_or_deletion_changes_nothing(tmp_path, monkeypatch, deduplicate):
     monkeypatch.setattr(pieces, "SPAN_CHARACTERS", 40_000)
     write_jsonl(tmp_path / "corpus.jsonl", DOCUMENTS + DOCUMENTS[:9])

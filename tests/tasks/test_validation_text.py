@@ -133,6 +133,7 @@ def test_every_template_holds_out_the_same_conversations(tmp_path):
 
 
 @pytest.mark.parametrize("is_long", [False, True])
+@pytest.mark.slow
 def test_a_single_document_gives_the_same_tail_to_every_tokenizer(tmp_path, monkeypatch, is_long):
     if is_long:  # Its tail then lies in several spans.
         monkeypatch.setattr(split, "LONG_DOCUMENT", 5000)
@@ -145,6 +146,7 @@ def test_a_single_document_gives_the_same_tail_to_every_tokenizer(tmp_path, monk
 
 
 @pytest.mark.parametrize("weight", [None, 1], ids=["pooled", "weighted"])
+@pytest.mark.slow
 def test_each_source_has_its_validation_loss_under_its_name(cli, tmp_path, weight):
     write_jsonl(tmp_path / "locks/a.jsonl", TEXTS[:60])
     write_jsonl(tmp_path / "locks/b.jsonl", TEXTS[60:])

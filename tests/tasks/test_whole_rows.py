@@ -49,6 +49,7 @@ def test_conversations_are_kept_whole_by_default_and_those_too_long_are_counted(
         api.prepare(config, {"train.seq_len": 16, "data.max_lost_targets": 1})
 
 
+@pytest.mark.slow
 def test_a_run_of_whole_rows_resumes_exactly_and_scores_every_answer(tmp_path):
     write_chats(tmp_path / "chats.jsonl")
     write_chats(tmp_path / "held.jsonl", range(100, 110))

@@ -73,6 +73,7 @@ def unpacked_in(cache):
     return list(cache.glob("archives/*"))
 
 
+@pytest.mark.slow
 def test_an_archive_is_freed_with_its_tokens_stored_and_not_unpacked_to_go_on(quick, tmp_path, monkeypatch):
     monkeypatch.setenv("MILEPOST_CACHE", str(cache := tmp_path / "cache"))
     inner = zipped({"a.jsonl": jsonl(records_of(DOCUMENTS))})

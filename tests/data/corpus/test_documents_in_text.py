@@ -48,6 +48,7 @@ def test_a_marker_stays_text_in_a_record_and_beside_another_separator(tmp_path):
 
 
 @given(st.lists(st.sampled_from(["a", " ", "\n", ".", '"', MARKER]), max_size=12), st.integers(1, 9))
+@pytest.mark.slow
 def test_markers_do_not_depend_on_the_size_of_each_read(tmp_path_factory, parts, size):
     path = write(tmp_path_factory.getbasetemp(), {"markers.txt": "Start" + "".join(parts)})
     expected = read_source(path)

@@ -52,6 +52,7 @@ def fail_from(gateway, first, fault, count):
 
 
 @pytest.mark.parametrize("fault", [429, 503, "hang up", "cut"])
+@pytest.mark.slow
 def test_a_web_server_may_fail_at_any_request(website, waits, fault):
     read = functools.partial(read_source, f"{website.url}/set/**/*.*")
     assert read() == (["A", "B"], {})
@@ -61,6 +62,7 @@ def test_a_web_server_may_fail_at_any_request(website, waits, fault):
     assert waits
 
 
+@pytest.mark.slow
 def test_an_outage_that_lasts_is_never_taken_for_bad_input_or_an_empty_folder(website, waits):
     read = functools.partial(read_source, f"{website.url}/set/**/*.*", bad_records="skip")
     read()

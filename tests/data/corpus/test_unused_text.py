@@ -267,6 +267,7 @@ def prepared_or_refusal(folder):
         st.tuples(STEMS, RECORDS | TABLES | st.tuples(st.sampled_from(list(PLAIN)), st.none())), min_size=1, max_size=4
     )
 )
+@pytest.mark.slow
 def test_every_marked_string_is_in_the_tokens_the_counts_or_a_refusal(tmp_path_factory, files):
     folder, places = tmp_path_factory.mktemp("marked"), {}
 

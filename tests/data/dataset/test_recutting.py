@@ -49,6 +49,7 @@ CHANGES = st.tuples(st.integers(1, 8), st.sampled_from([4, 8, 12, 16, 32, 48]), 
 
 @settings(max_examples=25)
 @given(st.integers(3000, 4000), st.lists(CHANGES, min_size=1, max_size=3))
+@pytest.mark.slow
 def test_an_epoch_has_its_text_once_whatever_lengths_it_goes_through(size, changes):
     with tempfile.TemporaryDirectory() as folder:
         rows = first_epoch(numbered(folder, size), changed(size, *changes))
@@ -65,6 +66,7 @@ def test_shorter_rows_are_all_unbroken(tmp_path):
     assert all(map(is_unbroken, first_epoch(numbered(tmp_path, 3000), changed(3000, (10, 4, 0)))))
 
 
+@pytest.mark.slow
 def test_only_the_last_rows_of_the_window_that_was_begun_are_joined(tmp_path):
     size = 3 * 256 * 64 + 1  # three windows
     rows = first_epoch(numbered(tmp_path, size), changed(size, (50, 32, 0)))

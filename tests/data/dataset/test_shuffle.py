@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -8,6 +9,7 @@ shuffles = st.builds(Shuffle, st.text(max_size=4), st.integers(1, 300), st.integ
 
 
 @given(shuffles, st.integers(0, 10**9))
+@pytest.mark.slow
 def test_every_row_is_seen_exactly_once_an_epoch(shuffle, epoch):
     assert sorted(shuffle.take(epoch * shuffle.rows, shuffle.rows)) == list(range(shuffle.rows))
 
@@ -38,6 +40,7 @@ def test_a_window_needs_few_blocks():
 
 # With one row in a block, these sizes have up to four windows.
 @given(st.integers(1, 900), st.lists(st.tuples(st.floats(0, 0.9), st.integers(0, 300)), max_size=4), st.integers(1, 50))
+@pytest.mark.slow
 def test_an_epoch_has_each_row_once_through_new_seeds_and_added_rows(rows, changes, batch):
     order, position, taken = Order(key="first", rows=rows), 0, []
 

@@ -50,6 +50,7 @@ def own(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["own", *(pytest.param(name, marks=pytest.mark.slow) for name in PUBLISHED)])
+@pytest.mark.slow
 def test_both_engines_give_the_same_ids(own, name):
     ours = Tokenizer((own if name == "own" else hub_tokenizer(name)[0]).record)
     theirs = tokenizers.Tokenizer.from_str(ours.record.definition)

@@ -161,6 +161,7 @@ def test_a_sentencepiece_file_that_is_named_itself_has_its_librarys_ids_unless_t
     assert {500, 501} <= set(chat_ids(load_tokenizer(f"{laid_out(tmp_path, PIECES, LLAMA)}/tokenizer.model")))
 
 
+@pytest.mark.slow
 def test_transformers_runs_in_a_process_of_its_own_and_only_once(tmp_path, monkeypatch):
     monkeypatch.setenv("MILEPOST_CACHE", str(tmp_path / "cache"))
     folder = laid_out(tmp_path / "own", *LAYOUTS["add_prefix_space"])

@@ -105,6 +105,7 @@ def test_a_word_that_its_merges_do_not_reach_stays_in_parts(tmp_path, merges, sp
     assert loaded(tmp_path, theirs).encode(["abc"])[0].tolist() == [0, 3]
 
 
+@pytest.mark.slow
 def test_added_tokens_count_toward_the_vocabulary(tmp_path):
     theirs = tokenizers.Tokenizer(models.WordLevel({f"w{number}": number for number in range(65_536)}, "w0"))
     theirs.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

@@ -113,6 +113,7 @@ def test_a_checkpoint_is_scored_once_and_the_scores_are_shown_with_error_and_cha
     assert not run.exists()
 
 
+@pytest.mark.slow
 def test_tasks_in_the_loop_change_no_step_and_a_later_machine_needs_only_the_store(quick, tmp_path):
     tasks = [f"tasks/{write_task(tmp_path / 'tasks', kind).name}" for kind in ("choice", "writing")]
     settings = {"evaluate.tasks": tasks, "evaluate.tasks_every_steps": 15, "evaluate.task_examples": 6}
@@ -153,6 +154,7 @@ def test_a_wrong_name_gets_a_guess(cli, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_task_that_fails_or_crashes_the_trainer_never_fails_the_run(quick, tmp_path, caplog):
     write_task(tmp_path, "word", doc_to_target=" {{text}}")
     settings = {"evaluate.tasks": f"word.yaml, {write_task(tmp_path, 'choice').name}", "chunk.retries": 0}
@@ -190,6 +192,7 @@ def test_a_run_without_validation_text_is_scored_on_request_only(cli, tmp_path):
 
 
 @pytest.mark.parametrize("network", ["factory", "transformers"])
+@pytest.mark.slow
 def test_batches_give_every_kind_of_network_the_answers_of_single_requests(quick, tmp_path, network):
     shutil.copy(EXAMPLES / "routed_ffn.py", tmp_path)
     models = {

@@ -19,6 +19,7 @@ def evaluations(run):
 
 
 @pytest.mark.parametrize("change", ["data.validation", "evaluate.tokens"])
+@pytest.mark.slow
 def test_only_losses_on_the_same_text_are_ranked_together(tmp_path, change):
     easy, hard = "the value of the object is the value of the ", "Zq#X~j|K^" * 30
     write_jsonl(tmp_path / "held.jsonl", [easy + hard])
@@ -112,6 +113,7 @@ def test_a_run_that_ends_at_its_best_says_nothing_of_it(cli, tmp_path):
     assert "clearly" not in cli("status", config).out + cli("export", config, tmp_path / "last").err
 
 
+@pytest.mark.slow
 def test_checkpoints_that_never_get_their_evaluation_do_not_pile_up(tmp_path):
     config, counts = write_config(tmp_path, {"chunk.steps": 2, "keep.last": 2}), []
 

@@ -102,6 +102,7 @@ def test_a_write_that_was_frozen_while_the_run_was_deleted_is_taken_back(tmp_pat
     assert files_of(tmp_path / "run") == {}
 
 
+@pytest.mark.slow
 def test_prepare_lifts_neither_a_failure_nor_a_pause_whether_or_not_it_succeeds(cli, tmp_path):
     with poisoned(config := write_config(tmp_path, {"chunk.steps": 5}), range(6, 20)):
         cli("train", config)
@@ -138,6 +139,7 @@ def test_a_holder_on_another_host_is_left_alone_while_it_beats(held_elsewhere):
     assert (api.status(store.url).state, api.status(store.url).live_step) == ("running", 25)
 
 
+@pytest.mark.slow
 def test_a_holder_that_is_silent_for_a_minute_loses_the_run(held_elsewhere, tmp_path):
     waits = []
 

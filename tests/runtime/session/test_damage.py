@@ -47,6 +47,7 @@ def ledger_paths(run):
 @pytest.mark.parametrize(
     ("harm", "name"), [(flip_a_byte, WEIGHTS), (delete, OPTIMIZER), (flip_a_byte, "checkpoint.json")]
 )
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_named_and_fallen_back_from(cli, run, harm, name):
     harm(run, path := checkpoint_file(run, 28, name))
     found = cli("verify", run)
@@ -86,6 +87,7 @@ def test_with_no_intact_checkpoint_nothing_is_given_up(cli, run):
     assert (api.status(run).step, files_of(f"{run}/checkpoints")) == (28, before)
 
 
+@pytest.mark.slow
 def test_any_one_damaged_entry_keeps_its_slot_and_loses_nothing(quick, original, tmp_path):
     for number, path in enumerate(ledger_paths(original)):
         copy_files(original, run := tmp_path / str(number))

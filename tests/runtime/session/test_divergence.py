@@ -28,6 +28,7 @@ def follow(cli, advice):
     [{"chunk.steps": 1, "data.validation": 0}, {"chunk.steps": 1000}, {"chunk.steps": 10, "chunk.overlap": True}],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_divergence_stops_the_run_whatever_its_chunks_and_says_how_to_go_on(cli, tmp_path, settings):
     api.train(write_config(tmp_path, ADAMW | settings), stop_after_steps=40)
     failure = cli("train", run := tmp_path / "run", "--amend", "--set", "train.optimizer.lr=5")
@@ -52,6 +53,7 @@ def test_a_real_trainer_is_halted_in_the_middle_of_its_chunk(real_trainer, tmp_p
     assert 60 <= api.status(config).step < 10**4
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_at_its_very_end_is_not_complete(cli, tmp_path):
     api.train(write_config(tmp_path, ADAMW | {"train.steps": 48, "data.validation": 0}), stop_after_steps=40)
     assert cli("train", run := tmp_path / "run", "--amend", "--set", "train.optimizer.lr=5").code == 3
@@ -60,6 +62,7 @@ def test_a_run_that_diverges_at_its_very_end_is_not_complete(cli, tmp_path):
     assert cli("train", run, "--set", "train.on_divergence=continue", "--json").json["state"] == "complete"
 
 
+@pytest.mark.slow
 def test_a_run_that_trains_on_still_keeps_its_last_healthy_checkpoint(quick, tmp_path):
     settings = ADAMW | {"chunk.steps": 10, "data.validation": 0, "train.on_divergence": "continue"}
     api.train(write_config(tmp_path, settings), stop_after_steps=40)
@@ -69,11 +72,13 @@ def test_a_run_that_trains_on_still_keeps_its_last_healthy_checkpoint(quick, tmp
     assert api.status(run).checkpoints == (40, 160)
 
 
+@pytest.mark.slow
 def test_the_advice_works_for_a_run_that_was_never_healthy(cli, tmp_path):
     follow(cli, cli("train", write_config(tmp_path, ADAMW | RUINOUS)).err)
     assert api.status(tmp_path / "run").state == "complete"
 
 
+@pytest.mark.slow
 def test_the_advice_changes_something_where_no_amendment_was_the_cause(cli, tmp_path):
     ramp = {"train.optimizer.lr": 3, "train.schedule": {"name": "constant", "warmup_steps": 600}, "chunk.steps": 5}
     advice = cli("train", write_config(tmp_path, ADAMW | ramp | {"train.steps": 300})).err
@@ -89,6 +94,7 @@ def test_the_advice_says_that_it_takes_a_branch_back_to_its_parents_data(cli, tm
     assert "undoes the amendment (the change of data)" in cli("train", tmp_path / "child").err
 
 
+@pytest.mark.slow
 def test_steps_that_turn_non_finite_after_a_rise_lead_back_to_before_it(cli, tmp_path):
     with poisoned(config := write_config(tmp_path, ADAMW | {"chunk.steps": 10}), range(71, 90)):
         api.train(config, stop_after_steps=40)
@@ -97,6 +103,7 @@ def test_steps_that_turn_non_finite_after_a_rise_lead_back_to_before_it(cli, tmp
     assert f"milepost rollback {tmp_path}/run@40\n" in advice
 
 
+@pytest.mark.slow
 def test_a_real_rise_that_heals_is_no_divergence(quick, tmp_path):
     api.train(write_config(tmp_path, ADAMW | {"train.steps": 250, "chunk.steps": 20}), stop_after_steps=60)
     api.train(run := tmp_path / "run", {"train.optimizer.lr": 0.5}, amend=True, stop_after_steps=3)
@@ -107,6 +114,7 @@ def test_a_real_rise_that_heals_is_no_divergence(quick, tmp_path):
 
 
 @pytest.mark.parametrize("settings", [{}, {"train.spike_sigmas": 4}], ids=str)
+@pytest.mark.slow
 def test_an_amendment_to_harder_data_is_neither_a_divergence_nor_a_spike_at_every_step(quick, tmp_path, settings):
     chance = random.Random(0)
     noise = ["".join(chr(chance.randrange(0x400, 0x800)) for _ in range(100)) for _ in range(200)]

@@ -103,6 +103,7 @@ def test_a_store_that_restarts_during_an_upload_costs_no_step(start, tmp_path, m
         assert result_of(run) == unbroken()
 
 
+@pytest.mark.slow
 def test_a_full_disk_fails_clearly_and_loses_no_commit(cli, tmp_path):
     config, write = write_config(tmp_path, {"chunk.steps": 7}), folder._write_new
     cli("train", config, "--stop-after-chunks", 1)
@@ -120,6 +121,7 @@ def test_a_full_disk_fails_clearly_and_loses_no_commit(cli, tmp_path):
     assert result_of(config) == unbroken()
 
 
+@pytest.mark.slow
 def test_a_non_finite_step_is_skipped_and_logged_and_replays_exactly(cli, tmp_path):
     whole, cut = write_config(tmp_path / "whole"), write_config(tmp_path / "cut", {"chunk.steps": 1, "keep.last": 40})
     with poisoned(whole, [12, 13]):
@@ -133,6 +135,7 @@ def test_a_non_finite_step_is_skipped_and_logged_and_replays_exactly(cli, tmp_pa
 
 
 @pytest.mark.parametrize("first_bad", [2, 10])
+@pytest.mark.slow
 def test_lasting_divergence_fails_with_the_command_that_gets_past_it(cli, tmp_path, first_bad):
     config = write_config(tmp_path, {"chunk.steps": 7, "train.max_skipped_steps": 3})
     with poisoned(config, range(first_bad, first_bad + 3)):
@@ -161,6 +164,7 @@ def test_weights_that_are_not_finite_are_never_committed(cli, tmp_path):
 
 
 @pytest.mark.parametrize("command", ["evaluate", "export", "verify", "init_from"])
+@pytest.mark.slow
 def test_a_download_outlasts_an_outage(quick, tmp_path, monkeypatch, command):
     api.train(config := write_config(tmp_path), stop_after_steps=1)
     now, failures, read = [time.monotonic()], [TransientError("gone")] * 2, folder.Folder.read

@@ -27,6 +27,7 @@ def test_faults_of_the_hardware_are_told_from_those_of_the_code(message, kind):
     assert type(trainer_error(RuntimeError(message))) is kind
 
 
+@pytest.mark.slow
 def test_a_broken_machine_leaves_the_run_to_another_a_few_times(cli, tmp_path):
     config, broken = (
         write_config(tmp_path),

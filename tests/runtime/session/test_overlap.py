@@ -54,6 +54,7 @@ def history(run):
     return [(entry.kind, entry.checkpoint.step) for entry in entries_of(run) if entry.checkpoint]
 
 
+@pytest.mark.slow
 def test_the_snapshot_is_that_of_its_step_though_training_goes_on(quick, tmp_path):
     recipe = {"train.average": {"every_steps": 2, "last_ratio": 1}, "keep.every_steps": 5}
     config, blocking = write_config(tmp_path, OVERLAP | recipe), tmp_path / "blocking"
@@ -81,6 +82,7 @@ def test_a_snapshot_is_committed_without_waiting_for_the_next_chunk(quick, tmp_p
         assert api.train(write_config(tmp_path, OVERLAP), stop_after_chunks=3).status.step == 15
 
 
+@pytest.mark.slow
 def test_a_warning_commits_the_upload_and_the_steps_since(quick, tmp_path):
     config = write_config(tmp_path, OVERLAP)
     with second_upload_held(lambda _: os.kill(os.getpid(), signal.SIGTERM)):
@@ -99,6 +101,7 @@ def test_a_time_limit_commits_the_upload_and_the_steps_since(quick, tmp_path):
     assert sum(isinstance(event, api.Stepped) for event in stepped) == 15
 
 
+@pytest.mark.slow
 def test_a_failed_upload_stops_training_and_leaves_the_commit_before(quick, tmp_path):
     config, full = write_config(tmp_path, OVERLAP), StoreError("The store is full.", "")
     with second_upload_held(failure=full), pytest.raises(StoreError, match="full"):
@@ -116,6 +119,7 @@ def test_an_upload_that_crashes_is_trained_again(quick, tmp_path):
     assert result_of(config)[1] == unbroken()[1][:20]
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_next_chunk_does_not_cost_the_upload(quick, tmp_path):
     def crash(_):
         raise TrainerError("It crashed.", "")
@@ -153,6 +157,7 @@ def test_a_snapshot_that_is_not_finite_is_never_committed(quick, tmp_path):
     assert (api.status(config).step, garbage_in(tmp_path / "run")) == (5, [])
 
 
+@pytest.mark.slow
 def test_only_the_wait_counts_as_saving(quick, tmp_path):
     """The clock jumps by an hour while the upload is held, and that hour is a step's."""
     ahead, monotonic, perf_counter = [0], time.monotonic, time.perf_counter
@@ -167,6 +172,7 @@ def test_only_the_wait_counts_as_saving(quick, tmp_path):
     assert (seconds.steps > 3600, seconds.total - seconds.steps < 600) == (True, True)
 
 
+@pytest.mark.slow
 def test_without_the_memory_it_says_so_once_and_waits(cli, tmp_path):
     with patch.object(host, "available_bytes", return_value=1000):
         result = cli("train", config := write_config(tmp_path, OVERLAP))

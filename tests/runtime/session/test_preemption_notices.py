@@ -26,6 +26,7 @@ def is_watching():
 
 
 @pytest.mark.parametrize("provider", ["aws", "gcp", "azure"])
+@pytest.mark.slow
 def test_a_notice_costs_no_step(quick, service, tmp_path, monkeypatch, provider):
     def preempt(event):
         if isinstance(event, api.Stepped) and event.row.step == 7:

@@ -23,6 +23,7 @@ def test_the_seed_changes_the_result():
 
 
 @pytest.mark.parametrize("chunk_steps", [40, 7])
+@pytest.mark.slow
 def test_chunks_of_any_size_give_the_same_result(quick, tmp_path, place, chunk_steps):
     api.train(write_config(tmp_path, {"chunk.steps": chunk_steps}, run=place))
     assert result_of(place) == unbroken()
@@ -49,6 +50,7 @@ def test_a_sigkill_and_a_restart_from_the_url_alone_give_the_same_result(start, 
 
 
 @pytest.mark.parametrize("recipe", [{}, ADAMW, {"hardware.precision": "fp16"}, {"train.spike_sigmas": 0.5}], ids=str)
+@pytest.mark.slow
 def test_a_restart_after_every_chunk_gives_the_same_result(quick, tmp_path, recipe):
     config = write_config(tmp_path, recipe | {"chunk.steps": 9})
     while api.train(config, stop_after_chunks=1).reason == "bound":

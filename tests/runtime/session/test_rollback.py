@@ -46,6 +46,7 @@ def planned(run):
     "change", [{"train.batch_tokens": 64}, {"train.batch_tokens": 384}, {"train.seq_len": 64}, {"seed": 3}], ids=str
 )
 @pytest.mark.parametrize("target", [20, 10, 0])
+@pytest.mark.slow
 def test_a_rollback_past_an_amendment_gives_the_unbroken_run(cli, run, change, target):
     api.train(run, change, amend=True, stop_after_steps=5)
     printed = cli("rollback", f"{run}@{target}").err
@@ -54,6 +55,7 @@ def test_a_rollback_past_an_amendment_gives_the_unbroken_run(cli, run, change, t
     assert f"undid a later --amend: {next(iter(change))}" in printed
 
 
+@pytest.mark.slow
 def test_a_skip_holds_when_the_run_falls_back_from_damage(cli, run, planned):
     api.rollback(f"{run}@20", skip_batches=10)
     api.train(run, stop_after_steps=10)
@@ -71,6 +73,7 @@ def test_a_second_skip_adds_to_the_first_and_says_which_batch_comes_next(cli, ru
     assert rows_of(run, 21, 21) == planned[35]
 
 
+@pytest.mark.slow
 def test_skips_add_up_in_a_mixture_whose_batches_lack_some_sources(tmp_path):
     for power in (3, 7):
         write_jsonl(tmp_path / f"{power}.jsonl", [str(power**exponent) for exponent in range(100, 200)])
@@ -85,6 +88,7 @@ def test_skips_add_up_in_a_mixture_whose_batches_lack_some_sources(tmp_path):
 
 
 @pytest.mark.parametrize("target", [10, 0])
+@pytest.mark.slow
 def test_a_skip_holds_after_a_rollback_to_before_it(cli, tmp_path, target):
     write_jsonl(tmp_path / "digits.jsonl", [str(7**power) for power in range(100, 200)])
     sources = [{"path": "corpus.jsonl", "weight": 6}, {"path": "digits.jsonl", "weight": 1}]
@@ -118,6 +122,7 @@ def test_an_amendment_that_loses_a_skip_says_so(cli, run, planned):
     assert "skipped may come again" in cli("prepare", run, "--amend", "--set", "seed=1").err
 
 
+@pytest.mark.slow
 def test_a_skip_in_a_run_of_epochs_does_not_move_the_rate(tmp_path):
     api.train(config := write_config(tmp_path, {"train.epochs": 0.2}), stop_after_steps=30)
     api.rollback(f"{config}@30", skip_batches=8)
@@ -162,6 +167,7 @@ def continuing(run, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["config.yaml", "run"])
+@pytest.mark.slow
 def test_a_rollback_to_the_start_gives_the_first_weights_though_best_has_moved(run, continuing, target):
     first = result_of(continuing)
     api.train(run)
@@ -176,6 +182,7 @@ def test_a_rollback_to_first_weights_that_are_gone_is_refused(cli, run, continui
 
 
 @pytest.mark.parametrize("which", ["@best", "@20", "@latest"])
+@pytest.mark.slow
 def test_a_config_stands_for_its_run_in_init_from(run, tmp_path, which):
     settings = {"init_from": f"config.yaml{which}", "run": "second"}
     api.train(config := write_config(tmp_path, settings, name="second.yaml"), stop_after_steps=1)
@@ -191,6 +198,7 @@ def test_init_from_a_run_that_is_not_complete_must_name_its_step(cli, run, tmp_p
 
 
 @pytest.mark.parametrize("target", [10, 0])
+@pytest.mark.slow
 def test_a_mistyped_rollback_is_undone(cli, run, target):
     before = api.train(run).status
     assert f"milepost rollback {run} --undo" in cli("rollback", f"{run}@{target}", "--skip-batches", 3).out
@@ -213,6 +221,7 @@ def test_the_same_rollback_again_changes_nothing_and_can_still_be_undone(cli, ru
     assert api.rollback(run, undo=True).step == 20
 
 
+@pytest.mark.slow
 def test_an_undo_restores_amendments_and_sets_aside_what_was_trained_since(cli, run, tmp_path):
     api.train(run, {"seed": 3}, amend=True, stop_after_steps=10)
     expected = api.train(shutil.copytree(run, tmp_path / "copy")).status.weights_sha256

@@ -65,6 +65,7 @@ def test_a_second_ctrl_c_leaves_at_once(start, tmp_path):
 
 
 @pytest.mark.parametrize("stage", ["read", "tokenize", "pack"])
+@pytest.mark.slow
 def test_a_warning_stops_preparation(quick, tmp_path, stage):
     def warn(event):
         if isinstance(event, Advanced) and event.stage == stage:
@@ -99,6 +100,7 @@ def virtual_time(step_seconds, upload_seconds, claim_seconds=0):
 
 
 @pytest.mark.parametrize("through", ["option", "slurm"])
+@pytest.mark.slow
 def test_the_last_commit_lands_shortly_before_the_time_limit(cli, tmp_path, monkeypatch, through):
     config, steps = write_config(tmp_path, {"train.steps": 400}), []
     with virtual_time(step_seconds=5, upload_seconds=40) as commits:
@@ -114,6 +116,7 @@ def test_the_last_commit_lands_shortly_before_the_time_limit(cli, tmp_path, monk
 
 
 @pytest.mark.parametrize(("step_seconds", "upload_seconds"), [(900, 1), (1, 900)], ids=["step", "upload"])
+@pytest.mark.slow
 def test_one_slow_step_or_upload_does_not_bar_later_jobs(quick, tmp_path, step_seconds, upload_seconds):
     config = write_config(tmp_path)
     with virtual_time(step_seconds, upload_seconds):

@@ -85,6 +85,7 @@ def test_naming_only_the_validation_file_does_not_look_at_the_training_folder(ha
 
 
 @pytest.mark.parametrize("before", ["a.jsonl", mixture(a=1, b=1)], ids=["one", "mixture"])
+@pytest.mark.slow
 def test_old_sources_go_on_and_an_added_one_starts(halfway, before):
     run = halfway({"data.train": before})
     printed = run.amend({"data.train": mixture(c=2, a=1, b=1)})
@@ -96,6 +97,7 @@ def test_old_sources_go_on_and_an_added_one_starts(halfway, before):
     assert "repeat" not in printed
 
 
+@pytest.mark.slow
 def test_a_source_keeps_its_place_while_it_is_moved_removed_and_added_again(halfway):
     run = halfway({"data.train": mixture(a=1, b=1)})
     assert "another order" in run.amend({"data.train": mixture(b=1, a=1)}, steps=5)
@@ -130,6 +132,7 @@ def test_files_added_to_a_finished_epoch_are_trained_on_alone(cli, tmp_path):
     assert api.status(config).step == 2 * end
 
 
+@pytest.mark.slow
 def test_the_same_documents_in_other_files_are_no_change(halfway, tmp_path, cli):
     files = [write_source(tmp_path / "here/folder", "a", 50, first) for first in (0, 50, 100, 150)]
     run = halfway({"data.train": "folder"})
@@ -146,6 +149,7 @@ def test_the_same_documents_in_other_files_are_no_change(halfway, tmp_path, cli)
 
 
 @pytest.mark.parametrize("kept", [slice(1, None), slice(None)], ids=["one fewer", "one twice"])
+@pytest.mark.slow
 def test_a_gzipped_file_with_other_documents_is_a_change(halfway, cli, kept):
     run = halfway()
     lines = (run.folder / "a.jsonl").read_bytes().splitlines(keepends=True)
@@ -164,6 +168,7 @@ def elsewhere(run, tmp_path, changes):
 
 
 @pytest.mark.parametrize("weights", [{"a": 3, "b": 1}, {"b": 1, "a": 3}, {"a": 1}], ids=str)
+@pytest.mark.slow
 def test_a_mixture_changes_on_a_machine_without_the_corpus(halfway, tmp_path, weights):
     run = halfway({"data.train": mixture(a=1, b=1)})
     api.train(config := elsewhere(run, tmp_path, {"data.train": mixture(**weights)}), amend=True, stop_after_steps=1)
@@ -171,6 +176,7 @@ def test_a_mixture_changes_on_a_machine_without_the_corpus(halfway, tmp_path, we
 
 
 @pytest.mark.parametrize("train", [mixture(a=1, d=1), ["a.jsonl", "d.jsonl"]], ids=["weighted", "pooled"])
+@pytest.mark.slow
 def test_a_source_is_added_where_the_old_one_is_gone(halfway, train):
     run = halfway()
     (run.folder / "a.jsonl").unlink()
@@ -194,6 +200,7 @@ def test_an_amendment_to_a_path_that_leads_nowhere_is_refused(halfway, cli):
         assert "No file is at" in refused(cli, run.folder, "train", run.config({"data.train": path}), "--amend")
 
 
+@pytest.mark.slow
 def test_another_seed_shuffles_the_rows_that_are_left(halfway):
     run = halfway({"train.steps": 300})
     epoch = (api.status(run.url).dataset.train_tokens - 1) // 32
@@ -206,6 +213,7 @@ def test_another_seed_shuffles_the_rows_that_are_left(halfway):
 
 @pytest.mark.parametrize("seq_len", [16, 64])
 @pytest.mark.parametrize("more", [{}, {"data.train": ["a.jsonl", "b.jsonl"]}, {"seed": 1}], ids=str)
+@pytest.mark.slow
 def test_another_seq_len_goes_on_with_unseen_text(halfway, cli, seq_len, more):
     run = halfway({"train.epochs": 1})
     refusal = refused(cli, run.folder, "train", run.config({"train.seq_len": seq_len} | more))
@@ -245,6 +253,7 @@ def test_another_validation_share_says_what_will_repeat(halfway, cli):
     assert "may hold documents that are trained on already" in printed
 
 
+@pytest.mark.slow
 def test_taking_files_away_says_what_will_repeat(halfway):
     run = halfway()
     run.amend({"data.train": ["a.jsonl", "b.jsonl"]}, steps=10)
@@ -252,6 +261,7 @@ def test_taking_files_away_says_what_will_repeat(halfway):
 
 
 @pytest.mark.parametrize("change", [{"seed": 1}, {"train.seq_len": 128}, {"data.train": mixture(b=1, c=1)}], ids=str)
+@pytest.mark.slow
 def test_an_amendment_that_is_taken_back_before_a_step_leaves_no_trace(cli, tmp_path, change):
     settings = {"data.train": mixture(a=2, b=1), "train.steps": 30, "train.seq_len": 32, "seed": 0}
     for name in ("whole", "changed"):
@@ -264,6 +274,7 @@ def test_an_amendment_that_is_taken_back_before_a_step_leaves_no_trace(cli, tmp_
     assert result_of(tmp_path / "changed/run") == result_of(tmp_path / "whole/run")
 
 
+@pytest.mark.slow
 def test_a_length_stage_stays_begun_when_added_data_lowers_the_epochs(halfway):
     stages = [{"after_epochs": 0.1, "seq_len": 64}]
     run = halfway({"train.seq_len_schedule": stages})
@@ -284,6 +295,7 @@ def test_a_missing_bucket_as_data_store_makes_no_run(cli, tmp_path, bucket):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_plan_says_what_an_amendment_would_do(halfway):
     run = halfway()
     warnings = json.dumps(api.plan(run.config({"train.seq_len": 64})).warnings)

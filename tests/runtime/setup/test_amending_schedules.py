@@ -34,6 +34,7 @@ def test_a_larger_batch_gives_each_share_of_the_tokens_the_rate_that_it_had(cli,
     assert f"The run ends at step {at + (300 - at) // 3}, in place of 300" in printed
 
 
+@pytest.mark.slow
 def test_a_batch_change_and_an_extension_keep_the_schedule_in_tokens(tmp_path):
     api.train(config := write_config(tmp_path, {"train.tokens": 5120}), stop_after_steps=10)
     api.train(config, {"train.batch_tokens": 256}, amend=True, stop_after_steps=2)
@@ -69,6 +70,7 @@ def test_a_longer_branch_of_a_finished_run_warms_up_again(cli, tmp_path):
     assert largest_rise([0.02 / 24, *column(tmp_path / "child", "lr")]) < 0.002
 
 
+@pytest.mark.slow
 def test_an_extension_before_the_decay_is_the_longer_run(cli, tmp_path):
     api.train(config := write_config(tmp_path), stop_after_steps=10)
     printed = cli("train", config, "--amend", "--set", "train.steps=60").err
@@ -84,6 +86,7 @@ def test_another_schedule_keeps_the_warm_up_and_the_floor(tmp_path):
 
 
 @pytest.mark.parametrize("length", ["train.tokens=4000", "train.epochs=0.1", "train.words=500"])
+@pytest.mark.slow
 def test_a_length_that_the_run_has_passed_is_refused(cli, tmp_path, length):
     api.train(config := write_config(tmp_path, {"train.tokens": 38_400, "model.layers": 1}), stop_after_steps=150)
     assert "is at step 150 already" in refused(cli, tmp_path, "train", config, "--amend", "--set", length)
@@ -96,6 +99,7 @@ def test_a_length_that_the_run_has_passed_is_refused(cli, tmp_path, length):
     ids=["average", "rope_scaling"],
 )
 @pytest.mark.parametrize("target", ["config.yaml", "run"])
+@pytest.mark.slow
 def test_null_switches_a_nested_setting_off(cli, tmp_path, key, value, off, target):
     api.train(write_config(tmp_path, {key: value}), stop_after_steps=35)
     assert key in refused(cli, tmp_path, "train", tmp_path / target, "--set", f"{key}=null")
@@ -124,6 +128,7 @@ def test_an_amendment_that_changes_nothing_says_so(cli, tmp_path):
     assert "nothing to amend" in cli("train", config, "--amend", "--set", "train.batch_tokens=auto").err
 
 
+@pytest.mark.slow
 def test_an_extension_keeps_the_finished_model_and_its_average(cli, tmp_path):
     api.train(config := write_config(tmp_path, {"train.average": AVERAGE, "chunk.steps": 10}))
     losses = [api.evaluate(f"{config}@{which}").loss for which in ("40", "average")]
@@ -137,6 +142,7 @@ def test_an_extension_keeps_the_finished_model_and_its_average(cli, tmp_path):
     assert api.train(tmp_path / "run", {"keep.finished": False}).status.checkpoints == (85, 95, 100)
 
 
+@pytest.mark.slow
 def test_dropout_goes_on_from_where_it_is(tmp_path):
     api.train(config := write_config(tmp_path, {"train.ffn_dropout": [0, 0.39]}), stop_after_steps=20)
     api.branch(config, tmp_path / "annealed", anneal=5)

@@ -152,6 +152,7 @@ def test_a_share_in_quotes_is_a_share_and_not_a_file(tmp_path, share):
     [({"steps": 5}, 8192), ({"tokens": "153.6k"}, 512), ({"tokens": "1B"}, 8192), ({"epochs": 15}, 1024)],
     ids=str,
 )
+@pytest.mark.slow
 def test_an_automatic_batch_follows_the_length_of_the_run_and_then_stays(quick, tmp_path, length, batch):
     config = write_config(tmp_path, {"train.steps": None, "train.batch_tokens": "auto"})
     assert api.train(config, {"train": length}, stop_after_steps=1).status.tokens == batch

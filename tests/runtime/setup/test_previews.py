@@ -8,6 +8,7 @@ from support.runs import DOCUMENTS, write_config
 
 
 @pytest.mark.parametrize("command", ["prepare", "plan"])
+@pytest.mark.slow
 def test_files_fields_and_a_document_are_shown(cli, tmp_path, command):
     texts = ["A \x1b[31m[bold]first\ndocument.", *DOCUMENTS]
     write(tmp_path / "set", {"train.parquet": parquet(records_of(texts)), "test.jsonl": jsonl(records_of(["Held."]))})

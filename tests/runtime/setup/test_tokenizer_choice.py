@@ -101,6 +101,7 @@ def renaming(parsed):
 
 
 @pytest.mark.parametrize("weights", ["source", "first/run"])
+@pytest.mark.slow
 def test_trained_weights_refuse_a_tokenizer_that_gives_their_ids_other_meanings(cli, tmp_path, weights):
     publish(tmp_path / "source", "llama")
     api.train(continuing(tmp_path / "first", tmp_path / "source", ONE_STEP))

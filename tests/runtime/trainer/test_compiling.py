@@ -30,6 +30,7 @@ def graphs(quick):
 
 @pytest.mark.parametrize("recipe", [{}, FAST | {"data.isolate_documents": True}], ids=["stock", "fast"])
 @pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.slow
 def test_one_graph_serves_every_block(graphs, tmp_path, checkpointing, recipe):
     settings = {"hardware.compile": True, "hardware.activation_checkpointing": checkpointing, "train.steps": 3}
     api.train(write_config(tmp_path, settings | recipe))

@@ -50,6 +50,7 @@ STEPS = {"train.steps": 12, "train.seq_len": 32, "train.schedule.warmup_steps": 
         ("routed-ffn", STEPS | TEXT | {"model": {"options": {"width": 16, "layers": 1}}}),
     ],
 )
+@pytest.mark.slow
 def test_each_example_runs_scaled_down_and_resumes_exactly(quick, tmp_path, name, scaled_down):
     Config.model_validate(example(name))
     write_jsonl(tmp_path / "corpus.jsonl", DOCUMENTS[:4])
@@ -92,6 +93,7 @@ def test_a_length_in_tokens_is_rounded_up(short):
     assert api.status(short({"train.tokens": 1025})).step == 3
 
 
+@pytest.mark.slow
 def test_exact_epochs_see_every_row_once_and_are_kept(short):
     run = short({"train.epochs": 3, "keep": {"last": 2, "epochs": True, "milestones": [0]}, "chunk.steps": 2})
     rows = (api.status(run).dataset.train_tokens - 1) // 32
@@ -134,6 +136,7 @@ SCHEDULED = {
 }
 
 
+@pytest.mark.slow
 def test_dropout_the_length_schedule_and_the_average_resume_bitwise(quick, tmp_path):
     whole = write_config(tmp_path / "whole", SCHEDULED | {"keep.every_steps": 5})
     api.train(whole)
@@ -143,8 +146,9 @@ def test_dropout_the_length_schedule_and_the_average_resume_bitwise(quick, tmp_p
     assert result_of(cut) == result_of(whole)
     assert [row.dropout for row in api.metrics(cut)] == pytest.approx([step / 100 for step in range(40)])
     assert [row.seq_len for row in api.metrics(cut)] == [32] * 15 + [64] * 25
-    assert result_of(cut)[1][0] == unbroken()[1][0]
-    assert result_of(cut)[1][14] != unbroken()[1][14]
+    without_dropout = unbroken(SCHEDULED | {"train.ffn_dropout": 0})
+    assert result_of(cut)[1][0] == without_dropout[1][0]
+    assert result_of(cut)[1][14] != without_dropout[1][14]
 
     def weights(run, which):
         folder = api.export(f"{tmp_path}/{run}/run@{which}", tmp_path / f"{run}-{which}", raw=True).folder
@@ -157,6 +161,7 @@ def test_dropout_the_length_schedule_and_the_average_resume_bitwise(quick, tmp_p
         api.rollback(f"{tmp_path}/cut/run@average")
 
 
+@pytest.mark.slow
 def test_activation_checkpointing_changes_nothing_even_with_dropout(quick):
     assert unbroken(SCHEDULED | {"hardware.activation_checkpointing": True}) == unbroken(SCHEDULED)
 
@@ -185,6 +190,7 @@ def test_changed_code_is_announced_and_on_request_refused(cli, tmp_path, monkeyp
     assert cli("train", config, "--set", "hardware.strict_code=true").code == 0
 
 
+@pytest.mark.slow
 def test_a_run_continues_across_precisions(quick, tmp_path):
     config = write_config(tmp_path)
     for precision in ("fp32", "fp16", "bf16", "fp16", "fp32"):
@@ -212,6 +218,7 @@ def test_a_run_continues_across_compile_on_and_off_and_resumes_bitwise_under_it(
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["eager", "compiled"])
+@pytest.mark.slow
 def test_the_fast_recipe_resumes_bitwise(quick, tmp_path, compiled):
     recipe = FAST | {"data.isolate_documents": True, "data.packing": "whole", "train.steps": 12, "train.seq_len": 128}
     for name, cuts in (("whole", [12]), ("cut", [5, 7])):

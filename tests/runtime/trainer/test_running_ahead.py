@@ -49,6 +49,7 @@ def test_the_host_runs_ahead_of_short_steps_only(quick, tmp_path, long_step_seco
     ],
     ids=["fp16", "spikes", "average"],
 )
+@pytest.mark.slow
 def test_skips_scales_and_bits_are_the_same(quick, tmp_path, monkeypatch, settings, reason):
     monkeypatch.setattr(step_guard, "_SCALE_GROWTH_STEPS", 2)
     monkeypatch.setattr(step_guard, "_STEPS_BEFORE_JUDGING", 3)
