@@ -73,7 +73,7 @@ def is_unchanged(blob: Blob) -> bool:
         if urls.is_local(blob.url):
             now = _local_file(blob.url, named=True).blob
         else:
-            remote, path = retried(blob.url, lambda: filesystem(blob.url, blob.options))
+            remote, path = retried(blob.url, lambda: filesystem(blob.url, blob.options), reaches_server=False)
             now = _remote_blob(blob.url, retried(blob.url, lambda: remote.info(path)), blob.options)
     return (now.size, now.stamp) == (blob.size, blob.stamp)
 
@@ -130,7 +130,7 @@ def _find_remote(url: str, options: str, rules: Rules) -> Iterator[Found]:
     try:
         if url.startswith("hf://"):  # The Hub's clients, one for each thread, remember what they have listed.
             fsspec.get_filesystem_class("hf").clear_instance_cache()
-        remote, path = retried(url, lambda: filesystem(url, options))
+        remote, path = retried(url, lambda: filesystem(url, options), reaches_server=False)
     except ValueError as error:
         if options:
             raise

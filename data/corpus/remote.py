@@ -106,8 +106,11 @@ def _headers_of(error: BaseException) -> dict[str, str]:
     return {name.lower(): value for name, value in (headers or {}).items()}
 
 
-def retried(url: str, request: Callable[[], T]) -> T:
-    """Repeats the request while its failure is transient. In the end it raises the client's last error."""
+def retried(url: str, request: Callable[[], T], *, reaches_server: bool = True) -> T:
+    """Repeats the request while its failure is transient. In the end it raises the client's last error.
+
+    Making a client may succeed without a word from the server. Such a request does not count as an answer.
+    """
     outermost_url = url.rpartition("::")[2]  # In zip://a.txt::s3://bucket/b.zip, the last one has the server.
     server = "/".join(outermost_url.split("/")[:3])
 
@@ -136,7 +139,8 @@ def retried(url: str, request: Callable[[], T]) -> T:
         retry=retry_if_exception(is_transient), wait=wait, stop=gives_up, before_sleep=announce, reraise=True
     )
     result = retrying(request)
-    _servers_that_answered.add(server)
+    if reaches_server:
+        _servers_that_answered.add(server)
     return result
 
 

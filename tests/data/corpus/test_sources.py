@@ -126,9 +126,10 @@ def test_a_server_that_cannot_send_ranges_is_named(tmp_path, website):
 
 def test_a_server_that_is_down_is_not_taken_for_a_missing_file(monkeypatch):
     # Another test's server may have had this port, and one that has answered is waited for much longer.
-    monkeypatch.setattr("milepost.data.corpus.remote._servers_that_answered", set())
+    monkeypatch.setattr("milepost.data.corpus.remote._servers_that_answered", answered := set())
     with pytest.raises(UnreachableError):
         read_source(f"http://127.0.0.1:{free_port()}/a.txt")
+    assert not answered
 
 
 def test_a_stored_inventory_takes_under_200_bytes_a_file(tmp_path):
