@@ -23,6 +23,7 @@ from .token_files import LLMC_DTYPES
 
 TEXT_FORMATS = ("text", "json", "jsonl", "csv", "tsv", "notebook", "wikiextractor")
 TABLE_FORMATS = ("parquet", "arrow")
+"""pyarrow reads these. They are binary, messages count their rows, and an absent field is a null."""
 RECORD_FORMATS = ("json", "jsonl", "csv", "tsv", *TABLE_FORMATS)
 DOCUMENT_SUFFIXES = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub", ".mobi", ".pages")
 
