@@ -87,7 +87,8 @@ def tokenize(setup: Setup, state: RunState, run: Store, meter: ProgressMeter) ->
     tokenizer_sha256 = tokenizer.sha256 if tokenizer else None
     inventory = _save_inventory(data, corpus)
 
-    manifest = manifest_path(corpus, tokenizer_sha256, Packing.of(config, corpus))
+    packing = Packing.of(config, corpus)
+    manifest = manifest_path(corpus, tokenizer_sha256, packing)
     leases = Leases(data, run.url) if config.data.store else None
     has_tokenized = _tokenize_unless_packed(data, manifest, corpus, tokenizer, leases, meter)
     delete_unpacked_archives()
@@ -96,14 +97,15 @@ def tokenize(setup: Setup, state: RunState, run: Store, meter: ProgressMeter) ->
     if has_conversations(corpus) and (len(setup.seq_lens) > 1 or not is_bound):
         pieces = Pieces(data, tokenizer_sha256).refresh()
         config = fitted(config, setup.seq_lens, corpus, pieces, meter.raise_if_stopped)
+        packing = Packing.of(config, corpus)
+        manifest = manifest_path(corpus, tokenizer_sha256, packing)
 
-    packing = Packing.of(config, corpus)
     return Tokenized(
         corpus=inventory,
         rules=corpus.rules,
         tokenizer=tokenizer,
         seq_len=config.train.seq_len,
-        manifest=manifest_path(corpus, tokenizer_sha256, packing),
+        manifest=manifest,
         packing=packing,
         passed_over=corpus.passed_over,
         reused=not has_tokenized,

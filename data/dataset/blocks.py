@@ -8,7 +8,7 @@ import os
 import secrets
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
@@ -29,6 +29,7 @@ _FETCH_ATTEMPTS = 2
 _SHARE_AFTER_EVICTION = 0.75
 # The processes of a machine share the freed room. Each uses this fraction of the limit before it looks again.
 _ROOM_DIVISOR = 32
+_READ_TOKENS = 1 << 20
 
 
 class DiskCache:
@@ -154,3 +155,13 @@ def widened(start: int, length: int) -> tuple[int, int]:
 def read_stretch(data: Store, stream: Stream, start: int, length: int) -> Tokens:
     with closing(BlockReader(data, stream)) as reader:
         return reader.read_stretch(start, length)
+
+
+def read_ranges(data: Store, stream: Stream, ranges: Iterable[range]) -> Iterator[Tokens]:
+    """Yields the tokens of these ranges, in runs that fit in memory."""
+    if stream.tokens < 2:  # No block holds a lone token.
+        return
+    with closing(BlockReader(data, stream)) as reader:
+        for tokens in ranges:
+            for start in tokens[::_READ_TOKENS]:
+                yield reader.read_stretch(start, min(_READ_TOKENS, tokens.stop - start))

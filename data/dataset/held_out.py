@@ -9,18 +9,15 @@ so such a document is left out of validation.
 import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
 
 import numpy as np
 
 from ...storage.store import Store
-from .blocks import BlockReader
+from .blocks import read_ranges
 from .deduplication import HashLog
 from .routes import HELD_OUT, StreamRouting
-from .rows import READ_TOKENS
 from .shards import Stream
 from .split import documents_in
-from .tokens import Tokens
 
 
 class HeldOutBySource:
@@ -68,12 +65,3 @@ def without_ranges(ranges: Iterable[range], holes: Sequence[range]) -> Iterator[
             yield range(start, hole.start)
             start = hole.stop
         yield range(start, tokens.stop)
-
-
-def read_ranges(data: Store, stream: Stream, ranges: Iterable[range]) -> Iterator[Tokens]:
-    if stream.tokens < 2:  # No block holds a lone token.
-        return
-    with closing(BlockReader(data, stream)) as reader:
-        for tokens in ranges:
-            for start in tokens[::READ_TOKENS]:
-                yield reader.read_stretch(start, min(READ_TOKENS, tokens.stop - start))

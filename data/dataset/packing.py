@@ -25,9 +25,10 @@ from ..corpus.files import Files, in_packing_order
 from ..corpus.inventory import Corpus
 from ..corpus.rules import Rules
 from ..tokenizer.tokenizer import Tokenizer
+from .blocks import read_ranges
 from .deduplication import Copies, HashLog, find_copies
 from .document_hashes import TailFinder, drawn_by_text
-from .held_out import HeldOutBySource, find_trained_on, read_ranges, without_ranges
+from .held_out import HeldOutBySource, find_trained_on, without_ranges
 from .manifest import COPIES, COPIES_OF_VALIDATION, EARLIER_SPLIT, VALIDATION_TRAINED_ON, Dataset, Packing
 from .pieces import PackedPart, PackedPiece, Pieces, StoredSpan, TokenizedSpan
 from .routes import HELD_OUT, KEPT, LEFT_OUT, STREAMS, divide, routing_of

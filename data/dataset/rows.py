@@ -16,7 +16,7 @@ import numpy as np
 from ...storage.store import Store
 from ..corpus.rules import Rules
 from ..tokenizer.tokenizer import Tokenizer
-from .blocks import read_stretch
+from .blocks import read_ranges
 from .manifest import Dataset, Packing, Rows
 from .shards import Stream, StreamWriter, WordCounter, stored_shards
 from .tokens import Tokens
@@ -134,10 +134,6 @@ def whole_rows(
     yield from rows
 
 
-READ_TOKENS = 1 << 20
-"""A stream is copied in reads of this many tokens, with a check for a request to stop between them."""
-
-
 class _Packed(NamedTuple):
     stream: Stream
     too_long: int = 0
@@ -163,9 +159,9 @@ def with_whole_rows(
             packer = RowPacker(seq_len, padding, writer.add, cuts_text=packing.cuts_text, cuts_at_turns=cuts_at_turns)
             # Files that joined later get rows of their own, so the earlier rows stay what they were.
             for first, stop in itertools.pairwise((0, *stream.prefix_tokens, stream.tokens)):
-                for start in range(first, stop, READ_TOKENS):
+                for run in read_ranges(data, stream, [range(first, stop)]):
                     raise_if_stopped()
-                    packer.add(read_stretch(data, stream, start, min(READ_TOKENS, stop - start)))
+                    packer.add(run)
                 packer.flush()
             rows = writer.finish().replace(row_tokens=seq_len + 1)
         return _Packed(rows, packer.too_long, packer.padding_tokens, packer.has_cut, packer.shortened)

@@ -3,7 +3,7 @@
 The built-in network is a Llama, or a Qwen3 if it normalizes queries and keys. With short convolutions or value
 embeddings it is of Milepost's own family, whose exports carry their code. Reading is strict: a key that is
 switched on and not known here might change what the model computes. Such a model is run by transformers, which
-is an optional dependency and is imported only then. Importing this module needs no torch.
+is imported only then. Importing this module needs no torch.
 """
 
 from collections.abc import Mapping
