@@ -62,6 +62,8 @@ nav:
       - guides/gpus.md
       - guides/machines.md
       - guides/unattended.md
+      - guides/divergence.md
+      - guides/diagnose.md
       - guides/limits.md
       - guides/changing.md
       - guides/sweeps.md
@@ -84,6 +86,7 @@ nav:
       - reference/estimates.md
       - reference/stores.md
       - reference/metrics.md
+      - reference/layers.md
       - reference/health.md
       - reference/faults.md
       - reference/benchmarks.md

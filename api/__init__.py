@@ -6,6 +6,7 @@ here import what they need only when they are called.
 
 from ..core.errors import BadInputError, BusyError, DamagedError, DivergedError, MilepostError, StoreError
 from ..core.records import DatasetSummary, Evaluation, Funnel, SourcePreview, SourceSample, StepRow, TaskEvaluation
+from ..monitoring.causes import Cause
 from ..monitoring.events import (
     Advanced,
     Committed,
@@ -17,17 +18,29 @@ from ..monitoring.events import (
     Stepped,
     Subscriber,
     Surveyed,
+    WentBack,
 )
 from ..monitoring.health import Finding
 from ..monitoring.status import ExportStatus, Status
 from ..runtime.cleanup.removal import Removal
+from ..runtime.diagnosis.results import (
+    BadSteps,
+    FileLoss,
+    ScoredDocument,
+    ScoredRow,
+    Scorer,
+    StepDiagnosis,
+    Suggestion,
+    WorstSteps,
+)
 from ..runtime.drills import Drill
 from ..runtime.planning.estimates import CardPlan, Fp8Plan, OverlapPlan, TimeEstimate
 from ..runtime.setup.request import Outcome
 from ..runtime.verification import Verification
-from ..storage.run.state import Origin
+from ..storage.run.state import Origin, Recovery
 from .cleanup import delete, prune
 from .demo_run import Demo, demo
+from .diagnosis import diagnose
 from .drills import drill
 from .exports import Export, export
 from .first_config import init
@@ -48,9 +61,11 @@ __all__ = [
     "Advanced",
     "Arm",
     "BadInputError",
+    "BadSteps",
     "BatchRows",
     "BusyError",
     "CardPlan",
+    "Cause",
     "Chat",
     "Committed",
     "DamagedError",
@@ -63,6 +78,7 @@ __all__ = [
     "Event",
     "Export",
     "ExportStatus",
+    "FileLoss",
     "Finding",
     "Fp8Plan",
     "Funnel",
@@ -73,29 +89,38 @@ __all__ = [
     "Paced",
     "Prediction",
     "Prepared",
+    "Recovery",
     "Removal",
     "Report",
     "RunPlan",
     "Schedule",
+    "ScoredDocument",
+    "ScoredRow",
+    "Scorer",
     "Serving",
     "SourcePreview",
     "SourceSample",
     "Started",
     "Status",
+    "StepDiagnosis",
     "StepRow",
     "Stepped",
     "StoreError",
     "Subscriber",
+    "Suggestion",
     "Surveyed",
     "SweepResult",
     "TaskEvaluation",
     "TimeEstimate",
     "Verification",
+    "WentBack",
+    "WorstSteps",
     "batch",
     "branch",
     "chat",
     "delete",
     "demo",
+    "diagnose",
     "drill",
     "evaluate",
     "export",

@@ -127,9 +127,7 @@ def budget_fields(
     if price:
         max_cost = price * budget.seconds / HOUR_SECONDS
         fields["limit"] = f"  max_cost: {max_cost:.10g}  # a run that would cost more shortens itself\n"
-        fields["shared_limit"] = (
-            f"train:\n  max_cost: {max_cost:.10g}  # of all stages, which shorten themselves to fit\n"
-        )
+        fields["shared_limit"] = f"  max_cost: {max_cost:.10g}  # of all stages, which shorten themselves to fit\n"
     return BudgetFields(fields, choice.shape._asdict(), explanation)
 
 

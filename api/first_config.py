@@ -36,7 +36,7 @@ model:
   {unit}: {length}  # one of steps, tokens and epochs
   seq_len: auto  # tokens in a training sequence; auto suits the model, and fits conversations
   batch_tokens: {batch}  # in each step, over all devices; auto suits the model and the length
-{limit}{hardware}chunk:
+{recover}{limit}{hardware}chunk:
   minutes: auto  # the most work that a kill can cost; auto weighs that against the cost of saving
 evaluate:
   prompts: []  # each evaluation continues these, as in ["Once upon a time"]
@@ -47,7 +47,8 @@ _STAGED_TEMPLATE = """\
 run: {run}  # a folder, or s3://bucket/prefix for a run that outlives its machine
 tokenizer: {tokenizer}  # a Hugging Face name, a tokenizer.json, bytes, or {{vocab_size: N}} to train one
 model:
-{shape}{recipe}{shared_limit}{hardware}chunk:
+{shape}{recipe}train:
+{recover}{shared_limit}{hardware}chunk:
   minutes: auto  # the most work that a kill can cost; auto weighs that against the cost of saving
 stages:  # each starts from the weights of the one above, and shares the settings outside this list
   - name: pretrain
@@ -70,6 +71,7 @@ _FAST_RECIPE = """\
   short_conv: true
   value_embeddings: true  # adds a table to each block, so it takes more memory
 """
+_RECOVER = "  on_divergence: recover  # if the loss blows up, go back and skip those batches; or stop, or continue\n"
 _WITHOUT_A_BUDGET = {
     "explanation": "",
     "batch": "auto",
@@ -138,6 +140,7 @@ def init(
 
     [(unit, length)] = lengths.items()  # The validation has refused more than one.
     fields = _WITHOUT_A_BUDGET | {"unit": unit, "length": str(length), "recipe": _FAST_RECIPE if fast else ""}
+    fields["recover"] = _RECOVER
     fields["shape"] = f"  size: {config.model.size}  # nano, micro, small, base, large or xl\n"
     explanation: list[str] = []
     if spending:

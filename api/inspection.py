@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 
 from ..core.errors import BadInputError
-from ..core.records import IGNORE, Funnel, Record, StepRow
+from ..core.records import IGNORE, STEP_COLUMNS, Funnel, Record, StepRow
 from ..monitoring.stages import status_of_stages
 from ..monitoring.status import Status, status_of
 from ..runtime.cleanup.files import own_files
@@ -77,7 +77,7 @@ def metrics_as_csv(run: Path) -> Iterator[str]:
     store = run_of(os.fspath(run))
     head, _ = open_run(store)
     chunks = history.chunk_cells(store, history.metrics_files(store, head))
-    names = list(StepRow.model_fields)
+    names = STEP_COLUMNS
     yield ",".join(names)
     for cells in chunks:
         if cells:

@@ -18,20 +18,30 @@ from measuring import MILEPOST, TINY, run_measured, scratch, write_config
 from milepost import api
 from milepost.storage.run import history, layout
 from milepost.storage.run.ledger import Writer, open_run
+from milepost.storage.run.rollups import RollupWriter
 from milepost.storage.store import Store, urls
 from milepost.storage.store.transfers import overlapped
 
+# This is what `log.layers_every_steps: auto` comes to in a long run.
+LAYERS_EVERY_STEPS = 200
 
-def lengthen(store: Store, chunks: int, chunk_steps: int) -> None:
-    """Until it has `chunks`. Each gets a commit, an evaluation and a file of metrics, as in training."""
+
+def lengthen(store: Store, chunks: int, chunk_steps: int, rollups: RollupWriter | None) -> None:
+    """Until it has `chunks`. As in training, each gets a commit, an evaluation, its metrics, and a rollup if due."""
     head, state = open_run(store)
     writer, template, row = Writer(store, head), state.checkpoints[-1], next(api.metrics(store.url))
+    layers = next(each.layers for each in history.rows(store, [template]) if each.layers)
     while (latest := writer.state.checkpoints[-1]).step < chunks * chunk_steps:
         checkpoint_id, step = writer.new_checkpoint_id(), latest.step + chunk_steps
         rows = [row.replace(step=number) for number in range(latest.step + 1, step + 1)]
+        for index, each in enumerate(rows):
+            if each.step % LAYERS_EVERY_STEPS == 0:
+                rows[index] = each.replace(layers=layers.replace(step=each.step))
         metrics = history.save_rows(store, checkpoint_id, rows)
         checkpoint = template.replace(id=checkpoint_id, parent=latest.id, step=step, metrics=metrics)
         writer.commit(checkpoint, writer.state)
+        if rollups:
+            rollups.write_one(writer.next_slot)
         writer.append("evaluation", writer.state, checkpoint=checkpoint)
 
 
@@ -70,7 +80,10 @@ def list_seconds(store: Store, runs: int, rounds: int) -> float:
     return statistics.median(each.seconds for each in listed)
 
 
-def main(url: str, *, chunks: int = 6000, chunk_steps: int = 500, runs: int = 200, rounds: int = 5) -> None:
+def main(
+    url: str, *, chunks: int = 6000, chunk_steps: int = 500, runs: int = 200, rounds: int = 5, rollups: bool = True
+) -> None:
+    """`--no-rollups` makes a run without rollups, as release 0.2.0 did."""
     with scratch(url) as store, tempfile.TemporaryDirectory() as folder:
         settings = {"run": store.url, "train.steps": chunks * chunk_steps, "chunk.steps": chunk_steps}
         run_measured([*MILEPOST, "train", write_config(Path(folder), TINY | settings), "--stop-after-chunks", 1])
@@ -80,7 +93,7 @@ def main(url: str, *, chunks: int = 6000, chunk_steps: int = 500, runs: int = 20
         )
         print("|---|---|---|---|---|---|---|---|")
         for length in (chunks // 10, chunks):
-            lengthen(store, length, chunk_steps)
+            lengthen(store, length, chunk_steps, RollupWriter(store) if rollups else None)
             report(store, rounds)
 
 

@@ -57,6 +57,7 @@ def _show_stages(whole: api.Status) -> None:
             "error": whole.error if whole.error != current.error else None,
             "health": "\n".join(f"{stage.name}: {_describe_health(stage)}" for stage in others if stage.health),
             "time left": _describe_time_left(whole),
+            "recovered": _wrapped(describe_recoveries(whole)),
             "tokens": format_count(whole.tokens),
             "export": _describe_exports(whole),
             "storage": format_bytes(whole.bytes) if whole.bytes else None,
@@ -89,6 +90,7 @@ def _show_run(found: api.Status) -> None:
             "state": _describe_state(found),
             "error": found.error,
             "health": _describe_health(found),
+            "recovered": _wrapped(describe_recoveries(found)),
             "step": _describe_step(found),
             "time left": _describe_time_left(found),
             "tokens": format_count(found.tokens),
@@ -121,7 +123,10 @@ def _describe_state(found: api.Status) -> str:
 
 
 def _describe_health(found: api.Status) -> str:
-    messages = [finding.message for finding in found.health]
+    return _wrapped([finding.message for finding in found.health])
+
+
+def _wrapped(messages: list[str]) -> str:
     return "\n".join(fill(text, _HEALTH_WIDTH, break_on_hyphens=False, break_long_words=False) for text in messages)
 
 
@@ -169,6 +174,12 @@ def _describe_validation(found: api.Status) -> str | None:
     if len(found.validation_loss_by_source) > 1:
         lines += [f"{loss:.4f} on {name}" for name, loss in found.validation_loss_by_source.items()]
     return "\n".join(lines)
+
+
+def describe_recoveries(found: api.Status) -> list[str]:
+    if found.stages:
+        return [f"{stage.name}: {recovery}" for stage in found.stages for recovery in stage.recoveries]
+    return [str(recovery) for recovery in found.recoveries]
 
 
 def describe_best(found: api.Status) -> str | None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from cyclopts import App, CycloptsError, Group, Parameter
 
 from ..core.errors import EXIT_RUN_AGAIN, BadInputError, MilepostError
-from . import deployment, exchange, first_steps, inspection, models, repair, run_control, sweeps, training
+from . import deployment, diagnosis, exchange, first_steps, inspection, models, repair, run_control, sweeps, training
 from .output import set_up_logging, show_error, survive_closed_pipes
 
 # At Python's default of 700 allocations, collecting garbage takes a sixth of the time of importing Prefect.
@@ -27,7 +27,7 @@ _COMMANDS: dict[str, list[Callable[..., int | None]]] = {
     "Train": [training.demo, first_steps.init, first_steps.plan, training.prepare, training.train, training.torchrun],
     "Choose settings": [sweeps.sweep, sweeps.predict],
     "Run from Prefect": [deployment.serve, deployment.schedule],
-    "Look": [inspection.status, inspection.metrics, inspection.batch, inspection.report],
+    "Look": [inspection.status, inspection.metrics, inspection.batch, diagnosis.diagnose, inspection.report],
     "Look after": [run_control.list_, run_control.pause, run_control.prune, run_control.delete],
     "Use": [models.evaluate, models.sample, models.chat],
     "Bring in and take out": [exchange.import_, exchange.branch, exchange.export],

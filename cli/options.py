@@ -16,7 +16,12 @@ Set = Annotated[
     list[str] | None, Parameter(name="--set", help="Change a setting, as in train.steps=100.", json_list=False)
 ]
 Json = Annotated[bool, Parameter(name="--json", help="Print one JSON value.", show_default=False)]
-Amend = Annotated[bool, Parameter(help="Accept and record a change to the contract.", show_default=False)]
-TakeOver = Annotated[bool, Parameter(help="Fence a process that still holds the run.", show_default=False)]
+Amend = Annotated[bool, Parameter(help="Accept and record a change that affects the result.", show_default=False)]
+TakeOver = Annotated[bool, Parameter(help="Take the run from a process that is still alive.", show_default=False)]
 Device = Annotated[str, Parameter(help="auto, cpu, cuda, mps or xla.")]
-TrustCode = Annotated[bool, Parameter(help="Run the network's source that is stored with the run.", show_default=False)]
+TrustCode = Annotated[
+    bool,
+    Parameter(
+        help="Allow stored code of a network or a task to run, and a stored export to write here.", show_default=False
+    ),
+]

@@ -133,12 +133,16 @@ def say(text: str = "") -> None:
     print(printable(text))
 
 
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
 def show_json(value: BaseModel | Mapping[str, object] | Sequence[BaseModel]) -> None:
     print(json.dumps(value, default=lambda record: record.model_dump(mode="json")))
 
 
 def show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    lines = [[printable(cell).replace("\n", "\\n").replace("\t", "\\t") for cell in row] for row in (header, *rows)]
+    lines = [[one_line(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(set_cell_size(cell, width) for cell, width in zip(line, widths, strict=True)).rstrip())

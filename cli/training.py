@@ -10,7 +10,14 @@ from .. import api
 from ..core.config.loading import parse_overrides
 from ..core.errors import EXIT_RUN_AGAIN
 from ..core.text import counted, format_count
-from .inspection import describe_best, describe_dataset, describe_epochs, describe_funnel, describe_position
+from .inspection import (
+    describe_best,
+    describe_dataset,
+    describe_epochs,
+    describe_funnel,
+    describe_position,
+    describe_recoveries,
+)
 from .options import Amend, Json, Set, TakeOver, Target, TrustCode
 from .output import say, show_fields, show_json, watching
 
@@ -57,6 +64,8 @@ def train(
         return _exit_code(outcome)
     say(_describe(outcome))
     if outcome.status:
+        for recovery in describe_recoveries(outcome.status):
+            say(f"Recovered: {recovery}")
         for finding in outcome.status.health:
             say(f"Warning: {finding.message}")
         best = describe_best(outcome.status)

@@ -15,6 +15,9 @@ from .errors import BadInputError
 Prices = float | Mapping[str, float] | None
 """The price of one card for an hour, or such a price for each of several cards by name."""
 
+AMPERE = (8, 0)
+"""The compute capability that brought bf16, TF32 and the fast attention kernels."""
+
 # Far more than a run of this project can use. It keeps a mistyped number from taking minutes to plan.
 _MOST_CARDS = 1024
 

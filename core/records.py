@@ -45,6 +45,40 @@ class Record(BaseModel):
         return self.model_copy(update=changes)
 
 
+PerLayer = tuple[float | None, ...]
+"""A value for each layer. It is null where it cannot be measured, and may be infinite or NaN in a diverged run."""
+
+PER_LAYER_FIGURES = ("weight_norm", "grad_norm", "update_norm", "activation_rms", "max_attention_logit")
+
+
+class LayerStats(Record):
+    """What each layer of the network looked like at one step. The norms are L2 norms over all of a layer's weights."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    step: int
+    names: tuple[str, ...]
+    """The layers from input to output, as in `embedding`, `block 0`, `block 1`, `head`."""
+    weight_norm: PerLayer
+    """Taken before the step's update."""
+    grad_norm: PerLayer
+    """Taken before clipping."""
+    update_norm: PerLayer
+    """How far the step moved the weights."""
+    activation_rms: PerLayer
+    """The root mean square of what the layer puts out. This and the logits are taken after the update."""
+    max_attention_logit: PerLayer
+    """The largest magnitude of a score that goes into the layer's softmax."""
+    max_output_logit: float | None
+    """The largest magnitude of a logit of the next token."""
+
+    @property
+    def update_ratio(self) -> PerLayer:
+        """The update's norm over the weights' norm, which is how a learning rate is felt by each layer."""
+        pairs = zip(self.update_norm, self.weight_norm, strict=True)
+        return tuple(update / weight if update is not None and weight else None for update, weight in pairs)
+
+
 class StepRow(Record):
     """What one training step measured. Steps count from 1."""
 
@@ -72,6 +106,11 @@ class StepRow(Record):
     mfu: float | None
     """The share of the devices' peak arithmetic that the model used, where that peak is known."""
     peak_memory_bytes: int
+    layers: LayerStats | None = Field(default=None, exclude=True, repr=False)
+    """Only the steps that `log.layers_every_steps` picks have them. They are no column of the metrics."""
+
+
+STEP_COLUMNS = tuple(name for name in StepRow.model_fields if name != "layers")
 
 
 class Sample(Record):
@@ -280,6 +319,8 @@ class Timeline(Record):
     rewarmup: Rewarmup | None = None
     anneal: Decay | None = None
     """Only a run that has shortened itself has one."""
+    peak: float = 1.0
+    """The learning rate peaks at this share of the config's. Only a recovery from a divergence lowers it."""
 
 
 class NewTokens(Record):

@@ -1,4 +1,4 @@
-# One arm of an experiment: ten exact epochs over 10M words, with lengths and dropout on a schedule.
+# One arm of an experiment: 100M words, which are ten epochs of a corpus of 10M, with lengths and dropout on a schedule.
 # For another arm, change `run` and the model. The arms share their tokens through `data.store`.
 run: runs/arm-gated
 seed: 1

@@ -1,4 +1,4 @@
-# A size from the dial, a flat rate with a late decay, and samples as it goes. Try `milepost plan` on it first.
+# A named size, a constant learning rate with a late decay, and samples during training. Try `milepost plan` first.
 run: runs/wsd-small
 data:
   train: corpus/*.jsonl.zst

@@ -8,7 +8,6 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate
@@ -19,7 +18,7 @@ from prefect.runtime import flow_run as this_flow_run
 from ..core.records import Evaluation, TaskEvaluation
 from ..monitoring import names
 from ..monitoring.artifacts import Artifacts, describe_evaluation
-from ..monitoring.events import Committed, Evaluated, Event, Prepared
+from ..monitoring.events import Committed, Evaluated, Event, Prepared, WentBack
 from ..monitoring.loggers import TensorBoard, WeightsAndBiases
 from ..monitoring.reporters import BackgroundReporter, CheckpointHistory
 from ..runtime.session.session import Session
@@ -56,26 +55,51 @@ def name_flow_run_after(client: SyncPrefectClient, run: str, *, is_stage: bool =
     client.update_flow_run(flow_run.id, name=f"{this_flow_run.flow_name} {label}", tags=sorted(tags))
 
 
+class _FlowRunWatch:
+    """Polls the current flow run for Cancel and Pause, for which nobody sends a signal if there is no worker."""
+
+    def __init__(self, run: str, stop: Stop, suspension: Suspension) -> None:
+        self.flow_run_id = current_flow_run().id
+        self._run = run
+        self._stop = stop
+        self._suspension = suspension
+        self._is_named = False
+
+    def update(self, client: SyncPrefectClient, *, is_stage: bool = False) -> None:
+        """Polls. The first call that reaches the server also names the flow run."""
+        self._poll(client)
+        if not self._is_named:
+            name_flow_run_after(client, self._run, is_stage=is_stage)
+            self._is_named = True
+
+    def ask_why_signalled(self) -> None:
+        """A worker passes Cancel on as a SIGTERM, like that of a machine going down. Only the server knows which."""
+        if self._stop.signal and not self._stop.paused:
+            with suppress(PrefectUnavailableError), short_timeout_client(_HURRIED_SECONDS, retries=0) as client:
+                self._poll(client)
+
+    def _poll(self, client: SyncPrefectClient) -> None:
+        state = client.read_flow_run(self.flow_run_id).state
+        if state and (state.is_cancelling() or state.is_cancelled()):
+            self._stop.cancel()
+        self._suspension.hear(state)
+
+
 @contextmanager
 def recording(session: Session, suspension: Suspension, after_release: ExitStack) -> Iterator[None]:
     """Runs the reporters. Their last round is left to `after_release`, since releasing the claim is more urgent."""
     config = session.setup.config
-    flow_run_id = current_flow_run().id
+    watch = _FlowRunWatch(session.store.url, session.stop, suspension)
     checkpoint_history = CheckpointHistory(session.store.without_retries())
-    artifacts = Artifacts(checkpoint_history, flow_run_id)
-    named = False
+    artifacts = Artifacts(checkpoint_history, watch.flow_run_id)
 
     def update_prefect() -> None:
-        nonlocal named
         with short_timeout_client() as client:
-            _poll_cancel_and_pause(client, flow_run_id, session.stop, suspension)
-            if not named:
-                name_flow_run_after(client, session.store.url, is_stage=session.state.is_stage)
-                named = True
+            watch.update(client, is_stage=session.state.is_stage)
             artifacts.send(client, session.state, last=session.outcome is not None)
 
     def wake(event: Event) -> None:
-        if isinstance(event, Prepared | Committed | Evaluated):
+        if isinstance(event, Prepared | Committed | Evaluated | WentBack):
             for reporter in reporters:
                 reporter.wake()
 
@@ -102,22 +126,17 @@ def recording(session: Session, suspension: Suspension, after_release: ExitStack
     try:
         yield
     finally:
-        _ask_why_signalled(flow_run_id, session.stop, suspension)
+        watch.ask_why_signalled()
 
 
 @contextmanager
 def recording_stages(run: str, stop: Stop, suspension: Suspension) -> Iterator[None]:
     """Names the flow run of a run with stages, and polls it for Cancel and Pause. Its subflows record the rest."""
-    flow_run_id = current_flow_run().id
-    named = False
+    watch = _FlowRunWatch(run, stop, suspension)
 
     def update_prefect() -> None:
-        nonlocal named
         with short_timeout_client() as client:
-            _poll_cancel_and_pause(client, flow_run_id, stop, suspension)
-            if not named:
-                name_flow_run_after(client, run)
-                named = True
+            watch.update(client)
 
     reporter = BackgroundReporter("Prefect", update_prefect, _PREFECT_POLL_SECONDS)
     try:
@@ -125,22 +144,7 @@ def recording_stages(run: str, stop: Stop, suspension: Suspension) -> Iterator[N
     finally:
         reporter.end()
         reporter.join(_HURRIED_SECONDS)
-        _ask_why_signalled(flow_run_id, stop, suspension)
-
-
-def _poll_cancel_and_pause(client: SyncPrefectClient, flow_run_id: UUID, stop: Stop, suspension: Suspension) -> None:
-    """Without a worker, nobody sends a signal for them."""
-    state = client.read_flow_run(flow_run_id).state
-    if state and (state.is_cancelling() or state.is_cancelled()):
-        stop.cancel()
-    suspension.hear(state)
-
-
-def _ask_why_signalled(flow_run_id: UUID, stop: Stop, suspension: Suspension) -> None:
-    """A worker passes Cancel on as a SIGTERM, like that of a machine going down. Only the server knows which."""
-    if stop.signal and not stop.paused:
-        with suppress(PrefectUnavailableError), short_timeout_client(_HURRIED_SECONDS, retries=0) as client:
-            _poll_cancel_and_pause(client, flow_run_id, stop, suspension)
+        watch.ask_why_signalled()
 
 
 def record_evaluation(checkpoint: str, evaluation: Evaluation | TaskEvaluation) -> None:

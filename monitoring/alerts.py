@@ -8,6 +8,7 @@ The URLs are secrets. They are named by their place in the list, and never by th
 
 import os
 import re
+import shlex
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -15,12 +16,12 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from ..core.errors import MilepostError
-from ..core.text import format_cost, format_count, printable
+from ..core.text import counted, format_cost, format_count, printable
 from ..storage.run import layout
 from ..storage.run.state import RunState
 from ..storage.store import Store
 from .apprise_process import notify
-from .events import Committed, Evaluated, Event
+from .events import Committed, Evaluated, Event, WentBack
 from .names import label
 from .reporters import BackgroundReporter
 from .status import Status
@@ -52,6 +53,10 @@ def alerts_for(status: Status, state: RunState) -> list[Alert]:
     alerts = _health_alerts(name, status, state)
     if status.state == "complete" and state.latest:
         alerts.append(_completion_alert(name, status, layout.slot_of(state.latest.id), warnings=alerts))
+    for recovery in state.recoveries:
+        title = f"{name} has diverged, and went back to step {recovery.step:,}"
+        body = f"{recovery} To see the cause: milepost diagnose {shlex.quote(status.run)} {recovery.onset_step}"
+        alerts.append(Alert(f"recovered-{recovery.slot}", "warning", title, body))
     # A machine that broke down is replaced, as one that was preempted is, so nobody needs to act.
     if status.state == "failed" and not (state.machine_faults and state.error_may_pass):
         kind = "failing" if state.error_may_pass else "failed"
@@ -88,6 +93,8 @@ def _completion_alert(name: str, status: Status, number: int, warnings: list[Ale
     summary = f"{status.step:,} steps and {format_count(status.tokens)} tokens"
     if status.validation_loss is not None:
         summary += f", with validation loss {status.validation_loss:.4f}"
+    if status.recoveries:
+        summary += f", after {counted(len(status.recoveries), 'recovery', 'recoveries')} from a divergence"
     body = " ".join([f"{summary}.", *(warning.body for warning in warnings)])
     level = "warning" if warnings else "success"
     return Alert(f"complete-{number}", level, f"{name} is complete", body)
@@ -122,7 +129,7 @@ def alerting(
         senders.append(BackgroundReporter(f"URL {number} of {NOTIFY_VARIABLE}", recipient.catch_up, _RETRY_SECONDS))
 
     def wake(event: Event | None) -> None:
-        if isinstance(event, Committed | Evaluated | None):
+        if isinstance(event, Committed | Evaluated | WentBack | None):
             for sender in senders:
                 sender.wake()
 

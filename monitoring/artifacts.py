@@ -1,4 +1,4 @@
-"""A flow run's artifacts in Prefect: dataset, health, progress, checkpoints, evaluations, samples and the loss curve.
+"""A flow run's artifacts in Prefect: dataset, health, recoveries, progress, checkpoints, evaluations, samples and loss.
 
 Each is created once in a flow run and then updated, so that a long run does not bury the page in them. The page lists
 only their descriptions, so those carry the main figures. Text from a model or a corpus goes through `verbatim`, so that
@@ -17,11 +17,11 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 
 from ..core.records import DatasetSummary, Evaluation, TaskEvaluation
-from ..core.text import counted, format_count, printable
+from ..core.text import counted, format_count, format_duration, printable
 from ..storage.run.history import chunk_columns
-from ..storage.run.state import Checkpoint, RunState
+from ..storage.run.state import Checkpoint, Recovery, RunState
 from . import curves, names
-from .events import Event, Prepared, Stepped
+from .events import Event, Prepared, Stepped, WentBack
 from .health import Activity, Finding, findings
 from .reporters import CheckpointHistory
 
@@ -68,6 +68,8 @@ class Artifacts:
                 self._dataset = dataset
             case Stepped(row):
                 self._live_step = row.step
+            case WentBack():
+                self._live_step = 0
 
     def send(self, client: SyncPrefectClient, state: RunState, *, last: bool) -> None:
         """Creates or updates the artifacts that have changed. `last` marks the flow run's final call."""
@@ -90,6 +92,8 @@ class Artifacts:
         health = findings(self._history.store.url, state, Activity(held=True))
         if health or "health" in self._sent:
             yield "health", _health(health)
+        if state.recoveries:
+            yield "recoveries", _recoveries(state.recoveries)
 
         # At the end, steps that were not committed are lost.
         step = state.step if last else max(state.step, self._live_step)
@@ -164,6 +168,12 @@ def _health(health: Sequence[Finding]) -> _Content:
         return _Content("markdown", "All is well again.", "All is well again.")
     summary = f"Needs a look: {', '.join(finding.kind for finding in health)}."
     return _Content("markdown", summary, "\n\n".join(verbatim(fill(finding.message)) for finding in health))
+
+
+def _recoveries(recoveries: Sequence[Recovery]) -> _Content:
+    count = counted(len(recoveries), "recovery", "recoveries")
+    summary = f"{count} from a divergence, which cost {format_duration(sum(each.seconds for each in recoveries))}."
+    return _Content("markdown", summary, "\n".join(f"- {each}" for each in recoveries[-_TABLE_ROWS:]))
 
 
 def _checkpoints(state: RunState) -> _Content:

@@ -25,14 +25,20 @@ def spent(state: RunState, *, preempted: bool = False, **seconds: float) -> RunS
         lost = 0.0
 
     spending = state.spending.replace(preempted_seconds=state.spending.preempted_seconds + lost)
-    price = claim.price_per_hour if claim else None
-    if price is not None:
+    cost = price_of(state, total)
+    if cost is not None:
         spending = spending.replace(
-            cost=(spending.cost or 0.0) + total * price / _HOUR_SECONDS,
-            preempted_cost=spending.preempted_cost + lost * price / _HOUR_SECONDS,
+            cost=(spending.cost or 0.0) + cost,
+            preempted_cost=spending.preempted_cost + (price_of(state, lost) or 0.0),
             priced_seconds=spending.priced_seconds + total,
         )
     return state.replace(time=state.time.plus(**seconds), spending=spending)
+
+
+def price_of(state: RunState, seconds: float) -> float | None:
+    """Returns what that time costs on the machine that holds the run, or None if it has no price."""
+    price = state.claim.price_per_hour if state.claim else None
+    return None if price is None else seconds * price / _HOUR_SECONDS
 
 
 def trained_seconds(state: RunState) -> float:

@@ -22,6 +22,8 @@ Values = NDArray[np.float64]
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS: tuple[str, ...] = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#888888")
 COLOURS += ("#882255", "#999933", "#7766ee")  # These go on from it, and show on a dark page too.
+NOT_FINITE = 1e300
+"""Stands for NaN or infinity where such a step must be shown. It outweighs any float32 in a mean or a maximum."""
 _MAX_DOTS = 60
 """More dots than this run together, so only the line is drawn."""
 
@@ -38,8 +40,9 @@ class Curve(NamedTuple):
 class CurveBinner:
     """Takes values in any number of parts, in constant memory."""
 
-    def __init__(self, last_x: float, points: int) -> None:
-        self._bin_width = max(last_x, 1) / points
+    def __init__(self, last_x: float, points: int, first_x: float = 0) -> None:
+        self._first_x = first_x
+        self._bin_width = max(last_x - first_x, 1) / points
         self._count = np.zeros(points)
         self._x_sum = np.zeros(points)
         self._y_sum = np.zeros(points)
@@ -51,7 +54,7 @@ class CurveBinner:
         is_finite = np.isfinite(y)
         x = np.asarray(xs, float)[is_finite]
         y = y[is_finite]
-        bins = np.clip(np.ceil(x / self._bin_width).astype(int) - 1, 0, len(self._count) - 1)
+        bins = np.clip(np.ceil((x - self._first_x) / self._bin_width).astype(int) - 1, 0, len(self._count) - 1)
         np.add.at(self._count, bins, np.ones(len(bins)))
         np.add.at(self._x_sum, bins, x)
         np.add.at(self._y_sum, bins, y)

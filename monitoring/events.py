@@ -61,11 +61,17 @@ class Evaluated(NamedTuple):
     checkpoint: Checkpoint
 
 
+class WentBack(NamedTuple):
+    """A recovery has undone the steps after `latest`. None stands for the initial weights."""
+
+    latest: Checkpoint | None
+
+
 class Paced(NamedTuple):
     """So far, saves, evaluations and restarts have added this share to the time of the steps."""
 
     overhead: float
 
 
-Event = Started | Surveyed | Advanced | Prepared | Stepped | Committed | Evaluated | Paced
+Event = Started | Surveyed | Advanced | Prepared | Stepped | Committed | Evaluated | WentBack | Paced
 Subscriber = Callable[[Event], None]

@@ -106,6 +106,8 @@ def _describe_rise(losses: Losses) -> str:
 
 
 def _lower_the_rate(state: RunState) -> str:
+    if state.vitals and state.recovers_from(state.vitals):
+        return "If it diverges for good, the run goes back by itself. To act sooner, roll back and lower the rate"
     healthy = state.last_healthy
     if healthy:
         return f"Roll back to step {healthy.step:,}, and amend train.optimizer.lr to a lower value"

@@ -5,6 +5,7 @@ that was committed just before a kill is sent at the next start. The catch is th
 """
 
 import importlib.util
+import math
 import re
 import secrets
 import tempfile
@@ -15,7 +16,7 @@ from typing import Any
 
 from ..core.config import Config, Log
 from ..core.errors import missing_extra
-from ..core.records import Evaluation, Record, StepRow
+from ..core.records import PER_LAYER_FIGURES, Evaluation, Record, StepRow
 from ..storage.run import history
 from ..storage.run.layout import TENSORBOARD
 from ..storage.run.state import Checkpoint
@@ -41,7 +42,13 @@ def require_extras(log: Log) -> None:
 def _training_points(rows: Iterable[StepRow]) -> Iterator[Point]:
     for row in rows:
         values = {name: getattr(row, name) for name in ("loss", "lr", "grad_norm", "tokens", "tokens_per_second")}
-        yield row.step, {f"train/{name}": value for name, value in values.items() if value is not None}
+        tagged = {f"train/{name}": value for name, value in values.items()}
+        if row.layers:
+            tagged["layers/max_output_logit"] = row.layers.max_output_logit
+            for figure in PER_LAYER_FIGURES:
+                by_layer = zip(row.layers.names, getattr(row.layers, figure), strict=True)
+                tagged |= {f"layers/{figure}/{name.replace(' ', '_')}": value for name, value in by_layer}
+        yield row.step, {tag: value for tag, value in tagged.items() if value is not None and math.isfinite(value)}
 
 
 def _validation_point(step: int, evaluation: Evaluation) -> Point:

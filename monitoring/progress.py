@@ -19,7 +19,19 @@ from ..core.records import PLAIN_ATTENTION, FileGroup, Machine, SourcePreview, S
 from ..core.text import counted, format_bytes, format_count, format_duration
 from ..storage.run.state import RunState
 from ..storage.store.backend import Retention
-from .events import Advanced, Committed, Evaluated, Event, Paced, Prepared, Started, Stepped, Subscriber, Surveyed
+from .events import (
+    Advanced,
+    Committed,
+    Evaluated,
+    Event,
+    Paced,
+    Prepared,
+    Started,
+    Stepped,
+    Subscriber,
+    Surveyed,
+    WentBack,
+)
 from .goodput import chunk_length
 
 log = logging.getLogger(__name__)
@@ -69,6 +81,8 @@ class ProgressLines:
                 if row.step in (1, total_steps) or self._line_due():
                     figures = "  ".join([*self._pace.figures(), f"{format_count(row.tokens)} tokens"])
                     progress_log.info("Step %d/%d  %s", row.step, total_steps, figures, extra={"fields": row})
+            case WentBack():
+                self._pace = RecentSteps()
             case Paced(overhead):
                 self._pace.overhead = overhead
             case Committed(checkpoint, _, size, seconds):
@@ -215,8 +229,8 @@ def progress_bar() -> Iterator[Subscriber]:
     def show(event: Event) -> None:
         nonlocal pace
         match event:
-            case Started():
-                pace = RecentSteps()  # Another stage has another loss and pace.
+            case Started() | WentBack():
+                pace = RecentSteps()  # The steps so far say nothing about those to come.
             case Advanced(stage, done, total):
                 live.update(bar(stage, done, total, f"{done / max(total, 1):.0%}"))
             case Paced(overhead):

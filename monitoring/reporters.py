@@ -16,7 +16,7 @@ from ..storage.run import history
 from ..storage.run.ledger import open_run
 from ..storage.run.state import Checkpoint
 from ..storage.store import Store
-from .events import Committed, Evaluated, Event
+from .events import Committed, Evaluated, Event, WentBack
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,8 @@ class CheckpointHistory:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._from_events: dict[str, Checkpoint] = {}
-        self._latest: Checkpoint | None = None
+        self._latest_id: str | None = None
+        """It is None until an event has told of one, and empty if the run has no checkpoint."""
         self._from_ledger: dict[str, Checkpoint] | None = None
         self._ledger_lock = threading.Lock()
 
@@ -92,7 +93,9 @@ class CheckpointHistory:
         if isinstance(event, Committed | Evaluated):
             self._from_events[event.checkpoint.id] = event.checkpoint
         if isinstance(event, Committed):
-            self._latest = event.checkpoint
+            self._latest_id = event.checkpoint.id
+        if isinstance(event, WentBack):
+            self._latest_id = event.latest.id if event.latest else ""
 
     def chunks(self) -> list[Checkpoint]:
         """Lists them oldest first. The first call may take long, so it belongs on a background thread."""
@@ -100,9 +103,9 @@ class CheckpointHistory:
             if self._from_ledger is None:
                 head, _ = open_run(self.store)
                 self._from_ledger = {chunk.id: chunk for chunk in history.lineage(self.store, head)}
-        latest = self._latest  # It is read before the copy below, which is then sure to hold it.
+        latest_id = self._latest_id  # It is read before the copy below, which is then sure to hold it.
         checkpoints = self._from_ledger | self._from_events.copy()
-        checkpoint_id = latest.id if latest else max(self._from_ledger, default=None)
+        checkpoint_id = max(self._from_ledger, default=None) if latest_id is None else latest_id
         newest_first = []
         while checkpoint_id:
             checkpoint = checkpoints[checkpoint_id]

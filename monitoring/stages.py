@@ -37,6 +37,7 @@ def status_of_stages(store: Store, definition: Stages) -> Status:
         seconds_left=_seconds_left(runs, by_name, current),
         **current.model_dump(include={"holder", "error", "pause_asked", "training_loss"}),
         health=tuple(finding for status in stages for finding in status.health),
+        recoveries=tuple(recovery for status in stages for recovery in status.recoveries),
         machine=current.machine,
         advice=current.advice,
         exports=tuple(export for status in stages for export in status.exports),

@@ -21,7 +21,7 @@ from ..storage.run.history import with_health_summary
 from ..storage.run.ledger import Head
 from ..storage.run.retention import best_of, last_is_clearly_worse
 from ..storage.run.scores import scores_of
-from ..storage.run.state import Origin, Phase, RunState, TimeSpent
+from ..storage.run.state import Origin, Phase, Recovery, RunState, TimeSpent
 from ..storage.store import Store
 from .cost import seconds_left
 from .goodput import Advice, advice, goodput
@@ -97,6 +97,8 @@ class Status(Record):
     """`validation_loss` is above `best_validation_loss` by more than noise."""
     set_aside: tuple[int, ...] = ()
     """The steps of the checkpoints that rollbacks have left behind. They stay until `prune`."""
+    recoveries: tuple[Recovery, ...] = ()
+    """Each time that the run went back by itself after a divergence, with what that cost."""
     bits_per_byte: float | None = None
     """The validation loss in bits for each byte of text, which compares across tokenizers."""
     tokenizer_sha256: str | None = None
@@ -208,6 +210,7 @@ def released_status(url: str, state: RunState, activity: Activity = Activity()) 
         best_validation_loss=best.evaluation.loss if best and best.evaluation else None,
         last_is_worse=last_is_clearly_worse(state.checkpoints),
         set_aside=tuple(sorted(checkpoint.step for checkpoint in state.set_aside)),
+        recoveries=state.recoveries,
         bits_per_byte=evaluation.bits_per_byte if evaluation else None,
         tokenizer_sha256=plan.tokenizer_sha256 if plan else None,
         exports=tuple(_export_statuses(state)),

@@ -24,6 +24,7 @@ from ..core.config.recipe import LIMIT_KEYS
 from ..core.errors import EXIT_BAD_INPUT, EXIT_PERMANENT, BadInputError, MilepostError, TrainerError
 from ..core.records import Machine, Record, StepRow
 from ..data.dataset.leases import SCRATCH_VARIABLE
+from ..monitoring.alerts import NOTIFY_VARIABLE
 from ..monitoring.status import Status, status_of
 from ..storage.run import history, layout
 from ..storage.run.ledger import open_run
@@ -113,6 +114,7 @@ def _settings_of_copy(target: Target, folder: Store, steps: int, chunk_steps: in
         # Only these kernels repeat exactly, and a real run compiles where one this short would not.
         settings["hardware"] |= {"deterministic": True, "compile": config.hardware.compile is not False}
     settings["keep"] = {}
+    settings["export"] = []  # The targets are for the real model.
     settings["log"] = {"every_seconds": 0, "format": "json"}  # `_train` reads each step from the log.
 
     is_prepared = target.head.state and target.head.state.plan
@@ -134,6 +136,7 @@ def _train(config: str, api_url: str, kill_after_step: int | None, delay: float)
     """Runs `milepost train`, and kills it `delay` seconds after that step. Returns the last step that it reported."""
     command = [sys.executable, "-P", "-m", "milepost.cli.main", "train", config, "--trust-code"]
     environment = os.environ | {"PREFECT_API_URL": api_url, SCRATCH_VARIABLE: urls.parent(config)}
+    environment.pop(NOTIFY_VARIABLE, None)  # Nobody is to hear that a scratch run is complete.
     reached = 0
     killed = False
     error_lines = []

@@ -8,6 +8,7 @@ is trusted. Importing this module imports torch.
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple
 
 from ..core.config import Data, Evaluate, Hardware
@@ -61,6 +62,13 @@ class LoadedCheckpoint(NamedTuple):
 
 def load_checkpoint(name: str, hardware: Mapping[str, Any] | None = None, trust_code: bool = False) -> LoadedCheckpoint:
     """`hardware` describes this machine, so the run's own settings for it play no part."""
+    return load_opened(open_checkpoint(name, run_of), hardware, trust_code)
+
+
+def load_opened(
+    opening: AbstractContextManager[OpenedCheckpoint], hardware: Mapping[str, Any] | None, trust_code: bool
+) -> LoadedCheckpoint:
+    """The checkpoint is opened only once the device has started, since a run that is training may soon delete it."""
     local = validate_part(Hardware, {"compile": False, **(hardware or {})}, "hardware")
     try:
         device = start_device(local)
@@ -72,7 +80,7 @@ def load_checkpoint(name: str, hardware: Mapping[str, Any] | None = None, trust_
         local = local.model_copy(update={"device": device})
     if local.precision == "auto" and device == "cpu":
         local = local.model_copy(update={"precision": "fp32"})  # A score is then the same on every CPU.
-    with open_checkpoint(name, run_of) as opened:
+    with opening as opened:
         manifest = opened.manifest
         source = opened.network_source()
         if source:

@@ -82,7 +82,7 @@ def _going_back(store: Store, head: Head, state: RunState, reference: Reference,
 
     if left:
         earlier = setting_aside(start, earlier, left.slot)
-    earlier = setting_aside(state, earlier, head.next_slot).replace(can_undo=True)
+    earlier = setting_aside(state, earlier, head.next_slot).replace(can_undo=True, recovery_phase=None)
     note = f"From step {state.step} to {earlier.step}"
     if skip_batches:
         note += f", skipping {skip_batches} batches"

@@ -58,6 +58,7 @@ def verify_run(store: Store) -> Verification:
     except DamagedError:
         chunks = list(state.checkpoints)  # The audit has the damaged entries already.
     audit.check(store, [chunk.metrics for chunk in chunks])
+    audit.check(store, [recovery.metrics for recovery in state.recoveries])
     intact = [checkpoint.step for checkpoint in state.checkpoints if _check_checkpoint(store, state, checkpoint, audit)]
     if state.plan:
         audit.check(store, state.plan.own_files)

@@ -66,11 +66,14 @@ def folders_around(run: str) -> tuple[str, ...]:
     return tuple(f"{root}/{name}" for name in (ARMS, layout.SWEEP, PARTIAL))
 
 
+def is_arm(run: Store) -> bool:
+    root = layout.enclosing_sweep(run.url)
+    return bool(root and is_sweep(open_store(root, run.retry_seconds)))
+
+
 def uses_tokens_of_its_sweep(run: Store, config: Config) -> bool:
     root = layout.enclosing_sweep(run.url)
-    if not root or layout.data_store(run, config).url != f"{root}/{layout.DATA}":
-        return False
-    return is_sweep(open_store(root, run.retry_seconds))
+    return bool(root) and layout.data_store(run, config).url == f"{root}/{layout.DATA}" and is_arm(run)
 
 
 def cutoff_path(step: int) -> str:

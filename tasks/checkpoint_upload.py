@@ -24,4 +24,5 @@ def checkpoint_upload(chunk: TrainedChunk, checkpointer: Checkpointer, recorder:
     recorder.publish(committed)
     recorder.publish(Paced(overhead(recorder.state)))
     recorder.delete_dropped_checkpoints()
+    recorder.roll_up(upload)
     return committed.checkpoint

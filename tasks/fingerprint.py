@@ -20,23 +20,19 @@ from ..data.dataset.pieces import Pieces
 from ..data.tokenizer.tokenizer import Tokenizer
 from ..monitoring.events import Prepared
 from ..runtime.session.recorder import Recorder
-from ..runtime.setup.amendments import amended
+from ..runtime.setup.amendments import amended, judged_afresh
 from ..runtime.setup.checks import Setup
 from ..runtime.setup.conversations import has_turn_markers, with_seq_len
 from ..runtime.setup.effects import costly_length_changes
 from ..runtime.setup.planning import planned, upgraded
 from ..runtime.setup.scored_tasks import store_tasks
 from ..storage.run import layout
-from ..storage.run.health_summary import afresh
 from ..storage.run.state import Plan, RunState
 from ..storage.store import Store, StoredFile, seal
 from .pack import Packed
 from .task import pipeline_task
 
 log = logging.getLogger(__name__)
-
-# After a change to one of these, the same weights have another training loss, or a noisier one.
-_KEYS_THAT_MOVE_THE_LOSS = ("data", "model", "train.seq_len", "train.batch_tokens", "train.ffn_dropout")
 
 
 class Fingerprinted(Record):
@@ -75,8 +71,7 @@ def fingerprint(setup: Setup, packed: Packed, run: Store, recorder: Recorder) ->
         if note:
             log.warning("Amending from step %d: %s%s", state.step + 1, note, "".join(f"\n  {it}" for it in effects))
         if note and state.step < plan.total_steps:
-            same_data = not any(change.key.startswith(_KEYS_THAT_MOVE_THE_LOSS) for change in setup.changes)
-            state = state.replace(vitals=afresh(state.vitals, state.step, same_data=same_data))
+            state = judged_afresh(state, (change.key for change in setup.changes))
     else:
         config, plan = planned(config, inputs, 0, tokenized.manifest, dataset)
         state = state.replace(config=config)

@@ -5,7 +5,7 @@ tokens are stored once. Whoever needs them again reads them back from the shards
 are found are the slow part, so a cluster computes them first, if the flow has one.
 """
 
-from collections import deque
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -21,10 +21,8 @@ from ..data.tokenizer.tokenizer import Tokenizer
 from ..runtime.session.recorder import ProgressMeter
 from ..storage.run.state import RunState
 from ..storage.store import Store, open_store
-from .task import SUBMITTED_TO_A_CLUSTER, cancel, has_a_cluster, pipeline_task, result_if_ready, submit
+from .task import SUBMITTED_TO_A_CLUSTER, await_in_order, has_a_cluster, pipeline_task, submit
 from .tokenize import Tokenized, TokenizerRef
-
-_POLL_SECONDS = 0.5
 
 
 class Packed(Record):
@@ -69,28 +67,14 @@ def _spread_signatures(data: Store, corpus: Corpus, tokenizer: TokenizerRef | No
     left = {job.path: job.tokens for job in packing.signature_jobs(pieces, corpus) if job.path not in stored}
     count = len(left)
     on_tokens = meter.counter("compare", sum(left.values()))
-    waiting: deque[Any] = deque()
 
-    def finish_oldest() -> None:
-        while (tokens := result_if_ready(waiting[0], _POLL_SECONDS)) is None:
-            meter.raise_if_stopped()
-        waiting.popleft()
-        on_tokens(tokens)
-
-    try:
+    def submitted() -> Iterator[tuple[str, Any]]:
         for job in packing.signature_jobs(pieces, corpus):
             if left.pop(job.path, None) is not None:
                 label = f"{count - len(left)}/{count}"
-                waiting.append(submit(minhash, data.url, data.retry_seconds, tokenizer, job.model_dump_json(), label))
-            if len(waiting) >= SUBMITTED_TO_A_CLUSTER:
-                finish_oldest()
-        while waiting:
-            finish_oldest()
-    finally:
-        for future in reversed(waiting):
-            cancel(future)
-        for future in waiting:
-            future.wait()
+                yield job.path, submit(minhash, data.url, data.retry_seconds, tokenizer, job.model_dump_json(), label)
+
+    await_in_order(submitted(), SUBMITTED_TO_A_CLUSTER, meter.raise_if_stopped, lambda _, tokens: on_tokens(tokens))
 
 
 @pipeline_task("minhash", "minhash {label}")

@@ -7,7 +7,7 @@ its finished work in the run's store.
 import functools
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar, cast
@@ -24,9 +24,11 @@ from ..storage.run.state import RunState
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+Work = TypeVar("Work")
 
 SUBMITTED_TO_A_CLUSTER = 256
 """A cluster is kept busy with this many tasks at once."""
+_POLL_SECONDS = 0.5
 
 recent_task_runs: ContextVar[deque[str] | None] = ContextVar("recent_task_runs", default=None)
 """A temporary server collects their ids here, and is kept up until it has recorded them."""
@@ -90,17 +92,47 @@ def submit(task: Task[Any, int], *arguments: Any) -> Any:
         return task.submit(*arguments)
 
 
-def result_if_ready(future: Any, seconds: float) -> int | None:
+def await_in_order(
+    submitted: Iterable[tuple[Work, Any]],
+    at_once: int,
+    while_waiting: Callable[[], None],
+    on_result: Callable[[Work, int], None],
+    on_abandoned: Callable[[Work], None] = lambda _: None,
+) -> None:
+    """Keeps up to `at_once` tasks running. `submitted` is lazy, and starts each task as it yields its future.
+
+    After an error, the tasks that are left are cancelled or waited for, so that none outlives the call.
+    """
+    waiting: deque[tuple[Work, Any]] = deque()
+
+    def finish_oldest() -> None:
+        work, future = waiting[0]
+        while (result := _result_if_ready(future)) is None:
+            while_waiting()
+        waiting.popleft()
+        on_result(work, result)
+
+    try:
+        for started in submitted:
+            waiting.append(started)
+            if len(waiting) >= at_once:
+                finish_oldest()
+        while waiting:
+            finish_oldest()
+    finally:
+        for _, future in reversed(waiting):
+            if has_a_cluster() and hasattr(future.wrapped_future, "cancel"):
+                future.wrapped_future.cancel()
+        for work, future in waiting:
+            future.wait()
+            on_abandoned(work)
+
+
+def _result_if_ready(future: Any) -> int | None:
     asked = time.monotonic()
     try:
-        return int(future.result(timeout=seconds))
+        return int(future.result(timeout=_POLL_SECONDS))
     except TimeoutError:
-        if time.monotonic() - asked < seconds / 2:  # the task's own error, and not the end of our wait
+        if time.monotonic() - asked < _POLL_SECONDS / 2:  # the task's own error, and not the end of our wait
             raise
         return None
-
-
-def cancel(future: Any) -> None:
-    """Takes a task back from a cluster, if its runner can."""
-    if hasattr(future.wrapped_future, "cancel"):
-        future.wrapped_future.cancel()

@@ -9,8 +9,7 @@ import hashlib
 import itertools
 import logging
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -35,7 +34,7 @@ from ..storage.run import layout
 from ..storage.run.state import RunState
 from ..storage.store import Store, StoredFile, digest_of, open_store, seal
 from ..storage.sweeps import uses_tokens_of_its_sweep
-from .task import SUBMITTED_TO_A_CLUSTER, cancel, has_a_cluster, pipeline_task, result_if_ready, submit
+from .task import SUBMITTED_TO_A_CLUSTER, await_in_order, has_a_cluster, pipeline_task, submit
 
 log = logging.getLogger(__name__)
 
@@ -225,40 +224,32 @@ def _spread(
     on_cluster = has_a_cluster()
     here = None if on_cluster else _InThisProcess(data, on_bytes)
     at_once = SUBMITTED_TO_A_CLUSTER if on_cluster else 1  # The tokenizer uses every core of this process.
-    waiting: deque[tuple[Assignment, Any]] = deque()
     leased_to_others = []
 
-    def finish_oldest() -> None:
-        assignment, future = waiting[0]
-        while (unreported := result_if_ready(future, _POLL_SECONDS)) is None:
-            raise_if_stopped()
-            if leases:
-                leases.keep()
-        waiting.popleft()
-        if leases:
-            leases.release(assignment.key)
-        on_bytes(unreported)
-
-    try:
+    def submitted() -> Iterator[tuple[Assignment, Any]]:
         for number, assignment in enumerate(left, 1):
             raise_if_stopped()
             if leases and not leases.take(assignment.key):
                 leased_to_others.append(assignment)
-                continue
-            waiting.append((assignment, _submit(data, tokenizer, assignment, f"{number}/{len(left)}", here)))
-            if len(waiting) >= at_once:
-                finish_oldest()
-        while waiting:
-            finish_oldest()
-    finally:
-        for _, future in reversed(waiting):
-            if on_cluster:
-                cancel(future)
-        for assignment, future in waiting:
-            future.wait()
-            if leases:
-                with suppress(StoreError):  # The lease then runs out by itself.
-                    leases.release(assignment.key)
+            else:
+                yield assignment, _submit(data, tokenizer, assignment, f"{number}/{len(left)}", here)
+
+    def while_waiting() -> None:
+        raise_if_stopped()
+        if leases:
+            leases.keep()
+
+    def on_result(assignment: Assignment, unreported_bytes: int) -> None:
+        if leases:
+            leases.release(assignment.key)
+        on_bytes(unreported_bytes)
+
+    def on_abandoned(assignment: Assignment) -> None:
+        if leases:
+            with suppress(StoreError):  # The lease then runs out by itself.
+                leases.release(assignment.key)
+
+    await_in_order(submitted(), at_once, while_waiting, on_result, on_abandoned)
     return leased_to_others
 
 

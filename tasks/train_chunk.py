@@ -20,7 +20,7 @@ class TrainedChunk(Record):
     step: int
     out_of_time: bool
     snapshot: Snapshot | None
-    """What is to be saved. It is None if the chunk was stopped before its first step."""
+    """What is to be saved. It is None if the chunk was stopped before its first step, or a recovery will undo it."""
     machine: Machine
     parameters: int | None
 
@@ -44,7 +44,8 @@ def train_chunk(
 
     snapshot = None
     saves_initial_weights = bounds.until_step == 0
-    if trained.steps or saves_initial_weights:
+    is_abandoned = trainer.has_diverged and recorder.state.recovers_from(trainer.vitals)
+    if (trained.steps or saves_initial_weights) and not is_abandoned:
         goes_on = not (trained.out_of_time or trainer.has_diverged)
         overlaps = goes_on and may_overlap(recorder.state, checkpointer.committed, stop.budget(), trained.steps)
         snapshot = checkpointer.snapshot(trained.steps, copy=overlaps)

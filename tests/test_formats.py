@@ -12,6 +12,7 @@ from support.runs import entries_of, files_of, write_config
 from support.stored_runs import batch_hash
 
 RELEASED = sorted(path.parent for path in Path(__file__).parent.glob("fixtures/release-*/*/expected.json"))
+BEFORE_FORMAT_3 = ("release-d87e25e", "release-ec48590")
 
 # Processors round differently. Another batch typically changes a loss by about 1%.
 LOSS_TOLERANCE = 2e-4
@@ -110,7 +111,7 @@ def test_a_released_run_that_is_rolled_back_to_its_start_keeps_its_batches(quick
     assert batch_hash(folder / "run", 3) == json.loads((fixture / "expected.json").read_text())["steps"][2]["batch"]
 
 
-@each_released_run
+@pytest.mark.parametrize("fixture", [path for path in RELEASED if path.parent.name in BEFORE_FORMAT_3], ids=name_of)
 def test_a_released_run_keeps_its_best_until_its_user_says_otherwise(quick, tmp_path, fixture):
     run = shutil.copytree(fixture / "run", tmp_path / "run")
     assert json.loads(max(run.glob("ledger/*")).read_text())["state"]["config"]["keep"]["best"] == 0

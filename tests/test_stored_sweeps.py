@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -45,7 +46,8 @@ def test_a_released_sweep_goes_on_as_its_release_would_have(quick, fixture, swee
 
     (not_begun,) = [arm for arm in result.arms if not stopped_at[arm.name]]
     alone = not_begun.settings | {"run": str(tmp_path / "alone")}
-    with as_the_last_release():  # An arm that starts late reads the corpus by the rules of the other arms.
+    # An arm that starts late reads the corpus by the rules of the other arms.
+    with as_the_last_release() if fixture.parent.name == "release-ec48590" else nullcontext():
         api.train(fixture / "config.yaml", alone, stop_after_steps=not_begun.step)
     assert result_of(not_begun.run) == result_of(tmp_path / "alone")
     assert api.report([sweep], tmp_path / "report.html").size > 0

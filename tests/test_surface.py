@@ -19,11 +19,12 @@ RELEASES = sorted(Path(__file__).parent.glob("fixtures/release-*/surface.json"))
 FIRST = json.loads((Path(__file__).parent / "fixtures/release-d87e25e/surface.json").read_text())
 
 # Each of these has its upgrade step in CHANGELOG.md.
-INTENDED_BREAKS = [
+NEW_EXIT_CODES = [
     "api.DamagedError: exit_code was 1, and is 3",
     "api.DivergedError: exit_code was 1, and is 3",
     "api.MilepostError: exit_code was 1, and is 3",
 ]
+INTENDED_BREAKS = {"release-d87e25e": NEW_EXIT_CODES, "release-ec48590": NEW_EXIT_CODES}
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +37,7 @@ def today(tmp_path_factory):
 def test_nothing_that_a_release_offered_is_removed_or_changed(today, release):
     parts = json.loads(release.read_text())
     found = [line for part, recorded in parts.items() for line in surface.breaks(recorded, today[part])]
-    assert sorted(found) == INTENDED_BREAKS
+    assert sorted(found) == INTENDED_BREAKS.get(release.parent.name, [])
 
 
 def breaks_in(part, described, prefix):

@@ -50,6 +50,11 @@ def _count_or(*words: str) -> PlainValidator:
     return PlainValidator(parse)
 
 
+def _false_as_off(value: Any) -> Any:
+    """YAML reads a bare `off` as false."""
+    return "off" if value is False else value
+
+
 def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -63,6 +68,7 @@ CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(parse_count)]
 CountOrAuto = Annotated[int | Literal["auto"], _count_or("auto")]
 CountOrAll = Annotated[int | Literal["all"], _count_or("all")]
 CountOrAutoOrAll = Annotated[int | Literal["auto", "all"], _count_or("auto", "all")]
+CountOrAutoOrOff = Annotated[int | Literal["auto", "off"], _count_or("auto", "off"), BeforeValidator(_false_as_off)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_refuse_booleans)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_refuse_booleans)]
 Ratio = Annotated[float, Field(ge=0, le=1), BeforeValidator(_refuse_booleans)]

@@ -9,6 +9,7 @@ import copy
 import difflib
 import json
 import os
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, get_args
 
@@ -92,6 +93,12 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
             raise BadInputError(f"--set {assignment} gives no value.", "Write it as --set train.steps=2000.")
         overrides[key.strip()] = parse_yaml(value, f"The value of --set {key}")
     return overrides
+
+
+def as_options(overrides: Mapping[str, Any]) -> str:
+    """Writes overrides for a shell, as `parse_overrides` reads them."""
+    assignments = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in overrides.items())
+    return " ".join(f"--set {shlex.quote(assignment)}" for assignment in assignments)
 
 
 def nest(overrides: Mapping[str, Any]) -> Settings:

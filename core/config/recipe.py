@@ -162,8 +162,8 @@ class Train(Section):
     """Skip a step whose loss or gradient norm is this many standard deviations above its recent mean."""
     max_skipped_steps: Count = 10
     """Fail when this many steps in a row have been skipped. Half as many spikes in a row are taken for a new level."""
-    on_divergence: Literal["stop", "continue"] = "stop"
-    """A run whose loss rises and does not heal fails, or trains on. Either way its last healthy checkpoint is kept."""
+    on_divergence: Literal["stop", "recover", "continue"] = "stop"
+    """A run whose loss rises and does not heal fails, [goes back by itself](../guides/divergence.md), or trains on."""
     finish_by: ZonedTime | None = None
     """The run [shortens itself](../guides/limits.md) to be done by this time, as in `2027-01-08T17:00+01:00`."""
     max_cost: Positive | None = None

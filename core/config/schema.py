@@ -17,6 +17,7 @@ from .fields import (
     Count,
     CountOrAll,
     CountOrAuto,
+    CountOrAutoOrOff,
     CountOrZero,
     NonNegative,
     Positive,
@@ -39,6 +40,8 @@ class Log(Section):
     """Keep TensorBoard event files in the run's `tensorboard` folder."""
     wandb_project: Text | None = None
     """Send metrics to this Weights & Biases project. The account and the mode come from W&B's own variables."""
+    layers_every_steps: CountOrAutoOrOff = "auto"
+    """[Each layer is measured](layers.md) every this many steps, or never with `off`. `auto` grows from 10 to 200."""
 
 
 class Chunk(Section):

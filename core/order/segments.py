@@ -43,6 +43,8 @@ class Segment(Record):
     """For each part, the rows that were taken before this segment, besides its share of `skipped_rows`."""
     skipped_rows: int = 0
     """Rows of the mixture that are passed over at its start."""
+    made_up_rows: int = 0
+    """Recoveries have skipped this many rows so far. They do not count towards epochs, so the run keeps its length."""
     whole_epochs: bool = False
     """Each epoch ends with a step, whose batch may be short. Only for a dataset of one part."""
     streams: tuple[StreamHashes, ...] = ()
@@ -84,7 +86,7 @@ class Segment(Record):
         return tuple(before + rows for before, rows in zip(self.positions, taken, strict=True))
 
     def epochs_after(self, step: int) -> Fraction:
-        return Fraction(sum(self.positions_after(step)), sum(self.epoch_rows))
+        return Fraction(sum(self.positions_after(step)) - self.made_up_rows, sum(self.epoch_rows))
 
 
 Segments = tuple[Segment, ...]

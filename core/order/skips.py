@@ -1,4 +1,4 @@
-"""Rows that a person chose to pass over, for example because they made the loss spike.
+"""Rows that a person or a recovery chose to pass over, for example because they made the loss spike.
 
 A skip names positions in a source's order, and not steps, so it still holds after a rollback or a new batch size. It
 lapses if the source takes another order before the run gets there.
@@ -22,6 +22,8 @@ class Skip(Record):
     stop: int
     mixture: tuple[int, ...]
     """Every part's position when the skip was made. Skips that share this are passed together."""
+    is_made_up: bool = False
+    """Whether a run that is counted in epochs trains on as many rows of the next epoch in their place."""
 
 
 Skips = tuple[Skip, ...]
@@ -58,15 +60,19 @@ def past_skips(segment: Segment, step: int, skips: Skips) -> Segment:
     after_next = segment.positions_after(step + 1)
     ahead = skips_ahead(segment, step, skips)
     moved = list(now)
+    made_up_rows = segment.made_up_rows
     reached = {skip.mixture for part, skip in ahead if skip.start < after_next[part]}
     for part, skip in ahead:
         if skip.mixture in reached and (skip.start <= now[part] or skip.start < after_next[part]):
+            if skip.is_made_up:
+                made_up_rows += max(0, skip.stop - moved[part])
             moved[part] = max(moved[part], skip.stop)
     # The mixture counts the skipped rows as taken, so the later batches are those that it would have had.
     resumed = segment.resumed(step)
     rows = resumed.skipped_rows + sum(moved) - sum(now)
     shares = zip(moved, apportion(rows, segment.weights), strict=True)
-    return resumed.replace(skipped_rows=rows, positions=tuple(position - share for position, share in shares))
+    positions = tuple(position - share for position, share in shares)
+    return resumed.replace(skipped_rows=rows, made_up_rows=made_up_rows, positions=positions)
 
 
 def lapsed(segments: Segments, skips: Skips) -> set[Skip]:

@@ -44,6 +44,8 @@ class Passage(NamedTuple):
     text: str
     ends_document: bool
     starts_document: bool = True
+    number: int = 0
+    """The number of its record's line or row in the file. It is 0 in plain text, which has no records."""
 
 
 class MarkedPassage(Passage):
@@ -66,7 +68,7 @@ class Turn(NamedTuple):
 class Conversation(NamedTuple):
     turns: tuple[Turn, ...]
     number: int
-    """The number of its line or row in the file, for errors."""
+    """The number of its line or row in the file."""
     tools: tuple[dict[str, Any], ...] = ()
 
     @property
@@ -97,6 +99,8 @@ class SkipCounter:
     skipped: Counter[str] = field(default_factory=Counter)
     filtered_example: str = ""
     """The first record that did not pass `where`, with the reason."""
+    lines: int = 0
+    """The lines in a range of JSON, once all of it is read. The next range numbers its own from 1."""
 
     def place(self, number: int) -> str:
         return f"{self.url}, {self.unit} {self.count_before() + number}"
@@ -145,7 +149,7 @@ def has_surrogate(text: str) -> bool:
     return False
 
 
-def passages(pieces: Iterable[str], counter: SkipCounter) -> Iterator[Passage]:
+def passages(pieces: Iterable[str], counter: SkipCounter, number: int = 0) -> Iterator[Passage]:
     """Cuts one document into passages. The cuts do not depend on the pieces in which its text arrives."""
     buffer = ""
     is_first = True
@@ -158,11 +162,11 @@ def passages(pieces: Iterable[str], counter: SkipCounter) -> Iterator[Passage]:
             if not match and len(buffer) <= latest_cut:
                 break  # The next piece may bring a safe cut.
             cut = match.end() if match else latest_cut
-            yield Passage(buffer[start:cut], ends_document=False, starts_document=is_first)
+            yield Passage(buffer[start:cut], ends_document=False, starts_document=is_first, number=number)
             start = cut
             is_first = False
         buffer = buffer[start:]
     if not is_first or (buffer and not buffer.isspace()):
-        yield Passage(buffer, ends_document=True, starts_document=is_first)
+        yield Passage(buffer, ends_document=True, starts_document=is_first, number=number)
     else:
         counter.skipped[EMPTY_TEXTS] += 1

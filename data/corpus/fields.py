@@ -343,7 +343,7 @@ def _checked_document(
         counter.bad_record(number, error)
         return
     if isinstance(document, str):
-        yield from passages(texts, counter)
+        yield from passages(texts, counter, number)
     elif _has_a_target(document):
         yield document
     else:

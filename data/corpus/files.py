@@ -8,6 +8,7 @@ the store. The catch is that each pass over a list decodes it again, and that it
 """
 
 import base64
+import fnmatch
 import hashlib
 import itertools
 import zlib
@@ -159,6 +160,12 @@ class CorpusFile:
 @lru_cache
 def _reading_key(reading: Reading) -> str:
     return digest_of(reading.model_dump(exclude_defaults=True, exclude={"bad_records"}))
+
+
+def is_under(file: CorpusFile, path: str) -> bool:
+    """Says whether a source's path names the file, going by their text alone."""
+    url = file.blob.outermost.url
+    return url == path or url.startswith(f"{path}/") or fnmatch.fnmatchcase(url, path)
 
 
 def abbreviate_names(names: list[str], most: int = 5) -> str:

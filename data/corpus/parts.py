@@ -189,7 +189,8 @@ class SourceParts:
         self._root = _root_of(source, files)
         self._files = {file.url.removeprefix(self._root): file for file in files if file.blob.size}
         self.total_bytes = sum(file.blob.size for file in files)
-        self._scale = min(WHOLE_BYTES, self.total_bytes)
+        # A number as `max_tokens` may be far below the size of a usual part, so there the parts shrink with the source.
+        self._scale = min(WHOLE_BYTES, self.total_bytes) if isinstance(source.max_tokens, int) else WHOLE_BYTES
         self._least_bytes = max(1, self._scale // (_PLACES * _SLICES))
         self._opened: dict[str, list[CorpusFile]] = {}
         self._companions: dict[str, list[Found]] = {}
@@ -199,10 +200,19 @@ class SourceParts:
     def is_large(self) -> bool:
         return self.total_bytes >= WHOLE_BYTES
 
-    def opening(self) -> tuple[Sample, list[CorpusFile]]:
-        """Starts a sample, and checks the source by what it has so far."""
+    @property
+    def opening_bytes(self) -> float:
+        return max(_LEAST_OPENING * self._scale, min(_OPENING_SHARE * self.total_bytes, _MOST_OPENING * WHOLE_BYTES))
+
+    def opening(self, share: float | None = None) -> tuple[Sample, list[CorpusFile]]:
+        """Starts a sample, and checks the source by what it has so far.
+
+        A small source that is pooled with a large one is given the `share` that the opening has of the large one.
+        """
         source = self._source
-        size = max(_LEAST_OPENING * self._scale, min(_OPENING_SHARE * self.total_bytes, _MOST_OPENING * WHOLE_BYTES))
+        size = self.opening_bytes
+        if share and not source.where:  # A filter that passes nothing of a tiny opening would be refused.
+            size = share * self.total_bytes
         if isinstance(source.max_tokens, int):
             size = min(size, source.max_tokens / 2)  # Even a compressed byte rarely holds more than two tokens.
         key = digest_of([source.model_dump(mode="json", exclude_defaults=True), self.total_bytes])[:12]

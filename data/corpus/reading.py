@@ -162,6 +162,7 @@ def _read_rows(file: CorpusFile, counter: SkipCounter, file_range: FileRange) ->
             else:
                 layout = _opening_layout(file) if file_range.start or reading.where else None
                 yield from _json_rows(stream, layout, reading, counter)
+                counter.lines = stream.line - 1
 
 
 def whole_records(file: CorpusFile) -> Generator[tuple[Layout | None, Any]]:

@@ -14,7 +14,7 @@ class Rules(IntEnum):
     V2 = 2
     """Splits, archives, placeholders and the shapes of records are recognised."""
     V3 = 3
-    """These are the rules that docs/reference/data.md describes. No release has them yet, so they may still change."""
+    """These are the rules that docs/reference/data.md describes. They came with release 0.3.0."""
 
 
 CURRENT_RULES = Rules.V3

@@ -82,6 +82,20 @@ def column_names(blob: Blob, format: str) -> list[str]:
     return list(_schema_of(blob, format).names)
 
 
+def scalar_columns(blob: Blob, format: str) -> list[str]:
+    """Lists the columns that hold a string, a number or a switch. Those inside a struct get dotted names."""
+
+    def scalars(columns: Any, prefix: str) -> Iterator[str]:
+        for column in columns:
+            kind = str(column.type)
+            if kind.startswith("struct<"):
+                yield from scalars(column.type, f"{prefix}{column.name}.")
+            elif "binary" not in kind and ("<" not in kind or kind.startswith("dictionary<")):
+                yield prefix + column.name
+
+    return list(scalars(_schema_of(blob, format), ""))
+
+
 def has_column(blob: Blob, format: str, field: str) -> bool:
     """Says whether a column could hold this field, which may be nested."""
     return bool(_path_to(_schema_of(blob, format), field))

@@ -128,4 +128,4 @@ def read_articles(stream: TextStream, counter: SkipCounter) -> Iterator[Passage]
             if has_surrogate(article):
                 counter.bad_record(first_line, NOT_UTF8)
             else:
-                yield from passages([article], counter)
+                yield from passages([article], counter, first_line)

@@ -79,11 +79,23 @@ class Batches:
             self._coming = step + 1, self._maker.submit(self._make, step + 1, read_ahead)
         return batch
 
+    def stretches_at(self, step: int) -> list[tuple[int, list[Stretch]]]:
+        """Says of each row of the step which part of the mixture it is from, and where it is in that part's rows."""
+        requested = self._request(step, read_ahead=False)
+        return [(part, row) for part, rows in enumerate(requested) for row in rows]
+
     def close(self) -> None:
         self._maker.shutdown(wait=False, cancel_futures=True)
         self._close_parts()
 
     def _make(self, step: int, read_ahead: bool) -> Batch:
+        # Every part starts fetching before any is read, so that their waits overlap.
+        requested = self._request(step, read_ahead)
+        rows = [part.read(row) for part, its_rows in zip(self._parts, requested, strict=True) for row in its_rows]
+        return Batch.of(rows, segment_of(self._segments, step).seq_len)
+
+    def _request(self, step: int, read_ahead: bool) -> list[list[list[Stretch]]]:
+        """Returns the rows that each part gives."""
         segment = segment_of(self._segments, step)
         if segment is not self._segment:
             streams = read_manifest(self._data, segment.dataset).at(segment.seq_len).train
@@ -93,11 +105,8 @@ class Batches:
             self._parts = [_Part(reader, segment, part) for part, reader in enumerate(readers)]
         firsts = segment.positions_after(step - 1)
         stops = segment.positions_after(step)
-        # Every part starts fetching before any is read, so that their waits overlap.
-        requested = []
-        for mixed, first, stop in zip(self._parts, firsts, stops, strict=True):
-            requested.append((mixed, mixed.request(first, stop - first, read_ahead)))
-        return Batch.of([part.read(row) for part, rows in requested for row in rows], segment.seq_len)
+        parts = zip(self._parts, firsts, stops, strict=True)
+        return [part.request(first, stop - first, read_ahead) for part, first, stop in parts]
 
     def _close_parts(self) -> None:
         for part in self._parts:
@@ -191,8 +200,8 @@ def rows_of(runs: Iterable[Tokens], seq_len: int, most_tokens: int | None) -> It
 _SAMPLED_BLOCKS = 8
 
 
-def unigram_loss(data: Store, streams: Sequence[Stream], weights: Sequence[float]) -> float | None:
-    """Estimates the entropy of the targets from a few blocks that are spread over the mixture."""
+def token_shares(data: Store, streams: Sequence[Stream], weights: Sequence[float]) -> dict[int, float]:
+    """Estimates how common each target is, from a few blocks that are spread over the mixture. The sum is not 1."""
     shares = defaultdict[int, float](float)
     for stream, weight, blocks in zip(streams, weights, apportion(_SAMPLED_BLOCKS, weights), strict=True):
         starts = np.linspace(0, max(0, stream.tokens - 2), blocks, dtype=int) // stream.block_tokens
@@ -201,6 +210,12 @@ def unigram_loss(data: Store, streams: Sequence[Stream], weights: Sequence[float
         targets = np.concatenate([tokens.ids[tokens.targets.astype(bool)] for tokens in read] or [np.empty(0, int)])
         for token, count in zip(*np.unique(targets, return_counts=True), strict=True):
             shares[token] += weight * count / len(targets)
+    return shares
+
+
+def unigram_loss(data: Store, streams: Sequence[Stream], weights: Sequence[float]) -> float | None:
+    """Estimates the entropy of the targets."""
+    shares = token_shares(data, streams, weights)
     total = sum(shares.values())
     if not total:
         return None

@@ -239,7 +239,8 @@ def _joined(segments: Segments, fresh: Segment, rules: Rules) -> Segments:
     if any(found):
         taken_up = [_taken_up(fresh, part, place, rules) for part, place in enumerate(found)]
         orders, positions = zip(*taken_up, strict=True)
-        fresh = fresh.replace(orders=orders, positions=positions, skipped_rows=0)
+        made_up_rows = min(last.made_up_rows * last.seq_len // fresh.seq_len, sum(positions))
+        fresh = fresh.replace(orders=orders, positions=positions, skipped_rows=0, made_up_rows=made_up_rows)
     return extended(segments, fresh)
 
 

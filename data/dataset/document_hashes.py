@@ -3,6 +3,7 @@
 Tokens cannot be turned back into the same text under every tokenizer, since normalizers and chat templates
 differ. So each span (the tokens of a few megabytes of one file) stores a hash and a size for each of its
 documents, in nine bytes, taken from the text as it was read. A long document has an entry in each of its spans.
+A span also stores the line or row that each document came from, so that a row of a batch can be traced back.
 """
 
 import base64
@@ -46,6 +47,29 @@ def describe_texts(items: Iterable[Passage | Conversation]) -> str:
     if digest:
         entries.append(_ENTRY.pack(digest, size, False))
     return base64.b64encode(b"".join(entries)).decode()
+
+
+def describe_records(items: Sequence[Passage | Conversation]) -> str:
+    """Writes the line or row of each document of a span, as in `1-500,502-800`. Plain text gives an empty string."""
+    stretches: list[list[int]] = []
+    for place, item in enumerate(items):
+        continues = place and isinstance(item, Passage) and not item.starts_document
+        if continues or not item.number:
+            continue
+        if stretches and stretches[-1][1] + 1 == item.number:
+            stretches[-1][1] = item.number
+        else:
+            stretches.append([item.number, item.number])
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in stretches)
+
+
+def records_in(span: TokenizedSpan) -> list[int]:
+    """Undoes `describe_records`."""
+    numbers: list[int] = []
+    for stretch in filter(None, span.records.split(",")):
+        first, _, last = stretch.partition("-")
+        numbers += range(int(first), int(last or first) + 1)
+    return numbers
 
 
 def ends_a_document(span: TokenizedSpan) -> bool:

@@ -95,6 +95,8 @@ class Rows(Record):
     cut: tuple[bool, ...]
     """For each part, this says whether long text was cut to fit."""
     padding_tokens: int
+    windows: tuple[tuple[tuple[int, int], ...], ...] = ()
+    """For each part, the first row and the first token of each group of documents that was packed together."""
 
 
 class Dataset(Record):

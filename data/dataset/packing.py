@@ -50,7 +50,7 @@ from .manifest import (
     Packing,
 )
 from .near_copies import NearMatcher, find_near_copies, near_matcher
-from .pieces import PackedPart, PackedPiece, Pieces, StoredSpan, TokenizedSpan
+from .pieces import FileOffset, PackedPart, PackedPiece, Pieces, StoredSpan, TokenizedSpan
 from .routes import HELD_OUT, KEPT, LEFT_OUT, STREAMS, divide, routing_of, with_removed
 from .rows import with_whole_rows
 from .shards import Stream, StreamWriter, WordCounter, stored_shards
@@ -416,6 +416,7 @@ class _Packer:
         sources = {file.tokens_key: file.source for file in lot.files} if self._packing.pooled_sources else {}
         offset = 0
         document = 0
+        in_file = FileOffset()
         for spans, run in self._runs(lot):
             stops = np.flatnonzero(run.ends) + offset + 1
             ended = len(stops)
@@ -440,7 +441,12 @@ class _Packer:
                 self._held_by_source.add(route, [(sources[span.file], span.tokens) for span in spans])
             offset += len(run)
             document += ended
-            yield PackedPiece(largest_id=int(run.ids.max(initial=0)), spans=tuple(spans), route=route, starts=starts)
+            largest_id = int(run.ids.max(initial=0))
+            yield PackedPiece(largest_id=largest_id, spans=tuple(spans), route=route, starts=starts, offset=in_file)
+            start = 0
+            for span in spans:
+                in_file = in_file.after(span, run[start : start + span.tokens])
+                start += span.tokens
 
     def _validation_streams(self, drawn: list[Stream], all_hashes: HashLog) -> list[Stream]:
         """Takes what is trained on out of the held-out streams, and gives each pooled source its own."""

@@ -47,6 +47,10 @@ class TokenizedSpan:
     """A hash and a size for each of its documents, as `describe_texts` writes them."""
     filtered_example: str = ""
     """A record of its range that did not pass `where`."""
+    records: str = ""
+    """The line or row of each of its documents, as `describe_records` writes them."""
+    lines: int = 0
+    """The last span of a range of JSON has the number of lines in that range."""
 
     @property
     def ends_file(self) -> bool:
@@ -60,6 +64,22 @@ class TokenizedPiece(Record):
     spans: tuple[TokenizedSpan, ...]
 
 
+class FileOffset(NamedTuple):
+    """Says how much of a file comes before some place in it."""
+
+    tokens: int = 0
+    documents: int = 0
+    lines: int = 0
+    """Only the lines of earlier ranges count, since records are numbered within their range."""
+
+    def after(self, span: TokenizedSpan, tokens: Tokens) -> "FileOffset":
+        """Returns the offset of the span that is packed next."""
+        if span.ends_file:
+            return FileOffset()
+        documents = self.documents + int(tokens.ends.sum())
+        return FileOffset(self.tokens + span.tokens, documents, self.lines + span.lines)
+
+
 class PackedPiece(Record):
     """Says where in the streams of a part some consecutive spans went."""
 
@@ -68,6 +88,8 @@ class PackedPiece(Record):
     route: StreamRouting
     starts: tuple[int, ...]
     """Each stream had this many tokens before."""
+    offset: FileOffset | None = None
+    """Where its first span is in its file. Earlier releases did not record that."""
 
     def is_readable(self, streams: tuple[Stream, ...], present: Container[str]) -> bool:
         """Says whether all the shards that hold its tokens are `present`."""
@@ -136,7 +158,8 @@ class Pieces:
         self._index = sqlite3.connect("", check_same_thread=False)
         self._index_lock = threading.Lock()  # Packing reads ahead in a thread.
         self._index.execute(
-            "CREATE TABLE spans (file, start, stop, number, last, tokens, skipped, texts, example, packed, holder, at)"
+            "CREATE TABLE spans "
+            "(file, start, stop, number, last, tokens, skipped, texts, example, records, lines, packed, holder, at)"
         )
         self._index.execute("CREATE INDEX by_range ON spans (file, start)")
         weakref.finalize(self, self._index.close)
@@ -151,7 +174,7 @@ class Pieces:
                 self._add(path, piece.tokens, piece, dtype=piece.dtype)
             elif piece:
                 self._half_deleted[path] = piece
-        parts = list(self._parts())
+        parts = list(self.parts())
         if parts:
             shards = stored_shards(self._data)
             for _, part in parts:
@@ -258,7 +281,7 @@ class Pieces:
     def copy_to(self, target: Store, files: Iterable[CorpusFile]) -> None:
         """Makes the tokens of these files available in `target`, through its shards where it has them."""
         shards = stored_shards(target)
-        for path, part in self._parts():
+        for path, part in self.parts():
             if all(shard.path in shards for stream in part.streams for shard in stream.shards):
                 for _ in overlapped(lambda file: target.copy(self._data, file, file.path), part.pieces, at_once=8):
                     pass
@@ -275,7 +298,7 @@ class Pieces:
     def _paths(self, folder: str) -> set[str]:
         return {f"{folder}/{name}" for name in self._data.names(folder)}
 
-    def _parts(self) -> Iterator[tuple[str, PackedPart]]:
+    def parts(self) -> Iterator[tuple[str, PackedPart]]:
         for path in sorted(self._paths(f"{self.folder}/{_PARTS}")):
             if part := self._data.read_record(path, PackedPart):
                 yield path, part
@@ -298,22 +321,23 @@ class Pieces:
         total = 0
         for span in piece.spans:
             fields = (span.file, *span.portion, span.number, span.last, span.tokens, json.dumps(span.skipped))
-            rows.append((*fields, span.texts, span.filtered_example, is_packed, holder, total))
+            about_documents = (span.texts, span.filtered_example, span.records, span.lines)
+            rows.append((*fields, *about_documents, is_packed, holder, total))
             total += span.tokens
         with self._index_lock:
-            self._index.executemany("INSERT INTO spans VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+            self._index.executemany("INSERT INTO spans VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
         self._holders.append(PieceInfo(path, file, total, len(piece.spans), piece.largest_id, dtype, streams))
         self._known.add(path)
 
     def _spans(self, key: str, start: int) -> Iterator[StoredSpan]:
         """Packed spans come last, and so are preferred."""
-        columns = "stop, number, last, tokens, skipped, texts, example, holder, at"
+        columns = "stop, number, last, tokens, skipped, texts, example, records, lines, holder, at"
         query = f"SELECT {columns} FROM spans WHERE file = ? AND start = ? ORDER BY packed, holder"
         with self._index_lock:
             rows = self._index.execute(query, (key, start)).fetchall()
-        for stop, number, last, tokens, skipped, texts, example, holder, at in rows:
+        for stop, number, last, tokens, skipped, *about_documents, holder, at in rows:
             portion = FileRange(start, stop)
-            span = TokenizedSpan(key, portion, number, bool(last), tokens, json.loads(skipped), texts, example)
+            span = TokenizedSpan(key, portion, number, bool(last), tokens, json.loads(skipped), *about_documents)
             yield StoredSpan(span, self._holders[holder], at)
 
     def _fetch(self, stored: StoredSpan) -> tuple[StoredSpan, Tokens]:

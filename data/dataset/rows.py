@@ -3,16 +3,20 @@
 This is best-fit-decreasing bin packing, over a window of documents at a time. The rest of each row is padding.
 A document that is longer than a row is cut or left out, and counted. Which documents share a row depends on its
 length, so each length that a run trains at costs another copy of the tokens in the store.
+
+Which documents a row holds is not stored. `stretches_of_rows` finds that out by packing the row's window again.
 """
 
 import bisect
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
 
+from ...core.order.recutting import Stretch
 from ...storage.store import Store
 from ..corpus.rules import Rules
 from ..tokenizer.tokenizer import Tokenizer
@@ -31,12 +35,20 @@ class RowPacker:
     """Gathers documents for about a thousand rows, and puts each, longest first, in the fullest row that has room."""
 
     def __init__(
-        self, seq_len: int, padding: int, emit: Callable[[Tokens], None], *, cuts_text: bool, cuts_at_turns: bool
+        self,
+        seq_len: int,
+        padding: int,
+        emit: Callable[[Tokens], None],
+        *,
+        cuts_text: bool,
+        cuts_at_turns: bool,
+        on_stretches: Callable[[list[Stretch]], None] = lambda _: None,
     ) -> None:
         """A document that is longer than a row is left out, unless it can be cut.
 
         With `cuts_text`, plain text is cut into several rows. With `cuts_at_turns`, a conversation keeps the answers
         that fit, and loses the rest: its later turns would make no sense without its start.
+        `on_stretches` hears where the documents of each row were among the tokens that were added.
         """
         self._width = seq_len + 1
         self._padding = padding
@@ -45,8 +57,13 @@ class RowPacker:
         self._cuts_at_turns = cuts_at_turns
         self._begun = Tokens.join([])  # The document whose end has not come yet.
         self._passing_over = False  # Whether the rest of that document is dropped.
-        self._window: list[Tokens] = []
+        self._on_stretches = on_stretches
+        self._added = 0
+        self._window: list[tuple[int, Tokens]] = []  # Each document comes with its place among the added tokens.
         self._window_tokens = 0
+        self.rows = 0
+        self.windows: list[tuple[int, int]] = []
+        """The first row and the first token of each window."""
         self.has_cut = False
         self.too_long = 0
         self.shortened = 0
@@ -63,23 +80,28 @@ class RowPacker:
         self._extend(run[start:])
 
     def flush(self) -> None:
-        rows: list[list[Tokens]] = []
+        if self._window:
+            self.windows.append((self.rows, self._window[0][0]))
+        rows: list[list[tuple[int, Tokens]]] = []
         rooms: list[tuple[int, int]] = []  # The free tokens and the number of each row, in ascending order.
-        for document in sorted(self._window, key=len, reverse=True):
+        for start, document in sorted(self._window, key=lambda placed: len(placed[1]), reverse=True):
             place = bisect.bisect_left(rooms, (len(document), 0))
             if place == len(rooms):
                 rooms.append((self._width, len(rows)))
                 rows.append([])
             room, number = rooms.pop(place)
-            rows[number].append(document)
+            rows[number].append((start, document))
             bisect.insort(rooms, (room - len(document), number))
         # A limited evaluation reads stretches of rows, which must not be sorted by length.
         for number in sorted(range(len(rows)), key=lambda number: number * _SCATTER % (1 << 32)):
-            self._emit(self._padded(Tokens.join(rows[number])))
+            self._emit(self._padded(Tokens.join([document for _, document in rows[number]])))
+            self._on_stretches([Stretch(start, len(document) - 1) for start, document in rows[number]])
+        self.rows += len(rows)
         self._window = []
         self._window_tokens = 0
 
     def _extend(self, tokens: Tokens) -> None:
+        self._added += len(tokens)
         if self._passing_over:
             return
         self._begun = Tokens.join([self._begun, tokens])
@@ -103,12 +125,13 @@ class RowPacker:
             self.too_long += 1
 
     def _keep(self, document: Tokens) -> None:
+        """`document` is the start of the one that has begun."""
         if len(document):
             ends = document.ends.copy()
             ends[-1] = True
             targets = document.targets.copy()
             targets[0] = False  # Nothing in its row leads up to a document's first token.
-            self._window.append(Tokens(document.ids.copy(), ends, targets))
+            self._window.append((self._added - len(self._begun), Tokens(document.ids.copy(), ends, targets)))
             self._window_tokens += len(document)
             if self._window_tokens >= _WINDOW_ROWS * self._width:
                 self.flush()
@@ -140,6 +163,18 @@ class _Packed(NamedTuple):
     padding_tokens: int = 0
     cut: bool = False
     shortened: int = 0
+    windows: tuple[tuple[int, int], ...] = ()
+
+
+def _feed(packer: RowPacker, data: Store, stream: Stream, tokens: range) -> Iterator[None]:
+    """Packs these tokens of the stream, and yields before each run of them."""
+    # Files that joined later get rows of their own, so the earlier rows stay what they were.
+    seams = [edge for edge in stream.prefix_tokens if tokens.start < edge < tokens.stop]
+    for first, stop in itertools.pairwise((tokens.start, *seams, tokens.stop)):
+        for run in read_ranges(data, stream, [range(first, stop)]):
+            yield
+            packer.add(run)
+        packer.flush()
 
 
 def with_whole_rows(
@@ -157,14 +192,11 @@ def with_whole_rows(
         with closing(StreamWriter(data, stream.dtype, stored, None if stream.words is None else words)) as writer:
             padding = tokenizer.end_of_text if tokenizer else 0
             packer = RowPacker(seq_len, padding, writer.add, cuts_text=packing.cuts_text, cuts_at_turns=cuts_at_turns)
-            # Files that joined later get rows of their own, so the earlier rows stay what they were.
-            for first, stop in itertools.pairwise((0, *stream.prefix_tokens, stream.tokens)):
-                for run in read_ranges(data, stream, [range(first, stop)]):
-                    raise_if_stopped()
-                    packer.add(run)
-                packer.flush()
+            for _ in _feed(packer, data, stream, range(stream.tokens)):
+                raise_if_stopped()
             rows = writer.finish().replace(row_tokens=seq_len + 1)
-        return _Packed(rows, packer.too_long, packer.padding_tokens, packer.has_cut, packer.shortened)
+        windows = tuple(packer.windows)
+        return _Packed(rows, packer.too_long, packer.padding_tokens, packer.has_cut, packer.shortened, windows)
 
     def all_packed(streams: tuple[Stream, ...], flags: tuple[bool, ...], seq_len: int) -> list[_Packed]:
         return [packed(stream, whole, seq_len) for stream, whole in zip(streams, flags, strict=False)]
@@ -183,6 +215,43 @@ def with_whole_rows(
             shortened=sum(part.shortened for part in train + validation),
             cut=tuple(part.cut for part in train),
             padding_tokens=sum(part.padding_tokens for part in train),
+            windows=tuple(part.windows for part in train),
         )
 
     return dataset.replace(rows={seq_len: rows_at(seq_len) for seq_len in packing.seq_lens})
+
+
+def stretches_of_rows(
+    data: Store, dataset: Dataset, seq_len: int, part: int, numbers: Iterable[int]
+) -> dict[int, list[Stretch]]:
+    """Says where the documents of these rows are in the part's own stream.
+
+    Earlier releases did not record the windows, so their rows are packed again from the first.
+    """
+    rows = dataset.rows[seq_len]
+    stream = dataset.train[part]
+    windows = rows.windows[part] if rows.windows else ((0, 0),)
+    by_window: defaultdict[int, set[int]] = defaultdict(set)
+    for number in numbers:
+        by_window[bisect.bisect_right(windows, number, key=lambda window: window[0]) - 1].add(number)
+    found = {}
+
+    def pack_again(first_row: int, first_token: int, wanted: set[int]) -> None:
+        row_numbers = itertools.count(first_row)
+
+        def note(stretches: list[Stretch]) -> None:
+            number = next(row_numbers)
+            if number in wanted:
+                found[number] = [Stretch(first_token + start, length) for start, length in stretches]
+
+        # Packing that was allowed to cut, and never did, gives the same rows as packing that was not.
+        packer = RowPacker(
+            seq_len, 0, lambda _: None, cuts_text=rows.cut[part], cuts_at_turns=rows.shortened > 0, on_stretches=note
+        )
+        for _ in _feed(packer, data, stream, range(first_token, stream.tokens)):
+            if wanted <= found.keys():
+                return
+
+    for window, wanted in by_window.items():
+        pack_again(*windows[window], wanted)
+    return found

@@ -25,7 +25,7 @@ from ..corpus.rules import Rules
 from ..tokenizer.tokenizer import Tokenizer
 from . import pieces
 from .assignments import Assignment, WorkItem
-from .document_hashes import describe_texts
+from .document_hashes import describe_records, describe_texts
 from .encoding import encode_groups, in_batches, size_of
 from .pieces import Pieces, TokenizedSpan
 from .tokens import Tokens
@@ -73,9 +73,10 @@ def tokenize(data: Store, tokenizer: Tokenizer | None, assignment: Assignment, o
 def _span(read: _ReadSpan, run: Tokens, tokenizer: Tokenizer | None) -> TokenizedSpan:
     file = read.work.file
     skipped = dict(read.counter.skipped)
+    documents = [] if file.holds_tokens else cast(list[Passage | Conversation], read.items)
     texts = ""
     if tokenizer and file.rules >= Rules.V3 and not file.holds_tokens:
-        texts = describe_texts(cast(list[Passage | Conversation], read.items))
+        texts = describe_texts(documents)
         if tokenizer.unknown is not None:
             count = int(np.count_nonzero(run.ids == tokenizer.unknown))
             if count:
@@ -89,6 +90,8 @@ def _span(read: _ReadSpan, run: Tokens, tokenizer: Tokenizer | None) -> Tokenize
         skipped,
         texts,
         read.counter.filtered_example,
+        describe_records(documents),
+        read.counter.lines if read.last else 0,
     )
 
 

@@ -11,7 +11,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,10 +20,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.overrides import TorchFunctionMode
 
 from ...core.config import Model
 from ...core.records import AttentionKernel
 from .accumulation import Linear
+from .loss import capped
 
 _STRIPE = 128
 """Number of queries in a stripe. See `_attend_in_stripes`."""
@@ -183,6 +185,8 @@ class Attention(nn.Module):
         self.softcap = model.attention_softcap
         self.q_norm = RMSNorm(width, model.norm_eps) if model.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(width, model.norm_eps) if model.qk_norm else nn.Identity()
+        self.on_largest_logit: Callable[[Tensor], None] | None = None
+        """Is set only while the layers are measured."""
 
     def forward(
         self,
@@ -201,6 +205,8 @@ class Attention(nn.Module):
         q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (q, k, v))  # [rows, heads, positions, width]
         if cache is not None:
             k, v = cache.extend(k, v)
+        if self.on_largest_logit is not None:
+            self.on_largest_logit(capped(largest_logit(q, k), self.softcap))
         mixed = attend(q, k, v, attention_mask, self.softcap).transpose(1, 2).flatten(2)
         if self.gate is not None:
             mixed = mixed * self.gate(x).sigmoid()
@@ -310,3 +316,31 @@ def kept_probabilities(seq_len: int) -> int:
     if seq_len > _LONGEST_IN_STRIPES:
         return 0
     return min(seq_len, (seq_len + _STRIPE) // 2)
+
+
+def largest_logit(q: Tensor, k: Tensor, scale: float | None = None) -> Tensor:
+    """The largest magnitude of a causal attention score. The tensors end in [heads, positions, width]."""
+    if q.ndim > 2 and q.shape[-3] > k.shape[-3]:
+        k = k.repeat_interleave(q.shape[-3] // k.shape[-3], dim=-3)
+    largest = []
+    with torch.autocast(q.device.type, enabled=False):  # The scores can outgrow fp16.
+        for first in range(0, q.shape[-2], _STRIPE):  # All the scores of a long row would take gigabytes.
+            scores = q[..., first : first + _STRIPE, :].float() @ k.float().mT
+            largest.append(scores.abs_().tril_(first).amax())
+    return functools.reduce(torch.maximum, largest) * (q.shape[-1] ** -0.5 if scale is None else scale)
+
+
+class AttentionWatcher(TorchFunctionMode):
+    """Inside it, each call of torch's `scaled_dot_product_attention` reports its largest logit."""
+
+    def __init__(self, on_largest_logit: Callable[[Tensor], None]) -> None:
+        self._on_largest_logit = on_largest_logit
+
+    def __torch_function__(
+        self, function: Any, _types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is F.scaled_dot_product_attention:
+            named = dict(zip(("query", "key"), args, strict=False)) | kwargs
+            self._on_largest_logit(largest_logit(named["query"], named["key"], named.get("scale")))
+        return function(*args, **kwargs)

@@ -5,7 +5,8 @@ memory, and conversion from and to the weights of transformers. The memory estim
 saves for its backward pass, so a change to the block needs a change here.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from ...core.config import Config, Model
 from ...core.records import FastPath, Machine
 from . import hf_weights
-from .attention import KVCache, kept_probabilities
+from .attention import Attention, KVCache, kept_probabilities
 from .hf_config import config_json
 from .interface import Cache, NamedTensors, Network, truncate_tensors
 from .loss import piece_tokens
@@ -54,6 +55,11 @@ class BuiltInNetwork(Network):
         kernel = self.attention_kernel(training=self.training)
         return self.module(ids, targets, documents, gradient_scale=gradient_scale, kernel=kernel), None
 
+    def token_losses(self, ids: Tensor, targets: Tensor, documents: Tensor | None = None) -> Tensor:
+        kernel = self.attention_kernel(training=False)
+        losses: Tensor = self.module(ids, targets, documents, kernel=kernel, by_token=True)
+        return losses
+
     def compile_blocks(self) -> None:
         self.module.compile_blocks()
 
@@ -78,6 +84,17 @@ class BuiltInNetwork(Network):
 
     def set_progress(self, share: float, dropout: float = 0.0) -> None:
         self.module.set_dropout(dropout)
+
+    @contextmanager
+    def watching_attention(self, on_largest_logit: Callable[[Tensor], None]) -> Iterator[None]:
+        attentions = [block.attention for block in self.blocks if isinstance(block.attention, Attention)]
+        for attention in attentions:
+            attention.on_largest_logit = on_largest_logit
+        try:
+            yield
+        finally:
+            for attention in attentions:
+                attention.on_largest_logit = None
 
     def head(self) -> Tensor:
         return (self.module.head or self.module.embedding).weight

@@ -59,6 +59,10 @@ class CustomNetwork(Network):
         if hasattr(module, "set_progress"):
             module.set_progress(share)
 
+    def probe_tokens(self, rows: int, seq_len: int) -> int:
+        """A user's module need not take rows of any other length."""
+        return seq_len
+
     def param_groups(self) -> list[dict[str, Any]]:
         module: Any = self.module
         if hasattr(module, "param_groups"):

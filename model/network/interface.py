@@ -6,7 +6,8 @@ on the `meta` device, so the methods that describe size and cost must not read t
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
@@ -15,9 +16,15 @@ from torch import Tensor, nn
 from ...core.config import Config, Model
 from ...core.config.recipe import Role
 from ...core.records import AttentionKernel, FastPath, Machine
-from .attention import kernel_for
+from .attention import AttentionWatcher, kernel_for
 
 NamedTensors = Iterable[tuple[str, Tensor]]
+
+# The logits of this many tokens are no larger than one piece of the loss, for a vocabulary of up to 2^18.
+_MOST_PROBE_TOKENS = 128
+# A small batch gets a shorter probe, to keep it cheap. Below the fewest, its time is all overhead.
+_BATCH_TOKENS_PER_PROBE_TOKEN = 32
+_FEWEST_PROBE_TOKENS = 32
 
 FULL_LOGIT_BYTES = 12
 """Estimated memory for each logit in a plain cross-entropy: the logit, its log-probability and a gradient, in fp32."""
@@ -83,10 +90,17 @@ class Network(nn.Module, ABC):
         It is for a loss that computes its gradients in the forward pass.
         """
 
+    def token_losses(self, ids: Tensor, targets: Tensor, documents: Tensor | None = None) -> Tensor:
+        """Returns the terms of `loss` as a vector, with 0 where there is no target. The default ignores `documents`."""
+        return nn.functional.cross_entropy(self.logits(ids).flatten(0, 1).float(), targets.flatten(), reduction="none")
+
     @property
     def blocks(self) -> list[nn.Module]:
         """The modules that are compiled, checkpointed and sharded one at a time."""
-        return list(getattr(self.module, "blocks", ()))
+        blocks = getattr(self.module, "blocks", ())
+        if not isinstance(blocks, Iterable):  # A user's network may mean something else by the name.
+            return []
+        return [block for block in blocks if isinstance(block, nn.Module)]
 
     def attention_kernel(self, *, training: bool) -> AttentionKernel | None:
         """The kernel for a training step, or for evaluation, which is never compiled."""
@@ -120,6 +134,15 @@ class Network(nn.Module, ABC):
 
     def set_progress(self, share: float, dropout: float = 0.0) -> None:
         """Tells the network what share of the run is done, and the dropout rate that is scheduled."""
+
+    def probe_tokens(self, rows: int, seq_len: int) -> int:
+        """The layers' activations are measured on this many tokens of one of a batch's rows."""
+        affordable = max(_FEWEST_PROBE_TOKENS, rows * seq_len // _BATCH_TOKENS_PER_PROBE_TOKEN)
+        return min(seq_len, _MOST_PROBE_TOKENS, affordable)
+
+    def watching_attention(self, on_largest_logit: Callable[[Tensor], None]) -> AbstractContextManager[object]:
+        """Returns a context in which each attention reports its largest logit, as far as that can be seen."""
+        return AttentionWatcher(on_largest_logit)
 
     def head(self) -> Tensor | None:
         """Returns the weight that makes the logits, which is the embedding where the two are tied."""

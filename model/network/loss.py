@@ -74,6 +74,16 @@ def summed_loss(
     return loss
 
 
+def token_losses(hidden: Tensor, head: Tensor, targets: Tensor, softcap: float | None = None) -> Tensor:
+    """The terms of `summed_loss`, in the same pieces, with 0 where there is no target. It is not for training."""
+    size = piece_tokens(len(head), hidden.is_cpu)
+    losses = [
+        F.cross_entropy(capped(F.linear(piece, head), softcap).float(), piece_targets, reduction="none")
+        for piece, piece_targets in zip(hidden.split(size), targets.split(size), strict=True)
+    ]
+    return torch.cat(losses)
+
+
 def piece_tokens(vocabulary: int, on_cpu: bool) -> int:
     """Number of tokens in a piece. It is a power of two, which divides most batches evenly."""
     limit = (_CPU_PIECE_LOGITS if on_cpu else _GPU_PIECE_LOGITS) // vocabulary

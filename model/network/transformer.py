@@ -22,7 +22,7 @@ from ...core.records import AttentionKernel, FastPath
 from .accumulation import Accumulator, Linear, accumulating_lookup, refreshed
 from .attention import Attention, AttentionMask, KVCache, RMSNorm, RotaryEmbedding, document_numbers, mask_for
 from .fused import COMPILER_OPTIONS, FusedRotaryEmbedding, fused_convolution
-from .loss import capped, product_dtype, summed_loss
+from .loss import capped, product_dtype, summed_loss, token_losses
 
 KERNEL = 3
 
@@ -229,8 +229,9 @@ class Transformer(nn.Module):
         caches: Sequence[KVCache] | None = None,
         gradient_scale: Tensor | None = None,
         kernel: AttentionKernel | None = None,
+        by_token: bool = False,
     ) -> Tensor:
-        """Returns the logits, or with `targets` the summed loss.
+        """Returns the logits, or with `targets` the summed loss, or with `by_token` too the loss of each target.
 
         With `documents`, no token sees another document. It is what `documents_for` returns for attention's `kernel`.
         With `caches`, `ids` is a whole prompt or the one token after it, and only the last logits are made.
@@ -273,6 +274,8 @@ class Transformer(nn.Module):
         x = self._last_norm(self.norm, x, product_dtype(x)) if "fused_loss" in paths else self.norm(x)
         if targets is None:
             return capped(F.linear(x, head), self.model.logit_softcap)
+        if by_token:
+            return token_losses(x.flatten(0, 1), head, targets.flatten(), self.model.logit_softcap)
         return summed_loss(
             x.flatten(0, 1),
             head,

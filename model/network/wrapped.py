@@ -27,7 +27,7 @@ from ...core.host import cache_folder
 from ...core.records import FastPath, Machine
 from .hf_config import has_own_code, import_transformers, with_vocabulary
 from .interface import FULL_LOGIT_BYTES, Cache, NamedTensors, Network, truncate_tensors
-from .loss import capped, piece_tokens, summed_loss
+from .loss import capped, piece_tokens, summed_loss, token_losses
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 """The names that families give to the number of experts."""
@@ -88,22 +88,10 @@ class WrappedNetwork(Network):
     def loss(
         self, ids: Tensor, targets: Tensor, documents: Tensor | None = None, gradient_scale: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        inputs: dict[str, Any] = {"input_ids": ids, "use_cache": False}
-        if self.training:
-            inputs |= self._routing
-        if documents is not None:
-            inputs["position_ids"] = _position_ids(documents)
-        if self._loss_in_pieces:
-            hidden: list[Tensor] = []
-
-            def keep_input(states: Tensor) -> Tensor:
-                hidden.append(states)
-                return states.new_zeros(*states.shape[:-1], 1)
-
-            with self._head_replaced_by(keep_input):
-                output = self.module(**inputs)
+        output, hidden = self._forward(ids, documents)
+        if hidden is not None:
             nats = summed_loss(
-                hidden[0].flatten(0, 1),
+                hidden,
                 self.head(),
                 targets.flatten(),
                 self._softcap,
@@ -112,13 +100,37 @@ class WrappedNetwork(Network):
                 fused=self._has_fused_loss,
             )
         else:
-            output = self.module(**inputs)
             nats = F.cross_entropy(output.logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
         auxiliary = getattr(output, "aux_loss", None)
         if not isinstance(auxiliary, Tensor):
             return nats, None
         coefficient = getattr(self._settings, "router_aux_loss_coef", getattr(self._settings, "aux_loss_coef", 1))
         return nats, auxiliary * coefficient
+
+    def token_losses(self, ids: Tensor, targets: Tensor, documents: Tensor | None = None) -> Tensor:
+        output, hidden = self._forward(ids, documents)
+        if hidden is not None:
+            return token_losses(hidden, self.head(), targets.flatten(), self._softcap)
+        return F.cross_entropy(output.logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
+
+    def _forward(self, ids: Tensor, documents: Tensor | None) -> tuple[Any, Tensor | None]:
+        """Returns the model's output. For a loss in pieces it has no logits, and comes with the head's input."""
+        inputs: dict[str, Any] = {"input_ids": ids, "use_cache": False}
+        if self.training:
+            inputs |= self._routing
+        if documents is not None:
+            inputs["position_ids"] = _position_ids(documents)
+        if not self._loss_in_pieces:
+            return self.module(**inputs), None
+        hidden: list[Tensor] = []
+
+        def keep_input(states: Tensor) -> Tensor:
+            hidden.append(states)
+            return states.new_zeros(*states.shape[:-1], 1)
+
+        with self._head_replaced_by(keep_input):
+            output = self.module(**inputs)
+        return output, hidden[0].flatten(0, 1)
 
     @property
     def blocks(self) -> list[nn.Module]:

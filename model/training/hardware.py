@@ -16,7 +16,7 @@ import shutil
 
 import torch
 
-from ...core.config import Config, Hardware
+from ...core.config import Config
 from ...core.errors import BadInputError
 from ...core.fallbacks import ESTIMATE_ROWS
 from ...core.records import Machine, Precision
@@ -59,7 +59,6 @@ def detect(
     `life_seconds` is how long this machine is expected to last.
     """
     hardware = config.hardware
-    seq_len = max(config.train.seq_lens)
     network = build_network(config, "meta", source)
     device = start_device(hardware)
     if distributed.size > 1 and device not in ("cpu", "cuda"):
@@ -77,45 +76,23 @@ def detect(
     if precision == "fp8" and (fp8_failed or not trains):
         precision = "bf16"
 
-    if hardware.compile != "auto":
-        wants_compile = hardware.compile
-    elif precision == "fp8":  # Uncompiled, its casts cost more than its products save.
-        wants_compile = True
-    elif previous:
-        wants_compile = previous.compile
-    else:
-        wants_compile = compile_repays(network, device, total_steps * config.train.step_tokens)
-    asked_rows = ESTIMATE_ROWS if hardware.micro_batch_rows == "auto" else hardware.micro_batch_rows
-    batch_rows = config.train.step_tokens // seq_len
-    machine = Machine(
-        device=device,
-        device_name=name,
-        processes=distributed.size,
+    machine = first_choices(network, device, name, distributed.size, precision, total_steps, previous)
+    machine = machine.replace(
         threads=max(1, _DEFAULT_THREADS // distributed.local_size) if hardware.threads == "auto" else hardware.threads,
-        precision=precision,
         fp8_failed=fp8_failed,
-        micro_batch_rows=min(asked_rows, batch_rows),
-        seq_len=seq_len,
-        compile=wants_compile and _can_compile(device),
-        deterministic=hardware.deterministic,
-        failed_paths=previous.failed_paths if previous and previous.torch_version == str(torch.__version__) else (),
-        torch_version=str(torch.__version__),
-        milepost_version=importlib.metadata.version("milepost"),
-        code_sha256=code_sha256(),
+        compile=machine.compile and _can_compile(device),
+        failed_paths=previous.failed_paths if previous and previous.torch_version == machine.torch_version else (),
         network_sha256=hashlib.sha256(source).hexdigest() if source else None,
     )
     if machine.precision == "fp8" and not machine.compile:
         log.warning("Uncompiled, fp8 is several times slower than bf16. Compile, or set hardware.precision to auto.")
     machine = kernel_trial.choose_kernels(network, machine, previous, trains=trains)
 
-    candidates = [
-        candidate.replace(fast_paths=fast_paths.choose(network, candidate, life_seconds, total_steps))
-        for candidate in ways_to_train(machine, hardware)
-    ]
+    candidates = ways_to_train(network, machine, life_seconds, total_steps)
     as_before = [candidate for candidate in candidates if previous and has_same_memory_use(candidate, previous)]
     if previous and as_before:
-        rows = previous.micro_batch_rows if asked_rows == ESTIMATE_ROWS else asked_rows
-        machine = as_before[0].replace(micro_batch_rows=min(rows, batch_rows))
+        rows = previous.micro_batch_rows if hardware.micro_batch_rows == "auto" else hardware.micro_batch_rows
+        machine = as_before[0].replace(micro_batch_rows=min(rows, config.train.step_tokens // machine.seq_len))
         if machine.micro_batch_rows != ESTIMATE_ROWS and rows == previous.micro_batch_rows:
             return machine
         candidates = [machine]  # Only the size of the micro-batch is open.
@@ -124,13 +101,52 @@ def detect(
     return memory.fit_to_host(network, candidates[0])
 
 
+def first_choices(
+    network: Network,
+    device: str,
+    name: str,
+    processes: int,
+    precision: Precision,
+    total_steps: int,
+    previous: Machine | None = None,
+) -> Machine:
+    """Makes the choices that need no device at hand, so that an estimate for another card can share them."""
+    hardware = network.config.hardware
+    train = network.config.train
+    if hardware.compile != "auto":
+        compiles = hardware.compile
+    elif precision == "fp8":  # Uncompiled, its casts cost more than its products save.
+        compiles = True
+    elif previous:
+        compiles = previous.compile
+    else:
+        compiles = _compile_repays(network, device, total_steps * train.step_tokens)
+    seq_len = max(train.seq_lens)
+    rows = ESTIMATE_ROWS if hardware.micro_batch_rows == "auto" else hardware.micro_batch_rows
+    return Machine(
+        device=device,
+        device_name=name,
+        processes=processes,
+        threads=1,
+        precision=precision,
+        micro_batch_rows=min(rows, train.step_tokens // seq_len),
+        seq_len=seq_len,
+        compile=compiles,
+        deterministic=hardware.deterministic,
+        torch_version=str(torch.__version__),
+        milepost_version=importlib.metadata.version("milepost"),
+        code_sha256=code_sha256(),
+    )
+
+
 def _has_fp8_failed(previous: Machine | None) -> bool:
     """Another release of torch gets another chance."""
     return previous is not None and previous.fp8_failed and previous.torch_version == str(torch.__version__)
 
 
-def ways_to_train(machine: Machine, hardware: Hardware) -> list[Machine]:
-    """Lists the ways to train that the settings leave open, from the most memory to the least."""
+def ways_to_train(network: Network, machine: Machine, life_seconds: float, total_steps: int) -> list[Machine]:
+    """Lists the ways to train that the settings leave open, each with its fast paths, the most memory first."""
+    hardware = network.config.hardware
     parallel_choices: list[str | None]
     if machine.processes == 1:
         parallel_choices = [None]
@@ -140,10 +156,11 @@ def ways_to_train(machine: Machine, hardware: Hardware) -> list[Machine]:
         parallel_choices = [hardware.parallel]
     setting = hardware.activation_checkpointing
     checkpointing_choices = [False, True] if setting == "auto" else [setting]
-    return [
+    ways = [
         machine.replace(parallel=parallel, activation_checkpointing=checkpointing)
         for parallel, checkpointing in itertools.product(parallel_choices, checkpointing_choices)
     ]
+    return [way.replace(fast_paths=fast_paths.choose(network, way, life_seconds, total_steps)) for way in ways]
 
 
 def has_same_memory_use(machine: Machine, earlier: Machine) -> bool:
@@ -166,7 +183,7 @@ def _native_precision(network: Network, device: str, name: str) -> Precision:
     return "bf16" if name == "XLA TPU" else "fp32"
 
 
-def compile_repays(network: Network, device: str, total_tokens: int) -> bool:
+def _compile_repays(network: Network, device: str, total_tokens: int) -> bool:
     """Judges by the whole run and never by what is left of it, so that a resume chooses the same."""
     flops_per_token = network.flops_per_token(network.config.train.seq_len)
     if flops_per_token is None:

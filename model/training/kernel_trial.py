@@ -26,6 +26,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ...core.cards import AMPERE
 from ...core.config import Hardware
 from ...core.errors import DeviceError
 from ...core.records import PLAIN_ATTENTION, AttentionKernel, Machine, Record
@@ -38,7 +39,6 @@ log = logging.getLogger(__name__)
 
 Kernel = AttentionKernel | Literal["fp8"]
 
-_AMPERE = (8, 0)
 _HOPPER = (9, 0)
 # The kernels of cuDNN and for variable lengths take heads whose width is a multiple of the first, up to the second.
 _HEAD_ALIGNMENT = 8
@@ -142,7 +142,7 @@ def choose_kernels(network: Network, machine: Machine, previous: Machine | None,
 def candidates(trial: Trial, setting: str, capability: tuple[int, int], *, trains: bool) -> list[AttentionKernel]:
     """Lists the kernels that are worth a trial beside the plain one, the likeliest to win first."""
     machine = trial.machine
-    if setting == "plain" or capability < _AMPERE:
+    if setting == "plain" or capability < AMPERE:
         return []
     suits_fused = (
         machine.precision != "fp32"

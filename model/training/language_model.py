@@ -56,12 +56,12 @@ class LanguageModel:
             self.distributed.shard(network, network.blocks, dtype)
         self._parameters: dict[str, Tensor] = dict(network.module.named_parameters())
         persistent = network.module.state_dict().keys()
-        self._buffer_names = [name for name, _ in network.module.named_buffers() if name in persistent]
+        self.buffer_names = [name for name, _ in network.module.named_buffers() if name in persistent]
 
     @property
     def weights(self) -> dict[str, Tensor]:
         """The live tensors that a checkpoint holds. Buffers are looked up anew, since a network may assign new ones."""
-        return self._parameters | {name: self.network.module.get_buffer(name) for name in self._buffer_names}
+        return self._parameters | {name: self.network.module.get_buffer(name) for name in self.buffer_names}
 
     def rows_at_once(self, seq_len: int) -> int:
         """Returns the rows in one micro-batch of all ranks together. Shorter rows allow more of them."""
@@ -77,6 +77,16 @@ class LanguageModel:
                 total += self.network(*tensors)[0]
         end_graph(self.machine)
         return float(self.distributed.all_reduce(total))
+
+    @torch.no_grad()
+    def token_losses(self, rows: Array, targets: Array, documents: Array) -> Array:
+        """Returns the terms of `nats`, in the shape of `targets`. It is for a model in one process."""
+        losses = np.zeros(targets.shape, np.float32)
+        for indices, tensors in self.micro_batches(rows, targets, documents, training=False):
+            with self.autocast():
+                losses[indices] = self.network.token_losses(*tensors).view(len(indices), -1).cpu().numpy()
+            end_graph(self.machine)
+        return losses
 
     @torch.no_grad()
     def logits(self, ids: Tensor, **options: Any) -> Tensor:
@@ -132,10 +142,10 @@ class LanguageModel:
             arrays = [rows[taken, :-1], micro_targets]
             if self.config.data.isolates:
                 arrays.append(documents_for(self.network.attention_kernel(training=training), documents[taken]))
-            micro_batches.append((indices, [self._to_device(array) for array in arrays]))
+            micro_batches.append((indices, [self.to_device(array) for array in arrays]))
         return micro_batches
 
-    def _to_device(self, array: Array) -> Tensor:
+    def to_device(self, array: Array) -> Tensor:
         tensor = torch.from_numpy(array)
         if self.machine.device == "cuda":
             return tensor.pin_memory().to("cuda", non_blocking=True)

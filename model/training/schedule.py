@@ -16,6 +16,8 @@ UNAMENDED = Timeline()
 
 # A share of the steps is rounded to this many decimals before it is used, since 1 - 0.9 is a little less than 0.1.
 _STEP_DECIMALS = 6
+# Far below any rate that a run uses. It is a power of two, so that dividing by it rounds nothing.
+_LOW_PEAK = 2.0**-60
 
 
 def read_clock(clock: Clock | None, step: int, total_steps: int) -> tuple[float, float]:
@@ -29,7 +31,7 @@ def read_clock(clock: Clock | None, step: int, total_steps: int) -> tuple[float,
 
 
 def lr_multiplier(schedule: Schedule, step: int, total_steps: int, timeline: Timeline = UNAMENDED) -> float:
-    """Returns the learning rate of `step`, as a share of the peak."""
+    """Returns the learning rate of `step`, as a share of the config's peak."""
     done, total = read_clock(timeline.rate, step - 1, total_steps)
     factor = _scheduled_factor(schedule, done, total, timeline)
     rewarmup = timeline.rewarmup
@@ -42,21 +44,30 @@ def lr_multiplier(schedule: Schedule, step: int, total_steps: int, timeline: Tim
 
 
 def _scheduled_factor(schedule: Schedule, done: float, total: float, timeline: Timeline) -> float:
-    floor = schedule.min_lr_ratio
+    peak = timeline.peak
+    floor = schedule.min_lr_ratio * peak
     anneal = timeline.anneal or schedule.anneal
     if anneal and done >= anneal.after_step:
         left = (total - done) / max(total - anneal.after_step, 1)
-        return floor + (anneal.from_ratio - floor) * left
+        return floor + (min(anneal.from_ratio, peak) - floor) * left
     warmup = warmup_length(schedule, total)
     if done < warmup:
-        return min(1.0, (done + 1) / warmup)
+        return min(peak, (done + 1) / warmup)
     if schedule.name == "constant":
-        return 1.0
+        return peak
     start = decay_start(schedule, total)
     shape = schedule.decay_shape if schedule.name == "wsd" else schedule.name
     progress = min(1.0, max(0, done - start) / max(total - start, 1))
     remaining = 1 - progress if shape == "linear" else (1 + math.cos(math.pi * progress)) / 2
-    return floor + (1 - floor) * remaining
+    return floor + (peak - floor) * remaining
+
+
+def peak_for(multiplier: float, schedule: Schedule, step: int, total_steps: int, timeline: Timeline) -> float:
+    """Returns the `Timeline.peak` under which the highest rate from `step` on is `multiplier`."""
+    # Under a peak this low, no warm-up or anneal is below it, and what is left of it is what the decay leaves.
+    low = timeline.replace(peak=_LOW_PEAK, rewarmup=None)
+    share_left = lr_multiplier(schedule, step, total_steps, low) / _LOW_PEAK
+    return min(timeline.peak, multiplier / share_left) if share_left else timeline.peak
 
 
 def warmup_length(schedule: Schedule, total: float) -> int:

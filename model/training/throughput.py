@@ -6,20 +6,17 @@ another card by that card's arithmetic and memory bandwidth. No figure here is a
 docs/reference/estimates.md has the runs and the errors.
 """
 
-import importlib.metadata
 import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from ...core.cards import CARDS, Card
+from ...core.cards import AMPERE, CARDS, Card
 from ...core.errors import BadInputError
-from ...core.fallbacks import ESTIMATE_ROWS
 from ...core.presets import FP8_PAYS_FROM_WIDTH, FP8_SLOWER_UP_TO_WIDTH
 from ...core.records import Machine, Precision
 from ..network.interface import Network
-from . import fast_paths, fp8, hardware, kernel_trial, memory
+from . import fp8, hardware, kernel_trial, memory
 from .devices import peak_flops
 
 
@@ -43,8 +40,6 @@ _NARROW_HALF_WIDTH = 330
 _FP8_GAIN = 1.2
 _NARROW_FP8_GAIN = 0.95
 
-# bf16, and TF32 for products in fp32, came with Ampere.
-_AMPERE = (8, 0)
 # By the data sheets, TF32 has half the peak of half precision, and a T4 or V100 has an eighth without tensor cores.
 _TF32_SLOWDOWN = 2.0
 _PLAIN_FP32_SLOWDOWN = 8.0
@@ -74,43 +69,19 @@ def machine_for(network: Network, card: Card, gpus: int, total_steps: int, life_
 
     Raises DoesNotFitError or BadInputError, with what would help, if the network cannot train on them.
     """
-    config = network.config
-    settings = config.hardware
-    native: Precision = "bf16" if card.capability >= _AMPERE else "fp16"
+    settings = network.config.hardware
+    native: Precision = "bf16" if card.capability >= AMPERE else "fp16"
     precision = native if settings.precision == "auto" else settings.precision
     if precision == "fp8" and card.capability < fp8.CUDA_MIN_CAPABILITY:
         raise BadInputError(
             f"hardware.precision is fp8, but {card.name} has no fp8 arithmetic.", "Set hardware.precision=auto."
         )
-    compiles = settings.compile
-    if compiles == "auto":
-        compiles = precision == "fp8" or hardware.compile_repays(
-            network, "cuda", total_steps * config.train.step_tokens
-        )
-    seq_len = max(config.train.seq_lens)
-    rows = ESTIMATE_ROWS if settings.micro_batch_rows == "auto" else settings.micro_batch_rows
-    machine = Machine(
-        device="cuda",
-        device_name=card.device_name,
-        processes=gpus,
-        threads=1,
-        precision=precision,
-        micro_batch_rows=min(rows, config.train.step_tokens // seq_len),
-        seq_len=seq_len,
-        compile=compiles,
-        deterministic=settings.deterministic,
-        torch_version=str(torch.__version__),
-        milepost_version=importlib.metadata.version("milepost"),
-        code_sha256="",
-    )
+    machine = hardware.first_choices(network, "cuda", card.device_name, gpus, precision, total_steps)
     if network.takes_attention_kernels:
         trial = kernel_trial.Trial.of(network, machine)
         fast = kernel_trial.candidates(trial, settings.attention, card.capability, trains=True)
         machine = machine.replace(attention=(*fast, trial.plain))
-    candidates = [
-        candidate.replace(fast_paths=fast_paths.choose(network, candidate, life_seconds, total_steps))
-        for candidate in hardware.ways_to_train(machine, settings)
-    ]
+    candidates = hardware.ways_to_train(network, machine, life_seconds, total_steps)
     machine = memory.fit_to_gpu(network, candidates, card.memory_bytes)
     if memory.peak_bytes(network, machine) > memory.usable_bytes(card.memory_bytes, machine):
         raise memory.does_not_fit(network, machine, card.memory_bytes)  # Training would try it, and likely fail.
@@ -162,7 +133,7 @@ def _slowdown(machine: Machine, card: Card, width: int) -> float:
         gain = float(np.interp(width, widths, (_NARROW_FP8_GAIN, _FP8_GAIN)))
         return 1 / gain if machine.compile else _UNCOMPILED_FP8_SLOWDOWN
     slowdown = 1.0 if machine.compile else _UNCOMPILED_SLOWDOWN
-    if card.capability < _AMPERE and machine.precision != "fp16":  # It emulates bf16 in fp32.
+    if card.capability < AMPERE and machine.precision != "fp16":  # It emulates bf16 in fp32.
         return slowdown * _PLAIN_FP32_SLOWDOWN
     return slowdown * _TF32_SLOWDOWN if machine.precision == "fp32" else slowdown
 

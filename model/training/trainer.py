@@ -15,12 +15,13 @@ from torch import Tensor
 
 from ...core.config import Config
 from ...core.errors import SOME_PATH, blamed_on
-from ...core.records import IGNORE, Machine, RunningMoments, StepState, Timeline
+from ...core.records import IGNORE, LayerStats, Machine, RunningMoments, StepState, Timeline
 from ..network.transformer import seed_for
 from .cuda_graphs import Replayed
 from .devices import DTYPES, end_graph, read_later, seed_device, with_activation_checkpointing
 from .distributed import SINGLE_PROCESS, Distributed, local
 from .language_model import LanguageModel
+from .layer_stats import LayerMeter, is_measured
 from .memory import keeps_gradients
 from .optimizer import Optimizer
 from .schedule import UNAMENDED, dropout_at, is_averaged, lr_multiplier, progress_after
@@ -39,6 +40,7 @@ class StepResult(NamedTuple):
     skipped: str | None
     dropout: float = 0.0
     auxiliary_loss: float = 0.0
+    layers: LayerStats | None = None
 
 
 def clip_grad_divisor(grad_norm: Tensor, clip_norm: float) -> Tensor:
@@ -61,6 +63,7 @@ class Trainer:
         self.step_state = StepState()
         """Up to date with the last step whose result has been read."""
         self._trained = [weight for weight in network.parameters() if weight.requires_grad]
+        self._layer_meter = LayerMeter(self.model)
         self._unread: Callable[[], StepResult] | None = None
         """Reads the result of the latest step, if nobody has yet."""
         self._next_loss_scale: Tensor | None = None
@@ -115,6 +118,7 @@ class Trainer:
             dropout=dropout,
         )
         read_metrics = None
+        read_layers = None
         if target_count:
             loss_scale = self._loss_scale()
             self.model.network.set_progress(progress_after(step - 1, total_steps, timeline), dropout)
@@ -131,15 +135,20 @@ class Trainer:
             self._read_previous_step()  # Whether this step is skipped depends on the one before.
             skip = will_skip(self.step_state, train, loss, grad_norm)
             grad_scale = clip_grad_divisor(grad_norm, train.clip_norm) * loss_scale
+            before_update = None
+            if is_measured(step, self.config, self.machine):
+                before_update = self._layer_meter.before_update(loss_scale)
             self.optimizer.step(multiplier, grad_scale, skip)
             self._zero_gradients()
+            if before_update:
+                read_layers = self._layer_meter.after_update(step, before_update, rows)
             if isinstance(loss_scale, Tensor):
                 self._next_loss_scale = next_loss_scale(self.step_state, loss, grad_norm, skip)
         self._read_previous_step()
         self._update_average(is_averaged(train, step, total_steps, timeline))
         end_graph(self.machine)
         # Reading advances `step_state`, so it must happen only once, however often the function is called.
-        self._unread = functools.cache(lambda: self._read(result, read_metrics))
+        self._unread = functools.cache(lambda: self._read(result, read_metrics, read_layers))
         return self._unread
 
     def expect_new_level(self) -> None:
@@ -151,7 +160,12 @@ class Trainer:
         if self._unread:
             self._unread()
 
-    def _read(self, result: StepResult, read_metrics: Callable[[], list[float]] | None) -> StepResult:
+    def _read(
+        self,
+        result: StepResult,
+        read_metrics: Callable[[], list[float]] | None,
+        read_layers: Callable[[], LayerStats] | None,
+    ) -> StepResult:
         """Waits for a step's metrics, and brings `step_state` up to date with them."""
         self._unread = None
         self._next_loss_scale = None
@@ -160,6 +174,8 @@ class Trainer:
         loss, auxiliary_loss, grad_norm = read_metrics()
         is_fp16 = self.machine.precision == "fp16"
         self.step_state, skipped = check_step(self.step_state, self.config.train, loss, grad_norm, scaled=is_fp16)
+        if read_layers:
+            result = result._replace(layers=read_layers())
         return result._replace(loss=loss, grad_norm=grad_norm, skipped=skipped, auxiliary_loss=auxiliary_loss)
 
     def _loss_scale(self) -> Tensor | float:

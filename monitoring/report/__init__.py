@@ -1,1 +1,1 @@
-"""The HTML report: history.py reads a run, and page.py lays runs out."""
+"""The HTML report: history.py reads a run, layers.py bins its layers, and page.py lays runs out."""

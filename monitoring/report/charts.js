@@ -1,26 +1,11 @@
-// Draws the report's curves with BokehJS. Users' text only ever goes into `textContent`.
+// A chart of one metric: each run's curve with its band and its marks, and in grey the steps that were abandoned.
 "use strict";
 
-const { by, runs } = JSON.parse(document.getElementById("data").textContent);
-const control = (id) => document.getElementById(id);
-const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
-const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 5 });
-const precise = (value) => (value >= 1e4 ? compact.format(value) : String(+value.toPrecision(5)));
 // Where tokenizers differ, the training loss has a numbered chart for each.
 const SMOOTHED = /^(loss( \d+)?|grad_norm|tokens_per_second)$/;
 const MOST_DOTS = 60;
-
-function unpack(text, size) {
-  const { buffer } = Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
-  return Array.from(buffer.byteLength > 4 * size ? new Float64Array(buffer) : new Float32Array(buffer));
-}
-
-for (const run of runs) {
-  run.shown = true;
-  for (const curve of Object.values(run.curves)) {
-    for (const name of ["x", "mean", "low", "high"]) curve[name] = unpack(curve[name], curve.size);
-  }
-}
+// Abandoned steps may stretch the axis by this share of the height that the other curves need, and are cut off there.
+const ROOM_FOR_ABANDONED = 0.5;
 
 // The window is centred and shrinks at the ends, so that smoothing neither delays a curve nor moves its last value.
 function smoothed(values, radius) {
@@ -32,174 +17,136 @@ function smoothed(values, radius) {
   });
 }
 
-function nearest(xs, x) {
-  return xs.reduce((best, each, index) => (Math.abs(each - x) < Math.abs(xs[best] - x) ? index : best), 0);
+function markStyle({ kind }, run) {
+  if (kind === "recovery") return { line_color: colour("alarm"), line_alpha: 0.8, line_width: 1.5 };
+  return { line_color: run.colour, line_dash: ["amendment", "rollback"].includes(kind) ? "dashed" : "dotted", line_width: 1.5 };
 }
 
-function line(text, keyColour) {
-  const row = document.createElement("div");
-  if (keyColour) row.appendChild(Object.assign(document.createElement("span"), { className: "key" })).style.background = keyColour;
-  row.append(text);
-  return row;
+function describe(curve, index, value) {
+  const range = curve.low[index] < curve.high[index] ? ` (${precise(curve.low[index])} to ${precise(curve.high[index])})` : "";
+  return `${precise(value)}${range} at ${place(curve.x[index])}`;
 }
 
-class Chart {
+class Chart extends Plot {
   constructor(figure, xRange) {
+    const isLog = control("log-y").checked;
+    super(figure, xRange, isLog);
+    this.isLog = isLog;
     this.key = figure.dataset.curve;
-    this.element = figure.querySelector(".plot");
-    this.readout = figure.querySelector(".readout");
-    this.isLog = control("log-y").checked;
-    this.plot = this.newPlot(xRange);
-    this.series = runs.filter((run) => run.curves[this.key]?.size).map((run) => this.draw(run));
-    this.plot.on_event("mousemove", (event) => this.point(event));
-    this.plot.on_event("tap", (event) => this.point(event));
-    this.plot.on_event("mouseleave", () => (this.readout.hidden = true));
-    this.plot.on_event("doubletap", resetZoom);
+    const has = ({ curves }) => curves[this.key]?.size;
+    // The grey goes underneath.
+    this.abandoned = runs.flatMap((run) => run.abandoned.filter(has).map((steps) => this.drawAbandoned(run, steps)));
+    this.series = runs.filter(has).map((run) => this.drawRun(run));
     this.update();
   }
 
-  newPlot(xRange) {
-    const plot = Bokeh.Plotting.figure({
-      x_range: xRange,
-      y_range: new Bokeh.Range1d({ start: 1, end: 2 }),
-      x_axis_type: control("log-x").checked ? "log" : "linear",
-      y_axis_type: this.isLog ? "log" : "linear",
-      x_axis_label: by,
-      sizing_mode: "stretch_both",
-      tools: [],
-      toolbar_location: null,
-      min_border_right: 16,
-      background_fill_color: null,
-      border_fill_color: null,
-      outline_line_color: null,
-    });
-    // On a phone, one finger must still scroll the page.
-    const [drag, pinch] = [new Bokeh.BoxZoomTool({ dimensions: "width" }), new Bokeh.WheelZoomTool({ dimensions: "width" })];
-    const isTouch = matchMedia("(pointer: coarse)").matches;
-    plot.add_tools(isTouch ? pinch : drag, new Bokeh.CrosshairTool({ dimensions: "height", line_color: colour("quiet") }));
-    plot.toolbar.setv(isTouch ? { active_scroll: pinch } : { active_drag: drag });
-    for (const axis of [...plot.below, ...plot.left]) {
-      axis.setv({ axis_line_color: colour("rule"), major_tick_line_color: colour("rule"), minor_tick_line_color: null });
-      axis.setv({ major_label_text_color: colour("quiet"), axis_label_text_color: colour("quiet"), axis_label_text_font_style: "normal" });
-      axis.formatter = new Bokeh.BasicTickFormatter();
-      axis.formatter.doFormat = (ticks) => ticks.map(precise);
-      axis.ticker.desired_num_ticks = 5;
-    }
-    for (const grid of plot.center) if (grid instanceof Bokeh.Grid) grid.grid_line_color = colour("rule");
-    return plot;
-  }
-
-  draw(run) {
-    const curve = run.curves[this.key];
+  draw(run, curve, ink, hasDots) {
     const source = new Bokeh.ColumnDataSource({ data: { x: [], y: [], low: [], high: [] } });
     const [x, y, low, high] = ["x", "y", "low", "high"].map((field) => ({ field }));
     const parts = [
-      this.plot.varea({ x, y1: low, y2: high, source, fill_color: run.colour, fill_alpha: 0.16 }),
-      this.plot.line({ x, y, source, line_color: run.colour, line_width: 1.5 }),
+      this.plot.varea({ x, y1: low, y2: high, source, fill_color: ink, fill_alpha: 0.16 }),
+      this.plot.line({ x, y, source, line_color: ink, line_width: 1.5 }),
     ];
-    const hasDots = curve.size <= (SMOOTHED.test(this.key) || this.key === "lr" ? 1 : MOST_DOTS);
-    if (hasDots) parts.push(this.plot.scatter({ x, y, source, size: 5, color: run.colour }));
-    for (const mark of run.marks) {
-      const line_dash = ["amendment", "rollback"].includes(mark.kind) ? "dashed" : "dotted";
-      parts.push(new Bokeh.Span({ location: mark.x, dimension: "height", line_color: run.colour, line_dash, line_width: 1.5 }));
-      this.plot.add_layout(parts.at(-1));
-    }
+    if (hasDots) parts.push(this.plot.scatter({ x, y, source, size: 5, color: ink }));
     return { run, curve, source, parts };
   }
 
-  get shown() {
-    return this.series.filter(({ run }) => run.shown);
+  drawRun(run) {
+    const curve = run.curves[this.key];
+    const series = this.draw(run, curve, run.colour, curve.size <= (SMOOTHED.test(this.key) || this.key === "lr" ? 1 : MOST_DOTS));
+    for (const mark of run.marks) {
+      // Under the curves, since in a long run all the abandoned steps are within the width of this line.
+      const span = new Bokeh.Span({ location: mark.x, dimension: "height", level: "underlay", ...markStyle(mark, run) });
+      this.plot.add_layout(span);
+      series.parts.push(span);
+    }
+    return series;
+  }
+
+  drawAbandoned(run, { number, curves }) {
+    const curve = curves[this.key];
+    const series = this.draw(run, curve, colour("abandoned"), curve.size === 1);
+    const arrows = new Bokeh.ColumnDataSource({ data: { x: [], y: [] } });
+    const [x, y] = [{ field: "x" }, { field: "y" }];
+    series.parts.push(this.plot.scatter({ x, y, source: arrows, marker: "triangle", size: 8, color: colour("abandoned") }));
+    return { ...series, number, arrows };
+  }
+
+  // A logarithmic axis has no place for zero.
+  placed(values) {
+    return this.isLog ? values.map((value) => (value > 0 ? value : NaN)) : values;
   }
 
   update() {
     const strength = SMOOTHED.test(this.key) ? control("smoothing").value / 100 : 0;
-    // A logarithmic axis has no place for zero.
-    const placed = (values) => (this.isLog ? values.map((value) => (value > 0 ? value : NaN)) : values);
-    for (const { run, curve, source, parts } of this.series) {
+    for (const { curve, source } of this.series) {
       const y = smoothed(curve.mean, Math.ceil(strength ** 2 * curve.size * 0.1));
       const [low, high] = [[curve.low, Math.min], [curve.high, Math.max]].map(([ends, pick]) => ends.map((end, i) => pick(end, y[i])));
-      source.data = { x: curve.x, y: placed(y), low: placed(low), high: placed(high) };
-      for (const part of parts) part.visible = run.shown;
+      source.data = { x: curve.x, y: this.placed(y), low: this.placed(low), high: this.placed(high) };
     }
+    for (const { run, parts } of [...this.series, ...this.abandoned]) for (const part of parts) part.visible = run.shown;
     this.fit();
+  }
+
+  // The lowest and the highest finite value in view, as heights on the axis. Null if there is none.
+  extent(curves) {
+    const { start, end } = this.plot.x_range;
+    let [least, most] = [Infinity, -Infinity];
+    for (const { x, low, high } of curves) {
+      x.forEach((at, i) => {
+        if ((x[i + 1] ?? at) < start || (x[i - 1] ?? at) > end) return;
+        for (const value of [low[i], high[i]]) {
+          if (value < NOT_FINITE && (value > 0 || !this.isLog)) [least, most] = [Math.min(least, value), Math.max(most, value)];
+        }
+      });
+    }
+    if (least > most) return null;
+    return this.isLog ? [Math.log(least), Math.log(most)] : [least, most];
   }
 
   // The values' axis follows what is in view.
   fit() {
-    const { start, end } = this.plot.x_range;
-    let [least, most] = [Infinity, -Infinity];
-    for (const { x, low, high } of this.shown.map(({ source }) => source.data)) {
-      x.forEach((at, i) => {
-        if ((x[i + 1] ?? at) < start || (x[i - 1] ?? at) > end) return;
-        if (low[i] < least) least = low[i];
-        if (high[i] > most) most = high[i];
-      });
-    }
-    if (least > most) return;
-    const margin = this.isLog ? Math.max((most / least) ** 0.04, 1.01) : 0.04 * (most - least || Math.abs(most) || 1);
-    this.plot.y_range.setv(this.isLog ? { start: least / margin, end: most * margin } : { start: least - margin, end: most + margin });
+    const shown = (all) => all.filter(({ run }) => run.shown);
+    const kept = this.extent(shown(this.series).map(({ source }) => source.data));
+    const grey = this.extent(shown(this.abandoned).map(({ curve }) => curve));
+    let [least, most] = kept ?? grey ?? [0, 1];
+    const height = () => most - least || (this.isLog ? 0.25 : Math.abs(most)) || 1;
+    if (kept && grey) [least, most] = [Math.min(least, grey[0]), Math.max(most, Math.min(grey[1], most + ROOM_FOR_ABANDONED * height()))];
+    const margin = 0.04 * height();
+    const value = (at) => (this.isLog ? Math.exp(at) : at);
+    this.plot.y_range.setv({ start: value(least - margin), end: value(most + margin) });
+    for (const series of this.abandoned) this.cutOff(series, value(most + margin / 4), value(most + 2 * margin));
   }
 
-  point({ x, sx }) {
-    const { start, end } = this.plot.x_range;
+  // A value above `top` leaves the chart, and an arrow shows where. A canvas cannot draw a line to 1e30, so it ends at `outside`.
+  cutOff({ curve, source, arrows }, top, outside) {
+    const cut = (values) => this.placed(values.map((value) => (value > top ? outside : value)));
+    source.data = { x: curve.x, y: cut(curve.mean), low: cut(curve.low), high: cut(curve.high) };
+    const isAbove = (index) => curve.high[index] > top;
+    const x = curve.x.filter((_, index) => isAbove(index) && !(isAbove(index - 1) && isAbove(index + 1)));
+    arrows.data = { x, y: x.map(() => top) };
+  }
+
+  valuesAt(x, _, reach) {
+    const covers = (first, last) => first - reach <= x && x <= last + reach;
+    const shown = this.series.filter(({ run }) => run.shown);
+    const abandoned = this.abandoned.filter(({ run, curve }) => run.shown && covers(curve.x[0], curve.x.at(-1)));
+    // Of stages that lie end to end, only the one under the pointer is meant.
+    const under = shown.filter(({ run }) => covers(run.curves.lr.x[0], run.curves.lr.x.at(-1)));
     const rows = [];
-    for (const { run, curve, source } of x >= start && x <= end ? this.shown : []) {
+    for (const { run, curve, source } of under.length || abandoned.length ? under : shown) {
       const index = nearest(curve.x, x);
-      const range = curve.low[index] < curve.high[index] ? ` (${precise(curve.low[index])} to ${precise(curve.high[index])})` : "";
       const value = Number.isNaN(source.data.y[index]) ? curve.mean[index] : source.data.y[index];
-      const place = Math.round(curve.x[index]).toLocaleString("en");
-      rows.push(line(`${run.name}: ${precise(value)}${range} at ${by === "step" ? `step ${place}` : `${place} tokens`}`, run.colour));
-      for (const mark of run.marks) if (Math.abs(mark.x - x) < (end - start) / 60) rows.push(line(`${mark.kind}: ${mark.text}`));
+      rows.push(line(`${run.name}: ${describe(curve, index, value)}`, run.colour));
     }
-    this.readout.replaceChildren(...rows);
-    this.readout.hidden = !rows.length;
-    Object.assign(this.readout.style, sx < this.element.clientWidth / 2 ? { left: "", right: 0 } : { left: "50px", right: "" });
+    for (const { run, curve, number } of abandoned) {
+      const index = nearest(curve.x, x);
+      const whose = runs.length > 1 ? `${run.name}, abandoned` : "Abandoned";
+      rows.push(line(`${whose} in recovery ${number}: ${describe(curve, index, curve.mean[index])}`, colour("abandoned")));
+    }
+    for (const { run } of shown) {
+      for (const mark of run.marks) if (covers(mark.x, mark.x)) rows.push(line(`${mark.kind}: ${mark.text}`));
+    }
+    return { rows, cursor: { left: x, right: x, top: this.plot.y_range.end, bottom: this.plot.y_range.start } };
   }
 }
-
-let charts = [];
-let views = [];
-let xRange = null;
-
-function wholeRange() {
-  const curves = runs.filter((run) => run.shown).flatMap((run) => Object.values(run.curves)).filter((curve) => curve.size);
-  const end = Math.max(1, ...curves.map((curve) => curve.x.at(-1))) * 1.01;
-  return { start: control("log-x").checked ? Math.min(end / 10, ...curves.map((curve) => curve.x[0] || 1)) : 0, end };
-}
-
-function resetZoom() {
-  xRange.setv(wholeRange());
-}
-
-// BokehJS cannot change an axis's scale, so the charts are made again.
-async function drawAll(keepZoom) {
-  const range = keepZoom ? { start: xRange.start, end: xRange.end } : wholeRange();
-  for (const view of views) view.remove();
-  xRange = new Bokeh.Range1d(range);
-  charts = [...document.querySelectorAll("figure:has(.plot)")].map((figure) => new Chart(figure, xRange));
-  // A zoom sets its own chart's other axis too, just after this one, so fitting waits for that.
-  const fitAll = () => queueMicrotask(() => charts.forEach((chart) => chart.fit()));
-  for (const end of ["start", "end"]) xRange.properties[end].change.connect(fitAll);
-  const page = new Bokeh.Document();
-  for (const chart of charts) page.add_root(chart.plot);
-  const made = await Bokeh.embed.add_document_standalone(page, document.body, charts.map((chart) => chart.element));
-  views = [...made.roots];
-}
-
-let drawn = Promise.resolve();
-const redraw = (keepZoom) => (drawn = drawn.then(() => drawAll(keepZoom)));
-
-for (const box of document.querySelectorAll("input[data-run]")) {
-  box.addEventListener("change", () => {
-    runs[box.dataset.run].shown = box.checked;
-    for (const part of document.querySelectorAll(`[data-run="${box.dataset.run}"]:not(input)`)) part.hidden = !box.checked;
-    charts.forEach((chart) => chart.update());
-  });
-}
-control("smoothing").addEventListener("input", () => charts.forEach((chart) => chart.update()));
-control("log-x").addEventListener("change", () => redraw(false));
-control("log-y").addEventListener("change", () => redraw(true));
-control("reset").addEventListener("click", resetZoom);
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => redraw(true));
-Bokeh.logger.set_level("warn");
-redraw(false);

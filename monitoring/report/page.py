@@ -1,8 +1,8 @@
 """Lays the histories of runs out as one self-contained HTML page.
 
-page.html is the Jinja template, and charts.js draws the curves with BokehJS, which is inlined. The limits below keep
-the page to a few megabytes however long the runs are. A run's text is not trusted: all of it passes through the
-template's escaping, or reaches the script as JSON.
+page.html is the Jinja template. The scripts beside it draw the charts with BokehJS, and all of them are inlined. The
+limits below keep the page to a few megabytes however long the runs are. A run's text is not trusted: all of it passes
+through the template's escaping, or reaches the scripts as JSON.
 """
 
 import base64
@@ -22,11 +22,13 @@ from markupsafe import Markup
 from ...core.config import Config
 from ...core.config.contract import flatten
 from ...core.records import shown_tasks
-from ...core.text import format_cost, format_count, format_duration, printable
+from ...core.text import counted, format_cost, format_count, format_duration, printable
+from ...storage.run.state import Recovery
 from .. import curves
 from ..names import label
 from ..status import tokenizers_differ
 from .history import SOURCE_LOSS_PREFIX, RunHistory, SessionSummary
+from .layers import FIGURES, LayerMap
 
 MARK = "Milepost report"
 """Every report has this near its start, by which it is known as one."""
@@ -39,6 +41,7 @@ _CHARTS = {
     "tokens_per_second": "Tokens a second",
 }
 _BOKEH_SCRIPTS = ("bokeh.min.js", "bokeh-api.min.js")
+_OWN_SCRIPTS = ("plot.js", "charts.js", "heatmap.js", "controls.js")
 _TIME_USES = {
     "steps": "Steps",
     "start_up": "Start-up",
@@ -66,6 +69,8 @@ _MIN_DRAWN_SESSIONS = 20
 _MAX_MARKS = 50
 _MAX_CONFIG_LENGTH = 50_000
 _MAX_TEXT_LENGTH = 2000
+# Beyond this many runs the colours repeat, so a longer legend would not tell them apart.
+_MAX_RUNS_IN_LEGEND = len(curves.COLOURS)
 # Spot machines can each have a new name. Above this many hosts, they share one lane of the timeline.
 _MAX_LANES = 8
 # Below this, float32 has a bin's position to a quarter of a step or token. Larger positions are sent as float64.
@@ -109,17 +114,12 @@ def render(histories: Sequence[RunHistory], by: str, group: GroupSection | None 
     if in_bits:
         histories, titles = _across_tokenizers(histories, labels, titles)
 
-    runs = []
+    runs: list[dict[str, Any]] = []
     for history, short_name, colour in zip(histories, labels, cycle(curves.COLOURS)):
         name = short_name if labels.count(short_name) == 1 else history.status.run
-        runs.append(_run_context(history, name, colour, len(histories)))
+        runs.append(_run_context(history, name, colour, len(histories)) | {"number": len(runs)})
     charts = [
-        {
-            "id": key if key in _CHARTS else f"chart-{number}",
-            "key": key,
-            "title": title,
-            "is_empty": not any(key in history.curves and len(history.curves[key].x) for history in histories),
-        }
+        _chart_context(key if key in _CHARTS else f"chart-{number}", key, title, runs)
         for number, (key, title) in enumerate(titles.items(), 1)
     ]
     return _template().render(
@@ -127,6 +127,8 @@ def render(histories: Sequence[RunHistory], by: str, group: GroupSection | None 
         runs=runs,
         group=group,
         charts=charts,
+        figures=_measured_figures(histories),
+        most_in_legend=_MAX_RUNS_IN_LEGEND,
         by=by,
         in_bits=in_bits,
         differences=_differences(histories),
@@ -135,6 +137,35 @@ def render(histories: Sequence[RunHistory], by: str, group: GroupSection | None 
         scripts=_scripts(),
         now=datetime.now(UTC).timestamp(),
     )
+
+
+def _chart_context(element_id: str, key: str, title: str, runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    def has_points(own: dict[str, curves.Curve]) -> bool:
+        return key in own and len(own[key].x) > 0
+
+    def has_abandoned(history: RunHistory) -> bool:
+        return any(has_points(steps.curves) for steps in history.abandoned)
+
+    drawn = [run for run in runs if has_points(run["history"].curves) or has_abandoned(run["history"])]
+    return {
+        "id": element_id,
+        "key": key,
+        "title": title,
+        "runs": drawn,
+        "is_loss": key.partition(" ")[0] == "loss",
+        "has_recoveries": any(run["history"].status.recoveries for run in drawn),
+    }
+
+
+def _measured_figures(histories: Sequence[RunHistory]) -> dict[str, str]:
+    """Gives the titles of the layers' statistics that any of the runs has. With none, there is no heat map."""
+    measured = {key for history in histories for layers in _layer_maps(history) for key in layers.figures}
+    return {key: title for key, title in FIGURES.items() if key in measured}
+
+
+def _layer_maps(history: RunHistory) -> list[LayerMap]:
+    maps = [history.layers, *(steps.layers for steps in history.abandoned)]
+    return [layers for layers in maps if layers]
 
 
 def _template() -> jinja2.Template:
@@ -178,9 +209,20 @@ def _run_context(history: RunHistory, name: str, colour: str, run_count: int) ->
         "listed": list(reversed(history.sessions[-listed:])),
         "tasks": shown_tasks(history.status.tasks),
         "marks": history.marks[-_MAX_MARKS:],
+        "recoveries": list(enumerate(history.status.recoveries, 1))[-_MAX_MARKS:],
+        "cost_of_recoveries": _cost_of(history.status.recoveries),
+        "has_layers": bool(_layer_maps(history)),
         "interruptions": [session.ending for session in history.sessions].count("interrupted"),
         "config": config[:_MAX_CONFIG_LENGTH],
     }
+
+
+def _cost_of(recoveries: Sequence[Recovery]) -> str:
+    steps = sum(recovery.last_step - recovery.checkpoint_step for recovery in recoveries)
+    spent = [format_duration(sum(recovery.seconds for recovery in recoveries))]
+    if costs := [recovery.cost for recovery in recoveries if recovery.cost is not None]:
+        spent.append(format_cost(sum(costs)))
+    return f"{counted(len(recoveries), 'recovery', 'recoveries')} cost {counted(steps, 'step')} ({', '.join(spent)})."
 
 
 def _across_tokenizers(
@@ -201,8 +243,14 @@ def _across_tokenizers(
 
     def converted(history: RunHistory) -> RunHistory:
         number = numbers.get(history.status.tokenizer_sha256, 0)
-        own = {f"{key} {number}" if is_per_token(key) else key: curve for key, curve in history.curves.items()}
-        return history._replace(curves=own | {"validation": history.bits_per_byte})
+
+        def numbered(own: dict[str, curves.Curve]) -> dict[str, curves.Curve]:
+            return {f"{key} {number}" if is_per_token(key) else key: curve for key, curve in own.items()}
+
+        return history._replace(
+            curves=numbered(history.curves) | {"validation": history.bits_per_byte},
+            abandoned=[steps._replace(curves=numbered(steps.curves)) for steps in history.abandoned],
+        )
 
     new_titles = {}
     for key, title in (titles | {"validation": "Validation loss, in bits per byte"}).items():
@@ -220,33 +268,65 @@ def _package_file(name: str) -> str:
 
 
 def _scripts() -> list[Markup]:
-    """BokehJS and charts.js, for inlining. BokehJS is read from its package, whose Python is never imported."""
+    """BokehJS and our own scripts, for inlining. BokehJS is read from its package, whose Python is never imported."""
     folder = Path(str(distribution("bokeh").locate_file("bokeh/server/static/js")))
     scripts = [(folder / name).read_text("utf-8") for name in _BOKEH_SCRIPTS]
-    scripts.append(_package_file("charts.js"))
+    scripts += [_package_file(name) for name in _OWN_SCRIPTS]
     # A closing tag would end the element, even inside a JavaScript string.
     return [Markup(script.replace("</script", "<\\/script")) for script in scripts]
 
 
 def _chart_data(run: dict[str, Any]) -> dict[str, object]:
-    """What charts.js draws of one run."""
-    packed = {key: _packed_curve(curve) for key, curve in run["history"].curves.items()}
-    marks = [mark._asdict() | {"text": printable(mark.text[:_MAX_TEXT_LENGTH])} for mark in run["marks"]]
-    return {"name": printable(run["name"]), "colour": run["colour"], "curves": packed, "marks": marks}
+    """What the scripts draw of one run."""
+    history: RunHistory = run["history"]
+    abandoned = [
+        {
+            "number": steps.number,
+            "x": steps.x,
+            "curves": _packed_curves(steps.curves),
+            "layers": _packed_map(steps.layers),
+        }
+        for steps in history.abandoned
+    ]
+    return {
+        "name": printable(run["name"]),
+        "colour": run["colour"],
+        "curves": _packed_curves(history.curves),
+        "marks": [mark._asdict() | {"text": printable(mark.text[:_MAX_TEXT_LENGTH])} for mark in run["marks"]],
+        "layers": _packed_map(history.layers),
+        "abandoned": abandoned,
+    }
 
 
-def _packed_curve(curve: curves.Curve) -> dict[str, object]:
-    """Gives the arrays as little-endian floats in base64, which is far smaller than JSON's numbers."""
+def _packed_curves(own: dict[str, curves.Curve]) -> dict[str, object]:
+    return {
+        key: _packed_places(curve.x) | {name: _packed_values(getattr(curve, name)) for name in ("mean", "low", "high")}
+        for key, curve in own.items()
+    }
 
-    def encoded(values: curves.Values, dtype: str) -> str:
-        return base64.b64encode(values.astype(dtype).tobytes()).decode()
 
-    x_dtype = "<f4" if curve.x.max(initial=0) < _MAX_FLOAT32_X else "<f8"
-    packed: dict[str, object] = {"x": encoded(curve.x, x_dtype), "size": len(curve.x)}
+def _packed_map(layers: LayerMap | None) -> dict[str, object] | None:
+    if not layers:
+        return None
+    figures = {
+        key: {"names": [printable(name) for name in figure.names], "values": _packed_values(figure.values)}
+        for key, figure in layers.figures.items()
+    }
+    return _packed_places(layers.x) | {"counts": layers.counts.tolist(), "figures": figures}
+
+
+def _packed_places(x: curves.Values) -> dict[str, object]:
+    return {"x": _encoded(x, "<f4" if x.max(initial=0) < _MAX_FLOAT32_X else "<f8"), "size": len(x)}
+
+
+def _packed_values(values: curves.Values) -> str:
     largest = np.finfo(np.float32).max
-    for name in ("mean", "low", "high"):
-        packed[name] = encoded(getattr(curve, name).clip(-largest, largest), "<f4")
-    return packed
+    return _encoded(values.clip(-largest, largest), "<f4")
+
+
+def _encoded(values: curves.Values, dtype: str) -> str:
+    """Gives an array as little-endian floats in base64, which is far smaller than JSON's numbers."""
+    return base64.b64encode(values.astype(dtype).tobytes()).decode()
 
 
 def _settings(config: Config) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from ..names import label
 from ..stages import status_of_stages
 from ..status import Status
 from .history import RunHistory, read_run_history
+from .layers import LayerMap
 from .page import GroupSection, points_per_run
 
 _HEADER = ("Stage", "Starts from", "State", "Step", "Tokens", "Row length", "Machine time", "Cost")
@@ -65,11 +66,19 @@ def _place_of_origin(run: StageRun, source: StageRun, by: str) -> int:
 
 
 def _moved(history: RunHistory, offset: int) -> RunHistory:
-    def moved(curve: Curve) -> Curve:
-        return curve._replace(x=curve.x + offset)
+    def moved(curves: dict[str, Curve]) -> dict[str, Curve]:
+        return {name: curve._replace(x=curve.x + offset) for name, curve in curves.items()}
+
+    def moved_map(layers: LayerMap | None) -> LayerMap | None:
+        return layers._replace(x=layers.x + offset) if layers else None
 
     return history._replace(
-        curves={name: moved(curve) for name, curve in history.curves.items()},
-        bits_per_byte=moved(history.bits_per_byte),
+        curves=moved(history.curves),
+        bits_per_byte=history.bits_per_byte._replace(x=history.bits_per_byte.x + offset),
         marks=[mark._replace(x=mark.x + offset) for mark in history.marks],
+        layers=moved_map(history.layers),
+        abandoned=[
+            steps._replace(x=steps.x + offset, curves=moved(steps.curves), layers=moved_map(steps.layers))
+            for steps in history.abandoned
+        ],
     )

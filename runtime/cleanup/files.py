@@ -46,6 +46,7 @@ _RUN_FILE = _any_of(
     rf"{layout.HEARTBEATS}/{layout.HEARTBEAT_NAME.pattern}",
     rf"{layout.CHECKPOINTS}/{_CHECKPOINT_ID}/({layout.CHECKPOINT_FILE_NAME.pattern})",
     rf"{layout.METRICS}/{_CHECKPOINT_ID}\.json",
+    rf"{layout.ROLLUPS}/{layout.ROLLUP_NAME.pattern}",
     rf"{layout.CONTROL}/({layout.PAUSE_NAME.pattern}|schedule\.json)",
     rf"{layout.ALERTS}/[a-z]+-[\d-]+\.\d+",
     rf"{layout.DATA}/networks/{_SHA256}\.py",

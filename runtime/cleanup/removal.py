@@ -23,7 +23,13 @@ from .files import Sizes, borrowers, own_files, run_files, sharing_marks, token_
 IN_USE = "Stop it first, with `milepost pause --wait`. Nothing was deleted."
 LAST_FOLDERS = (layout.LEDGER, layout.SWEEP, layout.STAGES)
 """Such a folder says what its place is, so it is the last to go."""
-_KINDS = {layout.CHECKPOINTS: "checkpoints", layout.DATA: "data", layout.METRICS: "metrics", layout.LEDGER: "ledger"}
+_KINDS = {
+    layout.CHECKPOINTS: "checkpoints",
+    layout.DATA: "data",
+    layout.METRICS: "metrics",
+    layout.ROLLUPS: "metrics",
+    layout.LEDGER: "ledger",
+}
 
 _ROOM_RECORDS = 4  # Pruning writes three entries, and each may be a little larger than the newest.
 _ROOM_MARGIN_BYTES = 64 * 1024  # This is for folders, heartbeats and the rounding of each file to whole blocks.

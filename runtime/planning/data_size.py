@@ -29,7 +29,7 @@ from ...storage.run import layout
 from ...storage.store import urls
 from ..setup.checks import Setup
 from ..setup.conversations import AnswerEnds, shortest_that_fits, with_seq_len
-from ..setup.growth import MARGIN, Sizes, demands, sampled_sources, shared_out
+from ..setup.growth import MARGIN, Sizes, bytes_to_balance, demands, sampled_sources, shared_out
 from ..setup.planning import upgraded
 from ..setup.target import Target
 
@@ -111,6 +111,10 @@ def _with_parts_to_come(size: DataSize, target: Target, setup: Setup) -> DataSiz
                 streams[part] = (streams[part][0] + PAST_OFFSET,)
         shares = shared_out(missing, [(each.sample.total_bytes, each.size, rate) for each in growing])
         to_come = {each.name: share for each, share in zip(growing, shares, strict=True)}
+        if is_new:
+            for name, balancing in bytes_to_balance(config, corpus, part).items():
+                if name in to_come:
+                    to_come[name] = max(to_come[name], balancing)
         for each in in_reach:
             if each.asks_for_other_size:
                 limit = each.source.max_tokens

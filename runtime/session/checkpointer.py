@@ -15,7 +15,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
-from ...core.errors import MilepostError, TrainerError
+from ...core.errors import DivergedError, MilepostError, TrainerError
 from ...storage.run.checkpoints import SavedState
 from ...storage.run.ledger import Writer
 from ...storage.run.state import Checkpoint
@@ -111,9 +111,12 @@ class Checkpointer:
         latest = self._writer.state.latest
         if latest and latest.id == snapshot.id:
             self.committed = self.committed.after_commit(snapshot.steps)
-        if failure:
-            self._trainer.close()  # It has been halted, and is ahead of a commit that will not come.
-            raise failure
+        if not failure:
+            return
+        # It is ahead of a commit that will not come. After a divergence it is sound, and a recovery loads it anew.
+        if not isinstance(failure, DivergedError):
+            self._trainer.close()
+        raise failure
 
     def close(self) -> None:
         """Ends the background work, and deletes the pending upload if another process has taken over the run."""

@@ -121,6 +121,8 @@ def may_overlap(state: RunState, progress: Progress, budget: Budget, steps: int)
         return False
     if steps == 0 or state.step + steps >= state.plan.total_steps:
         return False
+    if state.step + steps == state.returning_to:
+        return False  # A recovery's remedy must follow this commit, before any other step.
     if budget.signalled or progress.out_of_time or budget.bound_reached(progress.after_commit(steps)):
         return False
     if state.unclean_stops >= _REPEATED_KILLS:
@@ -137,7 +139,7 @@ def _next_chunk(state: RunState, progress: Progress, budget: Budget, step: int) 
     assert state.plan
     config = state.config
     # A chunk of no steps saves the initial weights. With `init_from`, the run then needs nothing but its own store.
-    if not state.checkpoints and (config.init_from or 0 in config.keep.milestones):
+    if not state.checkpoints and (config.init_from or 0 in config.keep.milestones or state.returning_to == 0):
         return ChunkBounds(0, 0)
 
     seconds_left = budget.seconds_before(state.upload_seconds)
@@ -154,6 +156,8 @@ def _next_chunk(state: RunState, progress: Progress, budget: Budget, step: int) 
     if not progress.commits:
         seconds = min(seconds, seconds_left / 2)  # This measures an upload from this machine while there is time.
     end = chunk_end(config, state.plan, step, budget.steps - progress.steps)
+    if state.returning_to:
+        end = min(end, state.returning_to)
     return ChunkBounds(step, end, seconds, state.upload_seconds)
 
 

@@ -16,6 +16,7 @@ from ...monitoring.events import Advanced, Committed, Evaluated, Event, Subscrib
 from ...monitoring.progress import machine_change
 from ...storage.run.checkpoints import SavedState, complete_upload
 from ...storage.run.health_summary import HealthSummary, after_chunk, after_evaluation
+from ...storage.run.rollups import RollupWriter
 from ...storage.run.state import Kind, RunState, TimeSpent
 from .claim import HeldClaim
 from .loop import Snapshot
@@ -89,6 +90,7 @@ class Recorder:
     def __init__(self, claim: HeldClaim) -> None:
         self._claim = claim
         self._writer = claim.writer
+        self._rollups = RollupWriter(claim.writer.store)
         self._subscribers: list[Subscriber] = []
         self._publishing = threading.RLock()  # A commit in the background publishes too.
         self.time = TimeAccounting()
@@ -166,3 +168,10 @@ class Recorder:
     def delete_dropped_checkpoints(self) -> None:
         """Deletes the files of checkpoints that the ledger no longer lists."""
         self._writer.delete_unlisted_uploads()
+
+    def roll_up(self, upload: Upload) -> None:
+        """Writes a rollup after the commit of `upload`, if one is due."""
+        started = time.monotonic()
+        self._rollups.write_one(self._writer.next_slot)
+        if not upload.in_background:
+            self.time.count(saving=time.monotonic() - started)

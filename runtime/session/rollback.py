@@ -6,7 +6,7 @@ The history that a person's rollback leaves is set aside and not deleted, so tha
 import itertools
 from typing import NamedTuple
 
-from ...core.config.contract import differences, with_contract
+from ...core.config.contract import with_contract
 from ...core.errors import DamagedCheckpointError, DamagedError
 from ...core.order.mixture import shifts
 from ...core.order.segments import first_step_where, segment_of
@@ -19,6 +19,7 @@ from ...storage.run.health_summary import HealthSummary, after_evaluation
 from ...storage.run.ledger import open_run, read_entry
 from ...storage.run.state import Checkpoint, LeftHistory, Plan, RunState
 from ...storage.store import Store
+from ..setup.amendments import amendments_between
 from ..setup.effects import SKIPS_LAPSE
 from ..setup.init_from import open_origin
 from ..setup.planning import planned, upgraded
@@ -35,29 +36,38 @@ class RolledBack(NamedTuple):
 
 def rolled_back(store: Store, state: RunState, target: Checkpoint | None, skip_batches: int = 0) -> RolledBack:
     """The state at `target`, once its files have been checked. None is the start. Skipped batches stay skipped."""
+    manifest = check_intact(store, target) if target else None
+    return restored(store, state, manifest, skip_batches)
+
+
+def restored(
+    store: Store, state: RunState, manifest: Manifest | None, skip_batches: int = 0, *, is_made_up: bool = False
+) -> RolledBack:
+    """The state at the checkpoint that has this manifest.
+
+    With `is_made_up`, a run that is counted in epochs replaces the batches that it skips here from the next epoch.
+    """
     data = layout.data_store(store, state.config)
     state = upgraded(state, data)
-    earlier = _at_checkpoint(store, state, target) if target else _at_the_start(store, state)
+    earlier = _at_checkpoint(state, manifest) if manifest else _at_the_start(store, state)
     earlier = upgraded(earlier, data)
     assert state.plan
     assert earlier.plan
     step = earlier.step
-    restored = Terms(earlier.config, earlier.plan)
-    skips = tuple(dict.fromkeys((*restored.plan.skips, *state.plan.skips)))  # in order, and each only once
-    dataset = read_manifest(data, restored.plan.manifest)
+    then = Terms(earlier.config, earlier.plan)
+    skips = tuple(dict.fromkeys((*then.plan.skips, *state.plan.skips)))  # in order, and each only once
+    dataset = read_manifest(data, then.plan.manifest)
 
     def skipping(skips: Skips) -> Plan:
-        _, plan = planned(restored.config, restored.plan.replace(skips=skips), step, restored.plan.manifest, dataset)
+        _, plan = planned(then.config, then.plan.replace(skips=skips), step, then.plan.manifest, dataset)
         return plan
 
     # The batches to skip are those that would come next once the earlier skips are applied.
     new_skips = skips_for(skipping(skips).segments, step, skip_batches, skips)
-    plan = skipping(skips + new_skips)
-    plan = retimed(restored, Terms(restored.config, plan), step)
-    undone = [str(change) for change in differences(earlier.config, state.config)]
-    if plan.manifest != state.plan.manifest:
-        undone.append("the change of data")
-    notes = _describe_skips(restored.plan, plan, step)
+    plan = skipping(skips + tuple(skip.replace(is_made_up=is_made_up) for skip in new_skips))
+    plan = retimed(then, Terms(then.config, plan), step)
+    undone = amendments_between(earlier, state)
+    notes = _describe_skips(then.plan, plan, step)
     if lapsed(plan.segments, plan.skips) - lapsed(state.plan.segments, state.plan.skips):
         notes.append(SKIPS_LAPSE)
     if (earlier.tasks_step or 0) > step:
@@ -101,6 +111,7 @@ def returned_to(store: Store, state: RunState, left: LeftHistory) -> RunState:
         returned_to_slot=left.slot,
         origins=then.origins,
         rewound=then.rewound,
+        recovery_phase=then.recovery_phase if then.recoveries == state.recoveries else None,
         vitals=then.vitals,
         machine=then.machine,
         tasks=then.tasks,
@@ -115,8 +126,8 @@ def setting_aside(before: RunState, after: RunState, slot: int) -> RunState:
     return after.replace(left_histories=(*after.left_histories, LeftHistory(slot=slot, checkpoints=needed)))
 
 
-def _at_checkpoint(store: Store, state: RunState, target: Checkpoint) -> RunState:
-    manifest = check_intact(store, target)
+def _at_checkpoint(state: RunState, manifest: Manifest) -> RunState:
+    target = next(kept for kept in state.checkpoints if kept.id == manifest.id)
     return _undoing(state, manifest.step_seconds).replace(
         config=with_contract(state.config, manifest.config),
         plan=manifest.plan,

@@ -17,7 +17,7 @@ from ...storage.run.state import Checkpoint, RunState
 from ..setup import shortening
 from ..setup.checks import Setup
 from ..setup.request import Outcome, Reason, Request
-from . import recovery
+from . import divergence, recovery
 from .checkpointer import Checkpointer
 from .claim import HeldClaim
 from .limits import Moment, bounded_chunk, new_ending
@@ -73,10 +73,8 @@ class Session:
     def next_action(self) -> ChunkBounds | Checkpoint | Snapshot | None:
         """Returns a chunk to train, a checkpoint or a pending snapshot to evaluate, or None at the session's end."""
         self._claim.raise_if_fenced()
-        if self.trainer.has_diverged or self.state.stops_for(self.state.vitals):
-            self.checkpointer.wait()
-            raise recovery.divergence_error(self.store, self.state)
         while True:
+            self._deal_with_divergence()
             self._keep_the_limits()
             pending = self.checkpointer.pending
             action = next_action(self.state, self._progress(), self.stop.budget(), pending)
@@ -112,6 +110,21 @@ class Session:
             self.stop.announce()
             return True
         return self._claim.fenced or self.checkpointer.has_failed or self.trainer.has_diverged
+
+    # Divergence.
+
+    def _deal_with_divergence(self) -> None:
+        """Fails the run or takes it back if it has diverged, and applies a recovery's remedy once that is due."""
+        if self.trainer.has_diverged or self.state.stops_for(self.state.vitals):
+            self.checkpointer.wait()
+            vitals = self.trainer.vitals if self.trainer.has_diverged else self.state.vitals
+            assert vitals
+            if not self.state.recovers_from(vitals):
+                raise divergence.failure(self.store, self.state, vitals)
+            divergence.go_back(self._claim, self.trainer, self.recorder, vitals)
+        if self.state.latest and self.state.step == self.state.returning_to:
+            with self.recovering():
+                divergence.apply_remedy(self.store, self.recorder)
 
     # The deadline and the cap on cost.
 

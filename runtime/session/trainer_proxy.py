@@ -38,16 +38,18 @@ class TrainerProxy:
         self._claim = claim
         self._recorder = recorder
         self._chunk_rows: list[StepRow] = []
-        self._vitals = HealthSummary()
         self._upload: Future[SavedState] | None = None
 
         self.machine: Machine | None = None
         """The hardware, and the choices of `auto`, with which the trainer last loaded or is to load next."""
         self.parameters: int | None = None
+        self.vitals = HealthSummary()
+        """The run's health as of the latest step. It stays as it is at the step that shows a divergence."""
         self.has_diverged = False
 
         # After a fault, these say what the trainer was busy with.
         self.last_requested: Checkpoint | None = None
+        self.evaluating_at: int | None = None
         self.scoring_tasks_at: int | None = None
 
     def start(self) -> None:
@@ -64,7 +66,7 @@ class TrainerProxy:
         state = writer.state
         assert state.plan
         self.last_requested = checkpoint
-        self._vitals = state.vitals or HealthSummary()
+        self.vitals = state.vitals or HealthSummary()
         command = Load(
             config=state.config.model_copy(update={"run": writer.store.url}),
             plan=state.plan,
@@ -83,6 +85,7 @@ class TrainerProxy:
     def train(self, until_step: int, seconds: float, limit_seconds: float) -> TrainResult:
         """Trains what is loaded. No step starts after `seconds`, or would end after `limit_seconds`."""
         self._chunk_rows = []
+        self.evaluating_at = None
         try:
             trained = self._client.ask(Train(until_step, seconds, limit_seconds))
         finally:
@@ -92,9 +95,12 @@ class TrainerProxy:
 
     def evaluate(self, step: int, limit_seconds: float, *, with_tasks: bool) -> Evaluation | None:
         """Evaluates what is loaded, which is `step`. Returns None if that was cut short."""
+        self.evaluating_at = step
         self.scoring_tasks_at = step if with_tasks else None
         evaluation = self._client.ask(Evaluate(limit_seconds, with_tasks))
-        self.scoring_tasks_at = None  # A fault skips this line, and recovery then blames the tasks.
+        # A fault skips these lines, and is then blamed on the evaluation or its tasks.
+        self.evaluating_at = None
+        self.scoring_tasks_at = None
         self._claim.raise_if_fenced()
         return evaluation
 
@@ -115,7 +121,7 @@ class TrainerProxy:
 
     def forget_uncommitted_steps(self) -> None:
         self._claim.uncommitted_rows.clear()
-        self.has_diverged = False  # The steps that showed it will be trained again, and will show it again.
+        self.has_diverged = False  # If the steps that showed it are trained again, they will show it again.
 
     def _on_report(self, report: StepRow | Uploaded) -> None:
         if isinstance(report, StepRow):
@@ -128,9 +134,9 @@ class TrainerProxy:
         assert state.plan
         self._claim.uncommitted_rows.append(row)
         self._chunk_rows.append(row)
-        self._vitals = after_step(self._vitals, row, state.scale)
-        if state.stops_for(self._vitals):
-            self.has_diverged = True
+        if not self.has_diverged:  # How many more steps come before the trainer halts is a matter of timing.
+            self.vitals = after_step(self.vitals, row, state.scale)
+            self.has_diverged = state.stops_for(self.vitals)
         self._recorder.publish(Stepped(row, state.plan.total_steps))
 
     def _on_uploaded(self, result: SavedState | MilepostError) -> None:

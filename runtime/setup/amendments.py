@@ -4,6 +4,7 @@ The steps so far keep their batches, and those to come are laid out anew. The sc
 (retiming.py), and effects.py says what that does. Nothing is written here, so a change can be shown before it is made.
 """
 
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,11 +14,15 @@ from ...core.errors import DamagedError
 from ...core.order.segments import total_steps
 from ...data.dataset.manifest import Dataset
 from ...storage.run.checkpoints import Manifest
+from ...storage.run.health_summary import afresh
 from ...storage.run.state import Checkpoint, Plan, RunState
 from ...storage.store import Store
 from .effects import effects_of
 from .planning import planned, require_future
 from .retiming import Terms, keeps_its_length, retimed
+
+# After a change to one of these, the same weights have another training loss, or a noisier one.
+_KEYS_THAT_MOVE_THE_LOSS = ("data", "model", "train.seq_len", "train.batch_tokens", "train.ffn_dropout")
 
 
 class Amended(NamedTuple):
@@ -47,13 +52,30 @@ def amended(store: Store, state: RunState, config: Config, manifest: str, datase
     return Amended(state, effects)
 
 
+def amendments_between(before: RunState | Manifest, after: RunState) -> list[str]:
+    """Names what was amended from one to the other, which is what going back would undo."""
+    changes = [str(change) for change in differences(before.config, after.config)]
+    if before.plan and after.plan and before.plan.manifest != after.plan.manifest:
+        changes.append("the change of data")
+    return changes
+
+
+def judged_afresh(state: RunState, changed_keys: Iterable[str]) -> RunState:
+    """Starts the health summary again after an amendment, and gives a run that had to recover all its tries again."""
+    same_data = not any(key.startswith(_KEYS_THAT_MOVE_THE_LOSS) for key in changed_keys)
+    phase = None if state.recovery_phase == "applied" else state.recovery_phase
+    return state.replace(vitals=afresh(state.vitals, state.step, same_data=same_data), recovery_phase=phase)
+
+
 def trained_under(store: Store, latest: Checkpoint, stored: Terms) -> Terms:
     """Returns the terms of the last trained step. Schedules go on from those, and not from an unused amendment."""
     with suppress(DamagedError):  # Training will fall back to an earlier checkpoint.
         manifest = store.fetch_record(latest.manifest, Manifest)
         # Only the run's plan is sure to name the streams, since a manifest's plan is never upgraded.
         segments = stored.plan.segments if manifest.plan.manifest == stored.plan.manifest else manifest.plan.segments
-        return Terms(manifest.config, manifest.plan.replace(segments=segments))
+        trained = Terms(manifest.config, manifest.plan.replace(segments=segments))
+        # A recovery may have lowered the rate at this very step.
+        return trained.with_peak(min(manifest.plan.timeline.peak, stored.plan.timeline.peak))
     return stored
 
 

@@ -29,6 +29,7 @@ from ...storage.run import layout
 from ...storage.run.state import Origin, RunState
 from ...storage.stages import require_nothing_built_on
 from ...storage.store import Store, urls
+from ...storage.sweeps import is_arm
 from .amendments import amended
 from .conversations import fitted, seq_lens_to_choose_from, with_isolation
 from .effects import SAME_BATCHES, SAME_ROWS, part_names
@@ -120,7 +121,7 @@ def check(target: Target, request: Request, raise_if_stopped: Callable[[], None]
     corpus = with_task_texts(target, sources.corpus, stored_corpus, tasks, trust_code=request.trust_code)
     if not (tokenizer or trained):
         require_tokenizer_for(target, corpus, rules)
-    config = with_isolation(target.config, corpus)
+    config = _without_recovery_of_an_arm(with_isolation(target.config, corpus), target.store)
     seq_lens = (config.train.seq_len,) if request.origin else seq_lens_to_choose_from(target, corpus)
     is_tokenized = state is not None and corpus == stored_corpus and _has_tokenizer(state, config, tokenizer)
     if is_tokenized and len(seq_lens) > 1:
@@ -178,6 +179,13 @@ def check(target: Target, request: Request, raise_if_stopped: Callable[[], None]
         stage_sha256=target.stage_sha256,
         sampler=sampler,
     )
+
+
+def _without_recovery_of_an_arm(config: Config, run: Store) -> Config:
+    """A recovery changes the batches and the rate, so an arm would be ranked for settings that it no longer has."""
+    if config.train.on_divergence != "recover" or not is_arm(run):
+        return config
+    return config.model_copy(update={"train": config.train.model_copy(update={"on_divergence": "stop"})})
 
 
 def _trained_state(target: Target) -> RunState | None:

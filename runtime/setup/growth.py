@@ -4,6 +4,9 @@ The checks take only a large source's opening. Once that is packed, it shows how
 filters, the split and the removal of copies. More parts are then taken until no row would repeat. They join as files do
 that an amendment adds, behind the earlier ones, so a run that has trained keeps its rows.
 
+Pooled sources are trained on in proportion to their sizes. Where one has given too much, as a file that cannot be cut
+does, a new run takes more of the others than it needs.
+
 Rows are shuffled over all that was taken, so an offset cannot lead past those of an earlier run with other parts. A run
 with `data.offset_tokens` therefore passes over the earlier run's parts, and starts at its own first row.
 """
@@ -44,6 +47,10 @@ MARGIN = 1.1
 _OVERSHOOT = 1.05
 # An earlier run whose parts are unknown may have taken more than its length suggests, if they gave few tokens.
 _EARLIER_SLACK = 2
+# A pooled source may have this many times its share by size, and this much more. An exact share could take all the text
+# of the others, since compressed files come whole.
+_POOLED_SHARE_FACTOR = 1.1
+_POOLED_SHARE_SLACK = 0.01
 # Shares of a source are worked out in this many steps, which is finer than a part of the largest.
 _SHARE_STEPS = 1 << 40
 
@@ -180,6 +187,30 @@ def shared_out(tokens: float, sources: Sequence[tuple[int, float, float]]) -> li
     return sizes(steps) if steps < _SHARE_STEPS else [math.inf for _ in sources]
 
 
+def bytes_to_balance(config: Config, corpus: Corpus, part: int) -> dict[str, float]:
+    """Returns what to take of each pooled source, by name, so that none has much more than its share by size.
+
+    A source whose `max_tokens` is not `auto` gives what it was told to, and is left out of the comparison.
+    """
+    sources = config.data.parts[part]
+    growing = [each for each in sampled_sources(config, corpus) if each.part == part and each.grows_by_need]
+    if not growing:
+        return {}
+    taken: Counter[int] = Counter()
+    for file in corpus.trained_files(part):
+        if sources[file.source].max_tokens == "auto":
+            taken[file.source] += file.size
+    totals = dict(taken) | {each.files[0].source: each.sample.total_bytes for each in growing}
+    pool_bytes = sum(totals.values())
+    allowed = {
+        number: _POOLED_SHARE_FACTOR * total / pool_bytes + _POOLED_SHARE_SLACK for number, total in totals.items()
+    }
+    enough = max(taken[number] / share for number, share in allowed.items())
+    known = [(each.sample.total_bytes, float(taken[each.files[0].source]), 1.0) for each in growing]
+    sizes = shared_out(enough - taken.total(), known)
+    return {each.name: size for each, size in zip(growing, sizes, strict=True) if size}
+
+
 class MoreParts(NamedTuple):
     """What an amendment does to the sampled sources."""
 
@@ -262,7 +293,7 @@ class Growth:
         return None if grown is corpus else grown
 
     def to_need(self, inventory: StoredFile, manifest: str, seq_len: int) -> Corpus | None:
-        """Takes more of each `auto` source whose rows would repeat. The corpus is packed, as `manifest`."""
+        """Takes more of each `auto` source that would repeat, or that its pool outweighs. `manifest` is packed."""
         if not self._may_grow:
             return None
         config = with_seq_len(self._config, seq_len)
@@ -295,9 +326,21 @@ class Growth:
                     missing = math.inf
             for each, size in zip(sources, _sizes_for(missing, sources, rates), strict=True):
                 grown = self._with_more(grown, each, size, lot, demand)
-            if is_new:
-                grown = _in_one_lot_if_complete(config, grown, part)
+        if is_new:
+            for part in {each.part for each in growing}:
+                grown = _in_one_lot_if_complete(config, self._balanced(config, grown, part, lot), part)
         return None if grown == corpus else grown
+
+    def _balanced(self, config: Config, corpus: Corpus, part: int, lot: int) -> Corpus:
+        """A source may give more than it is asked for, so this can take several rounds."""
+        while sizes := bytes_to_balance(config, corpus, part):
+            before = corpus
+            for each in sampled_sources(config, before):
+                if each.name in sizes:
+                    corpus = self._with_more(corpus, each, sizes[each.name], lot, None)
+            if corpus == before:  # The sources are out of reach.
+                break
+        return corpus
 
     def _past_offset(
         self, corpus: Corpus, sources: list[Sampled], rates: list[float], offset: float, needed: float

@@ -30,6 +30,9 @@ class Terms(NamedTuple):
         shortening = self.plan.shortening
         return Terms(shortening.applied_to(self.config), self.plan) if shortening else self
 
+    def with_peak(self, peak: float) -> "Terms":
+        return Terms(self.config, self.plan.replace(timeline=self.plan.timeline.replace(peak=peak)))
+
     def lr_multiplier_after(self, step: int) -> float:
         """Returns the multiplier of the next step, or in a finished run that of the last."""
         total = self.plan.total_steps
@@ -44,14 +47,17 @@ def retimed(before: Terms, after: Terms, step: int) -> Plan:
     before = before.as_amended()
     after = after.as_amended()
     anneal = after.plan.shortening.anneal if after.plan.shortening else None
+    # A recovery's lower peak holds until a person names a rate.
+    peak = before.plan.timeline.peak if before.config.train.optimizer.lr == after.config.train.optimizer.lr else 1.0
     if not step:
-        return after.plan.replace(timeline=Timeline(anneal=anneal))
+        return after.plan.replace(timeline=Timeline(anneal=anneal, peak=peak))
     same_anneal = before.config.train.schedule.anneal == after.config.train.schedule.anneal
     timeline = Timeline(
         rate=_rate_clock(before, after, step),
         progress=_progress_clock(before, after, step),
         rewarmup=before.plan.timeline.rewarmup if same_anneal else None,
         anneal=anneal,
+        peak=peak,
     )
     after = Terms(after.config, after.plan.replace(timeline=timeline))
     # A peak rate that is raised by name applies at once, and one that is lowered may leave nothing to warm up to.

@@ -1,18 +1,19 @@
 """Decides which sources are sampled, and finds the parts that a run has stored of them.
 
-A source that is over 1 GB is sampled if the run is new and has a fixed length. It starts with its opening, and
-growth.py takes the rest. What a run has once read whole stays whole, and what it has sampled keeps its parts.
+A source that is over 1 GB is sampled if the run is new and has a fixed length. So is a smaller one that is pooled with
+it, which would otherwise outweigh it. Each starts with its opening, and growth.py takes the rest. What a run has once
+read whole stays whole, and what it has sampled keeps its parts.
 """
 
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 from ...core.config import Config, Reading, Source
 from ...core.errors import BadInputError, UnreachableError
 from ...data.corpus.files import CorpusFile, Files
-from ...data.corpus.inventory import Corpus
+from ...data.corpus.inventory import Corpus, Listing
 from ...data.corpus.listing import Found, find_files
 from ...data.corpus.parts import Sample, SourceParts, hides_its_split, may_be_large
 from ...data.corpus.rules import Rules
@@ -44,14 +45,23 @@ class Sampler:
         self._matched: set[str] = set()
         self._listed: dict[Source, SourceParts | None] = {}
 
-    def select(self, source: Source, found: list[Found], use: Use) -> Selection:
+    def chooser(self, listing: Listing) -> Callable[[Source, list[Found], Use], Selection]:
+        """Returns the function by which `survey` chooses the files of each source of `listing`."""
+        return partial(self._select, cache(partial(self._pooled_opening_share, listing)))
+
+    def _select(
+        self, pooled_share: Callable[[Use], float | None], source: Source, found: list[Found], use: Use
+    ) -> Selection:
         has_limit = isinstance(source.max_tokens, int)
         if has_limit and use.rules < Rules.V3:
             raise BadInputError(
                 f"{source.path} has `max_tokens`, and this run is from a release that read each source whole.",
                 "Leave it out, or start a new run from this one with `init_from`.",
             )
-        if use.validates or use.rules < Rules.V3 or not (self.samples or has_limit or may_be_large(found)):
+        if use.validates or use.rules < Rules.V3:
+            return select(source, found, use)
+        share = pooled_share(use)
+        if not (self.samples or has_limit or share or may_be_large(found)):
             return select(source, found, use)
         if hides_its_split(source, found):
             if has_limit:
@@ -63,8 +73,12 @@ class Sampler:
 
         parts = SourceParts(source, found, use, self._raise_if_stopped)
         chosen = self._stored_parts(source, parts)
-        if not chosen and parts.total_bytes and (has_limit or self._samples_by_default(source, found, parts)):
-            chosen = parts.opening()
+        if not chosen and parts.total_bytes and (has_limit or self._may_sample(source, found)):
+            if has_limit or parts.is_large:
+                chosen = parts.opening()
+            elif share:
+                opening = parts.opening(share)
+                chosen = None if opening[0].is_complete else opening
         if not chosen:
             return select(source, found, use)
         sample, files = chosen
@@ -148,9 +162,25 @@ class Sampler:
         known = self.of_earlier_run(source, parts) if sample.past_offset else None
         return known is not None and not set(parts.located(*known)) <= set(sample.earlier)
 
-    def _samples_by_default(self, source: Source, found: list[Found], parts: SourceParts) -> bool:
+    def _pooled_opening_share(self, listing: Listing, use: Use) -> float | None:
+        """Returns the share that the opening has of the largest sampled source, if a new run pools that with others."""
+        state = self._target.head.state
+        pool = listing.data.parts[0]
+        if len(pool) == 1 or (state and state.checkpoints):
+            return None
+        shares = []
+        for source in pool:
+            found = listing.found.get(source, [])
+            if may_be_large(found) and not hides_its_split(source, found) and self._may_sample(source, found):
+                parts = SourceParts(source, found, use, self._raise_if_stopped)
+                if parts.is_large:
+                    shares.append(parts.opening_bytes / parts.total_bytes)
+        return min(shares, default=None)
+
+    def _may_sample(self, source: Source, found: list[Found]) -> bool:
+        """Says whether `auto` allows it, whatever the source's size."""
         target = self._target
-        if source.max_tokens != "auto" or not parts.is_large or not has_fixed_length(target.config):
+        if source.max_tokens != "auto" or not has_fixed_length(target.config):
             return False
         # A run that has read it whole goes on so, and one with an offset needs the rows of the run before.
         own = [(target.head.state.config, self._stored)] if target.head.state and self._stored else []

@@ -5,7 +5,6 @@ A source that is absent is therefore matched with a stored one, by its path or b
 present are compared with the stored ones by content. A run keeps the version of the rules by which it first read them.
 """
 
-import fnmatch
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +12,7 @@ from typing import NamedTuple
 
 from ...core.config import Source
 from ...core.errors import BadInputError
-from ...data.corpus.files import Files, abbreviate_names
+from ...data.corpus.files import Files, abbreviate_names, is_under
 from ...data.corpus.filter_checks import require_filter_fits
 from ...data.corpus.inventory import Corpus, Listing, OnSelection, Part, list_sources, survey, with_hashes
 from ...data.corpus.listing import find_files
@@ -172,7 +171,7 @@ def _surveyed(
     rules: Rules,
 ) -> Corpus:
     """Surveys the listing, and refuses a new part that holds no document."""
-    corpus = survey(listing, stored, kept, on_selection, rules=rules, choose=sampler.select)
+    corpus = survey(listing, stored, kept, on_selection, rules=rules, choose=sampler.chooser(listing))
     read = {file.blob for file in stored.files} if stored else set()
     for part, files in zip(listing.data.all_parts, corpus.train + corpus.validation, strict=True):
         if not any(file.blob in read for file in files):
@@ -198,7 +197,7 @@ def _stored_files(listing: Listing, earlier: dict[Part, Files], *, by_name: bool
 def _stored_files_of(source: Source, earlier: dict[Part, Files]) -> Files:
     for part, files in earlier.items():
         if any(_likeness(source, old) == _SAME_PATH for old in part):
-            return Files(file for file in files if _is_under(file.blob.outermost.url, source.path))
+            return Files(file for file in files if is_under(file, source.path))
     return Files()
 
 
@@ -230,7 +229,3 @@ def _likeness(one: Source, other: Source) -> int:
             break
         equal_names += 1
     return equal_names
-
-
-def _is_under(url: str, path: str) -> bool:
-    return url == path or url.startswith(f"{path}/") or fnmatch.fnmatchcase(url, path)

@@ -43,8 +43,10 @@ def main() -> None:
                 message = connection.recv()
                 if isinstance(message, Halt):
                     halted.set()  # This must reach the command that is under way.
-                else:
-                    commands.put(message)
+                    continue
+                if isinstance(message, Load):
+                    halted.clear()  # A run goes on after a divergence. If it must still halt, it is told so again.
+                commands.put(message)
         finally:
             os._exit(0)
 

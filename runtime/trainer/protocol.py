@@ -112,7 +112,7 @@ class Measurement(NamedTuple):
 
 
 class Halt(NamedTuple):
-    """End training or evaluation, now and from now on, at the next step. Saving goes on."""
+    """End training or evaluation at the next step, and start neither until the next `Load`. Saving goes on."""
 
 
 class Quit(NamedTuple):

@@ -153,6 +153,7 @@ class StepLoop:
             tokens_per_second=round(speed, 1),
             mfu=hardware.model_flops_utilisation(run.trainer.model.network, machine, segment.seq_len, speed),
             peak_memory_bytes=devices.peak_memory_bytes(machine.device),
+            layers=measured.layers,
         )
 
 

@@ -106,12 +106,12 @@ class Worker:
         if run is None or run.changed:
             return False
         checkpoint_id = command.checkpoint.id if command.checkpoint else None
-        # A run that moves its own end changes nothing that the trainer was built from, so it needs no new start.
-        fits_the_plan = run.plan == command.plan or run.plan.shortening != command.plan.shortening
-        return run.saved_id == checkpoint_id and run.config == command.config and fits_the_plan
+        # A run may move its own end, skip batches or lower its rate. The trainer was built from none of those.
+        has_same_code = run.plan.network_source == command.plan.network_source
+        return run.saved_id == checkpoint_id and run.config == command.config and has_same_code
 
     def _follow(self, run: LoadedRun, command: Load) -> None:
-        """Takes up a plan whose end has moved, and with it any shift of the mixture."""
+        """Takes up a plan that the run has changed by itself."""
         if run.plan.segments != command.plan.segments:
             run.batches.close()
             run.batches = Batches(run.data, command.plan.segments, cache_for(run.data, run.config.hardware.cache_gb))

@@ -24,6 +24,8 @@ DIVERGED_RISE = 1.5
 """A rise of this many nats multiplies the perplexity by 4.5, which is far beyond a sound run's ups and downs."""
 CLEAR_EXCESS = 1
 """A loss that is this many nats above a blind guess, or above the first loss, is not there by chance."""
+STEADY_SHARE = 0.9
+"""The loss is steady while a window leaves at least this share of it."""
 
 # A rise of up to this many standard deviations of a step's loss is noise.
 _NOISE_SIGMAS = 3
@@ -45,6 +47,12 @@ _LONGEST_PERIOD_STEPS = 500
 
 # A rise is healing if a period leaves at most this share of it.
 _HEALING_SHARE = 0.9
+# Learning never takes a steady level straight down to this share of it.
+_PLUNGE_SHARE = 0.6
+# A plunge from a steady level is taken to be real once it has lasted this many periods.
+_LONGEST_EASY_PERIODS = 10
+# A window must be this far below the best to count as progress, or a flat loss would keep setting records.
+_SMALLEST_GAIN = 0.01
 
 
 class Scale(NamedTuple):
@@ -63,6 +71,14 @@ class Scale(NamedTuple):
         steps = min(max(_PERIOD_SHARE * self.total_steps, _SHORTEST_PERIOD_STEPS), _LONGEST_PERIOD_STEPS)
         return math.ceil(steps / WINDOW_STEPS)
 
+    @property
+    def period_steps(self) -> int:
+        return self.period_windows * WINDOW_STEPS
+
+    @property
+    def longest_easy_steps(self) -> int:
+        return _LONGEST_EASY_PERIODS * self.period_steps
+
 
 def ordinary_rise(level: float, noise: float) -> float:
     """Returns how far a sound run may be above its lowest loss. `noise` is the standard deviation of a step's loss."""
@@ -72,6 +88,17 @@ def ordinary_rise(level: float, noise: float) -> float:
 def large_rise(level: float) -> float:
     """Returns the rise above `level` that suggests a divergence. A high loss needs a larger one."""
     return max(DIVERGED_RISE, level / 2)
+
+
+class Gain(Record):
+    """The last time that the healthy loss fell by more than noise."""
+
+    step: int
+    """The weights after this step gave the last loss of that window."""
+    level: float
+    lr: float
+    was_warming: bool
+    """Whether the learning rate was rising. If no gain follows, it may have risen too far."""
 
 
 class Stability(Record):
@@ -96,6 +123,15 @@ class Stability(Record):
     diverged_at: int | None = None
     settling_steps: int = 0
     """This many more steps may raise `level`, after a shift of the mixture."""
+    last_gain: Gain | None = None
+    steady_level: float | None = None
+    """The level before any plunge. Repeated text is learned at once, and the loss comes back here when it ends."""
+    steady_step: int = 0
+
+    @property
+    def onset_step(self) -> int:
+        """The step after the last that had an ordinary loss."""
+        return self.healthy_step + 2
 
     def for_other_settings(self) -> "Stability":
         """Starts the periods again, so that a rise gets two more in which to heal."""
@@ -134,11 +170,38 @@ class Stability(Record):
         elif ends_window:
             lowest = min(level, recent) if self.is_measured else recent
             stability = stability.for_other_settings().replace(level=lowest, is_measured=True, noise=noise)
+            has_just_plunged = stability._has_plunged and step - self.steady_step <= scale.longest_easy_steps
+            is_steady = self.is_measured and STEADY_SHARE * level <= lowest < scale.guessing_loss
+            if is_steady and not has_just_plunged:
+                stability = stability.replace(steady_level=lowest, steady_step=step)
 
         has_no_time_to_heal = step == scale.total_steps and len(tail) >= FEWEST_JUDGED_STEPS
         if is_high and has_no_time_to_heal:
             return stability.replace(diverged_at=stability.diverged_at or step)
         return stability
+
+    def ends_easy_text(self, tail: tuple[float, ...]) -> bool:
+        """Says whether the loss is rising again after a plunge, whose level must then not be held against it."""
+        if self.level is None or not self._has_plunged:
+            return False
+        return median(tail) > self.level + ordinary_rise(self.level, self.noise)
+
+    @property
+    def _has_plunged(self) -> bool:
+        if self.level is None or self.steady_level is None:
+            return False
+        return self.level < min(_PLUNGE_SHARE * self.steady_level, self.steady_level - _SMALLEST_RISE)
+
+    def with_any_gain(self, row: StepRow, *, warming: bool) -> "Stability":
+        """Follows `after`, for a step that ends a window."""
+        if self.level is None or not self.is_measured:
+            return self
+        if self.last_gain and self.level >= self.last_gain.level - max(self.noise, _SMALLEST_GAIN):
+            return self
+        return self.replace(last_gain=Gain(step=row.step - 1, level=self.level, lr=row.lr, was_warming=warming))
+
+    def is_above_limit(self, loss: float, scale: Scale) -> bool:
+        return self.level is not None and loss > self.level + self._allowed_rise(self.level, self.noise, scale)
 
     def _allowed_rise(self, level: float, noise: float, scale: Scale) -> float:
         most_of_the_gain = max(_SHARE_OF_GAIN_LOST * (scale.guessing_loss - level), _SMALLEST_RISE)
@@ -189,8 +252,6 @@ _SPEED_DEPENDS_ON = {
 _NOISE_MEMORY_WINDOWS = 20
 # Half of all pairs of normally distributed values are this close.
 _MEDIAN_GAP_IN_SIGMAS = 0.954
-# A window must be this far below the best to count as progress, or a flat loss would keep setting records.
-_SMALLEST_GAIN = 0.01
 # Losses are rounded, to keep ledger entries short.
 _LOSS_DECIMALS = 4
 
@@ -199,6 +260,12 @@ _REMEMBERED_SKIPS = 10
 _REMEMBERED_SCORES = 2
 # Under fp16 the loss scale starts high and finds its level by overflowing, so overflows this early are not counted.
 _SCALE_SETTLING_STEPS = 50
+
+
+def noise_of(losses: Sequence[float]) -> float:
+    """Estimates the standard deviation of one step's loss. The gaps between neighbours show it without the trend."""
+    gaps = [abs(later - earlier) for earlier, later in pairwise(losses)]
+    return median(gaps) / _MEDIAN_GAP_IN_SIGMAS if gaps else 0.0
 
 
 class Losses(Record):
@@ -248,9 +315,7 @@ class Losses(Record):
             since = self.above_since or step - WINDOW_STEPS + 1
             return self.replace(above_since=since, windows_above=self.windows_above + 1)
 
-        # The gaps between neighbouring steps measure the noise without the trend.
-        gaps = [abs(later - earlier) for earlier, later in pairwise(self.tail)]
-        window_noise = median(gaps) / _MEDIAN_GAP_IN_SIGMAS
+        window_noise = noise_of(self.tail)
         windows = min(self.count // WINDOW_STEPS, _NOISE_MEMORY_WINDOWS)
         noise = round(self.noise + (window_noise - self.noise) / windows, _LOSS_DECIMALS)
         losses = self.replace(noise=noise, above_since=None, windows_above=0)
@@ -321,9 +386,16 @@ def after_step(vitals: HealthSummary, row: StepRow, scale: Scale) -> HealthSumma
         losses = vitals.losses.afresh() if vitals.losses.count else vitals.losses
         vitals = vitals.replace(losses=losses, stability=vitals.stability.for_another_mixture(), scores=Scores())
     if row.loss is not None and row.targets:
-        losses = vitals.losses.after(row.step, row.loss, warming=row.lr > vitals.lr)
+        warming = row.lr > vitals.lr
+        losses = vitals.losses.after(row.step, row.loss, warming=warming)
         ends_window = losses.count % WINDOW_STEPS == 0
-        stability = vitals.stability.after(row.step, losses.tail, losses.noise, scale, ends_window=ends_window)
+        stability = vitals.stability
+        if stability.ends_easy_text(losses.tail):
+            stability = stability.replace(level=stability.steady_level, last_gain=None)
+            losses = losses.replace(best=None, above_since=None, windows_above=0)
+        stability = stability.after(row.step, losses.tail, losses.noise, scale, ends_window=ends_window)
+        if ends_window:
+            stability = stability.with_any_gain(row, warming=warming)
         vitals = vitals.replace(losses=losses, stability=stability, lr=row.lr)
     is_scale_settling = row.skipped == "fp16 overflow" and row.step <= _SCALE_SETTLING_STEPS
     if row.skipped and not is_scale_settling:

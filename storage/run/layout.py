@@ -14,13 +14,14 @@ from .state import Entry
 LEDGER = "ledger"
 CHECKPOINTS = "checkpoints"
 METRICS = "metrics"
+ROLLUPS = "rollups"
 HEARTBEATS = "heartbeats"
 DATA = "data"
 CONTROL = "control"
 ALERTS = "alerts"
 SCORES = "scores"
 TENSORBOARD = "tensorboard"
-FOLDERS = {LEDGER, CHECKPOINTS, METRICS, HEARTBEATS, DATA, CONTROL, ALERTS, SCORES, TENSORBOARD}
+FOLDERS = {LEDGER, CHECKPOINTS, METRICS, ROLLUPS, HEARTBEATS, DATA, CONTROL, ALERTS, SCORES, TENSORBOARD}
 """The folders at the top of a run."""
 SWEEP = "sweep"
 """A prefix that has this folder is a sweep."""
@@ -34,6 +35,8 @@ DATA_FOLDERS = {"corpora", "datasets", "leases", "pieces", "shards", "tokenizers
 ENTRY_NAME = re.compile(r"(\d{12})\.json")
 UPLOAD_NAME = re.compile(r"(\d{12})-[0-9a-f]{12}/")
 CHECKPOINT_FILE_NAME = re.compile(r"checkpoint\.json|(weights|optimizer|average)-\d{5}\.safetensors")
+METRICS_PATH = re.compile(rf"{METRICS}/(?P<slot>\d{{12}})-[0-9a-f]{{12}}\.json")
+ROLLUP_NAME = re.compile(r"\d{12}\.(json|jsonl)")
 HEARTBEAT_NAME = re.compile(r"[0-9a-f]{32}\.(json|probe)")
 PAUSE_NAME = re.compile(r"pause-[0-9a-f]{32}")
 
@@ -48,6 +51,14 @@ def checkpoint_folder(checkpoint_id: str) -> str:
 
 def metrics_path(checkpoint_id: str) -> str:
     return f"{METRICS}/{checkpoint_id}.json"
+
+
+def rollup_path(first_slot: int) -> str:
+    return f"{ROLLUPS}/{first_slot:012}.json"
+
+
+def pack_path(first_slot: int) -> str:
+    return f"{ROLLUPS}/{first_slot:012}.jsonl"
 
 
 def heartbeat_path(token: str) -> str:

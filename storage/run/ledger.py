@@ -31,6 +31,8 @@ CLUTTER = {".DS_Store", ".ipynb_checkpoints/", "desktop.ini", "lost+found/", "Th
 
 # An error names this many of the files that are in the way, which is enough to recognise the folder.
 _FOREIGN_NAMES_SHOWN = 5
+# A range of slots is short if the ledger up to its end is this many times as long.
+_SHORT_RANGE_RATIO = 10
 
 
 class Read(NamedTuple):
@@ -219,32 +221,35 @@ def entries(store: Store, head: Head, first: int = 0) -> Iterator[Read | None]:
     return overlapped(lambda slot: read_entry(store, slot), range(first, head.next_slot), SMALL_FILES_AT_ONCE)
 
 
-def notable_entries(store: Store, head: Head) -> Iterator[Read]:
-    """Yields entries in order. Any that is left out is a plain commit or evaluation, which the next one shows."""
-    if not head.state:
+def notable_entries(store: Store, head: Head, slots: range) -> Iterator[Read]:
+    """Yields the entries in `slots`. Any that is left out is a plain commit or evaluation, which the next one shows."""
+    if not (head.state and slots):
         return
     previous: Entry | None = None
-    first_unread = 0
-    for sample in _read_slots(store, _slots_to_sample(store, head.next_slot, head.state.config.keep.last)):
+    first_unread = slots.start
+    for sample in read_slots(store, _slots_to_sample(store, slots, head.state.config.keep.last)):
         if not previous or not _shows_all_since(sample.entry, previous):
-            yield from _read_slots(store, range(first_unread, sample.entry.slot))
+            yield from read_slots(store, range(first_unread, sample.entry.slot))
         yield sample
         previous = sample.entry
         first_unread = previous.slot + 1
-    yield from _read_slots(store, range(first_unread, head.next_slot))
+    yield from read_slots(store, range(first_unread, slots.stop))
 
 
-def _slots_to_sample(store: Store, next_slot: int, every_commits: int) -> list[int]:
+def _slots_to_sample(store: Store, slots: range, every_commits: int) -> list[int]:
     """Returns the first and the last slot, and the one just before every so many commits."""
+    sampled = {slots[0], slots[-1]}
+    if len(slots) < slots.stop // _SHORT_RANGE_RATIO:
+        # Listing all the run's commits would take longer than it saves, so every slot is taken to be one.
+        return sorted(sampled.union(slots[::every_commits]))
     # Each commit has a metrics file that is named after its checkpoint, so one listing finds them all.
     ids = [name.removesuffix(".json") for name in store.names(layout.METRICS)]
     commits = [layout.slot_of(each) for each in ids if layout.UPLOAD_NAME.fullmatch(f"{each}/")]
-    slots = {0, next_slot - 1}
-    slots.update(commit - 1 for commit in commits[::every_commits])
-    return sorted(slot for slot in slots if 0 <= slot < next_slot)
+    sampled.update(commit - 1 for commit in commits[::every_commits])
+    return sorted(slot for slot in sampled if slot in slots)
 
 
-def _read_slots(store: Store, slots: Sequence[int]) -> Iterator[Read]:
+def read_slots(store: Store, slots: Sequence[int]) -> Iterator[Read]:
     """Yields the entries in these slots that are readable."""
     if not slots:
         return
@@ -300,6 +305,10 @@ class Writer:
     @property
     def state(self) -> RunState:
         return self.entry.state
+
+    @property
+    def next_slot(self) -> int:
+        return self._next_slot
 
     @property
     def can_write(self) -> bool:

@@ -1,8 +1,8 @@
 """Decides which checkpoints a run keeps, and which of them is the best.
 
-A checkpoint stays if any rule of `keep` wants it, if it is the last healthy one, or if it still awaits its evaluation.
-These are pure functions, and ledger.py deletes the rest. Losses on different validation texts cannot be compared, so
-each text has a best checkpoint of its own.
+A checkpoint stays if any rule of `keep` wants it, if it is the last healthy one, if a recovery may need it, or if it
+still awaits its evaluation. These are pure functions, and ledger.py deletes the rest. Losses on different validation
+texts cannot be compared, so each text has a best checkpoint of its own.
 """
 
 import math
@@ -98,7 +98,19 @@ def _is_milestone(checkpoint: Checkpoint, keep: Keep, segments: Segments) -> boo
 
 def retained_in(state: RunState) -> tuple[Checkpoint, ...]:
     segments = state.plan.segments if state.plan else ()
-    return retained(state.checkpoints, state.config.keep, segments, state.last_healthy)
+    kept = retained(state.checkpoints, state.config.keep, segments, state.last_healthy) + _for_a_recovery(state)
+    return tuple(checkpoint for checkpoint in state.checkpoints if checkpoint in kept)
+
+
+def _for_a_recovery(state: RunState) -> tuple[Checkpoint, ...]:
+    """Returns each checkpoint that a recovery may load, and the next, which takes its place as the run trains on."""
+    if state.config.train.on_divergence != "recover" or not state.vitals:
+        return ()
+    kept: tuple[Checkpoint, ...] = ()
+    for step in (state.return_step(state.vitals), state.warmup_return_step(state.vitals)):
+        usable = len([checkpoint for checkpoint in state.checkpoints if checkpoint.step <= step])
+        kept += state.checkpoints[max(0, usable - 1) : usable + 1]
+    return kept
 
 
 def _thinned(checkpoints: list[Checkpoint]) -> list[Checkpoint]:

@@ -14,17 +14,23 @@ from ...core.config import Config
 from ...core.config.recipe import LENGTH_KEYS, Anneal, Limits
 from ...core.errors import BadInputError
 from ...core.order.mixture import shifts
-from ...core.order.segments import Segments
+from ...core.order.segments import Segments, segment_of
 from ...core.order.skips import Skips
 from ...core.records import DatasetSummary, Decay, Evaluation, Machine, NewTokens, Record, TaskScores, Timeline
+from ...core.text import counted, format_cost, format_duration
 from ..store import StoredFile
-from .health_summary import HealthSummary, Scale
+from .health_summary import WINDOW_STEPS, HealthSummary, Scale
 
 Phase = Literal["stopped", "paused", "failed", "complete"]
 Kind = Literal["claim", "plan", "amend", "commit", "evaluation", "fault", "discard", "rollback", "export", "release"]
 
 # Where the loss of guessing by frequency is unknown, it is taken to be this many nats below that of a blind guess.
 _ASSUMED_UNIGRAM_GAIN = 0.1
+
+MOST_RECOVERIES = 5
+"""A run that diverges again after this many recoveries in a row needs a person."""
+# A recovery has worked once the run is healthy this many periods past the step at which it had begun to diverge.
+_LASTING_PERIODS = 5
 
 
 class Claim(Record):
@@ -166,6 +172,54 @@ class LeftHistory(Record):
     """Its latest checkpoint, and those that the run stopped keeping when it left."""
 
 
+class Recovery(Record):
+    """One time that the run went back by itself, after it had diverged."""
+
+    slot: int
+    """The slot of the entry that went back. The entry before it has the plan under which the run diverged."""
+    attempt: int
+    """Counts the tries since the run last made lasting progress, from 1."""
+    onset_step: int
+    """From this step on, the loss was not ordinary."""
+    last_step: int
+    """The step at which the divergence was certain."""
+    healthy_loss: float | None
+    diverged_loss: float | None
+    """Null if the steps had to be skipped, or gave weights that are not finite."""
+    step: int
+    """The step that the run returns to. The remedy applies from the next one."""
+    checkpoint_step: int
+    """The checkpoint that it loads. Any steps from there to `step` are trained again as they were."""
+    skipped_batches: int
+    peak_lr: float | None
+    """The lowered peak learning rate, or null if this recovery left the rate alone."""
+    seconds: float
+    """The time of the steps that were undone, from `checkpoint_step` to `last_step`."""
+    cost: float | None
+    """What that time cost, if the machine has a price."""
+    metrics: StoredFile
+    """The metrics of the abandoned steps, after `step` and up to `last_step`, in the form of a chunk's."""
+
+    @property
+    def remedy(self) -> str:
+        skipped = f"skipped {counted(self.skipped_batches, 'batch', 'batches')}"
+        if self.peak_lr is None:
+            return skipped
+        return f"{skipped}, with the peak learning rate lowered to {self.peak_lr:.3g}"
+
+    def __str__(self) -> str:
+        if self.diverged_loss is None or self.healthy_loss is None:
+            trouble = "the steps had to be skipped, or gave numbers that are not finite"
+        else:
+            trouble = f"the loss rose from {self.healthy_loss:.2f} to {self.diverged_loss:,.2f}"
+        steps = counted(self.last_step - self.checkpoint_step, "step")
+        price = "" if self.cost is None else f", {format_cost(self.cost)}"
+        return (
+            f"From step {self.onset_step:,} on, {trouble}. The run went back to step {self.step:,} and {self.remedy}. "
+            f"That cost {steps} ({format_duration(self.seconds)}{price})."
+        )
+
+
 class ExportedFile(Record):
     name: str
     size: int
@@ -247,6 +301,10 @@ class RunState(Record):
     """Whether `rollback --undo` can return to the last of `left_histories`."""
     returned_to_slot: int | None = None
     """The latest rollback returned to the history that was left in this slot."""
+    recoveries: tuple[Recovery, ...] = ()
+    """Every recovery from a divergence, oldest first."""
+    recovery_phase: Literal["returning", "applied"] | None = None
+    """Whether the latest recovery is on its way to its step, or has applied its remedy. A person's change ends it."""
     awaits_its_data: bool = False
     """Whether it is a branch that still has its parent's data in place of its own."""
     machine: Machine | None = None
@@ -341,12 +399,56 @@ class RunState(Record):
     @property
     def last_healthy(self) -> Checkpoint | None:
         """In a sound run this is the checkpoint before the latest, since only later steps vouch for one."""
-        step = self.vitals.stability.healthy_step if self.vitals else 0
+        step = max(self.vitals.stability.healthy_step if self.vitals else 0, self._remedied_at)
         return next((kept for kept in reversed(self.checkpoints) if kept.step <= step), None)
 
     def stops_for(self, vitals: HealthSummary | None) -> bool:
-        """Says whether this summary shows a divergence that stops the run."""
-        return bool(vitals and vitals.stability.diverged_at) and self.config.train.on_divergence == "stop"
+        """Says whether this summary shows a divergence that stops the training, to fail or to recover."""
+        return bool(vitals and vitals.stability.diverged_at) and self.config.train.on_divergence != "continue"
+
+    def recovers_from(self, vitals: HealthSummary) -> bool:
+        """Says whether the run would go back by itself, if it diverged with this summary."""
+        return self.config.train.on_divergence == "recover" and self.recovery_attempt(vitals) <= MOST_RECOVERIES
+
+    def recovery_attempt(self, vitals: HealthSummary) -> int:
+        """Returns the number that the next recovery would have among those in a row."""
+        if not self.recovery_phase:
+            return 1
+        latest = self.recoveries[-1]
+        has_lasted = vitals.stability.healthy_step >= latest.onset_step + _LASTING_PERIODS * self.scale.period_steps
+        return 1 if has_lasted else latest.attempt + 1
+
+    def return_step(self, vitals: HealthSummary) -> int:
+        """Returns the step to which a recovery would go back. It never falls as the run trains on.
+
+        A rise shows a few steps after its cause, so this is a little before the last healthy step. It is not before
+        an amendment, a skip or a remedy from which the run went on healthy, since that would undo it.
+        """
+        stability = vitals.stability
+        segment_start = segment_of(self.plan.segments, stability.onset_step).after_step if self.plan else 0
+        return max(stability.healthy_step - WINDOW_STEPS, _amended_at(vitals), segment_start, self._remedied_at)
+
+    def warmup_return_step(self, vitals: HealthSummary) -> int:
+        """Returns the step to go back to if a rising learning rate is to blame.
+
+        Such a rate stops the loss from falling, and harms the weights, long before it makes the loss rise.
+        """
+        gain = vitals.stability.last_gain
+        if not (gain and gain.was_warming):
+            return self.return_step(vitals)
+        lowered_at = [recovery.step for recovery in self.recoveries if recovery.peak_lr is not None]
+        return min(self.return_step(vitals), max(gain.step - WINDOW_STEPS, _amended_at(vitals), *lowered_at))
+
+    @property
+    def _remedied_at(self) -> int:
+        """The step from which the run goes on under the latest recovery's remedy, or 0 if it does not."""
+        is_applied = self.recovery_phase == "applied" and self.recoveries[-1].step <= self.step
+        return self.recoveries[-1].step if is_applied else 0
+
+    @property
+    def returning_to(self) -> int | None:
+        """The step at which a recovery that is under way will apply its remedy."""
+        return self.recoveries[-1].step if self.recovery_phase == "returning" else None
 
     @property
     def is_left_alone(self) -> bool:
@@ -386,6 +488,12 @@ class RunState(Record):
     def finished(self) -> bool:
         is_evaluated = not any(checkpoint.awaits_evaluation for checkpoint in self.checkpoints)
         return self.trained and is_evaluated and not self.stops_for(self.vitals)
+
+
+def _amended_at(vitals: HealthSummary) -> int:
+    """Returns the step of the latest amendment, or 0 if there is none or the loss had risen before it."""
+    # Only the step after a checkpoint can vouch for it.
+    return vitals.since_step if vitals.since_step <= vitals.stability.healthy_step + 1 else 0
 
 
 class Entry(Record):

@@ -208,7 +208,7 @@ def test_the_stages_share_a_budget(corpus, tmp_path, chat_tokens):
         config = api.init(tmp_path / "config.yaml", budget=5, **options)
         plan = api.plan(config, gpu="a100")
     assert 4.5 < plan.cost <= 5
-    assert written(config)["train"] == {"max_cost": 5}
+    assert written(config)["train"] == {"on_divergence": "recover", "max_cost": 5}
     assert plan.stages[1].cost < 0.15 * 5
     assert ("epochs" in written(config)["stages"][1]["train"]) == (chat_tokens == 500_000)
 

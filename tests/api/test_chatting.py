@@ -112,7 +112,7 @@ def test_an_export_has_what_training_did_change(quick, tmp_path):
 
 
 def test_a_released_run_exports_and_chats(quick, tmp_path):
-    run = next(Path(__file__).parents[1].glob("fixtures/release-*/mixture/run"))
+    run = Path(__file__).parents[1] / "fixtures/release-d87e25e/mixture/run"
     api.export(run, out := tmp_path / "out")
     assert read(out, "generation_config.json") == dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], 256)
     said = api.chat(run, max_tokens=5, temperature=0).say("The field")

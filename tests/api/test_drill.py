@@ -6,17 +6,21 @@ import pytest
 
 from milepost import api
 from milepost.runtime.drills import _compare, _train
+from support.oversight import Webhook
 from support.runs import files_of, write_config
 
 
-def test_a_drill_kills_a_scratch_copy_and_finds_it_identical(prefect, tmp_path):
+def test_a_drill_kills_a_scratch_copy_and_finds_it_identical(prefect, tmp_path, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()
-    found = api.drill(write_config(tmp_path), kills=1, chunk_steps=4, seed=0, scratch=scratch)
+    with Webhook(monkeypatch) as webhook:
+        found = api.drill(write_config(tmp_path, export="model"), kills=1, chunk_steps=4, seed=0, scratch=scratch)
     assert found.identical
     assert len(found.steps_lost) == 1
     assert found.steps_lost[0] <= 4
     assert list(scratch.iterdir()) == []
     assert not (tmp_path / "run").exists()
+    assert not (tmp_path / "model").exists()
+    assert webhook.messages == []
 
 
 def test_a_drill_never_marks_the_tokens_of_a_prepared_run_as_shared(prefect, tmp_path):

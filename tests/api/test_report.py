@@ -1,8 +1,6 @@
 import base64
-import io
 import json
 import math
-import os
 import random
 import re
 import shutil
@@ -11,8 +9,6 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from matplotlib.colors import to_rgb
-from matplotlib.image import imread
 
 from milepost import api
 from milepost.monitoring.curves import COLOURS, CurveBinner
@@ -23,9 +19,11 @@ from milepost.storage.run.history import Metrics
 from milepost.storage.run.ledger import Writer, open_run
 from milepost.storage.run.state import TimeSpent
 from milepost.storage.store import open_store, seal
+from support.browser import PHONE, browsing, is_on_screen, pixels_of, place_of, swipe, tapped
 from support.processes import wait_until
 from support.quick import in_one_process
 from support.runs import files_of, write_config
+from support.stages import STAGES, write_stages
 
 HOSTILE = '</pre><script>document.title="hit"</script><img src="http://127.0.0.1:9/a">\u202e'
 NAME = "<i>$x^$ & co"
@@ -83,44 +81,8 @@ def test_a_reduced_curve_keeps_means_and_extremes_and_passes_over_gaps():
 
 @pytest.fixture
 def browse():
-    """Opens a page offline, and checks afterwards that it asked for nothing and logged no complaint."""
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
-    from playwright.sync_api import sync_playwright
-
-    complaints = []
-    with sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-        browser = playwright.chromium.launch(executable_path=chromium, args=quiet, chromium_sandbox=os.geteuid() != 0)
-
-        def call(path, **options):
-            page, url = browser.new_page(offline=True, **options), Path(path).as_uri()
-            page.on("console", lambda message: message.type in ("warning", "error") and complaints.append(message.text))
-            page.on("pageerror", lambda error: complaints.append(error.stack))
-            page.on(
-                "request", lambda it: it.url != url and not it.url.startswith("data:") and complaints.append(it.url)
-            )
-            page.goto(url)
-            page.evaluate("drawn")
-            return page
-
+    with browsing() as call:
         yield call
-    assert complaints == []
-
-
-def pixels_of(page, colour):
-    """Counts the pixels of that colour in the chart of the training loss.
-
-    Wait on the count. Bokeh's own `ready` never settles once it has dropped a paint that was overdue.
-    """
-    page.mouse.move(0, 0)
-    picture = imread(io.BytesIO(page.locator("#loss .plot").screenshot()))[..., :3]
-    return int((np.abs(picture - to_rgb(colour)).max(axis=-1) < 0.1).sum())
-
-
-def place_of(page, step):
-    box = page.locator("#loss .plot").bounding_box()
-    return box["x"] + page.evaluate(f"views[0].frame.x_scale.compute({step})"), box["y"] + 100
 
 
 @pytest.mark.slow
@@ -203,13 +165,60 @@ def test_people_zoom_hover_smooth_and_hide_a_run(runs, browse, tmp_path):
 
 @pytest.mark.slow
 def test_the_page_fits_a_phone_in_dark_mode(runs, browse, tmp_path):
-    phone = {"viewport": {"width": 390, "height": 800}, "is_mobile": True, "has_touch": True, "color_scheme": "dark"}
-    page = browse(api.report(runs, tmp_path / "report.html").path, **phone)
+    page = browse(api.report(runs, tmp_path / "report.html").path, **PHONE, color_scheme="dark")
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
     wait_until(lambda: pixels_of(page, COLOURS[0]) > 50, 60)
     assert pixels_of(page, "#ffffff") == 0
-    page.touchscreen.tap(*place_of(page, 30))
-    page.wait_for_function("() => charts[0].readout.textContent.includes('at step 30')")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["one run", "several runs", "stages", "sweep"])
+def test_a_phone_opens_on_the_loss_where_a_tap_shows_values_and_a_swipe_scrolls(quick, runs, browse, tmp_path, kind):
+    target, first = runs[:1] if kind == "one run" else runs, runs[0]
+    if kind == "stages":
+        target, first = api.train(write_stages(tmp_path, STAGES[:2])).status.run, tmp_path / "run/pretrain"
+    elif kind == "sweep":
+        sweep = api.sweep(write_config(tmp_path, {"train.steps": 6}), vary={"train.clip_norm": [0.1, 1]})
+        target, first = sweep.sweep, sweep.arms[0].run
+    page = browse(api.report(target, tmp_path / "report.html").path, **PHONE)
+
+    figures = page.locator("#loss .losses li").first
+    assert f"validation {api.status(first).validation_loss:.4f}" in figures.inner_text()
+    assert (is_on_screen(page, figures), is_on_screen(page, page.locator("#loss .plot"))) == (True, True)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+    losses = [row.loss for row in api.metrics(first)]
+    for step in (2, 5):
+        assert f": {losses[step - 1]:.5g} at step {step}" in tapped(page, step)
+    page.locator("h1").tap()
+    assert page.locator(".readout:visible").count() == 0
+
+    x, y = place_of(page, 4)
+    swipe(page, [(x, y + 80), (x, y - 80)])
+    page.wait_for_function("() => scrollY > 50")
+    assert page.evaluate("[xRange.start, charts[0].readout.hidden]") == [0, True]
+
+
+@pytest.mark.slow
+def test_two_fingers_zoom_the_charts(runs, browse, tmp_path):
+    page = browse(api.report(runs[0], tmp_path / "report.html").path, **PHONE)
+    x, y = place_of(page, 20)
+    swipe(page, [(x - 20, y), (x - 120, y)], [(x + 20, y), (x + 120, y)])
+    page.wait_for_function("() => xRange.start > 1 && xRange.end < 39")
+
+
+@pytest.mark.slow
+def test_the_notes_say_that_an_export_was_under_way_only_if_it_never_ended(quick, tmp_path):
+    api.train(write_config(tmp_path, {"train.steps": 2, "export": [{"to": "one"}, {"to": "two"}]}))
+    store = open_store(str(tmp_path / "run"))
+
+    def notes():
+        return [note for session in read_run_history(store, "step").sessions for note in session.notes]
+
+    assert notes() == [f"Step 2 is exported to {tmp_path / name}." for name in ("one", "two")]
+    for entry in sorted((tmp_path / "run/ledger").iterdir())[-2:]:
+        entry.unlink()  # as a kill during the second export leaves it
+    assert notes() == [f"Step 2 is exported to {tmp_path}/one.", f"Step 2 is being exported to {tmp_path}/two."]
 
 
 @pytest.mark.slow

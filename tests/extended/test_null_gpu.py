@@ -301,6 +301,22 @@ def test_a_small_model_is_replayed_from_graphs_and_never_drains_the_device(gpu):
     assert (step["drains"], step["pageable uploads"]) == (0, 0)
 
 
+@pytest.mark.parametrize(
+    ("size", "ranks", "settings"),
+    [("micro", 1, COMPILED), ("small", 2, TWO_BLOCKS | {"hardware.parallel": "fsdp"})],
+    ids=["from graphs", "sharded"],
+)
+def test_measuring_the_layers_drains_nothing_compiles_nothing_and_raises_no_peak(gpu, size, ranks, settings):
+    trained = gpu.train(size, H100, ranks, settings | {"log.layers_every_steps": 6}, steps=9)
+    before, *around = trained.steps[3:9]  # A step is reported once the next is queued.
+    launches = around[-1]["launches so far"] - before["launches so far"]
+    show(f"{launches} launches in five steps, and a peak of {around[-1]['peak']:,} after {before['peak']:,} bytes")
+    assert "measuring failed" not in trained.log
+    assert [(step["drains"], step["pageable uploads"]) for step in around] == [(0, 0)] * 5
+    assert around[-1]["graphs so far"] == before["graphs so far"]
+    assert around[-1]["peak"] <= 1.001 * before["peak"]
+
+
 def test_where_recording_a_graph_fails_the_run_goes_on_without(gpu, monkeypatch):
     monkeypatch.setenv("NULL_GPU_NO_GRAPHS", "1")
     trained = gpu.train("micro", H100, settings=COMPILED | {"data.validation": 0}, commit=True)

@@ -12,6 +12,7 @@ from milepost.monitoring import names
 from milepost.monitoring.events import Stepped
 from milepost.monitoring.progress import RecentSteps
 from support.flow_runs import artifacts_of, ask, flow_runs_of, logs_of, task_runs_of
+from support.planted import write_planted
 from support.processes import wait_until
 from support.relay import Relay
 from support.runs import result_of, unbroken, write_config
@@ -63,6 +64,15 @@ def test_a_run_that_diverges_gets_a_health_artifact(engine, tmp_path, run):
     assert health.description == "Needs a look: diverged."
     [block] = MarkdownIt().parse(health.data)
     assert block.content.split() == api.status(run).health[0].message.split()
+
+
+def test_a_run_that_recovers_gets_an_artifact_with_the_cost_and_a_curve_of_what_it_kept(engine, tmp_path, run):
+    flows.pretrain(str(write_planted(tmp_path, range(41, 141), {"train.steps": 140, "chunk.steps": 60, "run": run})))
+    artifacts = artifacts_of(flow_runs_of(run)[0])
+    [recovery] = api.status(run).recoveries
+    assert artifacts["recoveries"].description.startswith("1 recovery from a divergence, which cost")
+    assert artifacts["recoveries"].data == f"- {recovery}"
+    assert re.findall(r"(?m)^\| (\d+) ", artifacts["evaluations"].data) == ["140", "89", "29"]
 
 
 def test_stages_that_are_found_in_the_store_are_marked(engine, tmp_path, run):

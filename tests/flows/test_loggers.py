@@ -81,6 +81,7 @@ def test_tensorboard_has_each_step_once_through_kills_and_a_rollback(engine, tmp
     api.rollback(f"{run}@20", skip_batches=3)
     api.train(run)
     assert tensorboard_points(run, "train/loss") == losses(run)
+    assert [step for step, _ in tensorboard_points(run, "layers/update_norm/block_1")] == [10, 20, 30, 40]
     validation = tensorboard_points(run, "validation/loss")
     assert [step for step, _ in validation] == [10, 20, 30, 40]
     assert validation[-1][1] == pytest.approx(api.status(run).validation_loss)

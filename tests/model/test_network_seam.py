@@ -112,3 +112,21 @@ def test_the_built_in_network_counts_its_operations_by_the_usual_formula():
 def test_a_factory_that_reads_its_tensors_is_measured_too():
     source = b"import torch\ndef build(vocab_size):\n    return torch.nn.Embedding(vocab_size, int(torch.tensor(96)))"
     assert trainer_for({"model.factory": "own.py:build"}, source).model.network.parameter_count == 96 * 96
+
+
+def test_the_losses_of_the_tokens_are_the_cross_entropy_of_the_logits(model):
+    batch = random_batch(masked=True)
+    rows, targets, _ = map(torch.from_numpy, batch)
+    expected = F.cross_entropy(model.logits(rows[:, :-1]).transpose(1, 2), targets, reduction="none")
+    torch.testing.assert_close(torch.from_numpy(model.token_losses(*batch)), expected)
+
+
+@pytest.mark.parametrize("kind", ["BuiltInNetwork", "WrappedNetwork"])
+def test_an_isolated_document_has_the_token_losses_that_it_would_have_alone(kind):
+    model = trainer_for(EXAMPLES[kind][0] | {"data.isolate_documents": True}).model
+    rows, targets, documents = random_batch()
+    documents[:, 10:] = 1
+    alone = model.logits(torch.from_numpy(rows[:, 10:-1])).transpose(1, 2)
+    expected = F.cross_entropy(alone, torch.from_numpy(targets[:, 10:]), reduction="none")
+    found = torch.from_numpy(model.token_losses(rows, targets, documents))
+    torch.testing.assert_close(found[:, 10:], expected, atol=1e-4, rtol=1e-4)

@@ -46,7 +46,7 @@ def test_skimming_misses_no_chunk_no_evaluation_and_no_other_entry(quick, tmp_pa
     kinds = ["commit"] * 4 + ["evaluation"] * 20 + ["claim", "fault", "rollback"]
     lengthen(store := open_store(str(tmp_path / "run")), lambda _: random.choice(kinds))
     head = open_run(store)[0]
-    skimmed, whole = list(ledger.notable_entries(store, head)), list(entries(store, head))
+    skimmed, whole = list(ledger.notable_entries(store, head, range(head.next_slot))), list(entries(store, head))
     assert history.lineage(store, head, skimmed) == history.lineage(store, head, whole)
     assert {read.entry.kind for read in whole if read not in skimmed} == {"commit", "evaluation"}
 
@@ -62,7 +62,8 @@ def test_an_unbroken_run_is_read_from_a_sixth_of_its_entries(quick, tmp_path):
 def test_the_csv_is_what_the_csv_module_writes(cli, tmp_path):
     with poisoned(config := write_config(tmp_path, {"chunk.steps": 15, "keep.milestones": [0]}), [3]):
         api.train(config)
-    rows = [api.StepRow.model_fields, *(vars(row).values() for row in api.metrics(config))]
+    dumped = [row.model_dump() for row in api.metrics(config)]
+    rows = [dumped[0], *(row.values() for row in dumped)]
     csv.writer(expected := io.StringIO(), lineterminator="\n").writerows(rows)
     assert cli("metrics", config, "--csv").out == expected.getvalue()
     assert "non-finite loss" in expected.getvalue()

@@ -11,7 +11,7 @@ from prefect.utilities.annotations import quote
 
 from milepost.core.records import StepRow
 from milepost.flows import pipeline
-from milepost.runtime.trainer.protocol import Uploaded
+from milepost.runtime.trainer.protocol import Load, Uploaded
 from milepost.runtime.trainer.worker import Worker
 
 
@@ -30,6 +30,8 @@ class LocalTrainer:
 
     def ask(self, request):
         self._worker = self._worker or Worker(self._receive)
+        if isinstance(request, Load) and not self._should_halt():
+            self._worker.halted.clear()
         return self._worker.handle(request)
 
     def _receive(self, message):

@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 
 from milepost import api
 from milepost.core.config.loading import merge, nest
-from milepost.storage.run import ledger
+from milepost.storage.run import history, ledger
 from milepost.storage.store import open_store
 
 # Python's language reference, which every installation has.
@@ -49,6 +49,12 @@ def result_of(run):
     """What must not depend on interruptions."""
     rows = [(row.step, row.loss, row.lr, row.grad_norm, row.tokens, row.skipped) for row in api.metrics(run)]
     return api.status(run).weights_sha256, rows
+
+
+def layers_of(run):
+    """The layers' statistics of the steps that were measured."""
+    store = open_store(str(run))
+    return [row.layers for row in history.rows(store, history.lineage(store, ledger.read_head(store))) if row.layers]
 
 
 def unbroken(overrides=None):
@@ -121,7 +127,7 @@ def garbage_in(run):
         path
         for path in files_of(run)
         if not (
-            path.startswith(("ledger/", "data/", "control/schedule", "alerts/"))
+            path.startswith(("ledger/", "rollups/", "data/", "control/schedule", "alerts/"))
             or path in committed
             or path.split("/")[1] in kept
         )

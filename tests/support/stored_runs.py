@@ -1,7 +1,9 @@
 """Makes the small runs and the sweep that are kept for each release, and notes how that release goes on with them."""
 
 import hashlib
+import itertools
 import json
+import math
 import random
 import shutil
 from contextlib import suppress
@@ -10,6 +12,7 @@ from unittest.mock import patch
 
 from milepost import api
 from milepost.api.training import run_request
+from milepost.model.network.transformer import Transformer
 
 from .quick import in_one_process
 from .runs import write_jsonl
@@ -143,6 +146,47 @@ def conversations(folder):
     api.train(write_config(folder, settings), stop_after_steps=4)
 
 
+def selected(folder):
+    """A sampled source and a filtered one, cleaned of near copies and overlaps. The mixture has yet to shift."""
+    write_jsonl(folder / "roads.jsonl", texts("roads", 200))
+    seas = texts("seas", 24)
+    records = [{"text": text, "score": number % 3} for number, text in enumerate([*seas, *map(str.upper, seas[:6])])]
+    (folder / "seas.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    data = {
+        "train": [
+            {"name": "roads", "path": "roads.jsonl", "weight": 3, "max_tokens": 6000},
+            {"name": "seas", "path": "seas.jsonl", "weight": 1, "where": {"score": {"min": 1}}},
+        ],
+        "weight_schedule": [{"after_ratio": 0.5, "weights": {"roads": 1, "seas": 2}}],
+        "validation": 0.1,
+        "deduplicate": "near",
+        "decontaminate": True,
+    }
+    tokenizer = {"name": "bytes", "special_tokens": ["<tool>"], "chat_template": "chatml"}
+    train = {"steps": 20, "seq_len": 16, "batch_tokens": 64}
+    settings = SMALL | {"data": data, "tokenizer": tokenizer, "train": train}
+    api.train(write_config(folder, settings), stop_after_steps=6)
+
+
+def recovered(folder):
+    """Counted in epochs. It has gone back twice, and so has skips that it makes up, and a lower rate."""
+    write_jsonl(folder / "roads.jsonl", texts("roads", 60))
+    train = {"epochs": 1, "seq_len": 16, "batch_tokens": 96, "schedule": {"warmup_steps": 3, "decay_ratio": 0.3}}
+    train |= {"on_divergence": "recover", "max_skipped_steps": 3}
+    config = write_config(folder, SMALL | {"data": {"train": "roads.jsonl", "validation": 0.1}, "train": train})
+    forward = Transformer.forward
+    for finite_steps in (24, 16):
+        # The loss is NaN for three steps, which is a divergence.
+        factors = itertools.chain([1] * finite_steps, [math.nan] * 3, itertools.repeat(1))
+
+        def failing(network, *inputs, factors=factors, **options):
+            return forward(network, *inputs, **options) * (next(factors) if network.training else 1)
+
+        with patch.object(Transformer, "forward", failing):
+            status = api.train(config, stop_after_chunks=1).status
+    assert status.recoveries[1].peak_lr
+
+
 def sweep(folder):
     """A halving that is decided, and two arms that were added later: one is midway, and one has not begun.
 
@@ -165,7 +209,10 @@ def sweep(folder):
         api.sweep(config, vary={"train.steps": [16]})
 
 
-RUNS = {make.__name__: make for make in (defaults, mixture, amended, extended, branched, conversations, sweep)}
+RUNS = {
+    make.__name__: make
+    for make in (defaults, mixture, amended, extended, branched, conversations, selected, recovered, sweep)
+}
 
 
 def batch_hash(run, step):

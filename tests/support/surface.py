@@ -24,6 +24,7 @@ from milepost import api, flows
 from milepost.cli import main
 from milepost.core.config import Config
 from milepost.flows.deployments import deploy
+from milepost.monitoring.goodput import Advice
 
 from .quick import in_one_process
 from .stored_runs import SMALL, texts, write_config, write_jsonl
@@ -263,7 +264,9 @@ def printed(folder):
     }
     config, run = write_config(folder, settings), folder / "run"
     logger = logging.getLogger("milepost")
-    with in_one_process(), patch.multiple(logger, handlers=[], propagate=True):
+    # Whether a run has advice depends on its timing.
+    always_advised = patch("milepost.monitoring.status.advice", return_value=Advice(change="Text.", gain=0.1))
+    with in_one_process(), patch.multiple(logger, handlers=[], propagate=True), always_advised:
         call("init", "init", folder / "new.yaml", "--data", folder / "corpus.jsonl")
         call("plan", "plan", config, "--json")
         with patch.dict(os.environ, SLURM_JOB_END_TIME="1"):

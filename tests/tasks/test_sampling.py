@@ -248,15 +248,47 @@ def test_weighted_sources_give_by_their_weights_over_the_whole_schedule(tmp_path
 
 
 @pytest.mark.slow
-def test_pooled_sources_give_by_their_sizes_and_a_small_one_gives_all(tmp_path, web):
+def test_pooled_sources_give_by_their_sizes(tmp_path, web):
     write_shards(tmp_path / "code", documents(12_000, "c"))
-    write_jsonl(tmp_path / "notes.jsonl", documents(100, "n"))
-    prepared = sample(tmp_path, [web, "code", "notes.jsonl"], {"train.steps": 80})
-    counts = Counter(text[0] for text in prepared.texts())
-    assert counts["n"] == 100
-    assert counts["c"] / counts["d"] == pytest.approx(2, rel=0.1)
+    write_jsonl(tmp_path / "notes.jsonl", documents(3000, "n"))  # It is not large.
+    prepared = sample(tmp_path, ["notes.jsonl", web, "code"], {"train.steps": 80})
+    counts = Counter(text[0] for text in trained_on(prepared))
+    assert [counts[mark] / counts.total() for mark in "ndc"] == pytest.approx([1 / 7, 2 / 7, 4 / 7], rel=0.1)
     assert 1 < prepared.summary.train_tokens / (80 * STEP_TOKENS) < 1.2
-    assert [each.name for each in prepared.summary.samples] == ["web", "code"]
+    assert [each.name for each in prepared.summary.samples] == ["notes.jsonl", "web", "code"]
+    assert sample(tmp_path, ["notes.jsonl", web, "code"], {"train.steps": 80}).plan == prepared.plan
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("small", ["notes.jsonl", "notes.json", "filtered"])
+def test_a_small_pooled_source_does_not_outweigh_a_sampled_one(tmp_path, small):
+    write_shards(tmp_path / "web", documents(12_000))
+    notes = documents(600, "n")
+    write_jsonl(tmp_path / "notes.jsonl", notes)
+    (tmp_path / "notes.json").write_text(json.dumps([{"text": text} for text in notes]))  # An array cannot be cut.
+    if small == "filtered":  # A filter enlarges the opening.
+        small = {"path": "notes.jsonl", "where": {"text": notes}}
+    counts = Counter(text[0] for text in trained_on(sample(tmp_path, ["web", small])))
+    # 600 of the 12,600 documents are 4.8%. The slack allows 6.2%, and the split a little more.
+    assert 0.035 < counts["n"] / counts.total() < 0.066
+
+
+@pytest.mark.slow
+def test_plan_counts_the_parts_that_balance_a_pool(tmp_path):
+    write_shards(tmp_path / "web", documents(12_000))
+    (tmp_path / "notes.json").write_text(json.dumps([{"text": text} for text in documents(100, "n")]))
+    estimate = api.plan(config := config_for(tmp_path, ["web", "notes.json"]), gpu="t4")
+    api.prepare(config)
+    (taken,) = api.status(config).dataset.samples
+    assert estimate.samples[0].taken_bytes == pytest.approx(taken.taken_bytes, rel=0.05)
+    assert 5 * 20 * STEP_TOKENS < taken.taken_bytes < taken.total_bytes / 2
+
+
+def test_a_pooled_source_that_is_asked_for_whole_gives_all_and_moves_no_other(tmp_path, web):
+    write_jsonl(tmp_path / "notes.jsonl", documents(100, "n"))
+    prepared = sample(tmp_path, [web, {"path": "notes.jsonl", "max_tokens": "all"}])
+    assert set(prepared.texts()) > set(documents(100, "n"))
+    assert 1 < prepared.summary.train_tokens / (20 * STEP_TOKENS) < 1.2
 
 
 def test_preparing_again_writes_nothing(tmp_path, web):
@@ -397,13 +429,14 @@ def test_a_later_run_says_when_it_must_take_parts_of_the_earlier_one(tmp_path, w
 
 
 @pytest.mark.slow
-def test_an_offset_passes_over_a_small_pooled_source_unless_it_is_new(tmp_path, web):
-    write_jsonl(tmp_path / "old.jsonl", documents(50, "o"))
+@pytest.mark.parametrize(("count", "least_new"), [(10, 10), (3000, 100)], ids=["whole", "sampled"])
+def test_an_offset_passes_over_a_small_pooled_source_unless_it_is_new(tmp_path, web, count, least_new):
+    write_jsonl(tmp_path / "old.jsonl", documents(count, "o"))
     api.train(config_for(tmp_path, [web, "old.jsonl"]), stop_after_steps=1)
-    write_jsonl(tmp_path / "new.jsonl", documents(50, "n"))
+    write_jsonl(tmp_path / "new.jsonl", documents(count, "n"))
     settings = {"data.offset_tokens": 20 * STEP_TOKENS, "init_from": f"{tmp_path}/run@1"}
     later = sample(tmp_path, [web, "old.jsonl", "new.jsonl"], settings, run="later")
-    assert set(later.texts()) > set(documents(50, "n"))
+    assert len(set(later.texts()) & set(documents(count, "n"))) >= least_new
     assert set(trained_on(later)).isdisjoint(opened(tmp_path / "run").texts())
     assert sample(tmp_path, [web, "old.jsonl", "new.jsonl"], settings, run="later").plan == later.plan
 

@@ -174,6 +174,21 @@ def test_a_rise_is_a_divergence_only_if_it_is_large_and_does_not_heal(levels, ex
     assert judged(levels) == expected
 
 
+@pytest.mark.parametrize(
+    ("levels", "expected"),
+    [
+        (LEARNING + falling(3, 0.1, 20) + [0.1] * 100 + falling(8, 3, 40) + [3] * 200, None),
+        (LEARNING + ([0.3] * 50 + [3] * 100) * 3, None),
+        (LEARNING + [0.3] * 50 + [7] * 200, (410, 349)),
+        (LEARNING + [0.3] * 400 + [3] * 200, (760, 699)),
+        (falling(10.4, 6.9, 40) + [6.8] * 10 + falling(6.2, 4, 100) + [7.2] * 200, (210, 149)),
+    ],
+    ids=["one line repeated", "again and again", "and then a collapse", "a gain that had lasted", "fast learning"],
+)
+def test_a_stretch_of_easy_text_does_not_make_the_usual_loss_a_divergence(levels, expected):
+    assert judged(levels) == expected
+
+
 def test_a_long_run_waits_longer_for_a_rise_to_heal():
     levels = LEARNING + [8] * 300 + [3] * 500
     assert (judged(levels), judged(levels, total_steps=20_000)) == ((360, 299), None)

@@ -20,6 +20,7 @@ from milepost.runtime.setup.request import Request
 from milepost.runtime.trainer.step_loop import StepLoop
 from milepost.runtime.trainer.worker import Worker
 from milepost.storage.run.state import TimeSpent, Waits
+from support.planted import write_planted
 from support.quick import in_one_process
 from support.runs import DOCUMENTS, TINY, entries_of, refused, result_of, unbroken, write_config, write_jsonl
 from support.stages import steps_of, write_stages
@@ -150,6 +151,15 @@ def test_the_recorded_amendments_give_the_same_bits(clock, tmp_path, settings):
         assert plan.segments[-1].after_step == pytest.approx(0.8 * status.step, abs=1)
     if "train.average" in settings:
         assert entries_of(tmp_path / "run")[-1].state.latest.has_average
+
+
+@pytest.mark.slow
+def test_a_run_that_recovers_from_a_divergence_still_keeps_its_deadline(clock, tmp_path):
+    settings = {"train.finish_by": after(330), "chunk.steps": 40, "evaluate.every_steps": 1000}
+    status = api.train(config := write_planted(tmp_path, range(61, 181), settings)).status
+    assert (status.state, status.shortened_from, len(status.recoveries)) == ("complete", 300, 1)
+    assert 0.9 * 330 < clock.hours <= 330
+    assert rates_of(config)[-1] < 0.05
 
 
 @pytest.mark.slow

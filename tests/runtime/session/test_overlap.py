@@ -221,4 +221,5 @@ def test_prefect_shows_two_ranks_training_during_an_upload(start, tmp_path):
 
     runs = wait_until(task_runs)
     assert runs["train-chunk 5-10"].start_time < runs["checkpoint-upload 5"].end_time
-    assert runs["checkpoint-upload 5"].task_inputs["chunk"][0].id == runs["train-chunk 0-5"].id
+    # Prefect links values by their addresses, and so adds other tasks, in any order, where an address is reused.
+    assert runs["train-chunk 0-5"].id in {each.id for each in runs["checkpoint-upload 5"].task_inputs["chunk"]}

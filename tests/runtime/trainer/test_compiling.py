@@ -13,7 +13,7 @@ from milepost.model.training.trainer import Trainer
 from milepost.runtime.trainer.faults import trainer_error
 from milepost.runtime.trainer.worker import Worker
 from support.networks import without_a_compiler
-from support.runs import FAST, result_of, unbroken, write_config
+from support.runs import FAST, layers_of, result_of, unbroken, write_config
 
 
 @pytest.fixture
@@ -40,8 +40,9 @@ def graphs(quick):
 @pytest.mark.slow
 def test_one_graph_serves_every_block(graphs, tmp_path, checkpointing, recipe):
     settings = {"hardware.compile": True, "hardware.activation_checkpointing": checkpointing, "train.steps": 3}
-    api.train(write_config(tmp_path, settings | recipe))
+    api.train(write_config(tmp_path, settings | recipe | {"log.layers_every_steps": 2}))
     assert len(graphs) == 1
+    assert layers_of(tmp_path / "run")[0].max_attention_logit[1] > 0
 
 
 @pytest.mark.slow

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 from milepost import api
+from milepost.core.records import PER_LAYER_FIGURES
 from milepost.runtime.checkpoint_reader import open_checkpoint
 from milepost.storage.run.tensors import fetch_tensors
 from support.processes import Command, is_gone
 from support.quick import in_one_process
-from support.runs import DOCUMENTS, FAST, checkpoint_file, entries_of, flip_a_byte, result_of, write_config
+from support.runs import DOCUMENTS, FAST, checkpoint_file, entries_of, flip_a_byte, layers_of, result_of, write_config
 from support.servers import free_port
 from support.trainer_faults import Fault
 
@@ -64,6 +65,21 @@ def test_the_fast_recipe_trains_alike_under_both_wrappers(real_trainer, tmp_path
     for parallel in ("fsdp", "ddp"):
         api.train(config, {"hardware": {"processes": 2, "parallel": parallel}}, stop_after_steps=4)
     assert_within_rounding(config, alone(tmp_path / "alone", recipe))
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_two_ranks_measure_the_layers_that_one_does_and_keep_their_bits(real_trainer, tmp_path, parallel):
+    recipe = {"train.steps": 5, "log.layers_every_steps": 2}
+    config = masked_config(tmp_path, recipe | {"hardware.processes": 2, "hardware.parallel": parallel})
+    api.train(config)
+    api.train(config, {"run": str(tmp_path / "off"), "log.layers_every_steps": "off"})
+    assert result_of(config) == result_of(tmp_path / "off")
+    of_one = layers_of(alone(tmp_path / "alone", recipe).parent / "run")
+    assert len(of_one) == 2
+    for ours, expected in zip(layers_of(tmp_path / "run"), of_one, strict=True):
+        for figure in (*PER_LAYER_FIGURES, "max_output_logit"):
+            values = [np.array(getattr(stats, figure), float) for stats in (ours, expected)]
+            np.testing.assert_allclose(*values, rtol=0.01, err_msg=figure)
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
@@ -138,6 +154,16 @@ def test_under_fsdp_ranks_may_use_different_experts(real_trainer, tmp_path):
         (folder / "net.py").write_text(CHOOSING)
     api.train(config := masked_config(tmp_path, recipe | {"hardware.processes": 2, "hardware.parallel": "fsdp"}))
     assert_within_rounding(config, alone(tmp_path / "alone", recipe))
+
+
+def test_under_fsdp_a_network_that_fails_when_its_layers_are_probed_keeps_its_bits(real_trainer, tmp_path):
+    (tmp_path / "net.py").write_text(CHOOSING.replace("        return", "        assert self.training\n        return"))
+    recipe = {"model.factory": "net.py:Choosing", "train.steps": 4, "data.validation": 0, "evaluate.prompts": []}
+    config = masked_config(tmp_path, recipe | {"hardware.processes": 2, "hardware.parallel": "fsdp"})
+    api.train(config, {"log.layers_every_steps": 2})
+    api.train(config, {"run": str(tmp_path / "off"), "log.layers_every_steps": "off"})
+    assert result_of(config) == result_of(tmp_path / "off")
+    assert [stats.max_output_logit for stats in layers_of(tmp_path / "run")] == [None, None]
 
 
 def test_ranks_fall_back_together_from_a_damaged_checkpoint(real_trainer, tmp_path):
