@@ -31,11 +31,14 @@ class RolledBack(NamedTuple):
     undone: list[str]
     """The amendments that came after the target."""
     notes: list[str]
-    """Sentences on what the skipped batches come to."""
+    """Sentences on what the skipped batches and a lowered rate come to."""
 
 
 def rolled_back(store: Store, state: RunState, target: Checkpoint | None, skip_batches: int = 0) -> RolledBack:
-    """The state at `target`, once its files have been checked. None is the start. Skipped batches stay skipped."""
+    """The state at `target`, once its files have been checked. None is the start.
+
+    Skipped batches stay skipped, and a rate that a recovery has lowered stays low.
+    """
     manifest = check_intact(store, target) if target else None
     return restored(store, state, manifest, skip_batches)
 
@@ -55,6 +58,11 @@ def restored(
     assert earlier.plan
     step = earlier.step
     then = Terms(earlier.config, earlier.plan)
+    rate = state.config.train.optimizer.lr
+    peak = state.plan.timeline.peak
+    keeps_lower_rate = then.config.train.optimizer.lr == rate and peak < then.plan.timeline.peak
+    if keeps_lower_rate:
+        then = then.with_peak(peak)
     skips = tuple(dict.fromkeys((*then.plan.skips, *state.plan.skips)))  # in order, and each only once
     dataset = read_manifest(data, then.plan.manifest)
 
@@ -70,6 +78,8 @@ def restored(
     notes = _describe_skips(then.plan, plan, step)
     if lapsed(plan.segments, plan.skips) - lapsed(state.plan.segments, state.plan.skips):
         notes.append(SKIPS_LAPSE)
+    if keeps_lower_rate:
+        notes.append(f"The peak learning rate stays at {peak * rate:.3g}, to which a recovery has lowered it.")
     if (earlier.tasks_step or 0) > step:
         earlier = earlier.replace(tasks={}, tasks_step=None)
     earlier = earlier.replace(plan=plan.replace(tasks=state.plan.tasks), tasks_given_up_at=None)

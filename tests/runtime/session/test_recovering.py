@@ -272,6 +272,24 @@ def test_the_lower_rate_holds_until_a_person_names_another(quick, tmp_path, in_o
     assert rates(run)[-1] == pytest.approx(0.02 * (600 - 465) / (600 - 240))
 
 
+def test_the_lower_rate_outlasts_a_damaged_checkpoint_and_a_rollback(cli, tmp_path, in_one_chunk):
+    whole = in_one_chunk("rising rate")
+    lowered = api.status(whole).recoveries[-1]
+    config, run = planted(tmp_path, "rising rate", SHORT_CHUNKS | {"keep.last": 9}), tmp_path / "run"
+    api.prepare(config)
+    while len((status := api.status(run)).recoveries) < 2 or status.step <= lowered.step:
+        api.train(config, stop_after_chunks=1)
+    assert status.checkpoints[-2] == lowered.step  # That checkpoint was saved before the remedy.
+    flip_a_byte(run, checkpoint_file(run, status.step, "weights-00000.safetensors"))
+    api.train(config, stop_after_chunks=1)
+    assert rates(run) == rates(whole)[: status.step]
+
+    told = " ".join(cli("rollback", f"{run}@{lowered.step}").err.split())
+    assert f"The peak learning rate stays at {lowered.peak_lr:.3g}" in told
+    api.train(config)
+    assert result_of(run) == result_of(whole)
+
+
 def test_the_best_checkpoint_of_the_abandoned_steps_is_set_aside(quick, tmp_path):
     status = api.train(planted(tmp_path, "junk", {"chunk.steps": 48})).status
     assert (status.recoveries[0].checkpoint_step, status.set_aside) == (48, (96,))
