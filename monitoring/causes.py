@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 
 from ..core.config import Config
 from ..core.config.loading import as_options
+from ..core.presets import optimizer_for
 from ..core.records import LayerStats, Record, StepRow
 from ..storage.run.health_summary import CLEAR_EXCESS, WINDOW_STEPS, noise_of
 
@@ -373,23 +374,32 @@ def _is_built_in(config: Config) -> bool:
     return not (config.model.factory or config.model.transformers)
 
 
-def lower_rates(onset: StepRow, config: Config) -> dict[str, float]:
-    """The settings that halve the rates of that step. Beside Muon, it is often the head's rate that is too high."""
+def lower_rates(rate: float, config: Config) -> dict[str, float]:
+    """Returns the settings for a run that had trouble at this learning rate.
+
+    All its rates are halved, since beside Muon it is often the head's that is too high. Half of a rate that is far too
+    high would diverge again, so none stays above its default.
+    """
     optimizer = config.train.optimizer
-    factor = min(1.0, onset.lr / optimizer.lr or 1.0) / 2
-    rates = {name: getattr(optimizer, name) for name in ("lr", "embedding_lr", "head_lr")}
-    return {f"train.optimizer.{name}": float(f"{rate * factor:.2g}") for name, rate in rates.items() if rate}
+    defaults = optimizer_for(optimizer.name, config.model.hidden)
+    factor = min(1.0, rate / optimizer.lr or 1.0) / 2
+    settings = {}
+    for name in ("lr", "embedding_lr", "head_lr"):
+        if present := getattr(optimizer, name):
+            lower = min(present * factor, defaults.get(name, math.inf))
+            settings[f"train.optimizer.{name}"] = float(f"{lower:.2g}")
+    return settings
 
 
 def _rate_remedy(onset: StepRow, config: Config) -> str:
     return (
-        f"Roll back to a checkpoint before step {onset.step:,}, and train on with half of its rate as the peak: "
-        f"--amend {as_options(lower_rates(onset, config))}"
+        f"Roll back to a checkpoint before step {onset.step:,}, and train on at a lower rate: "
+        f"--amend {as_options(lower_rates(onset.lr, config))}"
     )
 
 
 def _logits_remedy(onset: StepRow, config: Config, *, of_attention: bool) -> str:
-    lower = f"roll back to before they grew, and train on with: --amend {as_options(lower_rates(onset, config))}"
+    lower = f"roll back to before they grew, and train on with: --amend {as_options(lower_rates(onset.lr, config))}"
     if not _is_built_in(config):
         bound = "normalises its queries and keys" if of_attention else "caps its logits"
         return f"Use a network that {bound}. To keep this run, {lower}"

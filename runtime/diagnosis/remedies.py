@@ -16,7 +16,6 @@ from ...core.config import Data, Source
 from ...core.config.data import source_names
 from ...core.config.loading import as_options
 from ...core.errors import BadInputError
-from ...core.presets import optimizer_for
 from ...core.records import StepRow
 from ...core.text import counted
 from ...data.corpus.files import CorpusFile, abbreviate_names
@@ -154,13 +153,9 @@ class Remedies:
         return Suggestion(kind="skip", text=text, commands=tuple(commands))
 
     def lower_rate(self, onset: StepRow) -> Suggestion | None:
-        """Half of a rate that is far too high would diverge again, so it is capped at the default."""
         if not self._is_unhealed:
             return None
-        config = self._state.config
-        default = optimizer_for(config.train.optimizer.name, config.model.hidden)["lr"]
-        settings = lower_rates(onset, config)
-        settings["train.optimizer.lr"] = min(settings["train.optimizer.lr"], default)
+        settings = lower_rates(onset.lr, self._state.config)
         text = f"Lower the peak learning rate. The rate was {onset.lr:.3g} when the loss began to rise."
         return self._amendment("rate", text, settings)
 

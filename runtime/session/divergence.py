@@ -16,13 +16,14 @@ from contextlib import suppress
 
 from ...core.config import Config
 from ...core.config.contract import differences
+from ...core.config.loading import as_options
 from ...core.errors import DamagedCheckpointError, DamagedError, DivergedError
 from ...core.order.segments import segment_of, tokens_after
 from ...core.order.skips import skips_ahead
-from ...core.presets import optimizer_for
 from ...core.records import StepRow, Timeline
 from ...data.dataset.manifest import read_manifest
 from ...model.training.schedule import peak_for
+from ...monitoring.causes import lower_rates
 from ...monitoring.cost import price_of, spent
 from ...monitoring.events import WentBack
 from ...storage.run import history, layout
@@ -306,7 +307,5 @@ def _last_healthy_manifest(store: Store, state: RunState) -> Manifest | None:
 
 
 def _train_at_a_lower_rate(run: str, config: Config, peak: float) -> str:
-    """Halves the rate. Half of one that is far too high would diverge again, so it is capped at the default."""
-    optimizer = config.train.optimizer
-    lr = min(peak * optimizer.lr / 2, optimizer_for(optimizer.name, config.model.hidden)["lr"])
-    return f"milepost train {run} --amend --set train.optimizer.lr={lr:g}"
+    settings = lower_rates(peak * config.train.optimizer.lr, config)
+    return f"milepost train {run} --amend {as_options(settings)}"
