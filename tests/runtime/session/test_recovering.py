@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 import re
+import shutil
 from unittest.mock import patch
 
 import pytest
@@ -126,6 +127,16 @@ def test_random_kills_give_the_same_bits(quick, tmp_path, in_one_chunk, trouble)
         kills += len(struck)
     assert kills >= 4
     assert result_of(config) == result_of(in_one_chunk(trouble))
+
+
+def test_a_run_in_a_bucket_gives_the_same_bits_and_is_diagnosed_without_its_corpus(
+    quick, tmp_path, bucket, in_one_chunk
+):
+    api.train(planted(tmp_path, "junk", SHORT_CHUNKS | {"run": bucket, "chunk.overlap": True}))
+    shutil.rmtree(tmp_path / "corpus")
+    assert result_of(bucket) == result_of(in_one_chunk("junk"))
+    assert not api.verify(bucket).damaged
+    assert api.diagnose(bucket).worst[0].first_step == JUNK_STEPS[0]
 
 
 def test_a_kill_around_each_entry_of_a_recovery_to_step_0_changes_nothing(quick, tmp_path):
