@@ -37,7 +37,8 @@ from ..runtime.drills import Drill
 from ..runtime.planning.estimates import CardPlan, Fp8Plan, OverlapPlan, TimeEstimate
 from ..runtime.setup.request import Outcome
 from ..runtime.verification import Verification
-from ..storage.run.state import Origin, Recovery
+from ..storage.run.accounts import Recovery
+from ..storage.run.state import Origin
 from .cleanup import delete, prune
 from .demo_run import Demo, demo
 from .diagnosis import diagnose

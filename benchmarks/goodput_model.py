@@ -7,7 +7,8 @@ from typing import NamedTuple
 from milepost.core.records import Evaluation
 from milepost.monitoring.goodput import with_lost_work
 from milepost.runtime.session.loop import Budget, ChunkBounds, Progress, Snapshot, may_overlap, next_action
-from milepost.storage.run.state import Checkpoint, RunState, TimeSpent
+from milepost.storage.run.accounts import TimeSpent
+from milepost.storage.run.state import Checkpoint, RunState
 
 _SCORE = Evaluation(loss=0, perplexity=1, bits_per_byte=None, tokens=1)
 

@@ -18,8 +18,9 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 
 from ..core.records import DatasetSummary, Evaluation, TaskEvaluation
 from ..core.text import counted, format_count, format_duration, printable
+from ..storage.run.accounts import Recovery
 from ..storage.run.history import chunk_columns
-from ..storage.run.state import Checkpoint, Recovery, RunState
+from ..storage.run.state import Checkpoint, RunState
 from . import curves, names
 from .events import Event, Prepared, Stepped, WentBack
 from .health import Activity, Finding, findings

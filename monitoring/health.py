@@ -15,8 +15,9 @@ from ..core.order.segments import segment_of
 from ..core.records import Record
 from ..core.text import format_count, format_duration
 from ..storage.run.health_summary import CLEAR_EXCESS, FEWEST_JUDGED_STEPS, HealthSummary, Losses, Scale, large_rise
+from ..storage.run.plan import Plan
 from ..storage.run.retention import validation_noise_margin
-from ..storage.run.state import Plan, RunState
+from ..storage.run.state import RunState
 from .goodput import LONGEST_SECONDS
 
 Kind = Literal[

@@ -15,13 +15,14 @@ from ..core.config.data import source_names
 from ..core.order.mixture import epochs_by_source
 from ..core.records import DatasetSummary, Evaluation, Machine, Record, TaskScores
 from ..storage.run import control, layout
+from ..storage.run.accounts import Recovery, TimeSpent
 from ..storage.run.control import Controls
 from ..storage.run.exports import current_export, record_of
 from ..storage.run.history import with_health_summary
 from ..storage.run.ledger import Head
 from ..storage.run.retention import best_of, last_is_clearly_worse
 from ..storage.run.scores import scores_of
-from ..storage.run.state import Origin, Phase, Recovery, RunState, TimeSpent
+from ..storage.run.state import Origin, Phase, RunState
 from ..storage.store import Store
 from .cost import seconds_left
 from .goodput import Advice, advice, goodput

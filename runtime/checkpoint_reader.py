@@ -20,7 +20,8 @@ from ..data.tokenizer.tokenizer import Tokenizer
 from ..storage.run import layout
 from ..storage.run.checkpoints import Manifest, Reference, reading
 from ..storage.run.ledger import Head, open_run
-from ..storage.run.state import Checkpoint, Origin, Plan, RunState
+from ..storage.run.plan import Plan
+from ..storage.run.state import Checkpoint, Origin, RunState
 from ..storage.stages import as_one_run
 from ..storage.store import Store, StoredFile, open_store
 

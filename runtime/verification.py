@@ -12,7 +12,8 @@ from ..core.errors import DamagedError
 from ..core.records import Record
 from ..storage.run import history, layout, ledger
 from ..storage.run.checkpoints import Manifest
-from ..storage.run.state import Checkpoint, Plan, RunState
+from ..storage.run.plan import Plan
+from ..storage.run.state import Checkpoint, RunState
 from ..storage.stages import Stages, read_stage_runs, staleness
 from ..storage.store import Store, StoredFile
 from ..storage.store.transfers import overlapped

@@ -27,7 +27,8 @@ from ..runtime.setup.effects import costly_length_changes
 from ..runtime.setup.planning import planned, upgraded
 from ..runtime.setup.scored_tasks import store_tasks
 from ..storage.run import layout
-from ..storage.run.state import Plan, RunState
+from ..storage.run.plan import Plan
+from ..storage.run.state import RunState
 from ..storage.store import Store, StoredFile, seal
 from .pack import Packed
 from .task import pipeline_task

@@ -16,10 +16,11 @@ from ...core.errors import DamagedError
 from ...core.order.segments import tokens_after
 from ...core.records import Sample, task_metrics
 from ...storage.run import history
+from ...storage.run.accounts import Recovery
 from ...storage.run.ledger import Read, open_run
 from ...storage.run.rollups import fetch_metrics, ledger_outline
 from ...storage.run.scores import scores_of
-from ...storage.run.state import Checkpoint, Entry, Recovery, RunState
+from ...storage.run.state import Checkpoint, Entry, RunState
 from ...storage.store import Store
 from ..curves import NOT_FINITE, Curve, CurveBinner
 from ..status import Status, status_of

@@ -23,7 +23,7 @@ from ...core.config import Config
 from ...core.config.contract import flatten
 from ...core.records import shown_tasks
 from ...core.text import counted, format_cost, format_count, format_duration, printable
-from ...storage.run.state import Recovery
+from ...storage.run.accounts import Recovery
 from .. import curves
 from ..names import label
 from ..status import tokenizers_differ

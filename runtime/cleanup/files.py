@@ -14,8 +14,9 @@ from ...core.errors import MilepostError
 from ...storage.run import layout
 from ...storage.run.checkpoints import Manifest
 from ...storage.run.ledger import read_entry, read_unchecked_head
+from ...storage.run.plan import Plan
 from ...storage.run.retention import best_of, retained_in
-from ...storage.run.state import Checkpoint, Plan, RunState
+from ...storage.run.state import Checkpoint, RunState
 from ...storage.store import Store, open_store, urls
 from ...storage.store.transfers import SMALL_FILES_AT_ONCE, overlapped
 

@@ -19,8 +19,9 @@ from ...core.errors import DamagedError
 from ...core.order.segments import Segment, Segments, segment_of
 from ...core.records import StepRow
 from ...storage.run import history, layout
+from ...storage.run.accounts import Recovery
 from ...storage.run.ledger import Head, read_entry
-from ...storage.run.state import Checkpoint, Recovery, RunState
+from ...storage.run.state import Checkpoint, RunState
 from ...storage.store import Store, StoredFile
 from ...storage.store.transfers import SMALL_FILES_AT_ONCE, overlapped
 from .trends import Losses, Trend

@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING
 from ...core.config import Evaluate
 from ...core.errors import MilepostError
 from ...core.records import TaskScores
+from ...storage.run.plan import StoredTask
 from ...storage.run.scores import StoredScores, TaskDefinition, scores_path
-from ...storage.run.state import StoredTask
 from ...storage.store import Store, digest_of
 from ..checkpoint_reader import OpenedCheckpoint
 from .batching import Batcher, CutShortError

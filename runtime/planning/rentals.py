@@ -18,7 +18,8 @@ from ...model.network.interface import Network
 from ...model.training import fp8, memory, throughput
 from ...model.training.optimizer import optimizer_bytes
 from ...monitoring.goodput import PRIOR_LIFE_SECONDS, expected_waste, mean_life_seconds
-from ...storage.run.state import RunState, TimeSpent
+from ...storage.run.accounts import TimeSpent
+from ...storage.run.state import RunState
 from ..trainer.protocol import Measurement
 from .estimates import CardPlan, Draft, RunPlan, TimeEstimate, estimate, plan_of_stages
 

@@ -27,11 +27,12 @@ from ...monitoring.causes import lower_rates
 from ...monitoring.cost import price_of, spent
 from ...monitoring.events import WentBack
 from ...storage.run import history, layout
+from ...storage.run.accounts import Recovery
 from ...storage.run.checkpoints import Manifest, blaming_checkpoint, check_intact
 from ...storage.run.health_summary import WINDOW_STEPS, HealthSummary
 from ...storage.run.ledger import read_ledger_head
 from ...storage.run.retention import best_of
-from ...storage.run.state import MOST_RECOVERIES, LeftHistory, Recovery, RunState
+from ...storage.run.state import MOST_RECOVERIES, LeftHistory, RunState
 from ...storage.store import Store
 from ...storage.sweeps import is_arm
 from ..setup.amendments import amended, amendments_between, judged_afresh

@@ -11,8 +11,9 @@ from typing import NamedTuple
 from ...core.config import Config
 from ...core.order.segments import first_step_where
 from ...monitoring.goodput import best_chunk_seconds
+from ...storage.run.plan import Plan
 from ...storage.run.retention import milestones_passed
-from ...storage.run.state import Checkpoint, Plan, RunState
+from ...storage.run.state import Checkpoint, RunState
 
 # The length of the first chunk after a kill. Even a machine with a short life lasts this long.
 FIRST_SECONDS_AFTER_A_KILL = 60.0

@@ -14,10 +14,11 @@ from ...core.records import Evaluation, Machine
 from ...monitoring.cost import spent
 from ...monitoring.events import Advanced, Committed, Evaluated, Event, Subscriber
 from ...monitoring.progress import machine_change
+from ...storage.run.accounts import TimeSpent
 from ...storage.run.checkpoints import SavedState, complete_upload
 from ...storage.run.health_summary import HealthSummary, after_chunk, after_evaluation
 from ...storage.run.rollups import RollupWriter
-from ...storage.run.state import Kind, RunState, TimeSpent
+from ...storage.run.state import Kind, RunState
 from .claim import HeldClaim
 from .loop import Snapshot
 

@@ -17,7 +17,8 @@ from ...storage.run import history, layout
 from ...storage.run.checkpoints import Manifest, check_intact
 from ...storage.run.health_summary import HealthSummary, after_evaluation
 from ...storage.run.ledger import open_run, read_entry
-from ...storage.run.state import Checkpoint, LeftHistory, Plan, RunState
+from ...storage.run.plan import Plan
+from ...storage.run.state import Checkpoint, LeftHistory, RunState
 from ...storage.store import Store
 from ..setup.amendments import amendments_between
 from ..setup.effects import SKIPS_LAPSE

@@ -15,7 +15,8 @@ from ...core.order.segments import total_steps
 from ...data.dataset.manifest import Dataset
 from ...storage.run.checkpoints import Manifest
 from ...storage.run.health_summary import afresh
-from ...storage.run.state import Checkpoint, Plan, RunState
+from ...storage.run.plan import Plan
+from ...storage.run.state import Checkpoint, RunState
 from ...storage.store import Store
 from .effects import effects_of
 from .planning import planned, require_future

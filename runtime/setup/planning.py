@@ -16,7 +16,8 @@ from ...data.corpus.rules import Rules
 from ...data.dataset.continuation import continued, numbered_streams
 from ...data.dataset.manifest import Dataset
 from ...storage.run import formats
-from ...storage.run.state import Plan, RunState
+from ...storage.run.plan import Plan
+from ...storage.run.state import RunState
 from ...storage.store import Store
 
 

@@ -11,7 +11,7 @@ from ...core.config import Config
 from ...core.config.recipe import LENGTH_KEYS
 from ...core.records import Clock, Rewarmup, Timeline
 from ...model.training.schedule import lr_multiplier, read_clock, warmup_length
-from ...storage.run.state import Plan
+from ...storage.run.plan import Plan
 
 # A run with little or no warm-up of its own still takes this many steps to reach a higher rate.
 _LEAST_REWARMUP_STEPS = 10

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from ...core.config.loading import is_task_file
 from ...storage.run import layout
+from ...storage.run.plan import StoredTask
 from ...storage.run.scores import TaskDefinition
-from ...storage.run.state import StoredTask
 from ...storage.store import Store, StoredFile, seal, urls
 from ..evaluation.task_definitions import definition_of, has_harness, require_harness
 from .target import Target

@@ -19,7 +19,8 @@ from ...core.records import Decay
 from ...data.dataset.manifest import Dataset, read_manifest
 from ...model.training.schedule import decay_start, lr_multiplier, read_clock
 from ...storage.run import layout
-from ...storage.run.state import Plan, RunState, Shortening
+from ...storage.run.plan import Plan, Shortening
+from ...storage.run.state import RunState
 from ...storage.stages import read_stage_runs, whole_of
 from ...storage.store import Store
 from .amendments import Amended, trained_under, with_plan

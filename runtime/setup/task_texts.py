@@ -8,8 +8,8 @@ import logging
 
 from ...data.corpus.inventory import Corpus
 from ...data.dataset.contamination import compress_texts
+from ...storage.run.plan import StoredTask
 from ...storage.run.scores import TaskDefinition
-from ...storage.run.state import StoredTask
 from ..evaluation.task_definitions import require_harness
 from .scored_tasks import ChosenTasks
 from .target import Target

@@ -28,7 +28,8 @@ from ...monitoring.status import Status, status_of
 from ...storage.run import history, layout
 from ...storage.run.checkpoints import Reference, SavedState, copy_checkpoint
 from ...storage.run.ledger import read_head
-from ...storage.run.state import Origin, Plan, RunState
+from ...storage.run.plan import Plan
+from ...storage.run.state import Origin, RunState
 from ...storage.stages import as_one_run
 from ...storage.store import Store, digest_of, open_store
 from ...storage.store.transfers import overlapped

@@ -27,7 +27,8 @@ from ...monitoring.status import released_status, status_of
 from ...storage.run import layout
 from ...storage.run.checkpoints import SavedState
 from ...storage.run.ledger import open_run
-from ...storage.run.state import Origin, Plan, RunState
+from ...storage.run.plan import Plan
+from ...storage.run.state import Origin, RunState
 from ...storage.store import urls
 from ..setup.checks import check
 from ..setup.planning import planned, require_future

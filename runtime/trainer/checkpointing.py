@@ -33,7 +33,8 @@ from ...model.training.state import gathered, load_state, state_arrays
 from ...model.training.trainer import Trainer
 from ...storage.run import layout
 from ...storage.run.checkpoints import Manifest, SavedState, blaming_checkpoint
-from ...storage.run.state import Checkpoint, Origin, Plan
+from ...storage.run.plan import Plan
+from ...storage.run.state import Checkpoint, Origin
 from ...storage.run.tensors import Array, WeightsHash, fetch_tensors, upload_tensors
 from ...storage.store import Store, StoredFile
 from ..checkpoint_reader import open_checkpoint

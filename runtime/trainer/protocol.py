@@ -11,7 +11,8 @@ from ...core.config import Config
 from ...core.errors import MilepostError
 from ...core.records import Machine
 from ...storage.run.checkpoints import SavedState
-from ...storage.run.state import Checkpoint, Origin, Plan
+from ...storage.run.plan import Plan
+from ...storage.run.state import Checkpoint, Origin
 from ...storage.store import StoredFile
 
 

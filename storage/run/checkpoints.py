@@ -28,8 +28,9 @@ from .formats import upgrade_manifest
 from .health_summary import HealthSummary
 from .history import lineage, save_rows
 from .ledger import Head
+from .plan import Plan
 from .retention import best_of, rankings
-from .state import Checkpoint, LeftHistory, Plan, RunState
+from .state import Checkpoint, LeftHistory, RunState
 
 log = logging.getLogger(__name__)
 

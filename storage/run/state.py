@@ -1,8 +1,8 @@
 """The records that a ledger entry holds.
 
-Each entry has the whole state of the run, so the newest is enough to resume. These fields are the stored format.
-Unknown keys are ignored when an entry is read, so renaming a field would lose its value in silence. A new field needs
-a default that is true of older runs, or else an upgrade in formats.py.
+Each entry has the whole state of the run, so the newest is enough to resume. These fields, with those in plan.py
+and accounts.py, are the stored format. Unknown keys are ignored when an entry is read, so renaming a field would lose
+its value in silence. A new field needs a default that is true of older runs, or else an upgrade in formats.py.
 """
 
 import math
@@ -11,15 +11,14 @@ from typing import Literal
 from pydantic import Field
 
 from ...core.config import Config
-from ...core.config.recipe import LENGTH_KEYS, Anneal, Limits
 from ...core.errors import BadInputError
 from ...core.order.mixture import shifts
-from ...core.order.segments import Segments, segment_of
-from ...core.order.skips import Skips
-from ...core.records import DatasetSummary, Decay, Evaluation, Machine, NewTokens, Record, TaskScores, Timeline
-from ...core.text import counted, format_cost, format_duration
+from ...core.order.segments import segment_of
+from ...core.records import Evaluation, Machine, NewTokens, Record, TaskScores
 from ..store import StoredFile
+from .accounts import Recovery, Spending, TimeSpent, Waits
 from .health_summary import WINDOW_STEPS, HealthSummary, Scale
+from .plan import Plan
 
 Phase = Literal["stopped", "paused", "failed", "complete"]
 Kind = Literal["claim", "plan", "amend", "commit", "evaluation", "fault", "discard", "rollback", "export", "release"]
@@ -45,83 +44,6 @@ class Claim(Record):
     price_per_hour: float | None = None
     follows_preemption: bool = False
     """Whether the previous holder was killed or signalled. This one's start-up then counts as a cost of preemption."""
-
-
-class StoredTask(Record):
-    name: str
-    """Its name in `evaluate.tasks`."""
-    shots: int | None
-    definition: StoredFile
-    data: StoredFile
-
-
-class Shortening(Record):
-    """The amendment that a run has made to itself, to keep a deadline or a cap on its cost."""
-
-    asked_steps: int
-    """The number of steps that the config comes to."""
-    length: dict[str, int | float]
-    """The setting of `train` that it goes by instead, as in {"steps": 800}."""
-    anneal: Decay | None = None
-    cause: Limits
-    """The one limit that ends it there."""
-    limits: tuple[Limits, Limits]
-    """Its own limits at the time, and those of the whole of which it is a stage."""
-    is_late: bool = False
-    """Whether the limit could no longer be kept, so that only the shortest decay was left."""
-
-    def applied_to(self, config: Config) -> Config:
-        schedule = config.train.schedule
-        if self.anneal:
-            schedule = schedule.model_copy(update={"anneal": Anneal(**dict(self.anneal))})
-        train = config.train.model_copy(update={**dict.fromkeys(LENGTH_KEYS), **self.length, "schedule": schedule})
-        return config.model_copy(update={"train": train})
-
-
-class Plan(Record):
-    """What the config comes to, once its data is prepared."""
-
-    corpus: StoredFile
-    tokenizer: StoredFile | None
-    tokenizer_sha256: str | None
-    dataset: DatasetSummary
-    can_evaluate: bool
-    segments: Segments
-    total_steps: int
-    words_per_token: float | None = None
-    network_source: StoredFile | None = None
-    """The code of `model.factory`, or of a published model that has its own, is kept in the run itself."""
-    source_files: StoredFile | None = None
-    """The settings that came with the model and the tokenizer are kept there too, for exports."""
-    skips: Skips = ()
-    """The rows that a user has chosen to skip, including those ahead of the present step."""
-    timeline: Timeline = Timeline()
-    validation_text: str | None = None
-    """Identifies the tokens that an evaluation scores."""
-    unigram_loss: float | None = None
-    """About the training loss of guessing each token by its frequency, in the hardest mixture. None is unknown."""
-    tasks: tuple[StoredTask, ...] = ()
-    stage_sha256: str | None = None
-    """For a stage, this identifies the settings and the source that it was prepared for."""
-    has_turn_markers: bool | None = None
-    """Whether any training text is in the template that the config added. None if that was not looked for."""
-    shortening: Shortening | None = None
-    """If there is one, `segments`, `total_steps` and `timeline` follow it."""
-
-    @property
-    def asked_steps(self) -> int:
-        return self.shortening.asked_steps if self.shortening else self.total_steps
-
-    @property
-    def own_files(self) -> list[StoredFile]:
-        """The files that are in the run's own store, even if its data is in `data.store`."""
-        tasks = (file for task in self.tasks for file in (task.definition, task.data))
-        return [file for file in (self.network_source, self.source_files, *tasks) if file]
-
-    @property
-    def manifest(self) -> str:
-        """The path of the current dataset's manifest."""
-        return self.segments[-1].dataset
 
 
 class Checkpoint(Record):
@@ -172,54 +94,6 @@ class LeftHistory(Record):
     """Its latest checkpoint, and those that the run stopped keeping when it left."""
 
 
-class Recovery(Record):
-    """One time that the run went back by itself, after it had diverged."""
-
-    slot: int
-    """The slot of the entry that went back. The entry before it has the plan under which the run diverged."""
-    attempt: int
-    """Counts the tries since the run last made lasting progress, from 1."""
-    onset_step: int
-    """From this step on, the loss was not ordinary."""
-    last_step: int
-    """The step at which the divergence was certain."""
-    healthy_loss: float | None
-    diverged_loss: float | None
-    """Null if the steps had to be skipped, or gave weights that are not finite."""
-    step: int
-    """The step that the run returns to. The remedy applies from the next one."""
-    checkpoint_step: int
-    """The checkpoint that it loads. Any steps from there to `step` are trained again as they were."""
-    skipped_batches: int
-    peak_lr: float | None
-    """The lowered peak learning rate, or null if this recovery left the rate alone."""
-    seconds: float
-    """The time of the steps that were undone, from `checkpoint_step` to `last_step`."""
-    cost: float | None
-    """What that time cost, if the machine has a price."""
-    metrics: StoredFile
-    """The metrics of the abandoned steps, after `step` and up to `last_step`, in the form of a chunk's."""
-
-    @property
-    def remedy(self) -> str:
-        skipped = f"skipped {counted(self.skipped_batches, 'batch', 'batches')}"
-        if self.peak_lr is None:
-            return skipped
-        return f"{skipped}, with the peak learning rate lowered to {self.peak_lr:.3g}"
-
-    def __str__(self) -> str:
-        if self.diverged_loss is None or self.healthy_loss is None:
-            trouble = "the steps had to be skipped, or gave numbers that are not finite"
-        else:
-            trouble = f"the loss rose from {self.healthy_loss:.2f} to {self.diverged_loss:,.2f}"
-        steps = counted(self.last_step - self.checkpoint_step, "step")
-        price = "" if self.cost is None else f", {format_cost(self.cost)}"
-        return (
-            f"From step {self.onset_step:,} on, {trouble}. The run went back to step {self.step:,} and {self.remedy}. "
-            f"That cost {steps} ({format_duration(self.seconds)}{price})."
-        )
-
-
 class ExportedFile(Record):
     name: str
     size: int
@@ -241,43 +115,6 @@ class ExportRecord(Record):
     """False from just before the target is changed, until all the files are there."""
     earlier_files: tuple[ExportedFile, ...] = ()
     """The files of earlier exports to it. After a kill, or on another machine's disk, they may still be there."""
-
-
-class TimeSpent(Record):
-    """Where the run's time went, in seconds."""
-
-    steps: float = 0.0
-    start_up: float = 0.0
-    preparation: float = 0.0
-    saving: float = 0.0
-    evaluation: float = 0.0
-    redone: float = 0.0
-    """Time spent on steps that a kill, a fault or a rollback undid."""
-
-    @property
-    def total(self) -> float:
-        return float(sum(seconds for _, seconds in self))
-
-    def plus(self, **seconds: float) -> "TimeSpent":
-        return self.replace(**{name: getattr(self, name) + more for name, more in seconds.items()})
-
-
-class Spending(Record):
-    cost: float | None = None
-    priced_seconds: float = 0.0
-    preempted_seconds: float = 0.0
-    """The time that preemptions have cost, in lost steps and further starts."""
-    preempted_cost: float = 0.0
-
-
-class Waits(Record):
-    """The time between one machine and the next. It costs no money, but counts against a deadline."""
-
-    seconds: float = 0.0
-    longest_seconds: float = 0.0
-
-    def plus(self, seconds: float) -> "Waits":
-        return Waits(seconds=self.seconds + seconds, longest_seconds=max(self.longest_seconds, seconds))
 
 
 class RunState(Record):

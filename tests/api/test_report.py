@@ -15,9 +15,9 @@ from milepost.monitoring.curves import COLOURS, CurveBinner
 from milepost.monitoring.report.history import read_run_history
 from milepost.monitoring.report.page import points_per_run, render
 from milepost.storage.run import layout
+from milepost.storage.run.accounts import TimeSpent
 from milepost.storage.run.history import Metrics
 from milepost.storage.run.ledger import Writer, open_run
-from milepost.storage.run.state import TimeSpent
 from milepost.storage.store import open_store, seal
 from support.browser import PHONE, browsing, is_on_screen, pixels_of, place_of, swipe, tapped
 from support.processes import wait_until

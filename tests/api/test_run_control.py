@@ -9,7 +9,7 @@ from milepost.runtime.session.opening import NotResumableError, open_session
 from milepost.runtime.session.stop import Stop
 from milepost.runtime.setup.request import Request
 from milepost.storage.run import control
-from milepost.storage.run.state import TimeSpent
+from milepost.storage.run.accounts import TimeSpent
 from milepost.storage.store.folder import Folder
 from support.oversight import killed_holder
 from support.runs import copy_files, entries_of, files_of, flip_a_byte, garbage_in, result_of, unbroken, write_config

@@ -8,7 +8,8 @@ from milepost import api
 from milepost.core.config import Config
 from milepost.core.config.loading import merge, nest
 from milepost.monitoring import goodput
-from milepost.storage.run.state import RunState, TimeSpent
+from milepost.storage.run.accounts import TimeSpent
+from milepost.storage.run.state import RunState
 from support.runs import TINY, entries_of, write_config
 
 HOUR = 3600

@@ -20,7 +20,7 @@ from milepost.data.tokenizer.tokenizer import Tokenizer
 from milepost.runtime.setup.target import run_of
 from milepost.storage.run import layout
 from milepost.storage.run.ledger import open_run
-from milepost.storage.run.state import Plan
+from milepost.storage.run.plan import Plan
 from milepost.storage.store import Store
 
 from .runs import write_config

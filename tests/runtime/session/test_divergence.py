@@ -12,7 +12,7 @@ from milepost.core.records import StepRow
 from milepost.storage.run.formats import with_stability
 from milepost.storage.run.health_summary import HealthSummary, Scale, afresh, after_step
 from support.poison import poisoned
-from support.runs import DOCUMENTS, entries_of, entries_of, result_of, unbroken, write_config, write_jsonl
+from support.runs import DOCUMENTS, entries_of, result_of, unbroken, write_config, write_jsonl
 
 ADAMW = {"train.optimizer": {"name": "adamw", "lr": 3e-3}, "train.steps": 160, "model.layers": 1, "keep.last": 2}
 RUINOUS = {"train.optimizer.lr": 5}
@@ -91,8 +91,8 @@ def test_the_advice_changes_something_where_no_amendment_was_the_cause(cli, tmp_
 def test_the_advice_lowers_the_rates_of_the_embedding_and_the_head_too(cli, tmp_path):
     muon = {"train.optimizer": {"name": "muon", "lr": 0.01, "embedding_lr": 0.1, "head_lr": 30}}
     follow(cli, cli("train", write_config(tmp_path, ADAMW | muon)).err)
-    assert api.status(run := tmp_path / "run").state == "complete"
-    optimizer = entries_of(run)[-1].state.config.train.optimizer
+    assert api.status(tmp_path / "run").state == "complete"
+    optimizer = entries_of(tmp_path / "run")[-1].state.config.train.optimizer
     assert (optimizer.lr, optimizer.embedding_lr, optimizer.head_lr) == (0.005, 0.05, 0.0073)
 
 

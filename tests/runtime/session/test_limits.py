@@ -19,7 +19,7 @@ from milepost.runtime.setup import shortening
 from milepost.runtime.setup.request import Request
 from milepost.runtime.trainer.step_loop import StepLoop
 from milepost.runtime.trainer.worker import Worker
-from milepost.storage.run.state import TimeSpent, Waits
+from milepost.storage.run.accounts import TimeSpent, Waits
 from support.planted import write_planted
 from support.quick import in_one_process
 from support.runs import DOCUMENTS, TINY, entries_of, refused, result_of, unbroken, write_config, write_jsonl

@@ -12,7 +12,7 @@ from milepost.runtime.session.loop import (
     may_overlap,
     next_action,
 )
-from milepost.storage.run.state import TimeSpent
+from milepost.storage.run.accounts import TimeSpent
 from support.quick import in_one_process
 from support.runs import entries_of, write_config
 
